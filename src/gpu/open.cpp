@@ -12,7 +12,7 @@
 namespace fp8rt::gpu {
 
 std::unique_ptr<Backend> open(Vendor vendor, int ordinal, const Settings& settings) {
-  if (vendor == Vendor::hip) {
+  if (vendor == Vendor::amd) {
     fail(FP8RT_UNAVAILABLE, "device hip:", ordinal,
          " is unavailable: this build of fp8rt drives no AMD GPUs");
   }
@@ -26,7 +26,7 @@ std::unique_ptr<Backend> open_first(const Settings& settings) {
   std::exception_ptr first_failure;
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     try {
-      return open(Vendor::cuda, ordinal, settings);
+      return open(Vendor::nvidia, ordinal, settings);
     } catch (const Error& error) {
       if (!first_failure) first_failure = std::current_exception();
       if (count > 1) settings.log->write(FP8RT_LOG_WARNING, error.what());

@@ -6,10 +6,9 @@
 
 #include "core/backend.hpp"
 #include "core/settings.hpp"
+#include "gpu/traits.hpp"
 
 namespace fp8rt::gpu {
-
-enum class Vendor : u8 { cuda, hip };
 
 /// FP8RT_UNAVAILABLE, with what was tried and the cure, if that device is absent or unusable.
 std::unique_ptr<Backend> open(Vendor vendor, int ordinal, const Settings& settings);

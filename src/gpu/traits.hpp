@@ -7,24 +7,29 @@
 
 namespace fp8rt::gpu {
 
+enum class Vendor : u8 { nvidia, amd };
+
 /// What kernel choice needs to know of a GPU. An offline context describes a typical one.
 struct Traits {
   static constexpr int kMaxCluster = 8;
 
-  std::string architecture;  ///< "sm_90".
+  Vendor vendor = Vendor::nvidia;
+  std::string architecture;  ///< "sm_90", or "gfx942" without any suffix.
   std::string name;          ///< The model, which tuning results are stored under.
-  int capability = 0;        ///< 90 for sm_90.
+  int capability = 0;        ///< 90 for sm_90, and 0 on AMD.
   int multiprocessors = 0;   ///< Within the caller's limit.
   bool limited = false;      ///< The GPU has more.
   int warp_size = 32;
   int shared_bytes_per_block = 0;
   int shared_bytes_per_multiprocessor = 0;
   u64 l2_bytes = 0;
+  bool cooperative = false;  ///< It can launch a grid whose blocks wait for each other.
   bool offline = false;
   /// By cluster size: how many multiprocessors clusters of that size can occupy at once, at one
   /// block each and within the caller's limit. Only [1] is nonzero on a GPU without clusters.
   std::array<int, kMaxCluster + 1> cluster_reach{};
 
+  bool is_amd() const { return vendor == Vendor::amd; }
   bool is_hopper() const { return capability == 90; }
 };
 

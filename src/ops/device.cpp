@@ -34,10 +34,10 @@ std::unique_ptr<Backend> open_backend(const Settings& settings) {
   }
   if (ordinal_in(name, "cpu") == 0) return cpu::open(settings);
   if (const int ordinal = ordinal_in(name, "cuda"); ordinal >= 0) {
-    return gpu::open(gpu::Vendor::cuda, ordinal, settings);
+    return gpu::open(gpu::Vendor::nvidia, ordinal, settings);
   }
   if (const int ordinal = ordinal_in(name, "hip"); ordinal >= 0) {
-    return gpu::open(gpu::Vendor::hip, ordinal, settings);
+    return gpu::open(gpu::Vendor::amd, ordinal, settings);
   }
   invalid(from_option ? "device" : "FP8RT_DEVICE", " is \"", name,
           R"(", but must be "cpu", "cuda" or "cuda:N")");

@@ -69,7 +69,8 @@ Device describe_device(const Library& cuda, int ordinal) {
                 .warp_size = attribute(kWarpSize),
                 .shared_bytes_per_block = attribute(kSharedPerBlock),
                 .shared_bytes_per_multiprocessor = attribute(kSharedPerMultiprocessor),
-                .l2_bytes = static_cast<u64>(attribute(kL2Bytes))};
+                .l2_bytes = static_cast<u64>(attribute(kL2Bytes)),
+                .cooperative = attribute(kHasCooperativeLaunch) != 0};
   constexpr int kCautiousPercent = 70;
   estimate_cluster_reach(traits, attribute(kHasClusters) != 0, kCautiousPercent);
   return {concat("cuda:", ordinal), memory_bytes, std::move(traits)};
@@ -88,6 +89,7 @@ Traits typical_traits(std::string_view architecture) {
                   .shared_bytes_per_block = (gpu.shared_kib - 1) << 10,
                   .shared_bytes_per_multiprocessor = gpu.shared_kib << 10,
                   .l2_bytes = static_cast<u64>(gpu.l2_mib) << 20,
+                  .cooperative = true,
                   .offline = true};
     constexpr int kTypicalPercent = 91;  // On an H100 SXM, clusters of 8 reach 120 of 132.
     estimate_cluster_reach(traits, gpu.capability >= 90, kTypicalPercent);
