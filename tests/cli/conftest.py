@@ -50,6 +50,11 @@ def few_copies(monkeypatch):
 
 
 @pytest.fixture
+def no_naps(monkeypatch):
+    monkeypatch.setattr("fp8rt.cli.bench.timing._wait_until_idle", lambda: None)
+
+
+@pytest.fixture
 def gpu():
     try:
         return fp8rt.Context("cuda").info

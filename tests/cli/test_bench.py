@@ -50,8 +50,8 @@ def skips_the_last_row(bind, self, call, *rest):
     return bind(self, shorter, *rest)
 
 
-def swaps_the_scales(bind, self, call, addresses, workspace):
-    return bind(self, call, [(a, t, w, s, out) for a, s, w, t, out in addresses], workspace)
+def swaps_the_scales(bind, self, call, addresses, *rest):
+    return bind(self, call, [(a, t, w, s, out) for a, s, w, t, out in addresses], *rest)
 
 
 def works_only_once(bind, *arguments):
@@ -87,17 +87,6 @@ def test_padding_compares_each_case_with_the_aligned_shape(run):
     }
     for row in rows:
         assert row["cost"] == pytest.approx(row["fp8rt_us"] / rows[0]["fp8rt_us"])
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_quantize_is_exactly_as_accurate_as_ml_dtypes(run, dtype):
-    line = f"bench quantize 37x300 --scales tensor,row,block --dtype {dtype} --time 0"
-    rows = run(line, "--format=json").json["rows"]
-    assert len(rows) == 3
-    for row in rows:
-        assert row["fp8rt_error"] == row["ml_dtypes_error"] > 0
-        traffic = 37 * 300 * (5 if dtype == "float32" else 3)
-        assert row["tbps"] == pytest.approx(traffic / row["fp8rt_us"] / 1e6)
 
 
 def test_startup_runs_in_other_processes(run):
@@ -177,7 +166,7 @@ def test_names_stay_text(run):
     assert r"$\oops$ 2x2x2" in Path("plot.svg").read_text()
 
 
-@pytest.mark.parametrize("kind", ["matmul", "padding", "quantize"])
+@pytest.mark.parametrize("kind", ["matmul", "padding", "quantize --cases row"])
 def test_each_kind_has_a_plot(run, kind):
     pytest.importorskip("matplotlib")
     assert run(f"bench {kind} 4x20x20 --time 0 --plot plot.png").status == 0

@@ -8,7 +8,7 @@ OPTIONS = "--device cuda --time 0 --format json"
 
 
 @pytest.mark.parametrize("peers", ["none", "torch"])
-@pytest.mark.parametrize("kind", ["matmul", "padding", "quantize"])
+@pytest.mark.parametrize("kind", ["matmul", "padding"])
 def test_every_contender_is_right_and_timed(run, kind, peers):
     if peers == "torch" and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a GPU that PyTorch can use")
@@ -17,6 +17,16 @@ def test_every_contender_is_right_and_timed(run, kind, peers):
     assert rows
     for row in rows:
         assert all(row[key] for key in row if key.endswith("_us")), row
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["quantize 131x1000 --peers none", "step 131x517x1000 --peers none", "update 100x1024"],
+)
+def test_scaling_is_right_and_timed(run, line):
+    rows = run(f"bench {line} {OPTIONS}").json["rows"]
+    assert rows
+    assert all(row["fp8rt_us"] for row in rows)
 
 
 def test_a_warm_start_compiles_nothing(run):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
-from .. import Context, Plan, Scaler, placeholder
+from .. import Context, Linear, Plan, Scaler, placeholder
 from .problems import SCALES, Shape, block_counts
 
 
@@ -91,16 +91,74 @@ class Matmul:
 
 @dataclass(frozen=True)
 class Quantize:
-    """With dynamic scaling."""
-
     x: Layout
     out: Layout
+    scaling: str = "dynamic"
+    transposed: bool = False
+
+    @property
+    def outputs(self) -> list[Layout]:
+        transpose = replace(self.out, rows=self.out.cols, cols=self.out.rows)
+        return [self.out, transpose] if self.transposed else [self.out]
 
     def add_to(self, plan: Plan) -> None:
-        plan.quantize(self.x.placeholder(), out=self.out.placeholder())
+        # A plan reads neither a scaler's scale nor its history.
+        if self.scaling == "static":
+            scaler = Scaler.static(self.out.dtype, 1)
+        elif self.scaling == "delayed":
+            scaler = Scaler.delayed(self.out.dtype)
+        else:
+            scaler = None
+        outs = [each.placeholder() for each in self.outputs]
+        out = outs if self.transposed else outs[0]
+        plan.quantize(self.x.placeholder(), scaler=scaler, transposed=self.transposed, out=out)
 
 
-def plan_of(context: Context, *calls: Matmul | Quantize) -> Plan:
+@dataclass(frozen=True)
+class Step:
+    """A layer's forward pass with fast accumulation, and its backward pass. It has no bias."""
+
+    shape: Shape
+    dtype: str
+    recipe: str
+    # Of the input's, the weight's and the gradient's scalers. Without them, scaling is dynamic.
+    delayed_formats: tuple[str, ...] = ()
+
+    @property
+    def inputs(self) -> list[Layout]:
+        """x, the weight and y's gradient."""
+        m, n, k = self.shape.m, self.shape.n, self.shape.k
+        return [Layout(m, k, self.dtype), Layout(n, k, self.dtype), Layout(m, n, self.dtype)]
+
+    @property
+    def results(self) -> list[Layout]:
+        """y, and the gradients of x and the weight."""
+        x, weight, grad_y = self.inputs
+        return [grad_y, x, weight]
+
+    @property
+    def saved(self) -> list[Layout]:
+        """The transposes of x and the weight."""
+        shape, scales = self.shape, SCALES[self.recipe]
+        x_format, w_format, *_ = self.delayed_formats or ("e4m3fn", "e4m3fn")
+        return [
+            Layout(shape.k, shape.m, x_format, scales.a),
+            Layout(shape.k, shape.n, w_format, scales.w),
+        ]
+
+    def add_to(self, plan: Plan) -> None:
+        roles = ("input_scaler", "weight_scaler", "gradient_scaler")
+        scalers = dict(zip(roles, map(Scaler.delayed, self.delayed_formats), strict=False))
+        recipe: Any = self.recipe
+        layer = Linear(recipe, fast_accum=True, **scalers)
+        x, weight, grad_y = (each.placeholder() for each in self.inputs)
+        plan.backward(layer, grad_y, plan.forward(layer, x, weight)[1])
+
+
+Operation: TypeAlias = Matmul | Quantize | Step
+
+
+def plan_of(context: Context, *calls: Operation) -> Plan:
     plan = Plan(context)
     for call in dict.fromkeys(calls):
         call.add_to(plan)

@@ -68,21 +68,32 @@ def not_empty(text: str) -> str:
 
 
 def add_list(
-    parser: Parser, flag: str, choices: Iterable[str], default: list[str] | None, summary: str
+    parser: Parser,
+    flag: str,
+    choices: Iterable[str],
+    default: list[str] | None,
+    summary: str,
+    dest: str | None = None,
 ) -> None:
     """An option that takes several choices, joined by commas."""
     allowed = list(choices)
+    spellings = {choice.lower(): choice for choice in allowed}
 
     def parse(text: str) -> list[str]:
         words = list(dict.fromkeys(word.strip().lower() for word in text.split(",")))
         for word in words:
-            if word not in allowed:
+            if word not in spellings:
                 raise argparse.ArgumentTypeError(f"{word!r} is not one of {', '.join(allowed)}")
-        return words
+        return [spellings[word] for word in words]
 
     shown = f" (default: {','.join(default)})" if default else ""
     parser.add_argument(
-        flag, type=parse, default=default, metavar=",".join(allowed), help=summary + shown
+        flag,
+        type=parse,
+        default=default,
+        dest=dest,
+        metavar=",".join(allowed),
+        help=summary + shown,
     )
 
 

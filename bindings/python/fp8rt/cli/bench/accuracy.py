@@ -11,7 +11,13 @@ from ..problems import block_extent
 from .arrays import Array, Arrays
 
 # The largest relative error of rounding once to each dtype.
-ROUNDOFF = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24, "e4m3fn": 2.0**-4}
+ROUNDOFF = {
+    "bfloat16": 2.0**-8,
+    "float16": 2.0**-11,
+    "float32": 2.0**-24,
+    "e4m3fn": 2.0**-4,
+    "e5m2": 2.0**-3,
+}
 # One element may be this many limits off. The norm alone would hide a few bad ones among millions.
 _STRAY = 16
 _CHUNK_ELEMENTS = 1 << 24
@@ -42,26 +48,48 @@ class Scaled:
     codes: Array
     scales: Array
     block: str
+    format: str = "e4m3fn"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.codes.shape[1]
 
     def values(self, arrays: Arrays, rows: Array, dtype: str = "float64") -> Array:
         height, width = block_extent(self.block, *self.codes.shape)
         scales = self.scales[arrays.from_numpy(rows // height)]
         if scales.shape[1] > 1:
             scales = scales[:, arrays.from_numpy(np.arange(self.codes.shape[1]) // width)]
-        return arrays.cast(arrays.decode(self.codes[arrays.from_numpy(rows)]), dtype) * scales
+        codes = self.codes[arrays.from_numpy(rows)]
+        return arrays.cast(arrays.decode(codes, self.format), dtype) * scales
 
     def dequantized(self, arrays: Arrays) -> Array:
         return self.values(arrays, np.arange(self.codes.shape[0]), "float32")
 
 
+@dataclass(frozen=True)
+class Plain:
+    """An operand that is not quantized."""
+
+    array: Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.array.shape[0], self.array.shape[1]
+
+    def values(self, arrays: Arrays, rows: Array) -> Array:
+        return arrays.cast(self.array[arrays.from_numpy(rows)], "float64")
+
+
 class Product:
     """Sampled rows of a @ w.T."""
 
-    def __init__(self, arrays: Arrays, a: Scaled, w: Scaled, most_rows: int) -> None:
+    def __init__(
+        self, arrays: Arrays, a: Scaled | Plain, w: Scaled | Plain, most_rows: int
+    ) -> None:
         self._arrays = arrays
-        rows = sample_rows(a.codes.shape[0], most_rows)
+        rows = sample_rows(a.shape[0], most_rows)
         self._rows = arrays.from_numpy(rows)
-        n, k = w.codes.shape
+        n, k = w.shape
         shape = (len(rows), n)
         self._exact = arrays.view(arrays.zero_bytes(8 * len(rows) * n), "float64", shape, (n, 1))
         left, step = a.values(arrays, rows), max(1, _CHUNK_ELEMENTS // k)

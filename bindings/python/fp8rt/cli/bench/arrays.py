@@ -13,10 +13,11 @@ from typing import Any, Protocol
 import ml_dtypes
 import numpy as np
 
+from .cases import LARGEST
 from .device import Device
 
 Array = Any
-E4M3_MAX = 448.0
+E4M3_MAX = LARGEST["e4m3fn"]
 # These bytes are NaN in every dtype that a benchmark writes.
 POISON = 0xFF
 
@@ -34,8 +35,11 @@ class Arrays(Protocol):
     def normal(self, shape: tuple[int, int], seed: int) -> Array: ...
     def from_numpy(self, values: Array) -> Array: ...
     def cast(self, values: Array, dtype: str) -> Array: ...
-    def encode(self, values: Array) -> Array: ...
-    def decode(self, codes: Array) -> Array: ...
+    def to_numpy(self, values: Array) -> Array: ...
+    def encode(self, values: Array, format: str) -> Array: ...
+    def decode(self, codes: Array, format: str) -> Array: ...
+    def as_bytes(self, fp8: Array) -> Array: ...
+    def amax(self, values: Array, axes: tuple[int, ...]) -> Array: ...
     def all_finite(self, values: Array) -> bool: ...
     def zero_bytes(self, count: int) -> Array: ...
 
@@ -59,7 +63,6 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 class NumpyArrays:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._values = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype("f4")
 
     def normal(self, shape: tuple[int, int], seed: int) -> Array:
         return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
@@ -70,11 +73,21 @@ class NumpyArrays:
     def cast(self, values: Array, dtype: str) -> Array:
         return values.astype(numpy_dtype(dtype), copy=False)
 
-    def encode(self, values: Array) -> Array:
-        return values.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+    def to_numpy(self, values: Array) -> Array:
+        return values
 
-    def decode(self, codes: Array) -> Array:
-        return self._values[codes]
+    def encode(self, values: Array, format: str) -> Array:
+        return self.as_bytes(values.astype(getattr(ml_dtypes, f"float8_{format}")))
+
+    def decode(self, codes: Array, format: str) -> Array:
+        every_code = np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, f"float8_{format}"))
+        return every_code.astype(np.float32)[codes]
+
+    def as_bytes(self, fp8: Array) -> Array:
+        return fp8.view(np.uint8)
+
+    def amax(self, values: Array, axes: tuple[int, ...]) -> Array:
+        return values.max(axes)
 
     def all_finite(self, values: Array) -> bool:
         return bool(np.isfinite(values).all())
@@ -110,34 +123,43 @@ class TorchArrays:
 
     def __init__(self, device: Device, torch: Any) -> None:
         self.torch = torch
-        self._place = torch.device(device.label)
+        self.place = torch.device(device.label.replace("hip", "cuda"))
         if device.is_gpu:
-            torch.cuda.set_device(self._place)
+            torch.cuda.set_device(self.place)
             self._stream = torch.cuda.Stream()
             torch.cuda.set_stream(self._stream)
             device.stream = self._stream.cuda_stream
 
     def normal(self, shape: tuple[int, int], seed: int) -> Array:
-        generator = self.torch.Generator(self._place).manual_seed(seed)
-        return self.torch.randn(shape, generator=generator, device=self._place)
+        generator = self.torch.Generator(self.place).manual_seed(seed)
+        return self.torch.randn(shape, generator=generator, device=self.place)
 
     def from_numpy(self, values: Array) -> Array:
-        return self.torch.from_numpy(values).to(self._place)
+        return self.torch.from_numpy(values).to(self.place)
 
     def cast(self, values: Array, dtype: str) -> Array:
         return values.to(getattr(self.torch, dtype))
 
-    def encode(self, values: Array) -> Array:
-        return values.to(self.torch.float8_e4m3fn).view(self.torch.uint8)
+    def to_numpy(self, values: Array) -> Array:
+        return values.cpu().numpy()
 
-    def decode(self, codes: Array) -> Array:
-        return codes.view(self.torch.float8_e4m3fn).float()
+    def encode(self, values: Array, format: str) -> Array:
+        return self.as_bytes(values.to(getattr(self.torch, f"float8_{format}")))
+
+    def decode(self, codes: Array, format: str) -> Array:
+        return codes.view(getattr(self.torch, f"float8_{format}")).float()
+
+    def as_bytes(self, fp8: Array) -> Array:
+        return fp8.view(self.torch.uint8)
+
+    def amax(self, values: Array, axes: tuple[int, ...]) -> Array:
+        return values.amax(axes)
 
     def all_finite(self, values: Array) -> bool:
         return bool(values.isfinite().all())
 
     def zero_bytes(self, count: int) -> Array:
-        return self.torch.zeros(count, dtype=self.torch.uint8, device=self._place)
+        return self.torch.zeros(count, dtype=self.torch.uint8, device=self.place)
 
     def view(
         self, image: Array, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]
@@ -154,7 +176,7 @@ class TorchArrays:
         buffer.owner.fill_(POISON)
 
     def release(self) -> None:
-        if self._place.type == "cuda":
+        if self.place.type == "cuda":
             self.torch.cuda.empty_cache()
 
     def capture(self, calls: Callable[[], None]) -> Callable[[], None]:

@@ -13,7 +13,7 @@ from .accuracy import matmul_limit
 from .arrays import TorchArrays
 from .device import Device
 from .operands import Operands, Stack, rotation_notes
-from .rows import OURS, TUNED, Row
+from .rows import BF16, OURS, TUNED, Row
 from .session import Entry, Session
 from .timing import Contender
 
@@ -61,8 +61,8 @@ def rivals(session: Session, operands: Operands, row: Row) -> Iterator[Entry]:
         else:
             row.notes += notes
             yield Entry(row, "torch", peer)
-        if "bf16" in session.contenders:
-            yield Entry(row, "bf16", torch_peers.bf16_mm(arrays, operands, row.scales))
+        if BF16 in session.contenders:
+            yield Entry(row, BF16, torch_peers.bf16_mm(arrays, operands, row.scales))
     elif "numpy" in session.contenders:
         limit = matmul_limit(is_gpu, row.mode, k, "float32")
         yield Entry(row, "numpy", numpy_peers.float32_matmul(operands, row.scales, limit))

@@ -11,6 +11,7 @@ import numpy as np
 from ..problems import block_counts, block_extent
 from .accuracy import Scaled
 from .arrays import E4M3_MAX, Array
+from .cases import Case
 from .operands import Operands, copies_for
 from .timing import Contender
 
@@ -62,17 +63,37 @@ def ml_dtypes_matmul(operands: Operands, scales: str, limit: float) -> Contender
     )
 
 
-def ml_dtypes_quantize(x: Array, block: str) -> Scaled:
+def ml_dtypes_quantize(
+    x: Array, case: Case, multiplier: Array = None
+) -> tuple[list[tuple[Array, Array]], Array]:
+    """Each output's codes and scales, and then a delayed scaler's amax."""
     values = x.astype(np.float32, copy=False)
+    outputs = [_quantize(values, case.block, multiplier)]
+    if case.transposed and case.block in ("row", "1x128"):
+        outputs.append(_quantize(np.ascontiguousarray(values.T), case.block, None))
+    elif case.transposed:
+        codes, scales = outputs[0]
+        outputs.append((np.ascontiguousarray(codes.T), scales.T))
+    return outputs, np.abs(values).max() if case.scaling == "delayed" else None
+
+
+def _quantize(values: Array, block: str, multiplier: Array) -> tuple[Array, Array]:
+    if multiplier is None:
+        multipliers = np.float32(E4M3_MAX) / _amaxes(values, block)
+    else:
+        multipliers = multiplier.reshape(1, 1)
+    scaled = values * _spread(multipliers, block, values.shape)
+    codes = np.clip(scaled, -E4M3_MAX, E4M3_MAX, out=scaled).astype(ml_dtypes.float8_e4m3fn)
+    return codes, 1 / multipliers
+
+
+def _amaxes(x: Array, block: str) -> Array:
     (height, width), (down, across) = block_extent(block, *x.shape), block_counts(block, *x.shape)
-    magnitudes = np.abs(values)
+    magnitudes = np.abs(x)
     if (down * height, across * width) != x.shape:
         padding = ((0, down * height - x.shape[0]), (0, across * width - x.shape[1]))
         magnitudes = np.pad(magnitudes, padding)
-    multipliers = np.float32(E4M3_MAX) / magnitudes.reshape(down, height, across, -1).max((1, 3))
-    scaled = values * _spread(multipliers, block, x.shape)
-    codes = np.clip(scaled, -E4M3_MAX, E4M3_MAX, out=scaled).astype(ml_dtypes.float8_e4m3fn)
-    return Scaled(codes.view(np.uint8), 1 / multipliers, block)
+    return magnitudes.reshape(down, height, across, -1).max((1, 3))
 
 
 def _spread(scales: Array, block: str, shape: tuple[int, int]) -> Array:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from ..calls import Layout
 from ..problems import ITEM_BYTES, SCALES, Shape, block_counts, ceil_div, round_up
 from .accuracy import Product, Scaled
 from .arrays import E4M3_MAX, Array, Arrays, Buffer
 
 ROTATE_BYTES = 160 << 20
-MAX_COPIES = 1024
+MAX_COPIES = 2048
 _ALIGNMENT = 256
 
 Pair = tuple[int, int]
@@ -54,16 +56,33 @@ class Stack:
     def output(arrays: Arrays, dtype: str, rows: int, cols: int) -> Stack:
         return Stack.of(arrays, None, dtype, (rows, cols), (cols, 1), 1)
 
+    @staticmethod
+    def quantized(arrays: Arrays, layout: Layout) -> tuple[Stack, Stack]:
+        """Room for an FP8 output's codes and scales."""
+        return (
+            Stack.of(arrays, None, "uint8", (layout.rows, layout.cols), layout.strides, 1),
+            Stack.of(arrays, None, "float32", layout.scale_counts, layout.scale_strides, 1),
+        )
+
     def address(self, copy: int = 0) -> int:
         return self.buffer.address + copy * (self.buffer.nbytes // self.copies)
 
     def array(self, copy: int = 0) -> Array:
-        slot = self.buffer.nbytes // self.copies
-        image = self.arrays.fetch(self.buffer)[copy * slot : (copy + 1) * slot]
-        return self.arrays.view(image, self.dtype, self.shape, self.strides)
+        return self._view(self.arrays.fetch(self.buffer), copy)
+
+    @cached_property
+    def every_array(self) -> list[Array]:
+        """The copies of an input, for peers."""
+        image = self.arrays.fetch(self.buffer)
+        return [self._view(image, copy) for copy in range(self.copies)]
 
     def poison(self) -> None:
         self.arrays.poison(self.buffer)
+
+    def _view(self, image: Array, copy: int) -> Array:
+        slot = self.buffer.nbytes // self.copies
+        own = image[copy * slot : (copy + 1) * slot]
+        return self.arrays.view(own, self.dtype, self.shape, self.strides)
 
 
 class Operands:
@@ -115,4 +134,4 @@ class Operands:
     def _random_codes(self, rows: int, seed: int) -> Array:
         values = self.arrays.normal((rows, self.shape.k), seed)
         values *= E4M3_MAX / max(float(values.max()), -float(values.min()))
-        return self.arrays.encode(values)
+        return self.arrays.encode(values, "e4m3fn")

@@ -13,7 +13,7 @@ from typing import Any
 from ..files import replacing
 from ..problems import Shape
 from ..text import aligned, one_line, spreadsheet_text
-from .rows import OURS, PEERS, TUNED, Row, summarize
+from .rows import BF16, OURS, PEERS, TUNED, Row, summarize
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ def _columns(kind: str, contenders: list[str], shapes: list[Shape], row: Row) ->
     columns = words("set", [shape.group for shape in shapes])
     columns += words("name", [shape.name for shape in shapes])
     columns += words("shape", [str(shape) for shape in shapes])
-    columns += [_Column("scales", "scales", 7)]
+    columns += [_Column("scales", "scales", 7)] if row.scales else []
     columns += [_Column("mode", "mode", 7)] if row.mode else []
     columns += [_Column("case", "case", 16 if kind == "padding" else 9)] if row.case else []
     for name in contenders:
-        columns += [number(f"{name}_us", f"{name} us", ".1f", 9)]
+        columns += [number(f"{name}_us", f"{name} us", ".2f" if kind == "quantize" else ".1f", 9)]
         if name == OURS:
             columns += [number("tflops", "TFLOP/s", ".4g")] if row.flops else []
             columns += [number("tbps", "TB/s", ".3g")] if row.traffic else []
@@ -57,7 +57,9 @@ def _columns(kind: str, contenders: list[str], shapes: list[Shape], row: Row) ->
     if set(contenders) & set(PEERS):
         columns += [number("speedup", "speedup", ".3f")]
         columns += [number("tuned_speedup", "tuned", ".3f")] if TUNED in contenders else []
-    return columns + ([number("cost", "cost", ".3f", 6)] if kind == "padding" else [])
+    columns += [number("over_bf16", "over bf16", ".3f")] if BF16 in contenders else []
+    columns += [number("cost", "cost", ".3f", 6)] if kind in ("padding", "quantize") else []
+    return columns + ([number("of_aligned", "of aligned", ".3f")] if kind == "quantize" else [])
 
 
 class Report:
@@ -76,6 +78,10 @@ class Report:
         self._style = style
         self._outputs = outputs
         self._columns: list[_Column] = []
+
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        return [row.record(self._contenders) for row in self.rows]
 
     def add(self, row: Row) -> None:
         self.rows.append(row)
@@ -103,8 +109,7 @@ class Report:
                 draft.write_text(text, encoding="utf-8", errors="replace")
 
     def _json(self, complete: bool) -> str:
-        records = [row.record(self._contenders) for row in self.rows]
-        results = {"complete": complete, "rows": records, "summary": summarize(self.rows)}
+        results = {"complete": complete, "rows": self.records, "summary": summarize(self.rows)}
         return json.dumps(self.about | results, indent=1) + "\n"
 
     def _csv(self, rows: list[Row], header: bool) -> str:
@@ -142,9 +147,10 @@ class Report:
         if not summary:
             return
         keys = [key for key in summary[0] if any(entry[key] for entry in summary)]
-        lines = [
-            [f"{entry[key]:.3f}" if isinstance(entry[key], float) else entry[key] for key in keys]
-            for entry in summary
-        ]
-        print("\nSpeedup over the fastest peer")
+
+        def cell(value: object) -> object:
+            return f"{value:.3f}" if isinstance(value, float) else "-" if value is None else value
+
+        lines = [[cell(entry[key]) for key in keys] for entry in summary]
+        print("\nSpeedup over the fastest peer" if "geomean" in keys else "\nSummary")
         print(aligned([[key.replace("_", " ") for key in keys], *lines]))

@@ -11,6 +11,7 @@ from ..problems import Shape
 
 OURS = "fp8rt"
 TUNED = "tuned"
+BF16 = "bf16"
 PEERS = ("torch", "numpy", "ml_dtypes")
 
 
@@ -27,8 +28,10 @@ class Row:
     traffic: int | None = None
     seconds: dict[str, float] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)
-    # Time over that of the aligned problem.
+    # Time over that of the aligned problem, or for quantizing over the static cast's.
     cost: float | None = None
+    # Bytes a second over those of the nearest aligned shape.
+    of_aligned: float | None = None
     config: str = ""
     tuned_config: str = ""
     notes: list[str] = field(default_factory=list)
@@ -46,6 +49,12 @@ class Row:
         """Over the fastest peer."""
         peers = [self.seconds[peer] for peer in PEERS if peer in self.seconds]
         return min(peers) / self.seconds[contender] if peers and contender in self.seconds else None
+
+    @property
+    def over_bf16(self) -> float | None:
+        return (
+            self.seconds[BF16] / self.seconds[OURS] if {BF16, OURS} <= set(self.seconds) else None
+        )
 
     def record(self, contenders: list[str]) -> dict[str, Any]:
         record: dict[str, Any] = {
@@ -65,7 +74,9 @@ class Row:
             "tbps": self.rate(self.traffic),
             "speedup": self.speedup(),
             "tuned_speedup": self.speedup(TUNED),
+            "over_bf16": self.over_bf16,
             "cost": self.cost,
+            "of_aligned": self.of_aligned,
             "config": self.config,
             "tuned_config": self.tuned_config,
             "note": "; ".join(self.notes),
@@ -73,8 +84,12 @@ class Row:
         }
 
 
+def _geomean(ratios: list[float]) -> float | None:
+    return statistics.geometric_mean(ratios) if ratios else None
+
+
 def summarize(rows: list[Row]) -> list[dict[str, Any]]:
-    """The speedups of each set, scale kind and mode. Rows without one are still counted."""
+    """The ratios of each set, scale kind, mode and case. Rows without one are still counted."""
     groups: dict[tuple[str, str, str, str], list[Row]] = {}
     for row in rows:
         groups.setdefault((row.shape.group, row.scales, row.mode, row.case), []).append(row)
@@ -82,7 +97,10 @@ def summarize(rows: list[Row]) -> list[dict[str, Any]]:
     for (group, scales, mode, case), members in groups.items():
         ratios = [(ratio, row.label) for row in members if (ratio := row.speedup())]
         tuned = [ratio for row in members if (ratio := row.speedup(TUNED))]
-        if ratios:
+        gains = [row.over_bf16 for row in members if row.over_bf16]
+        costs = [row.cost for row in members if row.cost]
+        if ratios or gains or costs:
+            minimum, minimum_at = min(ratios, default=(None, None))
             summary.append(
                 {
                     "set": group,
@@ -91,10 +109,14 @@ def summarize(rows: list[Row]) -> list[dict[str, Any]]:
                     "case": case,
                     "compared": len(ratios),
                     "rows": len(members),
-                    "geomean": statistics.geometric_mean(ratio for ratio, _ in ratios),
-                    "minimum": min(ratios)[0],
-                    "minimum_at": min(ratios)[1],
-                    "tuned_geomean": statistics.geometric_mean(tuned) if tuned else None,
+                    "geomean": _geomean([ratio for ratio, _ in ratios]),
+                    "minimum": minimum,
+                    "minimum_at": minimum_at,
+                    "tuned_geomean": _geomean(tuned),
+                    "over_bf16_geomean": _geomean(gains),
+                    "over_bf16_minimum": min(gains, default=None),
+                    "cost_geomean": _geomean(costs),
+                    "cost_maximum": max(costs, default=None),
                 }
             )
     return summary

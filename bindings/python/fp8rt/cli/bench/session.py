@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from ... import Error
-from ..calls import Matmul, Quantize
+from ..._library import Handle
+from ..calls import Operation
 from ..problems import CommandError, Shape
 from ..text import first_line, size_of
 from .accuracy import WrongAnswerError
@@ -14,7 +15,7 @@ from .arrays import Arrays, TorchArrays
 from .device import Device
 from .operands import Operands, Stack
 from .rows import OURS, TUNED, Row
-from .timing import Contender, race
+from .timing import Contender, Timer, race
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Session:
     dtype: str
     budget: float
     seed: int
+    # Names of the ways to quantize, or of a layer's recipes.
+    cases: list[str] = field(default_factory=list)
+    compile_workers: int = 0
+    compile_limit: float | None = None
 
     @property
     def checked_rows(self) -> int:
@@ -53,13 +58,19 @@ class Session:
                 f"but {self.device.label} has {size_of(self.device.info.memory_bytes)}"
             )
 
+    def prepare(self, calls: Sequence[Operation]) -> None:
+        for device in filter(None, (self.device, self.tuned)):
+            device.prepare(calls)
+
     def ours(
         self,
         device: Device,
-        call: Matmul | Quantize,
+        call: Operation,
         inputs: list[Stack],
         outputs: list[Stack],
         check: Callable[[], float],
+        scalers: Sequence[Handle] = (),
+        resets: Sequence[Callable[[], None]] = (),
     ) -> Contender:
         """fp8rt as a contender. Like its peers, it is given a workspace beforehand."""
         nbytes = device.workspace_bytes(call)
@@ -73,11 +84,15 @@ class Session:
         def poison() -> None:
             for stack in outputs:
                 stack.poison()
+            for reset in resets:
+                reset()
 
-        calls = device.bind(call, addresses, (workspace.address(), nbytes) if nbytes else (0, 0))
-        return Contender(calls, poison, check, device.capture, borrowed=(inputs, workspace))
+        lent = (workspace.address(), nbytes) if nbytes else (0, 0)
+        calls = device.bind(call, addresses, lent, scalers)
+        borrowed = (inputs, workspace, scalers)
+        return Contender(calls, poison, check, device.capture, borrowed)
 
-    def measure(self, entries: list[Entry]) -> None:
+    def measure(self, entries: list[Entry], timer: Timer = race) -> None:
         """Times those that give the right answer, and then checks what the timed calls wrote."""
         right = [entry for entry in entries if self._passes(entry, after_timing=False)]
         if not right:
@@ -85,7 +100,7 @@ class Session:
         for entry in right:
             entry.contender.poison()
         try:
-            times = race(self.device, [entry.contender for entry in right], self.budget)
+            times = timer(self.device, [entry.contender for entry in right], self.budget)
         except (Error, RuntimeError) as error:
             raise _stopped(right, "under timing", error) from None
         for entry, seconds in zip(right, times, strict=True):

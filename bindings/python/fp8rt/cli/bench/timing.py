@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import operator
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice, pairwise
+from typing import Any
 
 from ..problems import round_up
 from .device import Device
@@ -21,6 +24,8 @@ _MAX_ROUNDS = 1000
 _GPU_BATCH_SECONDS = 2e-3
 _GPU_MIN_CALLS = 4
 _CPU_BATCH_SECONDS = 20e-3
+# Few enough that their launches fit in a GPU's queue, so that the host never waits for room.
+_HOST_BATCH_CALLS = 64
 
 
 @dataclass
@@ -43,10 +48,49 @@ class Contender:
         return self.check()
 
 
+Timer = Callable[[Device, list[Contender], float], list[float]]
+
+
+def allocating(
+    function: Callable[..., Any],
+    inputs: Sequence[Sequence[Any]],
+    check: Callable[[Any], float],
+    capture: Callable[[Callable[[], None]], Call] | None = None,
+) -> Contender:
+    """A peer that makes its own outputs. Those of the last call, or last recorded, are checked."""
+    held: list[Any] = []
+
+    def call(*arguments: Any) -> None:
+        # Freed first, every call's outputs take the same memory, as fp8rt's do.
+        held.clear()
+        held.append(function(*arguments))
+
+    calls: list[Call] = [partial(call, *each) for each in inputs]
+    return Contender(calls, held.clear, lambda: check(held[0]), capture)
+
+
 def race(device: Device, contenders: list[Contender], budget: float) -> list[float]:
     """The median seconds of a call by each contender. The first one sets the number of rounds."""
     timer = _race_on_gpu if device.is_gpu else _race_on_cpu
     return at_one_clock(timer(device, contenders, budget))
+
+
+def race_on_host(device: Device, contenders: list[Contender], budget: float) -> list[float]:
+    """As `race`, but for the time until a call returns, which on a GPU is before its work ends."""
+    batches = [list(islice(cycle(each.calls), _HOST_BATCH_CALLS)) for each in contenders]
+
+    def batch(turn: int) -> float:
+        device.synchronize()
+        start = time.perf_counter()
+        for call in batches[turn]:
+            call()
+        return time.perf_counter() - start
+
+    warm_up = [batch(turn) for turn in range(len(contenders))]
+    samples: list[list[float]] = [[] for _ in contenders]
+    for turn in turns(len(contenders), warm_up[0], budget):
+        samples[turn].append(batch(turn) / _HOST_BATCH_CALLS)
+    return at_one_clock(samples)
 
 
 def at_one_clock(samples: list[list[float]]) -> list[float]:
@@ -78,7 +122,12 @@ def _record(contender: Contender, least: int) -> tuple[Call, int]:
             call()
 
     assert contender.capture is not None
-    return contender.capture(calls), count
+    # Collecting an earlier row's graph or memory would wait for the GPU, which ruins a recording.
+    gc.disable()
+    try:
+        return contender.capture(calls), count
+    finally:
+        gc.enable()
 
 
 def _replay(device: Device, warm_up: list[Call], timed: list[Call]) -> list[float]:

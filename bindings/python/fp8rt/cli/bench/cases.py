@@ -1,0 +1,47 @@
+"""The ways to quantize a matrix, and a layer's recipes, by the names that the options use."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+HISTORY = 1024
+LARGEST = {"e4m3fn": 448.0, "e5m2": 57344.0}
+
+
+@dataclass(frozen=True)
+class Case:
+    scaling: str
+    block: str = "tensor"
+    transposed: bool = False
+
+
+STATIC = "static"
+CASES = {STATIC: Case("static")} | {
+    name + suffix: Case(scaling, block, bool(suffix))
+    for name, scaling, block in [
+        ("dynamic", "dynamic", "tensor"),
+        ("delayed", "delayed", "tensor"),
+        *((block, "dynamic", block) for block in ("row", "1x128", "128x128")),
+    ]
+    for suffix in ("", "+T")
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    # A key of SCALES, which is also the library's name for the recipe.
+    scales: str
+    delayed: bool = False
+
+    @property
+    def formats(self) -> tuple[str, str, str]:
+        """Of the input, the weight and the output's gradient."""
+        return "e4m3fn", "e4m3fn", "e5m2" if self.scales == "tensor" else "e4m3fn"
+
+
+RECIPES = {
+    "dynamic": Recipe("tensor"),
+    "delayed": Recipe("tensor", delayed=True),
+    "row": Recipe("row"),
+    "block": Recipe("block"),
+}
