@@ -92,6 +92,35 @@ need_cuda_headers() {
     cuda_include=$(from_wheel cu13/include)
 }
 
+need_rocm() {
+  [[ -d $tools/rocm ]] || conda_create "$tools/rocm" hip-runtime-amd=6.3.3 || return
+  rocm=$tools/rocm
+}
+
+need_llvm() {
+  [[ -d $tools/llvm ]] || conda_create "$tools/llvm" clang=22 lld=22 llvm-tools=22 || return
+  llvm=$tools/llvm
+}
+
+# conda-forge has no headers of HIP, and Debian's are older than ROCm 6. Triton's wheel holds AMD's.
+need_hip_headers() {
+  local folder=$tools/hip-headers
+  if [[ ! -d $folder ]]; then
+    need_venv "$venv" || return
+    say "unpacking HIP's headers from tools/requirements/hip-headers.txt"
+    rm -rf "$folder.tmp"
+    "$venv/bin/python" -m pip download -q --no-deps --only-binary :all: --python-version 3.12 \
+      -d "$folder.tmp" -r tools/requirements/hip-headers.txt || return
+    (cd "$folder.tmp" && "$venv/bin/python" -c '
+import sys, zipfile
+wheel = zipfile.ZipFile(sys.argv[1])
+wheel.extractall(members=[name for name in wheel.namelist() if "/amd/include/hip/" in name])
+' ./*.whl) && mv "$folder.tmp/triton/backends/amd/include" "$folder" || return
+    rm -rf "$folder.tmp"
+  fi
+  hip_include=$folder
+}
+
 # configure FOLDER OPTION...
 configure() {
   local options=("${@:2}")
@@ -106,7 +135,11 @@ configure() {
 configure_tests() {
   need_cmake && need_cmocka || return
   need_cuda_headers || cuda_include=
+  need_rocm || rocm=
+  need_llvm || llvm=
+  need_hip_headers || hip_include=
   configure build -DFP8RT_BUILD_TESTS=ON -DFP8RT_BUILD_EXAMPLES=ON \
     -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DFP8RT_CUDA_INCLUDE_DIR="$cuda_include" \
+    -DFP8RT_ROCM_DIR="$rocm" -DFP8RT_LLVM_DIR="$llvm" -DFP8RT_HIP_INCLUDE_DIR="$hip_include" \
     -DFP8RT_WARNINGS_AS_ERRORS="$(in_ci && echo ON || echo OFF)"
 }

@@ -6,6 +6,7 @@
 #include "gpu/backend.hpp"
 #include "gpu/cuda/devices.hpp"
 #include "gpu/cuda/driver.hpp"
+#include "gpu/hip/targets.hpp"
 #include "jit/cache.hpp"
 #include "jit/nvrtc.hpp"
 
@@ -37,8 +38,11 @@ std::unique_ptr<Backend> open_first(const Settings& settings) {
 }
 
 std::unique_ptr<Backend> open_offline(const Settings& settings) {
-  Device device{"offline", 0, cuda::typical_traits(settings.offline_architecture)};
-  auto compiler = jit::make_nvrtc({.capability = device.traits.capability}, settings);
+  const std::string& target = settings.offline_architecture;
+  const bool is_amd = target.starts_with("gfx");
+  Device device{"offline", 0, is_amd ? hip::typical_traits(target) : cuda::typical_traits(target)};
+  auto compiler = is_amd ? jit::make_hiprtc(hip::split_target(target), settings)
+                         : jit::make_nvrtc({.capability = device.traits.capability}, settings);
   return std::make_unique<GpuBackend>(nullptr, std::move(device), std::move(compiler), settings);
 }
 

@@ -11,9 +11,14 @@ class SharedLibrary {
   /// `name` is a path, or a bare name for the loader to search for.
   explicit SharedLibrary(const std::string& name);
 
+  /// Whether the process already has a library of that name.
+  static bool is_loaded(const std::string& name);
+
   bool is_open() const { return handle_ != nullptr; }
   /// Why it is not open, in the loader's words.
   const std::string& failure() const { return failure_; }
+  /// Of an open library, without symbolic links.
+  std::string path() const;
 
   /// Leaves `function` null and gives false if there is no such symbol.
   template <class Function>
@@ -22,7 +27,14 @@ class SharedLibrary {
     return function != nullptr;
   }
 
+  /// FP8RT_UNAVAILABLE, with the reason, if the library is not open or has no such symbol.
+  template <class Function>
+  void require(const char* symbol, Function*& function) const {
+    if (!is_open() || !bind(symbol, function)) report_missing(symbol);
+  }
+
  private:
+  [[noreturn]] void report_missing(const char* symbol) const;
   void* find(const char* symbol) const;
 
   void* handle_;

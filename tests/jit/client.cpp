@@ -8,12 +8,12 @@
 #include <string_view>
 
 #include "fp8rt.h"
-#include "jit/nvrtc_search.hpp"
+#include "jit/nvrtc.hpp"
 
 namespace {
 
 void search() {
-  const fp8rt::jit::NvrtcSearch found = fp8rt::jit::search_for_nvrtc("");
+  const fp8rt::jit::Search found = fp8rt::jit::search_for_nvrtc("");
   for (const auto& file : found.files) std::printf("found %s\n", file.path.c_str());
   for (const auto& place : found.tried) std::printf("tried %s\n", place.c_str());
 }

@@ -10,7 +10,7 @@
 
 #include "core/text.hpp"
 #include "jit/files.hpp"
-#include "jit/nvrtc_search.hpp"
+#include "jit/nvrtc.hpp"
 
 namespace fp8rt::test {
 namespace {
@@ -31,7 +31,7 @@ fs::path cache_folder() { return folder() / "cache"; }
 
 const fs::path& nvrtc_file() {
   static const fs::path kFile = [] {
-    const jit::NvrtcSearch search = jit::search_for_nvrtc("");
+    const jit::Search search = jit::search_for_nvrtc("");
     return search.files.empty() ? "" : search.files.front().path;
   }();
   return kFile;

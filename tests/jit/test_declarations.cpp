@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #include "gpu/cuda/api.hpp"
-#include "jit/nvrtc_api.hpp"
+#include "jit/rtc_api.hpp"
 #include "support.hpp"
 
 // Newer headers keep these two only as the types of entry points that drivers go on exporting. We
@@ -21,7 +21,7 @@ namespace fp8rt::test {
 namespace {
 
 namespace cuda = gpu::cuda;
-namespace nvrtc = jit::nvrtc;
+namespace nvrtc = jit::rtc;
 
 /// A vendor's type, as we spell it.
 template <class T>
@@ -132,7 +132,10 @@ void nvrtc_functions_and_constants_agree(void** /*state*/) {
   using namespace nvrtc;
 #define CHECK_NVRTC(name, symbol, type) CHECK_FUNCTION(symbol, #symbol, type)
   FP8RT_NVRTC_FUNCTIONS(CHECK_NVRTC)
-  FP8RT_NVRTC_CONSTANTS(CHECK_CONSTANT)
+#define CHECK_RTC(name, symbol, hiprtc, type) CHECK_FUNCTION(symbol, #symbol, type)
+  FP8RT_RTC_FUNCTIONS(CHECK_RTC)
+#define CHECK_SHARED_CONSTANT(name, theirs, hip, value) CHECK_CONSTANT(name, theirs, value)
+  FP8RT_RTC_CONSTANTS(CHECK_SHARED_CONSTANT)
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 // Finding NVRTC. The machine may have copies of its own, so no test counts on there being none.
 #include "core/text.hpp"
 #include "jit/nvrtc.hpp"
-#include "jit/nvrtc_search.hpp"
 #include "support.hpp"
 
 namespace fp8rt::test {
@@ -58,7 +57,7 @@ void places_are_searched_in_order(void** /*state*/) {
 
   assert_true(jit::search_for_nvrtc(files.back().string()).files.at(0).path == files.back());
   setenv("FP8RT_NVRTC", files[2].parent_path().c_str(), 1);
-  const jit::NvrtcSearch forced = jit::search_for_nvrtc(files.back().string());
+  const jit::Search forced = jit::search_for_nvrtc(files.back().string());
   assert_true(forced.files.size() == 1 && forced.files[0].path == files[2]);
 }
 

@@ -95,7 +95,8 @@ Traits typical_traits(std::string_view architecture) {
     estimate_cluster_reach(traits, gpu.capability >= 90, kTypicalPercent);
     return traits;
   }
-  invalid("offline_architecture is \"", architecture, "\", but it must be one of ", known);
+  invalid("offline_architecture is \"", architecture, "\", but it must be one of ", known,
+          ", or one of AMD's, such as gfx942");
 }
 
 Survey survey() {

@@ -1,0 +1,103 @@
+// NVIDIA's warps, barriers, atomics and conversions.
+#pragma once
+
+#include "common/types.h"
+
+#define FP8RT_DEVICE __device__ __forceinline__
+
+namespace fp8rt {
+
+constexpr int kWarpSize = 32;
+
+/// Whether the GPU has `convert_to_fp8x2` for this format.
+constexpr bool has_native_conversion(DType format) {
+  return __CUDA_ARCH__ >= 890 && !is_fnuz(format);
+}
+
+FP8RT_DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
+FP8RT_DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
+
+/// The 32 bits of high:low that start at bit `shift`, which is under 32.
+FP8RT_DEVICE u32 funnel_shift(u32 low, u32 high, u32 shift) {
+  return __funnelshift_r(low, high, shift);
+}
+
+FP8RT_DEVICE void sync_block() { __syncthreads(); }
+
+/// The value of the lane whose number differs in the bits of `mask`. The whole warp calls it.
+FP8RT_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0U, value, mask); }
+
+// A magnitude is neither negative nor NaN, so magnitudes are ordered as their bits are.
+
+/// The whole warp calls it.
+FP8RT_DEVICE float warp_max(float magnitude) {
+  return float_of(__reduce_max_sync(~0U, bits_of(magnitude)));
+}
+
+FP8RT_DEVICE void atomic_max(Address address, float magnitude) {
+  asm volatile("red.global.max.u32 [%0], %1;" ::"l"(address), "r"(bits_of(magnitude)) : "memory");
+}
+
+/// An object in global memory. Saying so spares each access the test for other address spaces.
+template <class T>
+FP8RT_DEVICE T& global(Address address) {
+  return *static_cast<T*>(__cvta_global_to_generic(address));
+}
+
+FP8RT_DEVICE float convert_from_float16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+FP8RT_DEVICE u32 convert_to_float16x2(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+FP8RT_DEVICE u32 convert_to_bfloat16x2(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+/// a * b + c, in each half of a pair of 16-bit values. Results in bfloat16 must need no rounding.
+template <DType Type>
+FP8RT_DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
+  u32 pair;
+  if constexpr (Type == DType::float16) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  }
+  return pair;
+}
+
+/// fmaxf(a, fabsf(b)), in each half of a pair of 16-bit values.
+template <DType Type>
+FP8RT_DEVICE u32 max_abs_pair(u32 a, u32 b) {
+  u32 pair;
+  if constexpr (Type == DType::float16) {
+    asm("{.reg .b32 m; abs.f16x2 m, %2; max.f16x2 %0, %1, m;}" : "=r"(pair) : "r"(a), "r"(b));
+  } else {
+    asm("{.reg .b32 m; abs.bf16x2 m, %2; max.bf16x2 %0, %1, m;}" : "=r"(pair) : "r"(a), "r"(b));
+  }
+  return pair;
+}
+
+/// Rounds to nearest even. All that is too large saturates, infinities too, and NaN gives the
+/// code that `nan_code` names.
+template <DType Format>
+FP8RT_DEVICE u16 convert_to_fp8x2(float low, float high) {
+  static_assert(has_native_conversion(Format));
+  u16 pair;
+  if constexpr (Format == DType::e4m3fn) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+}  // namespace fp8rt

@@ -1,0 +1,22 @@
+# AMD's real compiler, runtime and headers, without a GPU. Each test_NAME.cpp is a suite.
+
+if(NOT FP8RT_ROCM_DIR OR NOT FP8RT_LLVM_DIR OR NOT FP8RT_HIP_INCLUDE_DIR)
+  message(WARNING "The tests in tests/amd need FP8RT_ROCM_DIR, FP8RT_LLVM_DIR and "
+                  "FP8RT_HIP_INCLUDE_DIR, and are left out")
+  return()
+endif()
+
+add_library(amd_support STATIC machine_code.cpp)
+target_link_libraries(amd_support PUBLIC jit_support)
+target_include_directories(amd_support SYSTEM PUBLIC ${FP8RT_HIP_INCLUDE_DIR})
+target_compile_definitions(amd_support PUBLIC
+  ROCM_FOLDER="${FP8RT_ROCM_DIR}"
+  LLVM_FOLDER="${FP8RT_LLVM_DIR}")
+
+file(GLOB suites CONFIGURE_DEPENDS test_*.cpp)
+foreach(source ${suites})
+  string(REGEX REPLACE ".*/test_(.*)\\.cpp" "\\1" suite ${source})
+  add_executable(amd_${suite} ${source})
+  target_link_libraries(amd_${suite} PRIVATE amd_support)
+  add_test(NAME amd.${suite} COMMAND amd_${suite})
+endforeach()
