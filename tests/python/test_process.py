@@ -103,7 +103,7 @@ def test_remembered_calls_are_bounded_and_hold_no_arrays(monkeypatch):
             y = fp8rt.quantize(x).dequantize()
     references = [weakref.ref(x), weakref.ref(y)]
     del x, y
-    assert len(context._thread.calls) == 4
+    assert len(context._thread.calls) == len(context._thread.shortcuts) == 4
     assert [reference() for reference in references] == [None, None]
 
 

@@ -82,6 +82,8 @@ def instance(name: str, value: object, kind: type[T]) -> T:
 
 
 def integer(name: str, value: Any, low: int = 0, high: int = 2**31 - 1) -> int:
+    if type(value) is int and low <= value <= high:
+        return value
     with contextlib.suppress(TypeError):
         if not isinstance(value, bool) and low <= operator.index(value) <= high:
             return operator.index(value)

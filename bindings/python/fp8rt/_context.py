@@ -68,6 +68,7 @@ class ContextInfo:
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.calls: dict[Any, Any] = {}
+        self.shortcuts: dict[Any, Any] = {}
 
 
 class Context:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from . import _abi
 from ._context import Context, context_of
 from ._errors import Error
-from ._library import Handle, call, fail, lib
+from ._library import Handle, call, fail, lib, unchecked, word
 from ._matrix import Matrix
 from ._place import NOWHERE, Place
 from ._streams import Recording, current_stream, recordings
@@ -20,13 +20,13 @@ REMEMBERED_CALLS = 1024
 
 # A call's scaler or group, or a layer's scalers.
 State: TypeAlias = Handle | Sequence[Handle | None] | None
-# Calls the library, given the state, the run and the error record.
+# Calls the library, given the state, and the run and the error record by reference.
 Invoke: TypeAlias = Callable[[Any, Any, Any], int]
 Matrices: TypeAlias = Sequence[Matrix | None]
 
 
 class Operation:
-    """A function of the library. `bind` takes a pointer for each name, and then the settings."""
+    """A function of the library. `bind` takes a handle for each name, and then the settings."""
 
     def __init__(self, names: str, bind: Callable[..., Invoke]) -> None:
         self.names = names.split()
@@ -40,37 +40,40 @@ class Call:
         self, context: Context, operation: Operation, matrices: Matrices, settings: tuple[Any, ...]
     ) -> None:
         self.handles = [matrix and matrix.wrap(context) for matrix in matrices]
-        self.pointers = [handle and handle._as_parameter_ for handle in self.handles]
         self.addresses: list[Any] = [matrix and matrix.addresses for matrix in matrices]
-        self.invoke = operation.bind(*self.pointers, *settings)
-        self.run = _abi.Run()
-        self.error = _abi.ErrorRecord()
-        self.run_pointer = ctypes.pointer(self.run)
-        self.error_pointer = ctypes.pointer(self.error)
         self.workspace_bytes = 0
+        self._tensors = [handle and handle.argument for handle in self.handles]
+        self._invoke = operation.bind(*self.handles, *settings)
+        self._run = _abi.Run()
+        self._error = _abi.ErrorRecord()
+        self._run_pointer = ctypes.byref(self._run)
+        self._error_pointer = ctypes.byref(self._error)
 
-    def queue(self, place: Place, stream: int, addresses: Sequence[Any], state: State) -> object:
-        """Runs the call on other memory of the same layouts, and gives the workspace's owner."""
-        known, error, run = self.addresses, self.error_pointer, self.run
-        for index, pair in enumerate(addresses):
-            if pair != known[index]:
-                # Forgotten first, so that Ctrl-C cannot leave a handle other than we believe it is.
-                known[index] = None
-                if lib.tensor_set_address(self.pointers[index], pair[0], pair[1], error):
-                    fail(self.error)
-                known[index] = pair
+    def point(self, index: int, addresses: tuple[int, int]) -> None:
+        """Moves a handle to other memory of the same layout."""
+        # Forgotten first, so that Ctrl-C cannot leave a handle other than we believe it is.
+        self.addresses[index] = None
+        if unchecked.tensor_set_address(
+            self._tensors[index], word(addresses[0]), word(addresses[1]), self._error_pointer
+        ):
+            fail(self._error)
+        self.addresses[index] = addresses
+
+    def queue(self, place: Place, stream: int, state: State) -> object:
+        """Runs the call on the memory that it points to, and gives the workspace's owner."""
+        run = self._run
         run.stream = stream
         workspace = None
         if self.workspace_bytes:
             workspace, address = place.workspace(self.workspace_bytes)
             run.workspace, run.workspace_bytes = address, address and self.workspace_bytes
-        if self.invoke(state, self.run_pointer, error):
-            fail(self.error)
+        if self._invoke(state, self._run_pointer, self._error_pointer):
+            fail(self._error)
         return workspace
 
     def add_to(self, plan: Handle, state: State) -> None:
-        if self.invoke(state, _abi.Run(plan=plan.address), self.error):
-            fail(self.error)
+        if self._invoke(state, ctypes.byref(_abi.Run(plan=plan.address)), self._error_pointer):
+            fail(self._error)
 
 
 def workspace_of(plan: Handle) -> int:
@@ -100,8 +103,7 @@ def launch(
         if matrix.place is not place:
             wait |= _admit(operation.names[len(parts) - 4], matrix, place)
         elif matrix.streams is not None and stream not in matrix.streams:
-            place.share(matrix.owner)
-            matrix.streams.add(stream)
+            matrix.share_with(stream)
 
     if context is None:
         context = context_for(place)
@@ -109,9 +111,11 @@ def launch(
     bound: Call | None = context._thread.calls.get(key)
     if bound is None:
         bound = _bind(context, operation, place, matrices, settings, state)
-        remember(context, key, bound)
-    addresses = [matrix and matrix.addresses for matrix in matrices]
-    workspace = bound.queue(place, stream, addresses, state)
+        remember(context._thread.calls, key, bound)
+    for index, matrix in enumerate(matrices):
+        if matrix and matrix.addresses != bound.addresses[index]:
+            bound.point(index, matrix.addresses)
+    workspace = bound.queue(place, stream, state)
     if kept is not None:
         kept.append((matrices, state, workspace))
     if wait:
@@ -119,8 +123,7 @@ def launch(
     return bound
 
 
-def remember(context: Context, key: object, value: object) -> None:
-    calls = context._thread.calls
+def remember(calls: dict[Any, Any], key: object, value: object) -> None:
     if len(calls) >= REMEMBERED_CALLS and key not in calls:
         del calls[next(iter(calls))]
     calls[key] = value

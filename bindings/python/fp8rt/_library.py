@@ -36,16 +36,25 @@ def _load() -> ctypes.CDLL:
 class _Functions:
     """The library's functions without their prefix. Each is declared when first used."""
 
+    def __init__(self, checked: bool) -> None:
+        self._checked = checked
+
     def __getattr__(self, name: str) -> Any:
         if name not in _abi.FUNCTIONS:
             raise AttributeError(name)
         function = _load()["fp8rt_" + name]
-        function.restype, *function.argtypes = _abi.FUNCTIONS[name]
+        function.restype, *argtypes = _abi.FUNCTIONS[name]
+        if self._checked:
+            function.argtypes = argtypes
         setattr(self, name, function)
         return function
 
 
-lib = _Functions()
+lib = _Functions(checked=True)
+# For repeated calls, where converting the arguments would cost more than the rest of ctypes does.
+# Each must be None, a Handle, or from `ctypes.byref` or `word`: a bare int would lose its top half.
+unchecked = _Functions(checked=False)
+word = ctypes.c_void_p.from_param
 
 
 def decode(text: bytes | None) -> str:
@@ -97,6 +106,11 @@ class Handle:
     @property
     def address(self) -> int | None:
         return self._as_parameter_.value
+
+    @property
+    def argument(self) -> object:
+        """The form that `unchecked` takes fastest. It does not keep the handle alive."""
+        return word(self.address)
 
     def __reduce__(self) -> NoReturn:
         raise Error(

@@ -3,7 +3,8 @@
 from typing import Any, Literal
 
 from ._arguments import BLOCKS, DTYPE_NAMES, AnyArray, DTypeLike, choice, flag, instance
-from ._frameworks import as_floats, deliver
+from ._frameworks import as_floats, as_operand, as_writable, deliver
+from ._launch import Matrices
 from ._linear_operands import (
     Gradients,
     Saved,
@@ -11,11 +12,16 @@ from ._linear_operands import (
     backward_operands,
     forward_operands,
     real_weight,
+    reusable,
+    weight_and_transpose,
 )
 from ._linear_recipe import RECIPES, LayerRecipe, weight_encoding
+from ._linear_scalers import LayerScalers
+from ._matrix import Matrix
 from ._operations import LINEAR_BACKWARD, LINEAR_FORWARD
 from ._quantize import Pair, quantize
-from ._scaler import Scaler, launch_with_scalers
+from ._quantized import Quantized
+from ._scaler import Scaler
 
 
 class Linear:
@@ -34,15 +40,16 @@ class Linear:
         gradient_scaler: Scaler | None = None,
         fast_accum: bool = False,
     ) -> None:
-        self._scalers = (input_scaler, weight_scaler, gradient_scaler)
-        for name, scaler in zip(("input", "weight", "gradient"), self._scalers, strict=True):
+        roles = (input_scaler, weight_scaler, gradient_scaler)
+        for name, scaler in zip(("input", "weight", "gradient"), roles, strict=True):
             if scaler is not None:
                 instance(f"{name}_scaler", scaler, Scaler)
+        self._scalers = LayerScalers(roles)
         self._name = recipe
         self._recipe = LayerRecipe(
             choice("recipe", recipe, RECIPES),
             flag("fast_accum", fast_accum),
-            tuple(None if scaler is None else scaler._recipe for scaler in self._scalers),
+            tuple(None if scaler is None else scaler._recipe for scaler in roles),
         )
         self._weight_encoding = weight_encoding(self._recipe)
 
@@ -56,20 +63,20 @@ class Linear:
 
     @property
     def input_scaler(self) -> Scaler | None:
-        return self._scalers[0]
+        return self._scalers.roles[0]
 
     @property
     def weight_scaler(self) -> Scaler | None:
-        return self._scalers[1]
+        return self._scalers.roles[1]
 
     @property
     def gradient_scaler(self) -> Scaler | None:
-        return self._scalers[2]
+        return self._scalers.roles[2]
 
     @property
     def scalers(self) -> tuple[Scaler, ...]:
         """The scalers that were given, each once, as `fp8rt.update` takes them."""
-        return tuple(dict.fromkeys(scaler for scaler in self._scalers if scaler is not None))
+        return self._scalers.given
 
     def quantize_weight(self, weight: AnyArray, *, out: Pair | None = None) -> Pair:
         """The weight and its transpose as `forward` would quantize them, to serve many calls."""
@@ -98,11 +105,29 @@ class Linear:
         `Saved`, whose memory this call overwrites instead of allocating.
         """
         matrix = as_floats("x", x)
-        place, recipe = matrix.place, self._recipe
+        place, recipe, scalers = matrix.place, self._recipe, self._scalers
+        w, transpose = weight_and_transpose(weight)
+        offset = None if bias is None else as_operand("bias", bias, place)
+        y = None if out is None else as_writable("out", out)
+        old_input, old_weight = (None, None) if reuse is None else reusable(reuse)
+        given = (matrix, w, offset, y, _matrix_of(old_input), _matrix_of(old_weight))
+        # The weight's type tells a frozen one from a pair, which prepares for more gradients.
+        key = (LINEAR_FORWARD, recipe, type(weight), out_dtype, wanted, *_keys(given))
+        if shortcut := scalers.find_shortcut(place, key):
+            _, _, _, new_y, new_input, new_weight = scalers.repeat(shortcut, place, given)
+            outline = shortcut.note
+            saved = Saved(
+                new_input or old_input if "weight" in outline.wanted else None,
+                transpose or new_weight or old_weight if "x" in outline.wanted else None,
+                outline,
+            )
+            return deliver(y, out) if y else new_y, saved
+
         matrices, saved = forward_operands(
-            recipe, place, matrix, weight, bias, out, out_dtype, wanted, reuse
+            recipe, place, matrix, weight if transpose else w, offset, y, out_dtype, wanted, reuse
         )
-        launch_with_scalers(LINEAR_FORWARD, place, matrices, (recipe, False), self._scalers)
+        bound = scalers.launch(LINEAR_FORWARD, place, matrices, (recipe, False))
+        scalers.keep_shortcut(place, key, bound, given, matrices, saved._outline)
         return deliver(matrices[3], out), saved
 
     def backward(
@@ -122,15 +147,40 @@ class Linear:
         Each goes into the array of its name, or else a new one like its operand; an FP8 weight's
         has x's dtype. `accumulate` adds to `grad_weight` and `grad_bias`, never to `grad_x`.
         """
-        matrix, outs = as_floats("grad_y", grad_y), Gradients(grad_x, grad_weight, grad_bias)
-        place = matrix.place
-        matrices, settings = backward_operands(
-            self._recipe, place, matrix, saved, outs, accumulate, wanted, grad_weight_dtype
+        matrix = as_floats("grad_y", grad_y)
+        place, recipe, scalers = matrix.place, self._recipe, self._scalers
+        outline, outs = instance("saved", saved, Saved)._outline, (grad_x, grad_weight, grad_bias)
+        into = (
+            None if grad_x is None else as_writable("grad_x", grad_x),
+            None if grad_weight is None else as_writable("grad_weight", grad_weight),
+            None if grad_bias is None else as_writable("grad_bias", grad_bias),
         )
-        launch_with_scalers(LINEAR_BACKWARD, place, matrices, settings, self._scalers)
+        given = (matrix, _matrix_of(saved.input), _matrix_of(saved.weight), *into)
+        options = flag("accumulate", accumulate), wanted, grad_weight_dtype
+        key = (LINEAR_BACKWARD, recipe, outline, options, *_keys(given))
+        if shortcut := scalers.find_shortcut(place, key):
+            gradients = scalers.repeat(shortcut, place, given)[3:]
+            for index, result in enumerate(into):
+                if result:
+                    gradients[index] = deliver(result, outs[index])
+            return Gradients(*gradients)
+
+        matrices, settings = backward_operands(
+            recipe, place, matrix, saved, Gradients(*into), *options
+        )
+        bound = scalers.launch(LINEAR_BACKWARD, place, matrices, settings)
+        scalers.keep_shortcut(place, key, bound, given, matrices)
         results = zip(matrices[3:], outs, strict=True)
         return Gradients(*[result and deliver(result, out) for result, out in results])
 
     def __repr__(self) -> str:
-        scalings = ", ".join(each.scaling if each else "dynamic" for each in self._scalers)
+        scalings = ", ".join(each.scaling if each else "dynamic" for each in self._scalers.roles)
         return f"<fp8rt.Linear {self.recipe!r} ({scalings})>"
+
+
+def _matrix_of(saved: Quantized | None) -> Matrix | None:
+    return None if saved is None else saved._matrix
+
+
+def _keys(matrices: Matrices) -> list[object]:
+    return [matrix and matrix.key for matrix in matrices]

@@ -35,6 +35,16 @@ class Gradients(NamedTuple):
     bias: AnyArray
 
 
+class Outline(NamedTuple):
+    """All that `Saved` knows besides its two matrices."""
+
+    wanted: tuple[str, ...]
+    owns_weight: bool
+    y_shape: tuple[int, ...]
+    # Of the three gradients.
+    likes: tuple[_Like, _Like, _Like]
+
+
 class Saved:
     """What `Linear.forward` leaves for `Linear.backward`. It refers to no real-valued array.
 
@@ -42,27 +52,27 @@ class Saved:
     x's is. `wanted` names the gradients.
     """
 
-    __slots__ = ("_likes", "_owns_weight", "_y_shape", "input", "wanted", "weight")
+    __slots__ = ("_outline", "input", "weight")
 
-    def __init__(
-        self,
-        input: Quantized | None,
-        weight: Quantized | None,
-        wanted: tuple[str, ...],
-        owns_weight: bool,
-        y_shape: tuple[int, ...],
-        likes: tuple[_Like, _Like, _Like],
-    ) -> None:
+    def __init__(self, input: Quantized | None, weight: Quantized | None, outline: Outline) -> None:
         """Internal: use `Linear.forward`."""
         self.input = input
         self.weight = weight
-        self.wanted = wanted
-        self._owns_weight = owns_weight
-        self._y_shape = y_shape
-        self._likes = likes
+        self._outline = outline
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        return self._outline.wanted
 
     def __repr__(self) -> str:
-        return f"<fp8rt.Saved for y of {list(self._y_shape)}, wanted={self.wanted}>"
+        return f"<fp8rt.Saved for y of {list(self._outline.y_shape)}, wanted={self.wanted}>"
+
+
+def reusable(reuse: Saved) -> tuple[Quantized | None, Quantized | None]:
+    """Its input and weight. A weight that arrived in FP8 is the caller's, and stays as it is."""
+    return instance(
+        "reuse", reuse, Saved
+    ).input, reuse.weight if reuse._outline.owns_weight else None
 
 
 def real_weight(weight: AnyArray) -> Matrix:
@@ -77,7 +87,7 @@ def _two_dimensional(weight: Matrix) -> Matrix:
     return weight
 
 
-def _weight_and_transpose(weight: Any) -> tuple[Matrix, Quantized | None]:
+def weight_and_transpose(weight: Any) -> tuple[Matrix, Quantized | None]:
     """The transpose is None for a real weight, which forward quantizes."""
     if isinstance(weight, Quantized):
         return _two_dimensional(weight._matrix), weight.T
@@ -134,7 +144,7 @@ def forward_operands(
     reuse: Saved | None,
 ) -> tuple[tuple[Matrix, Matrix, Matrix | None, Matrix, Matrix | None, Matrix | None], Saved]:
     """The matrices of `LINEAR_FORWARD`, with new outputs in `place`, and what it will save."""
-    w, transpose = _weight_and_transpose(weight)
+    w, transpose = weight_and_transpose(weight)
     if x.layout.cols != w.layout.cols:
         raise Error(
             f"x has shape {list(x.shape)} and weight has {list(w.shape)}, but their last "
@@ -146,11 +156,7 @@ def forward_operands(
         names = names if offset is None else (*names, "bias")
     else:
         names = _gradient_names(wanted)
-    old_input = old_weight = None
-    if reuse is not None:
-        old_input = instance("reuse", reuse, Saved).input
-        # A weight that arrived in FP8 is the caller's, and must not be overwritten.
-        old_weight = reuse.weight if reuse._owns_weight else None
+    old_input, old_weight = (None, None) if reuse is None else reusable(reuse)
 
     dtype, y_shape = x.layout.dtype, (*x.shape[:-1], w.layout.rows)
     y = _result("out", out, out_dtype, place, (y_shape, dtype))
@@ -169,7 +175,7 @@ def forward_operands(
         saved_weight = _room_for_transpose("reuse.weight", old_weight, place, w, of_weight)
         transpose = Quantized(saved_weight)
     input = None if saved_input is None else Quantized(saved_input)
-    saved = Saved(input, transpose, names, saved_weight is not None, y_shape, likes)
+    saved = Saved(input, transpose, Outline(names, saved_weight is not None, y_shape, likes))
     return (x, w, offset, y, saved_input, saved_weight), saved
 
 
@@ -184,15 +190,16 @@ def backward_operands(
     grad_weight_dtype: DTypeLike,
 ) -> tuple[tuple[Matrix | None, ...], tuple[LayerRecipe, bool]]:
     """The matrices and the settings of `LINEAR_BACKWARD`. The last three are the gradients."""
-    if grad_y.shape != instance("saved", saved, Saved)._y_shape:
-        raise Error(f"grad_y has shape {list(grad_y.shape)}, but y had {list(saved._y_shape)}")
+    outline = instance("saved", saved, Saved)._outline
+    if grad_y.shape != outline.y_shape:
+        raise Error(f"grad_y has shape {list(grad_y.shape)}, but y had {list(outline.y_shape)}")
     accumulate = flag("accumulate", accumulate)
     names = saved.wanted if wanted is None else _gradient_names(wanted)
     if not names:
         raise Error("no gradient is wanted; name them in forward's wanted")
 
     gradients: list[Matrix | None] = []
-    for name, out, like in zip(Gradients._fields, outs, saved._likes, strict=True):
+    for name, out, like in zip(Gradients._fields, outs, outline.likes, strict=True):
         if name not in names:
             if out is not None:
                 raise Error(f"grad_{name} is given, but {name!r} is not among the wanted {names}")

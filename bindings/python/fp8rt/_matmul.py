@@ -16,15 +16,15 @@ from ._arguments import (
     text,
 )
 from ._errors import Error, Status
-from ._frameworks import as_operand, as_output, deliver
-from ._launch import context_for, launch, remember
+from ._frameworks import as_operand, as_output, as_writable, deliver
+from ._launch import context_for, launch
 from ._matrix import Matrix, dense_layout
 from ._operations import MATMUL
 from ._place import Place
 from ._quantize import Recipe, dynamic_scaler, quantized_output
 from ._quantized import Quantized, check_agrees
 from ._scaler import Scaler
-from ._streams import recordings
+from ._shortcut import find_shortcut, keep_shortcut
 
 
 def operand(name: str, value: object) -> Matrix:
@@ -125,53 +125,32 @@ def matmul(
     place = left.place
     context = context_for(place)
     offset = None if bias is None else as_operand("bias", bias, place)
+    result = None
+    if out is not None and type(out) is not Quantized:
+        result = as_writable("out", out, len(right.shape) == 1)
 
-    # A small GPU matmul takes less time than checking its arguments does. So the usual call, with
-    # a new result, skips the checks when one just like it has passed them.
-    key = None
-    if (
-        out is None
-        and out_scaler is None
-        and out_block is None
-        and config is None
-        and accumulate is False
-        and right.place is place
-        and (offset is None or offset.place is place)
-    ):
+    given, key = (left, right, result, offset), None
+    if out_scaler is None and out_block is None and config is None and (result or out is None):
         key = (
-            place,
-            left.shape,
+            MATMUL,
             left.key,
-            right.shape,
             right.key,
+            result and result.key,
             offset and offset.key,
             out_dtype,
-            fast_accum,
+            flag("accumulate", accumulate),
+            flag("fast_accum", fast_accum),
         )
-        try:
-            known = context._thread.calls.get(key)
-        except TypeError:
-            known = None  # The checks will name the argument that cannot be hashed.
-        if known is not None and not recordings:
-            stream = place.stream()
-            if stream in (left.streams or ()) and stream in (right.streams or ()):
-                bound, shape, dtype = known
-                result, address = place.allocate(shape, dtype)
-                addresses = (
-                    left.addresses,
-                    right.addresses,
-                    (address, 0),
-                    offset and offset.addresses,
-                )
-                bound.queue(place, stream, addresses, None)
-                return result
+        if shortcut := find_shortcut(context, key):
+            new = shortcut.run(given, None)[2]
+            return deliver(result, out) if result else new
 
     matrices, settings = matmul_operands(
         place,
         left,
         right,
         offset,
-        out,
+        result or out,
         out_dtype,
         accumulate,
         fast_accum,
@@ -182,8 +161,8 @@ def matmul(
     recipe = settings[3]
     if recipe is None:
         bound = launch(MATMUL, place, matrices, settings, context)
-        if key is not None and not place.synchronous:
-            remember(context, key, (bound, matrices[2].shape, matrices[2].layout.dtype))
+        if key is not None:
+            keep_shortcut(context, key, bound, given, matrices)
         return deliver(matrices[2], out)
     if out_scaler is None:
         launch(MATMUL, place, matrices, settings, context, dynamic_scaler(context, recipe))

@@ -129,8 +129,15 @@ class Matrix:
         self.writable = writable
         # For memory that only fp8rt can reach, the streams on which its allocator expects work.
         self.streams = streams
-        # Alignment decides which operands are repacked, and so how large the workspace is.
-        self.key = (layout, address % ALIGNMENT, scales_address % ALIGNMENT)
+        # All that a call's checks see. Alignment decides which operands are repacked, and so how
+        # large the workspace is.
+        self.key = (place, shape, layout, address % ALIGNMENT, scales_address % ALIGNMENT)
+
+    def share_with(self, stream: int) -> None:
+        """Tells the allocator of work on its place's current stream, which is not in `streams`."""
+        assert self.streams is not None
+        self.place.share(self.owner)
+        self.streams.add(stream)
 
     def view(
         self, shape: tuple[int, ...], layout: Layout, offset: int = 0, scales_offset: int = 0

@@ -6,14 +6,20 @@ from typing import Any
 
 from . import _abi
 from ._launch import Invoke, Operation
-from ._library import Handle, lib
+from ._library import Handle, lib, unchecked
 
 # The `_recipe` settings are unused here. They keep apart calls whose workspaces may differ.
 
 
+def _arguments(*tensors: Handle | None) -> list[Any]:
+    return [tensor and tensor.argument for tensor in tensors]
+
+
 def _quantize(x: Any, out: Any, out_t: Any, amax: Any, amax_t: Any, _recipe: object) -> Invoke:
-    function = lib.quantize
-    options = ctypes.pointer(_abi.QuantizeOptions(amax=amax, amax_transposed=amax_t))
+    function = unchecked.quantize
+    x, out, out_t = _arguments(x, out, out_t)
+    amax, amax_t = amax and amax.address, amax_t and amax_t.address
+    options = ctypes.byref(_abi.QuantizeOptions(amax=amax, amax_transposed=amax_t))
     return lambda scaler, run, error: function(scaler, x, out, out_t, options, run, error)
 
 
@@ -27,11 +33,12 @@ def _matmul(
     config: bytes | None,
     _recipe: object,
 ) -> Invoke:
-    function = lib.matmul
+    function = unchecked.matmul
+    a, b, out = _arguments(a, b, out)
     options = _abi.MatmulOptions(
-        accumulate=accumulate, fast_accum=fast_accum, bias=bias, config=config
+        accumulate=accumulate, fast_accum=fast_accum, bias=bias and bias.address, config=config
     )
-    pointer = ctypes.pointer(options)
+    pointer = ctypes.byref(options)
 
     def invoke(scaler: Handle | None, run: Any, error: Any) -> int:
         if scaler is not None:
@@ -50,11 +57,12 @@ def set_scalers(options: _abi.LinearOptions, scalers: Sequence[Handle | None]) -
 
 def _linear(function: Any, *arguments: Any) -> Invoke:
     """Both passes take six tensors and the same options."""
-    *tensors, recipe, accumulate = arguments
+    *handles, recipe, accumulate = arguments
+    tensors = _arguments(*handles)
     options = _abi.LinearOptions(
         recipe=recipe.code, fast_accum=recipe.fast_accum, accumulate=accumulate
     )
-    pointer = ctypes.pointer(options)
+    pointer = ctypes.byref(options)
     has_scalers = any(recipe.scalers)
 
     def invoke(scalers: Sequence[Handle | None], run: Any, error: Any) -> int:
@@ -94,11 +102,11 @@ QUANTIZE = Operation("x out out[1] amax amax[1]", _quantize)
 MATMUL = Operation("a b out bias", _matmul)
 LINEAR_FORWARD = Operation(
     "x weight bias out reuse.input reuse.weight",
-    lambda *arguments: _linear(lib.linear_forward, *arguments),
+    lambda *arguments: _linear(unchecked.linear_forward, *arguments),
 )
 LINEAR_BACKWARD = Operation(
     "grad_y saved.input saved.weight grad_x grad_weight grad_bias",
-    lambda *arguments: _linear(lib.linear_backward, *arguments),
+    lambda *arguments: _linear(unchecked.linear_backward, *arguments),
 )
 AMAX = Operation("x out", _amax)
 DEQUANTIZE = Operation("x out", _dequantize)

@@ -26,6 +26,7 @@ from ._matrix import Matrix, scales_shape
 from ._operations import AMAX, QUANTIZE
 from ._place import Place
 from ._quantized import Quantized, check_agrees
+from ._shortcut import find_shortcut, keep_shortcut
 
 Pair: TypeAlias = tuple[Quantized, Quantized]
 
@@ -167,12 +168,23 @@ def quantize(
     shaped like the scales, stands in for x's own. With `transposed`, the result is a pair whose
     second is exactly `quantize(x.T)`; `out` is then a pair too, and `amax` may be a tuple of two.
     """
-    recipe = dynamic_recipe(format, margin, power_of_two, out)
     matrix = as_floats("x", x)
     place = matrix.place
     context = context_for(place)
+    given, key = (matrix, None, None, None, None), None
+    if out is None and amax is None:
+        scaling = format, integer("margin", margin, 0, 16), flag("power_of_two", power_of_two)
+        key = (QUANTIZE, matrix.key, scaling, block, flag("transposed", transposed))
+        if shortcut := find_shortcut(context, key):
+            _, first, second, _, _ = shortcut.run(given, shortcut.note)
+            return first if second is None else (first, second)
+
+    recipe = dynamic_recipe(format, margin, power_of_two, out)
     operands = quantize_operands(matrix, place, recipe.format, block, transposed, amax, out)
-    launch(QUANTIZE, place, operands, (recipe,), context, dynamic_scaler(context, recipe))
+    scaler = dynamic_scaler(context, recipe)
+    bound = launch(QUANTIZE, place, operands, (recipe,), context, scaler)
+    if key is not None:
+        keep_shortcut(context, key, bound, given, operands, scaler)
     return quantize_results(operands[1], operands[2], out)
 
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -27,12 +25,13 @@ from ._arguments import (
 from ._context import Context, DeviceLike, context_of
 from ._errors import Error
 from ._frameworks import as_floats
-from ._launch import Matrices, Operation, context_for, launch
+from ._launch import Call, Matrices, Operation, context_for, launch
 from ._library import Handle, call, lib, read_bytes
 from ._operations import QUANTIZE
 from ._place import Place
 from ._quantize import Pair, Recipe, dynamic_recipe, quantize_operands, quantize_results
 from ._quantized import Quantized
+from ._shortcut import find_shortcut, keep_shortcut
 from ._streams import current_stream, recordings
 
 _SCALINGS = {
@@ -197,8 +196,18 @@ class Scaler:
         """As `fp8rt.quantize`, with this scaler's format and scales."""
         matrix = as_floats("x", x)
         place, recipe = matrix.place, self._recipe
+        given, key = (matrix, None, None, None, None), None
+        if out is None and amax is None:
+            key = (QUANTIZE, matrix.key, recipe, block, flag("transposed", transposed))
+            if self._settled and (shortcut := find_shortcut(self._context, key)):
+                _, first, second, _, _ = shortcut.run(given, self._handle)
+                self._place = place
+                return first if second is None else (first, second)
+
         operands = quantize_operands(matrix, place, recipe.format, block, transposed, amax, out)
-        self._launch(QUANTIZE, place, operands, (recipe,))
+        bound = self._launch(QUANTIZE, place, operands, (recipe,))
+        if key is not None:
+            keep_shortcut(self._context, key, bound, given, operands)
         return quantize_results(operands[1], operands[2], out)
 
     def observe(self, x: AnyArray) -> None:
@@ -257,21 +266,22 @@ class Scaler:
 
     def _launch(
         self, operation: Operation, place: Place, matrices: Matrices, settings: tuple[Any, ...]
-    ) -> None:
+    ) -> Call:
         if self._settled:
-            self._launch_here(operation, place, matrices, settings)
-            return
+            return self._launch_here(operation, place, matrices, settings)
         with self._lock:
             self._move(context_for(place))
-            self._launch_here(operation, place, matrices, settings)
+            bound = self._launch_here(operation, place, matrices, settings)
             self._settled = True
+            return bound
 
     def _launch_here(
         self, operation: Operation, place: Place, matrices: Matrices, settings: tuple[Any, ...]
-    ) -> None:
+    ) -> Call:
         self._check_device(place)
-        launch(operation, place, matrices, settings, self._context, self._handle)
+        bound = launch(operation, place, matrices, settings, self._context, self._handle)
         self._place = place
+        return bound
 
     def _check_device(self, place: Place) -> None:
         if place.device != self._context.device:
@@ -279,48 +289,3 @@ class Scaler:
                 f"the input is on {place.device}, but this scaler is on {self._context.device}; "
                 "Scaler.load(scaler.save(), device) makes a copy elsewhere"
             )
-
-
-def launch_with_scalers(
-    operation: Operation,
-    place: Place,
-    matrices: Matrices,
-    settings: tuple[Any, ...],
-    scalers: Sequence[Scaler | None],
-) -> None:
-    """Launches in the scalers' context, which those without a device join if the call succeeds."""
-    context = context_for(place)
-    given = [scaler for scaler in scalers if scaler is not None]
-    if all(scaler._settled for scaler in given):
-        _launch_together(operation, place, matrices, settings, scalers, context)
-        return
-    with contextlib.ExitStack() as locks:
-        # One order for every thread, since layers may share scalers in different roles.
-        for scaler in sorted(given, key=id):
-            locks.enter_context(scaler._lock)
-        context = next((scaler._context for scaler in given if scaler._settled), context)
-        for scaler in given:
-            scaler._move(context)
-        _launch_together(operation, place, matrices, settings, scalers, context)
-        for scaler in given:
-            scaler._settled = True
-
-
-def _launch_together(
-    operation: Operation,
-    place: Place,
-    matrices: Matrices,
-    settings: tuple[Any, ...],
-    scalers: Sequence[Scaler | None],
-    default: Context,
-) -> None:
-    given = [scaler for scaler in scalers if scaler is not None]
-    context = given[0]._context if given else default
-    for scaler in given:
-        scaler._check_device(place)
-        if scaler._context is not context:
-            raise Error("the scalers are in different contexts, but one call's must share theirs")
-    handles = [None if scaler is None else scaler._handle for scaler in scalers]
-    launch(operation, place, matrices, settings, context, handles)
-    for scaler in given:
-        scaler._place = place

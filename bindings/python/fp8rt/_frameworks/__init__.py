@@ -72,6 +72,8 @@ def as_matrix(name: str, array: AnyArray, column: bool = False) -> Matrix:
     """Borrows an array, or a copy if no two strides describe it. `column` adds a dimension of 1."""
     reader = _readers.get(type(array))
     if reader is None:
+        if type(array) is Matrix:  # Read already, in order to look for a shortcut.
+            return array
         if isinstance(array, Array):
             return _as_column(name, array._matrix) if column else array._matrix
         if isinstance(array, _HOST_VALUES):
@@ -150,7 +152,7 @@ def shaped(name: str, matrix: Matrix, shape: tuple[int, int]) -> Matrix:
     raise Error(f"{name} has shape {list(matrix.shape)}, but must have shape {list(shape)}")
 
 
-def as_output(name: str, array: AnyArray, shape: tuple[int, ...], column: bool = False) -> Matrix:
+def as_writable(name: str, array: AnyArray, column: bool = False) -> Matrix:
     if isinstance(array, _HOST_VALUES):
         raise refuse(name, array, "an array")
     matrix = as_matrix(name, array, column)
@@ -158,6 +160,11 @@ def as_output(name: str, array: AnyArray, shape: tuple[int, ...], column: bool =
         raise Error(
             f"{name} cannot be written: it is a JAX array, read-only, or recorded by autograd"
         )
+    return matrix
+
+
+def as_output(name: str, array: AnyArray, shape: tuple[int, ...], column: bool = False) -> Matrix:
+    matrix = as_writable(name, array, column)
     if matrix.shape != shape:
         raise Error(f"{name} has shape {list(matrix.shape)}, but the result has {list(shape)}")
     return matrix

@@ -1,6 +1,8 @@
 """PyTorch tensors, by their address and the current stream, which cost far less than DLPack."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +17,13 @@ _DTYPES = {
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _GPU = "hip" if torch.version.hip else "cuda"
+_REMEMBERED_SHAPES = 4096
+
+
+@functools.lru_cache(_REMEMBERED_SHAPES)
+def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    sizes = [max(size, 1) for size in shape]
+    return tuple([math.prod(sizes[axis + 1 :]) for axis in range(len(shape))])
 
 
 class _Cpu(Place):
@@ -24,9 +33,17 @@ class _Cpu(Place):
     def __init__(self, device: str) -> None:
         super().__init__(device)
         self._device = torch.device(device.replace("hip", "cuda"))
+        # What compiled graphs call. It skips the dispatcher, but knows only the current device.
+        guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+        self._empty_strided = getattr(guards, f"_empty_strided_{self._device.type}", None)
+        self._index = self._device.index
+        self._current_index: Callable[[], int | None] = lambda: None
 
     def empty(self, shape: tuple[int, ...], dtype: int) -> tuple[Any, int]:
-        tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=self._device)
+        if self._empty_strided and self._current_index() == self._index:
+            tensor = self._empty_strided(shape, _dense_strides(shape), _DTYPES[dtype])
+        else:
+            tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=self._device)
         return tensor, tensor.data_ptr()
 
     def on(self, device: str) -> Place:
@@ -42,7 +59,7 @@ class _Gpu(_Cpu):
     def __init__(self, device: str) -> None:
         super().__init__(device)
         torch.cuda.init()
-        self._index = self._device.index
+        self._current_index = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
         # What compiled graphs call. The public way builds a Stream object, in microseconds.
         self._raw_stream = getattr(
             torch._C,
