@@ -6,13 +6,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import fp8rt
 from fp8rt.cli.bench import timing
 from fp8rt.cli.bench.accuracy import WrongAnswerError, relative_error, sample_rows
 from fp8rt.cli.bench.arrays import NumpyArrays
+from fp8rt.cli.bench.cases import CASES, RECIPES
 from fp8rt.cli.bench.device import Device
 from fp8rt.cli.bench.operands import Operands
 from fp8rt.cli.bench.rows import Row, summarize
 from fp8rt.cli.bench.timing import Contender, race
+from fp8rt.cli.calls import Layout, Matmul, Quantize, Step, kernel_lines, plan_of
 from fp8rt.cli.problems import Shape
 
 
@@ -73,6 +76,20 @@ def test_graphs_of_the_real_library_replay_their_calls(run, monkeypatch, few_cop
     monkeypatch.setattr(timing, "_race_on_cpu", timing._race_on_gpu)
     (row,) = run("bench matmul 9x33x70 --time 0 --peers none --format json").json["rows"]
     assert row["fp8rt_error"] < 1e-5
+
+
+@pytest.mark.parametrize("shape", [Shape(16, 512, 4096), Shape(4099, 4093, 4091)], ids=str)
+def test_the_kernels_compiled_beforehand_are_ones_that_the_library_lists(shape):
+    context, x = fp8rt.Context(offline="sm_90"), Layout(shape.m, shape.k, "bfloat16")
+    calls = [Matmul.laid_out(shape, "row", "fast", "float32").with_dense_operands()]
+    for case in CASES.values():
+        out = Layout(shape.m, shape.k, "e4m3fn", case.block)
+        calls.append(Quantize(x, out, case.scaling, case.transposed))
+    for recipe in RECIPES.values():
+        calls.append(Step(shape, "bfloat16", recipe.scales, recipe.formats * recipe.delayed))
+    lines = kernel_lines(plan_of(context, *calls))
+    assert any(line.startswith("matmul") for line in lines)
+    assert set(lines) <= set(context.kernels("exhaustive"))
 
 
 def test_inputs_rotate_through_more_than_150_mb_of_equal_copies():

@@ -165,6 +165,15 @@ def plan_of(context: Context, *calls: Operation) -> Plan:
     return plan
 
 
+def _launches(plan: Plan) -> list[str]:
+    return [line.strip() for line in plan.explain().splitlines() if line[:1] == " "]
+
+
 def kernels_of(plan: Plan) -> str:
     """What a plan would run, on one line and without the heading of each call."""
-    return " + ".join(line.strip() for line in plan.explain().splitlines() if line[:1] == " ")
+    return " + ".join(_launches(plan))
+
+
+def kernel_lines(plan: Plan) -> list[str]:
+    """The kernels that a GPU's plan would launch, as `Context.compile` takes them."""
+    return list(dict.fromkeys(line.partition(" | ")[0] for line in _launches(plan)))

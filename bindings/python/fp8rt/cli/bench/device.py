@@ -15,7 +15,7 @@ from ... import Context, Error, _abi
 from ..._library import Handle, call, lib
 from ..._linear_recipe import RECIPES
 from ..._operations import set_scalers
-from ..calls import Matmul, Operation, Quantize, Step, kernels_of, plan_of
+from ..calls import Matmul, Operation, Quantize, Step, kernel_lines, kernels_of, plan_of
 
 
 class Device:
@@ -33,8 +33,12 @@ class Device:
         return kernels_of(plan_of(self.context, operation))
 
     def prepare(self, operations: Sequence[Operation]) -> None:
-        """Compiles for all of them at once, and so in parallel."""
-        plan_of(self.context, *operations).prepare()
+        """Compiles for all of them at once, and so in parallel.
+
+        `Plan.prepare` would add the kernels for every smaller M, which are many times as many.
+        """
+        if self.is_gpu:
+            self.context.compile(kernel_lines(plan_of(self.context, *operations)))
 
     def allocate(self, nbytes: int) -> tuple[Handle, int]:
         desc = _abi.TensorDesc(dtype=_abi.UINT8, rows=1, cols=nbytes)
