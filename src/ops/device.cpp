@@ -40,7 +40,7 @@ std::unique_ptr<Backend> open_backend(const Settings& settings) {
     return gpu::open(gpu::Vendor::amd, ordinal, settings);
   }
   invalid(from_option ? "device" : "FP8RT_DEVICE", " is \"", name,
-          R"(", but must be "cpu", "cuda" or "cuda:N")");
+          R"(", but must be "cpu", "cuda", "cuda:N", "hip" or "hip:N")");
 }
 
 }  // namespace

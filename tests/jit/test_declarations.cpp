@@ -85,6 +85,7 @@ void check(bool holds, const char* what) {
   check(kAgrees<decltype(::symbol), type>, "the type of " spelled); \
   check(std::string_view(EXPANDED(symbol)) == (spelled), "the name " spelled);
 #define CHECK_CONSTANT(name, theirs, value) check((name) == static_cast<int>(theirs), #theirs);
+#define CHECK_SHARED_CONSTANT(name, theirs, hip, value) CHECK_CONSTANT(name, theirs, value)
 #define CHECK_OFFSET(Our, field, Their, theirs) \
   assert_int_equal(offsetof(Our, field), offsetof(Their, theirs))
 
@@ -100,6 +101,9 @@ void cuda_functions_and_constants_agree(void** /*state*/) {
   using namespace cuda;
   using gpu::EventHandle, gpu::Function, gpu::GraphHandle;
 #define CHECK_CUDA(name, symbol, need, type) CHECK_FUNCTION(symbol, #symbol, type)
+#define CHECK_SHARED(name, symbol, hip, type) CHECK_FUNCTION(symbol, #symbol, type)
+  FP8RT_RUNTIME_FUNCTIONS(CHECK_SHARED)
+  FP8RT_RUNTIME_CONSTANTS(CHECK_SHARED_CONSTANT)
   FP8RT_CUDA_FUNCTIONS(CHECK_CUDA)
   FP8RT_CUDA_CONSTANTS(CHECK_CONSTANT)
   assert_int_equal(kPerThreadStream, reinterpret_cast<uintptr_t>(CU_STREAM_PER_THREAD));
@@ -132,9 +136,7 @@ void nvrtc_functions_and_constants_agree(void** /*state*/) {
   using namespace nvrtc;
 #define CHECK_NVRTC(name, symbol, type) CHECK_FUNCTION(symbol, #symbol, type)
   FP8RT_NVRTC_FUNCTIONS(CHECK_NVRTC)
-#define CHECK_RTC(name, symbol, hiprtc, type) CHECK_FUNCTION(symbol, #symbol, type)
-  FP8RT_RTC_FUNCTIONS(CHECK_RTC)
-#define CHECK_SHARED_CONSTANT(name, theirs, hip, value) CHECK_CONSTANT(name, theirs, value)
+  FP8RT_RTC_FUNCTIONS(CHECK_SHARED)
   FP8RT_RTC_CONSTANTS(CHECK_SHARED_CONSTANT)
 }
 

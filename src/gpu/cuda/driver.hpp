@@ -7,7 +7,7 @@
 
 namespace fp8rt::gpu::cuda {
 
-/// FP8RT_UNAVAILABLE if that GPU is absent or unusable.
+/// Of a GPU that the library counts.
 std::shared_ptr<Driver> open_driver(int ordinal, const Log& log);
 
 }  // namespace fp8rt::gpu::cuda

@@ -1,7 +1,6 @@
 #include "gpu/cuda/kernels.hpp"
 
-#include <map>
-#include <mutex>
+#include <algorithm>
 
 #include "core/error.hpp"
 
@@ -19,26 +18,6 @@ constexpr const char* kEmptyKernel = R"(.version 7.8
 }
 )";
 
-struct Modules {
-  std::mutex mutex;
-  /// By the context's id and not its address, which stays the same when the device is reset.
-  std::map<std::pair<u64, std::string>, Module> by_image;
-};
-
-Module load_module(const Library& cuda, Context context, const std::string& image) {
-  static auto* const kModules = new Modules;
-  u64 id = 0;
-  cuda.check(cuda.context_id(context, &id), "identify the GPU's context");
-  const std::scoped_lock lock(kModules->mutex);
-  auto& [key, module] = *kModules->by_image.try_emplace({id, image}, nullptr).first;
-  if (module == nullptr) {
-    Module loaded = nullptr;
-    cuda.check(cuda.module_load(&loaded, key.second.c_str()), "load a kernel");
-    module = loaded;
-  }
-  return module;
-}
-
 int map_type(int element_bytes) {
   if (element_bytes == 1) return kMapUint8;
   return element_bytes == 2 ? kMapUint16 : kMapUint32;
@@ -53,10 +32,10 @@ int swizzle_over(int bytes) {
 
 Function load_function(const Library& cuda, Context context, const Traits& traits,
                        const std::string& image, const std::string& entry_point) {
-  Function function = nullptr;
-  const Result found =
-      cuda.module_function(&function, load_module(cuda, context, image), entry_point.c_str());
-  if (found != kSuccess) cuda.report(found, concat("load ", entry_point));
+  // A context's address stays the same when the device is reset, but its id does not.
+  u64 id = 0;
+  cuda.check(cuda.context_id(context, &id), "identify the GPU's context");
+  Function function = cuda.load_function(id, image, entry_point);
   int static_bytes = 0;
   cuda.check(cuda.function_get(&static_bytes, kStaticSharedBytes, function), "examine a kernel");
   cuda.check(cuda.function_set(function, kMaxDynamicSharedBytes,

@@ -7,7 +7,6 @@
 
 namespace fp8rt::gpu::cuda {
 
-/// Modules are never unloaded, so all of fp8rt's contexts on a GPU share one copy of each.
 Function load_function(const Library& cuda, Context context, const Traits& traits,
                        const std::string& image, const std::string& entry_point);
 

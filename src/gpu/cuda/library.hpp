@@ -1,34 +1,33 @@
-// libcuda, opened and initialized once for the process.
+// libcuda.
 #pragma once
 
-#include <string>
-
 #include "gpu/cuda/api.hpp"
+#include "gpu/runtime/library.hpp"
 
 namespace fp8rt::gpu::cuda {
 
-struct Library : Api {
-  enum class State : u8 { absent, broken, ready };
+class Library final : public runtime::Library, public OwnApi {
+ public:
+  Library();
 
-  State state = State::absent;
-  std::string problem;   ///< Unless ready: what is wrong, and the cure.
   int cuda_version = 0;  ///< 12040 for 12.4.
-  int devices = 0;
 
-  /// "CUDA_ERROR_NAME (what it means)".
-  std::string explain(Result result) const;
+  std::string_view kind() const override { return "cuda"; }
+  /// The reach of clusters is a cautious estimate, since only a context can tell it.
+  Device describe_device(int ordinal) const override;
+  std::optional<Context> enter(Context context) const override;
+  void leave(Context previous) const noexcept override;
 
-  /// Throws unless `result` is success. `action` completes "cannot ...".
-  void check(Result result, const char* action) const {
-    if (result != kSuccess) report(result, action);
-  }
-  [[noreturn]] void report(Result result, std::string_view action) const;
+ protected:
+  bool is_fatal(Result result) const override;
+
+ private:
+  /// Gives a required symbol that is missing, or null.
+  const char* bind_all(const jit::SharedLibrary& file);
+  void start(const jit::SharedLibrary& file);
 };
 
+/// FP8RT_UNAVAILABLE after a fork.
 const Library& library();
-
-/// Whether this process is a fork of one that initialized the driver, which does not survive that.
-bool is_forked() noexcept;
-void check_not_forked();
 
 }  // namespace fp8rt::gpu::cuda

@@ -1,0 +1,84 @@
+#include "gpu/hip/driver.hpp"
+
+#include "core/error.hpp"
+#include "gpu/hip/library.hpp"
+#include "gpu/hip/targets.hpp"
+#include "gpu/runtime/driver.hpp"
+#include "gpu/runtime/scope.hpp"
+
+namespace fp8rt::gpu::hip {
+namespace {
+
+class HipDriver final : public RuntimeDriver {
+ public:
+  HipDriver(int ordinal, const Log& log)
+      : RuntimeDriver(library(), ordinal, context_of(ordinal), kHasPools, log), hip_(library()) {}
+
+  std::unique_ptr<jit::Compiler> make_compiler(const Settings& settings) const override {
+    jit::HiprtcTarget target = split_target(hip_.target_of(ordinal_));
+    target.runtime_folder = hip_.folder;
+    return jit::make_hiprtc(std::move(target), settings);
+  }
+
+  Function load(const std::string& binary, const std::string& entry_point) override {
+    const RelaxedContext scope(hip_, context_);
+    return hip_.load_function(static_cast<u64>(ordinal_), binary, entry_point);
+  }
+
+  void launch(Function function, const Geometry& geometry, const void* params,
+              Stream stream) override {
+    const CurrentContext scope(hip_, context_);
+    const auto [x, y, z] = geometry.grid;
+    void* argument = const_cast<void*>(params);  // The runtime only reads it.
+    if (!geometry.cooperative) {
+      hip_.check(hip_.launch(function, x, y, z, geometry.threads, 1, 1, geometry.shared_bytes,
+                             handle_of(stream), &argument, nullptr),
+                 "launch a kernel");
+      return;
+    }
+    // ROCm 6 would run it at once, and leave it out of the graph.
+    if (capture_of(stream).active) {
+      unsupported("stream ", Hex{stream}, " is recording, but on AMD GPUs a graph cannot hold a ",
+                  "cooperative kernel; do not pin one");
+    }
+    hip_.check(hip_.launch_cooperative(function, x, y, z, geometry.threads, 1, 1,
+                                       geometry.shared_bytes, handle_of(stream), &argument),
+               "launch a cooperative kernel");
+  }
+
+  TensorMap tensor_map(const Matrix& /*matrix*/, int /*box_rows*/,
+                       int /*box_bytes*/) const override {
+    fail(FP8RT_INTERNAL, "a kernel that needs TMA was chosen for ", device_.traits.architecture);
+  }
+
+ protected:
+  std::optional<Address> end_of_reachable_range(Address address) const override {
+    PointerProperties pointer;
+    // An address that the runtime does not know is an error in some releases.
+    const Result result = hip_.pointer_properties(&pointer, address);
+    if (result == kInvalidValue) {
+      hip_.forget_failure();
+      return std::nullopt;
+    }
+    hip_.check(result, "examine an address");
+    const bool reachable = pointer.managed != 0 ||
+                           (pointer.type == kDeviceMemory && pointer.owner == ordinal_) ||
+                           (pointer.type == kHostMemory && pointer.on_device == address);
+    if (!reachable) return std::nullopt;
+    Address start = 0;
+    size_t size = 0;
+    if (hip_.address_range(&start, &size, address) != kSuccess) hip_.forget_failure();
+    return start + size;
+  }
+
+ private:
+  const Library& hip_;
+};
+
+}  // namespace
+
+std::shared_ptr<Driver> open_driver(int ordinal, const Log& log) {
+  return std::make_shared<HipDriver>(ordinal, log);
+}
+
+}  // namespace fp8rt::gpu::hip

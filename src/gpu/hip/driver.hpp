@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "core/log.hpp"
+#include "gpu/driver.hpp"
+
+namespace fp8rt::gpu::hip {
+
+/// Of a GPU that the library counts.
+std::shared_ptr<Driver> open_driver(int ordinal, const Log& log);
+
+}  // namespace fp8rt::gpu::hip

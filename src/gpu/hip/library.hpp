@@ -1,0 +1,34 @@
+// libamdhip64.
+#pragma once
+
+#include "gpu/hip/api.hpp"
+#include "gpu/runtime/library.hpp"
+
+namespace fp8rt::gpu::hip {
+
+/// A thread's current device does for HIP what its current context does for CUDA.
+inline Context context_of(int ordinal) { return reinterpret_cast<Context>(i64{ordinal}); }
+
+class Library final : public runtime::Library, public OwnApi {
+ public:
+  Library();
+
+  std::string folder;  ///< Where it lies; "" if it did not load.
+
+  std::string_view kind() const override { return "hip"; }
+  Device describe_device(int ordinal) const override;
+  std::optional<Context> enter(Context context) const override;
+  void leave(Context previous) const noexcept override;
+  void forget_failure() const noexcept override { take_last_error(); }
+
+  /// "gfx942:sramecc+:xnack-".
+  std::string target_of(int ordinal) const;
+
+ private:
+  void start(const jit::SharedLibrary& file);
+};
+
+/// FP8RT_UNAVAILABLE after a fork.
+const Library& library();
+
+}  // namespace fp8rt::gpu::hip
