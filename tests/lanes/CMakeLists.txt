@@ -1,0 +1,51 @@
+# The HIP back end on a model of AMD's GPUs. README.md describes it.
+
+if(NOT FP8RT_LLVM_DIR OR NOT FP8RT_HIP_INCLUDE_DIR OR NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+  message(WARNING "The tests in tests/lanes need x86-64, FP8RT_LLVM_DIR and FP8RT_HIP_INCLUDE_DIR, "
+                  "and are left out")
+  return()
+endif()
+
+# Laid out like an install of ROCm, under its libraries' names.
+set(rocm ${CMAKE_CURRENT_BINARY_DIR}/rocm)
+function(add_stand_in target name)
+  list(TRANSFORM ARGN APPEND /*.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  add_library(${target} SHARED ${sources})
+  target_compile_features(${target} PRIVATE cxx_std_20)
+  target_compile_definitions(${target} PRIVATE __HIP_PLATFORM_AMD__)
+  target_include_directories(${target} SYSTEM PRIVATE ${FP8RT_HIP_INCLUDE_DIR})
+  set_target_properties(${target} PROPERTIES
+    OUTPUT_NAME ${name} SOVERSION 7 LIBRARY_OUTPUT_DIRECTORY ${rocm})
+endfunction()
+
+add_stand_in(lanes_runtime amdhip64 machine runtime)
+target_compile_options(lanes_runtime PRIVATE -march=native -fno-semantic-interposition)
+file(GLOB calls runtime/*.cpp)
+set_source_files_properties(${calls} PROPERTIES COMPILE_OPTIONS -O0)  # Time goes into machine/.
+# Kernels get their arithmetic from these when the processor lacks an instruction.
+target_link_libraries(lanes_runtime PRIVATE "-Wl,--no-as-needed" m gcc_s)
+
+add_stand_in(lanes_compiler hiprtc compiler)
+set(builtins ${CMAKE_CURRENT_SOURCE_DIR}/compiler/builtins.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${builtins} machine/interface.h)
+file(MD5 ${builtins} of_builtins)
+file(MD5 ${CMAKE_CURRENT_SOURCE_DIR}/machine/interface.h of_interface)
+target_compile_options(lanes_compiler PRIVATE -O0)
+target_compile_definitions(lanes_compiler PRIVATE
+  BUILTINS="${builtins}"
+  BUILTINS_CHECKSUM="${of_builtins}${of_interface}"
+  CLANG="${FP8RT_LLVM_DIR}/bin/clang"
+  RUNTIME="$<TARGET_FILE:lanes_runtime>")
+file(MAKE_DIRECTORY ${rocm})
+file(CREATE_LINK libhiprtc.so.7 ${rocm}/libamd_comgr.so SYMBOLIC)
+
+file(GENERATE OUTPUT on-model CONTENT "#!/bin/sh
+# on-model ARCHITECTURE COMMAND...: runs the command with a modelled GPU as its default device.
+export FP8RT_LANES=$1 FP8RT_DEVICE=hip FP8RT_HIPRTC='${rocm}' FP8RT_TEST_SIZE=\${FP8RT_TEST_SIZE:-small}
+export LD_LIBRARY_PATH='${rocm}'\${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+shift
+exec \"$@\"
+" FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE)
+
+add_custom_target(lanes DEPENDS lanes_runtime lanes_compiler fp8rt_conformance)
