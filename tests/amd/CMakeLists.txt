@@ -20,3 +20,8 @@ foreach(source ${suites})
   target_link_libraries(amd_${suite} PRIVATE amd_support)
   add_test(NAME amd.${suite} COMMAND amd_${suite})
 endforeach()
+
+# After the system's, so that only comgr's header is taken from among conda's.
+target_compile_options(amd_declarations PRIVATE -idirafter ${FP8RT_ROCM_DIR}/include)
+# The runtime brings a newer libstdc++ than the system may have, and a process holds only one.
+target_link_options(amd_runtime PRIVATE -static-libstdc++)

@@ -79,10 +79,11 @@ TEST(matmul_shapes, many_tiles_with_line_blocks) {
 }
 
 TEST(matmul_shapes, any_limit_on_processors_gives_the_right_answer) {
+  const int most = on_gpu() ? context_info().processors : 7;
   for (int limit = 1; limit <= 7; limit += 2) {
     context = new_context(
         SIZED(fp8rt_context_options, .cpu_threads = limit, .max_multiprocessors = limit));
-    EXPECT(context_info().processors == limit);
+    EXPECT(context_info().processors == (limit < most ? limit : most));
     run_and_expect(new_product((Problem){601, 530, 300, .data = kIntegers}));
     run_and_expect(new_product((Problem){5, 1030, 1100, .data = kIntegers}));
   }
@@ -90,9 +91,9 @@ TEST(matmul_shapes, any_limit_on_processors_gives_the_right_answer) {
 
 TEST(matmul_shapes, row_scales_in_buffers_of_exact_size) {
   const Layout exact = {kDense, .exact = true};
-  check_product((Problem){8352, 1536, 4096, FP8RT_BLOCK_ROW, FP8RT_BLOCK_COLUMN,
-                          .out_type = FP8RT_BFLOAT16, .a_layout = exact, .weight_layout = exact,
-                          .out_layout = exact, .scales_layout = exact});
+  check_product((Problem){sized(8352, 288), sized(1536, 256), sized(4096, 512), FP8RT_BLOCK_ROW,
+                          FP8RT_BLOCK_COLUMN, .out_type = FP8RT_BFLOAT16, .a_layout = exact,
+                          .weight_layout = exact, .out_layout = exact, .scales_layout = exact});
 }
 
 TEST(matmul_shapes, no_rows_or_columns_give_an_empty_result) {

@@ -2,7 +2,10 @@
 // test's own thread looks at what they did.
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdio.h>
+#include <string.h>
 
+#include "support/cmocka_headers.h"
 #include "support/product.h"
 #include "support/scaler.h"
 
@@ -115,6 +118,8 @@ static struct {
   int (*destroy)(void* destroyed);
 } cuda;
 
+static bool on_cuda(void) { return strncmp(context_info().device, "cuda", 4) == 0; }
+
 static void open_cuda(void) {
   void* driver = dlopen("libcuda.so.1", RTLD_NOW);
   *(void**)&cuda.get_current = dlsym(driver, "cuCtxGetCurrent");
@@ -139,7 +144,7 @@ static void* use_and_destroy(void* argument) {
 }
 
 TEST(threads, handles_outlive_their_context_and_move_to_a_new_thread) {
-  if (on_gpu()) open_cuda();
+  if (on_cuda()) open_cuda();
   context = new_context(SIZED(fp8rt_context_options));
   Scaler* scaler = new_scaler(static_desc(FP8RT_E4M3FN, 0.02F));
   OK(fp8rt_scaler_create, context, &scaler->model.desc, &scaler->handle);
@@ -153,7 +158,10 @@ TEST(threads, handles_outlive_their_context_and_move_to_a_new_thread) {
 }
 
 TEST(threads, the_callers_cuda_context_stays_current) {
-  skip_without_gpu();
+  if (!on_cuda()) {
+    printf("This test needs an NVIDIA GPU.\n");
+    skip();
+  }
   open_cuda();
   void* callers = NULL;
   EXPECT(cuda.create(&callers, 0, 0) == 0);

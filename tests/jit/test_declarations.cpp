@@ -3,12 +3,9 @@
 #include <cudaTypedefs.h>
 #include <nvrtc.h>
 
-#include <string_view>
-#include <type_traits>
-
+#include "declarations.hpp"
 #include "gpu/cuda/api.hpp"
 #include "jit/rtc_api.hpp"
-#include "support.hpp"
 
 // Newer headers keep these two only as the types of entry points that drivers go on exporting. We
 // use them because driver 525 lacks their successors.
@@ -18,44 +15,10 @@ extern "C" std::remove_pointer_t<PFN_cuEventElapsedTime_v2000> cuEventElapsedTim
 extern "C" std::remove_pointer_t<PFN_cuStreamGetCaptureInfo_v11030> cuStreamGetCaptureInfo_v2;
 
 namespace fp8rt::test {
-namespace {
 
 namespace cuda = gpu::cuda;
 namespace nvrtc = jit::rtc;
 
-/// A vendor's type, as we spell it.
-template <class T>
-struct Ours {
-  using Type = T;
-};
-template <class T>
-  requires(std::is_enum_v<T> && sizeof(T) == sizeof(int))
-struct Ours<T> {
-  using Type = int;
-};
-template <class T>
-using OursOf = Ours<T>::Type;
-
-template <class T>
-struct Ours<T*> {
-  using Type = OursOf<T>*;
-};
-template <class T>
-struct Ours<const T> {
-  using Type = const OursOf<T>;
-};
-template <class Result, class... Parameters>
-struct Ours<Result(Parameters...)> {
-  using Type = OursOf<Result>(OursOf<Parameters>...);
-};
-
-#define SPELL(theirs, ours) \
-  template <>               \
-  struct Ours<theirs> {     \
-    using Type = ours;      \
-  }
-static_assert(sizeof(unsigned long long) == sizeof(u64));
-SPELL(unsigned long long, u64);
 SPELL(CUcontext, cuda::Context);
 SPELL(CUmodule, cuda::Module);
 SPELL(CUstream, cuda::StreamHandle);
@@ -70,24 +33,7 @@ SPELL(CUmemPoolProps, cuda::PoolProperties);
 SPELL(CUtensorMap, TensorMap);
 SPELL(nvrtcProgram, nvrtc::Handle);
 
-template <class Theirs, class Declared>
-constexpr bool kAgrees = std::is_same_v<OursOf<Theirs>, Declared>;
-
-void check(bool holds, const char* what) {
-  if (holds) return;
-  print_error("%s differs from the vendor's header\n", what);
-  _fail(__FILE__, __LINE__);
-}
-
-// The headers rename a function whose ABI changed, so a name that expands lacks its _v2.
-#define EXPANDED(symbol) #symbol
-#define CHECK_FUNCTION(symbol, spelled, type)                       \
-  check(kAgrees<decltype(::symbol), type>, "the type of " spelled); \
-  check(std::string_view(EXPANDED(symbol)) == (spelled), "the name " spelled);
-#define CHECK_CONSTANT(name, theirs, value) check((name) == static_cast<int>(theirs), #theirs);
-#define CHECK_SHARED_CONSTANT(name, theirs, hip, value) CHECK_CONSTANT(name, theirs, value)
-#define CHECK_OFFSET(Our, field, Their, theirs) \
-  assert_int_equal(offsetof(Our, field), offsetof(Their, theirs))
+namespace {
 
 void the_comparison_tells_types_and_names_apart(void** /*state*/) {
   assert_true((kAgrees<decltype(cuMemFree), int(u64)>));

@@ -44,8 +44,18 @@ file(GENERATE OUTPUT on-model CONTENT "#!/bin/sh
 # on-model ARCHITECTURE COMMAND...: runs the command with a modelled GPU as its default device.
 export FP8RT_LANES=$1 FP8RT_DEVICE=hip FP8RT_HIPRTC='${rocm}' FP8RT_TEST_SIZE=\${FP8RT_TEST_SIZE:-small}
 export LD_LIBRARY_PATH='${rocm}'\${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+export FP8RT_CACHE_DIR=\${FP8RT_CACHE_DIR:-'${CMAKE_CURRENT_BINARY_DIR}/cache'}
 shift
 exec \"$@\"
 " FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE)
 
 add_custom_target(lanes DEPENDS lanes_runtime lanes_compiler fp8rt_conformance)
+
+foreach(suite driver faults)
+  add_executable(lanes_${suite} test_${suite}.cpp)
+  target_link_libraries(lanes_${suite} PRIVATE jit_support "-Wl,--no-as-needed" lanes_runtime)
+  target_compile_definitions(lanes_${suite} PRIVATE __HIP_PLATFORM_AMD__)
+  target_include_directories(lanes_${suite} SYSTEM PRIVATE ${FP8RT_HIP_INCLUDE_DIR})
+  add_dependencies(lanes_${suite} lanes_compiler)
+  add_test(NAME lanes.${suite} COMMAND lanes_${suite})
+endforeach()
