@@ -87,10 +87,4 @@ struct LaunchConfig {
 FP8RT_CUDA_CONSTANTS(FP8RT_DECLARE)
 #undef FP8RT_DECLARE
 
-struct OwnApi {
-#define FP8RT_DECLARE(name, symbol, need, type) Pointer<type> name = nullptr;
-  FP8RT_CUDA_FUNCTIONS(FP8RT_DECLARE)
-#undef FP8RT_DECLARE
-};
-
 }  // namespace fp8rt::gpu::cuda

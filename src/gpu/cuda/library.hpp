@@ -6,9 +6,13 @@
 
 namespace fp8rt::gpu::cuda {
 
-class Library final : public runtime::Library, public OwnApi {
+class Library final : public runtime::Library {
  public:
   Library();
+
+#define FP8RT_DECLARE(name, symbol, need, type) Pointer<type> name = nullptr;
+  FP8RT_CUDA_FUNCTIONS(FP8RT_DECLARE)
+#undef FP8RT_DECLARE
 
   int cuda_version = 0;  ///< 12040 for 12.4.
 

@@ -53,10 +53,4 @@ struct PointerProperties {
 FP8RT_HIP_CONSTANTS(FP8RT_DECLARE)
 #undef FP8RT_DECLARE
 
-struct OwnApi {
-#define FP8RT_DECLARE(name, symbol, type) Pointer<type> name = nullptr;
-  FP8RT_HIP_FUNCTIONS(FP8RT_DECLARE)
-#undef FP8RT_DECLARE
-};
-
 }  // namespace fp8rt::gpu::hip

@@ -9,9 +9,13 @@ namespace fp8rt::gpu::hip {
 /// A thread's current device does for HIP what its current context does for CUDA.
 inline Context context_of(int ordinal) { return reinterpret_cast<Context>(i64{ordinal}); }
 
-class Library final : public runtime::Library, public OwnApi {
+class Library final : public runtime::Library {
  public:
   Library();
+
+#define FP8RT_DECLARE(name, symbol, type) Pointer<type> name = nullptr;
+  FP8RT_HIP_FUNCTIONS(FP8RT_DECLARE)
+#undef FP8RT_DECLARE
 
   std::string folder;  ///< Where it lies; "" if it did not load.
 

@@ -23,7 +23,15 @@ constexpr std::array<TypicalAmdGpu, 5> kTypicalAmdGpus{{{"gfx90a", 104, 64, 64, 
                                                         {"gfx1200", 16, 32, 64, 4},
                                                         {"gfx1201", 32, 32, 64, 8}}};
 
-/// hiprtc crashes on a feature that the architecture lacks.
+std::string typical_architectures() {
+  std::string known;
+  for (const TypicalAmdGpu& gpu : kTypicalAmdGpus) {
+    known += concat(known.empty() ? "" : ", ", gpu.architecture);
+  }
+  return known;
+}
+
+/// The text reaches the compiler as an option.
 void check_features(const jit::HiprtcTarget& target) {
   std::string_view rest = target.features;
   const bool has_features = target.architecture.starts_with("gfx9");
@@ -66,14 +74,6 @@ Traits typical_traits(std::string_view target) {
           .cooperative = true,
           .offline = true,
           .cluster_reach = {0, gpu->multiprocessors}};
-}
-
-std::string typical_architectures() {
-  std::string known;
-  for (const TypicalAmdGpu& gpu : kTypicalAmdGpus) {
-    known += concat(known.empty() ? "" : ", ", gpu.architecture);
-  }
-  return known;
 }
 
 }  // namespace fp8rt::gpu::hip

@@ -15,7 +15,4 @@ jit::HiprtcTarget split_target(std::string_view target);
 /// A common GPU of that target, for an offline context. Invalid if there is none.
 Traits typical_traits(std::string_view target);
 
-/// "gfx90a, gfx942, ...".
-std::string typical_architectures();
-
 }  // namespace fp8rt::gpu::hip

@@ -9,6 +9,7 @@
 #include "block.hpp"
 
 /// The compiler binds each `extern __shared__` array to this.
+// NOLINTNEXTLINE(misc-use-internal-linkage)
 alignas(256) std::array<char, lanes::kMostLdsBytes + 256> lanes_dynamic_lds;
 
 namespace lanes {
@@ -41,7 +42,8 @@ class Resident {
     }
     block_.release(Wait::sleep);
     const Wait wait = block_.advance();
-    if (std::ranges::count(dynamic.last(kGuardBytes), poison_) != kGuardBytes) {
+    if (std::ranges::any_of(dynamic.last(kGuardBytes),
+                            [&](char byte) { return byte != poison_; })) {
       throw Fault("the block wrote past its dynamic LDS");
     }
     if (wait != Wait::ended) {

@@ -53,7 +53,7 @@ int lanes_readfirstlane(int value);
 int lanes_dpp(int old, int value, int control, int row_mask, int bank_mask, bool zero_if_absent);
 void lanes_multiply(MatrixInstruction instruction, const void* a, const void* b, void* sums);
 
-unsigned lanes_encode(Element format, float value);
+unsigned lanes_encode(Element element, float value);
 }
 
 }  // namespace lanes

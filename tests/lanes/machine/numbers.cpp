@@ -74,7 +74,7 @@ unsigned lanes_encode(Element element, float value) {
   const auto code =
       static_cast<unsigned>(((field - 1) << format.mantissa_bits) + std::lrint(steps));
   if (code > format.largest()) return nan;
-  return std::signbit(value) && !(format.is_fnuz && code == 0) ? code | 0x80 : code;
+  return std::signbit(value) && (code != 0 || !format.is_fnuz) ? code | 0x80 : code;
 }
 
 }  // namespace lanes

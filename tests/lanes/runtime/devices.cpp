@@ -62,8 +62,8 @@ hipError_t call(const Work& body) {
     require(!state().devices.empty(), hipErrorNoDevice);
     body();
     return hipSuccess;
-  } catch (const hipError_t& error) {
-    return this_thread.last_error = error;
+  } catch (const Refusal& refusal) {
+    return this_thread.last_error = refusal.error;
   }
 }
 

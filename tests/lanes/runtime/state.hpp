@@ -57,11 +57,16 @@ struct Thread {
 
 inline thread_local Thread this_thread;
 
-/// Runs the body of a call. It refuses the call by throwing a hipError_t.
+struct Refusal : std::exception {
+  explicit Refusal(hipError_t reason) : error(reason) {}
+  hipError_t error;
+};
+
+/// Runs the body of a call, which may throw a Refusal.
 hipError_t call(const Work& body);
 
 inline void require(bool condition, hipError_t otherwise = hipErrorInvalidValue) {
-  if (!condition) throw otherwise;  // NOLINT(misc-throw-by-value-catch-by-reference)
+  if (!condition) throw Refusal(otherwise);
 }
 
 /// It must belong to the current device.

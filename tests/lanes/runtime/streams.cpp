@@ -20,9 +20,9 @@ struct hipGraphExec {
 namespace lanes {
 namespace {
 
-void ruin(Capture& capture, hipError_t error) {
+[[noreturn]] void ruin(Capture& capture, hipError_t error) {
   capture.is_ruined = true;
-  require(false, error);
+  throw Refusal(error);
 }
 
 void wait_for(Queue& queue, size_t position) {
