@@ -27,6 +27,12 @@ set_target_properties(fp8rt_objects PROPERTIES
   VISIBILITY_INLINES_HIDDEN ON
   POSITION_INDEPENDENT_CODE ON)
 
+# Reading these takes most of each file's time. A compiler cache would stop working with them.
+if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  target_precompile_headers(fp8rt_objects PRIVATE <algorithm> <array> <atomic> <functional> <map>
+    <memory> <mutex> <optional> <span> <stdexcept> <string> <unordered_map> <variant> <vector>)
+endif()
+
 file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/kernels_src
      kernels_src/*.cu kernels_src/*.cuh kernels_src/*.h)
 list(TRANSFORM kernel_files PREPEND kernels_src/ OUTPUT_VARIABLE kernel_paths)

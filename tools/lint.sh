@@ -15,8 +15,13 @@ if [[ ${1:-} == --format ]]; then
 fi
 
 clang_tidy() {
-  configure_tests || return
-  "$venv/bin/python" tools/clang_tidy.py "$venv/bin/clang-tidy" build "$jobs"
+  if ! need_amd_tools; then
+    say "tests/amd and tests/lanes are not checked, since their tools cannot be installed here"
+    in_ci && return 1
+  fi
+  # clang cannot read GCC's precompiled headers.
+  configure_tests build-lint -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON || return
+  "$venv/bin/python" tools/clang_tidy.py "$venv/bin/clang-tidy" build-lint "$jobs"
 }
 
 failed=()

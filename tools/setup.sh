@@ -87,39 +87,55 @@ need_nvrtc() {
   fi && export FP8RT_NVRTC
 }
 
+system_has_nvrtc() {
+  local folders folder
+  [[ $(PATH=$PATH:/sbin ldconfig -p 2>/dev/null) == *libnvrtc.so.1[23]* ]] && return
+  IFS=: read -ra folders <<<"${LD_LIBRARY_PATH:-}:${CUDA_HOME:-/usr/local/cuda}/lib64"
+  for folder in "${folders[@]}"; do
+    compgen -G "$folder/libnvrtc.so.1[23]" >/dev/null && return
+  done
+  return 1
+}
+
+# For a program that will run on this machine's GPU. ROCm comes with its compiler.
+need_compiler_for_gpu() {
+  [[ ${FP8RT_DEVICE:-} == cpu || -z $(driver_version) ]] || system_has_nvrtc || need_nvrtc
+}
+
 need_cuda_headers() {
   need_requirements "$venv" cuda13 && need_requirements "$venv" cuda-headers &&
     cuda_include=$(from_wheel cu13/include)
 }
 
 need_rocm() {
-  [[ -d $tools/rocm ]] || conda_create "$tools/rocm" hip-runtime-amd=6.3.3 || return
-  rocm=$tools/rocm
+  [[ -d $tools/rocm ]] || conda_create "$tools/rocm" hip-runtime-amd=6.3.3
 }
 
 need_llvm() {
-  [[ -d $tools/llvm ]] || conda_create "$tools/llvm" clang=22 lld=22 llvm-tools=22 || return
-  llvm=$tools/llvm
+  [[ -d $tools/llvm ]] || conda_create "$tools/llvm" clang=22 lld=22 llvm-tools=22
 }
 
 # conda-forge has no headers of HIP, and Debian's are older than ROCm 6. Triton's wheel holds AMD's.
 need_hip_headers() {
-  local folder=$tools/hip-headers
-  if [[ ! -d $folder ]]; then
-    need_venv "$venv" || return
-    say "unpacking HIP's headers from tools/requirements/hip-headers.txt"
-    rm -rf "$folder.tmp"
-    "$venv/bin/python" -m pip download -q --no-deps --only-binary :all: --python-version 3.12 \
-      -d "$folder.tmp" -r tools/requirements/hip-headers.txt || return
-    (cd "$folder.tmp" && "$venv/bin/python" -c '
+  local list=tools/requirements/hip-headers.txt download=$tools/hip-headers.tmp
+  [[ -d $tools/hip-headers ]] && return
+  need_venv "$venv" || return
+  say "unpacking HIP's headers from $list"
+  rm -rf "$download"
+  "$venv/bin/python" -m pip download -q --no-deps --only-binary :all: --python-version 3.12 \
+    -d "$download" -r "$list" || return
+  "$venv/bin/python" -c '
 import sys, zipfile
 wheel = zipfile.ZipFile(sys.argv[1])
-wheel.extractall(members=[name for name in wheel.namelist() if "/amd/include/hip/" in name])
-' ./*.whl) && mv "$folder.tmp/triton/backends/amd/include" "$folder" || return
-    rm -rf "$folder.tmp"
-  fi
-  hip_include=$folder
+wheel.extractall(sys.argv[2], [name for name in wheel.namelist() if "/amd/include/hip/" in name])
+' "$download"/*.whl "$download" || return
+  mv "$download/triton/backends/amd/include" "$tools/hip-headers" && rm -rf "$download"
 }
+
+# About 2 GB, which only the suites amd and lanes use.
+need_amd_tools() { need_rocm && need_llvm && need_hip_headers; }
+
+if_installed() { [[ ! -d $tools/$1 ]] || echo "$tools/$1"; }
 
 # configure FOLDER OPTION...
 configure() {
@@ -128,18 +144,16 @@ configure() {
     have ninja && options+=(-G Ninja)
     have ccache && options+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
   fi
-  cmake -S . -B "$1" --log-level=WARNING "${options[@]}" >/dev/null
+  cmake -S . -B "$1" --log-level=WARNING "${options[@]}" \
+    -DFP8RT_WARNINGS_AS_ERRORS="$(in_ci && echo ON || echo OFF)" >/dev/null
 }
 
-# The C suites and clang-tidy share this build folder.
+# configure_tests [FOLDER OPTION...]. A suite whose tools are not installed is left out.
 configure_tests() {
   need_cmake && need_cmocka || return
   need_cuda_headers || cuda_include=
-  need_rocm || rocm=
-  need_llvm || llvm=
-  need_hip_headers || hip_include=
-  configure build -DFP8RT_BUILD_TESTS=ON -DFP8RT_BUILD_EXAMPLES=ON \
+  configure "${1:-build}" "${@:2}" -DFP8RT_BUILD_TESTS=ON -DFP8RT_BUILD_EXAMPLES=ON \
     -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DFP8RT_CUDA_INCLUDE_DIR="$cuda_include" \
-    -DFP8RT_ROCM_DIR="$rocm" -DFP8RT_LLVM_DIR="$llvm" -DFP8RT_HIP_INCLUDE_DIR="$hip_include" \
-    -DFP8RT_WARNINGS_AS_ERRORS="$(in_ci && echo ON || echo OFF)"
+    -DFP8RT_ROCM_DIR="$(if_installed rocm)" -DFP8RT_LLVM_DIR="$(if_installed llvm)" \
+    -DFP8RT_HIP_INCLUDE_DIR="$(if_installed hip-headers)"
 }

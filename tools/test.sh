@@ -47,20 +47,23 @@ create_test_env() {
     skip "the tests with PyTorch: neither micromamba nor pip can install it here"
 }
 
-# The build folder stays between runs, so only what changed is compiled again.
+# pip builds in the C suites' folder, so the library is compiled once for both.
 install_package() {
-  local options=(--config-settings build-dir=build-wheel)
-  have ccache && options+=(--config-settings cmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache)
-  in_ci && options+=(--config-settings cmake.define.FP8RT_WARNINGS_AS_ERRORS=ON)
+  local options=(--config-settings build-dir=build --config-settings cmake.define.FP8RT_BUILD_EXAMPLES=ON)
+  configure build || return
   say "installing the Python package"
   CMAKE_BUILD_PARALLEL_LEVEL=$jobs \
     "$test_env/bin/python" -m pip install -q --no-build-isolation "${options[@]}" .
 }
 
+uses_amd_tools() { [[ $1 == amd || $1 == lanes ]]; }
+
 # c_suite NAME FOLDER. Going by the folder, a test cannot be left out for want of a label.
 c_suite() {
   if ! once need_cmocka; then
     skip "$1: CMocka is missing"
+  elif uses_amd_tools "$1" && ! once need_amd_tools; then
+    skip "$1: micromamba and pip cannot install ROCm, clang and HIP's headers here"
   elif ! once build_tests; then
     record FAILED "$1: the build failed"
   else
@@ -86,6 +89,10 @@ trap 'exit 130' INT
 
 need_cmake || exit
 need_nvrtc || skip "the tests that compile kernels: pip cannot install NVRTC here"
+# All suites are built together, so each one's tools must be there before the first.
+for suite in "$@"; do
+  if uses_amd_tools "$suite"; then once need_amd_tools; fi
+done
 for suite in "$@"; do
   if [[ $suite == example ]]; then c_suite example examples/c; fi
   if [[ -f tests/$suite/CMakeLists.txt ]]; then c_suite "$suite" "tests/$suite"; fi
