@@ -1,0 +1,71 @@
+// Transfers that wait in registers: they are loaded during one step, and written to shared memory
+// during the next. Codes can be widened on the way.
+#pragma once
+
+#include "mma/stage.cuh"
+#include "mma/widen.cuh"
+
+#ifndef __AMDGCN__
+#include "sm80/ptx.cuh"
+#endif
+
+namespace fp8rt::mma {
+
+constexpr bool kTransfersInRegisters = true;
+
+template <DType Format>
+class CodeTransfer {
+ public:
+  FP8RT_DEVICE void start(const Place& /*to*/, Address from, bool wanted) {
+#ifdef __AMDGCN__
+    if (wanted) codes_ = global<Chunk>(from);
+#else
+    sm80::load_chunk(codes_.elements, from, wanted);
+#endif
+  }
+
+  /// An aligned chunk lies within one page, so if any of it may be read, all of it may.
+  FP8RT_DEVICE void start_part(const Place& to, Address from, int bytes, bool wanted) {
+    start(to, from, wanted && bytes > 0);
+    unrolled<4>([&](int word) {
+      const int kept = max(bytes - 4 * word, 0);
+      if (kept < 4) codes_[word] &= (1U << 8 * kept) - 1;
+    });
+  }
+
+  FP8RT_DEVICE void finish(const Place& to) const {
+    if constexpr (kWidens) {
+      unrolled<2>([&](int half) {
+        Chunk values;
+        unrolled<4>([&](int word) { values[word] = widen_pair<Format>(codes_[word], half); });
+        *to.chunks[half] = values;
+      });
+    } else {
+      *to.chunks[0] = codes_;
+    }
+  }
+
+ private:
+  Chunk codes_{};
+};
+
+class ScaleTransfer {
+ public:
+  FP8RT_DEVICE void start(float* /*to*/, Address from, bool wanted) {
+    scale_ = wanted ? global<float>(from) : 0.0F;
+  }
+
+  FP8RT_DEVICE void finish(float* to) const { *to = scale_; }
+
+ private:
+  float scale_;
+};
+
+// The compiler waits for a load where its registers are first used.
+
+FP8RT_DEVICE void commit_transfers() {}
+
+template <int Pending>
+FP8RT_DEVICE void wait_for_transfers() {}
+
+}  // namespace fp8rt::mma
