@@ -9,6 +9,7 @@
 #include "gpu/graph.hpp"
 #include "gpu/lower.hpp"
 #include "gpu/matmul/families.hpp"
+#include "gpu/matmul/mma/instruction.hpp"
 #include "gpu/tuning/tuner.hpp"
 
 namespace fp8rt::gpu {
@@ -16,6 +17,7 @@ namespace {
 
 Device limited(Device device, int max_multiprocessors) {
   Traits& traits = device.traits;
+  matmul::apply_forced_mma(traits);
   if (max_multiprocessors <= 0 || max_multiprocessors >= traits.multiprocessors) return device;
   traits.multiprocessors = max_multiprocessors;
   traits.limited = true;

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string>
 
 #include "common/types.h"
+#include "mma/tile.h"
 
 namespace fp8rt::gpu {
 
@@ -28,6 +30,8 @@ struct Traits {
   /// By cluster size: how many multiprocessors clusters of that size can occupy at once, at one
   /// block each and within the caller's limit. Only [1] is nonzero on a GPU without clusters.
   std::array<int, kMaxCluster + 1> cluster_reach{};
+  /// From FP8RT_MMA: the matmul uses nothing better than this, as on an older GPU.
+  std::optional<mma::Instruction> forced_mma;
 
   bool is_amd() const { return vendor == Vendor::amd; }
   bool is_hopper() const { return capability == 90; }

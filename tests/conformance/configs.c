@@ -63,9 +63,7 @@ static void check_configs(Problem problem) {
   problem.data = kIntegers;
   Product* product = new_product(problem);
   const Configs configs = configs_of(product);
-  const bool is_tuned = strcmp(context_info().architecture, "sm_90") == 0;
-  if (is_tuned) EXPECT(configs.count > 0);
-  if (!on_gpu()) EXPECT(configs.count == 0);
+  EXPECT((configs.count > 0) == on_gpu());
 
   if (configs.count > 0) compare_configs(product, configs);
   end_case();
@@ -133,6 +131,12 @@ TEST(configs, block_scales_that_tma_reads) {
                              .mirrored_scales = true};
     check_configs(with_scales(problem, kScaleKinds[kind]));
   }
+}
+
+// No GPU has matrix instructions for both families, so this and the others try both kinds.
+TEST(configs, fnuz_formats) {
+  check_configs((Problem){sized(203, 75), 296, sized(2100, 600), .a_format = FP8RT_E5M2FNUZ,
+                          .b_format = FP8RT_E4M3FNUZ, .out_type = FP8RT_BFLOAT16});
 }
 
 TEST(configs, an_unknown_line_is_refused) {

@@ -43,9 +43,7 @@ TEST(graphs, a_ragged_k_is_captured_and_an_imported_weight_is_not_repacked) {
       new_product((Problem){512, 264, 1368, .a_layout = {kDense}, .weight_layout = {kDense}});
   const int lines_with_borrowed_weight = planned_lines(product);
   product->b->tensor = imported(product->b, FP8RT_LAYOUT_COLUMN_MAJOR);
-  if (strcmp(context_info().architecture, "sm_90") == 0) {
-    EXPECT(planned_lines(product) < lines_with_borrowed_weight);
-  }
+  if (on_gpu()) EXPECT(planned_lines(product) < lines_with_borrowed_weight);
   const fp8rt_run* side = new_stream();
   fp8rt_graph* graph = capture_product(product, side);
   OK(fp8rt_synchronize, context, side->stream);

@@ -10,21 +10,37 @@ TEST(matmul_numerics, long_sums_of_one_sign_stay_within_the_limit) {
   check_product(with_scales((Problem){130, 72, k / 4, .data = kPositive}, kScaleKinds[2]));
 }
 
-// With K = 1 nothing is summed, and every product of two codes is exact in float32.
-TEST(matmul_numerics, every_code_times_every_code) {
-  for (int i = 0; i < COUNT(kFp8Formats); ++i) {
-    const fp8rt_dtype format = kFp8Formats[i];
-    Product* product = new_product(
-        (Problem){256, 256, 1, .a_format = format, .b_format = format, .data = kIntegers});
-    for (uint32_t code = 0; code < 256; ++code) {
-      set_bits(product->a->codes, code, 0, code);
-      set_bits(product->b->codes, 0, code, code);
-    }
-    push(product->a->codes);
-    push(product->b->codes);
-    run_and_expect(product);
-    end_case();
+// Past some length, a kernel stops trusting even a float32 accumulator.
+TEST(matmul_numerics, a_very_long_sum_stays_within_the_limit) {
+  for (int i = 0; i < 2; ++i) {
+    const fp8rt_dtype format = i ? FP8RT_E4M3FNUZ : FP8RT_E4M3FN;
+    check_product((Problem){4, 8, sized(1 << 21, 65600), .a_format = format, .b_format = format,
+                            .data = kPositive});
   }
+}
+
+// Only the last terms are not zero, and every product of two codes is exact in float32.
+static void check_every_code(fp8rt_dtype a_format, fp8rt_dtype b_format, int64_t k) {
+  Product* product = new_product(
+      (Problem){256, 256, k, .a_format = a_format, .b_format = b_format, .data = kIntegers});
+  FOR_EACH_ELEMENT(product->a->codes, code, i) {
+    set_bits(product->a->codes, code, i, i == k - 1 ? (uint32_t)code : 0);
+    set_bits(product->b->codes, i, code, i == k - 1 ? (uint32_t)code : 0);
+  }
+  push(product->a->codes);
+  push(product->b->codes);
+  run_and_expect(product);
+  end_case();
+}
+
+// A kernel that widens codes treats each byte of a word in its own way.
+TEST(matmul_numerics, every_code_times_every_code) {
+  for (int64_t k = 1; k <= 4; ++k) {
+    for (int i = 0; i < COUNT(kFp8Formats); ++i)
+      check_every_code(kFp8Formats[i], kFp8Formats[i], k);
+  }
+  check_every_code(FP8RT_E5M2, FP8RT_E4M3FN, 1);
+  check_every_code(FP8RT_E4M3FNUZ, FP8RT_E5M2FNUZ, 1);
 }
 
 TEST(matmul_numerics, nan_stays_in_its_row_and_column) {

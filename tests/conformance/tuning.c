@@ -136,8 +136,9 @@ static void open_cache(bool ignore_tuning) {
 
 static void start_untuned(void) {
   static bool has_cache = false;
-  if (strcmp(context_info().architecture, "sm_90") != 0) {
-    printf("This test needs a Hopper GPU.\n");
+  skip_without_gpu();
+  if (sized(false, true)) {
+    printf("A search has no small size.\n");
     skip();
   }
   if (!has_cache && (!mkdtemp(cache_dir) || atexit(remove_cache) != 0)) {
@@ -271,8 +272,9 @@ TEST(tuning, what_cannot_work_is_counted_by_reason_before_compiling) {
   plan_layer(planned, 4096, kScaleKinds[0], false);
   const Search search = tune(planned, (Search){FP8RT_SPACE_EXHAUSTIVE, .cancel_after = -1});
   EXPECT(search.total > count_lines(configs_of(planned, FP8RT_SPACE_EXHAUSTIVE)));
-  EXPECT(search.result.dropped_k_block > 0);
-  EXPECT(search.result.dropped_transfer > 0);
   EXPECT(search.result.dropped_shared_memory > 0);
   EXPECT(search.result.dropped_registers > 0);
+  if (!strstr(explain(planned), "matmul_sm90")) return;
+  EXPECT(search.result.dropped_k_block > 0);
+  EXPECT(search.result.dropped_transfer > 0);
 }

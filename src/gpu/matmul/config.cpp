@@ -1,68 +1,13 @@
 #include "gpu/matmul/config.hpp"
 
-#include <algorithm>
 #include <array>
-#include <charconv>
-#include <initializer_list>
 
-#include "core/error.hpp"
+#include "gpu/matmul/setting.hpp"
 
 namespace fp8rt::gpu::matmul {
 namespace {
 
 constexpr std::array<std::string_view, 3> kSchedules{"cooperative", "pingpong", "split"};
-constexpr size_t kMostShown = 200;
-
-/// One "name=value" of a line.
-class Setting {
- public:
-  explicit Setting(std::string_view word)
-      : word_(word), name_(word.substr(0, word.find('='))), value_(word.substr(name_.size())) {
-    if (value_.empty()) refuse("each word must be name=value");
-    value_.remove_prefix(1);
-  }
-
-  std::string_view name() const { return name_; }
-
-  /// Reads numbers joined by 'x'.
-  void read(std::initializer_list<int*> numbers, int least, int most) const {
-    const std::vector<std::string_view> parts = split(value_, 'x');
-    if (parts.size() != numbers.size()) {
-      refuse(name_, " takes ", numbers.size(), " whole number(s), joined by x");
-    }
-    auto part = parts.begin();
-    for (int* number : numbers) {
-      const auto parsed = std::from_chars(part->begin(), part->end(), *number);
-      if (parsed.ec != std::errc() || parsed.ptr != part->end() || *number < least ||
-          *number > most) {
-        refuse(name_, " takes whole numbers from ", least, " to ", most);
-      }
-      ++part;
-    }
-  }
-
-  bool flag() const {
-    int value = 0;
-    read({&value}, 0, 1);
-    return value != 0;
-  }
-
-  sm90::Schedule schedule() const {
-    const auto* found = std::ranges::find(kSchedules, value_);
-    if (found == kSchedules.end()) refuse("schedule is cooperative, pingpong or split");
-    return static_cast<sm90::Schedule>(found - kSchedules.begin());
-  }
-
-  template <class... Pieces>
-  [[noreturn]] void refuse(const Pieces&... rule) const {
-    invalid("config has \"", word_.substr(0, kMostShown), "\", but ", rule...);
-  }
-
- private:
-  std::string_view word_;
-  std::string_view name_;
-  std::string_view value_;
-};
 
 void apply(const Setting& setting, Config& config) {
   const std::string_view name = setting.name();
@@ -79,7 +24,7 @@ void apply(const Setting& setting, Config& config) {
   } else if (name == "prefetch") {
     setting.read({&config.prefetch}, 0, 1024);
   } else if (name == "schedule") {
-    config.schedule = setting.schedule();
+    config.schedule = static_cast<sm90::Schedule>(setting.index_in(kSchedules));
   } else if (name == "swap") {
     config.swap = setting.flag();
   } else {
@@ -100,14 +45,8 @@ void append(std::string& text, const Config& config) {
 
 Config parse_config(std::string_view line) {
   Config config;
-  for (const std::string_view word :
-       split(line.substr(0, line.find_last_not_of("\r\n") + 1), ' ')) {
-    apply(Setting(word), config);
-  }
-  if (config.rows == 0) {
-    invalid("config is \"", line.substr(0, kMostShown), "\", but must at least name a tile, as in ",
-            "tile=128x256x128; fp8rt_plan_configs lists the valid lines");
-  }
+  for (const Setting& setting : settings_in(line)) apply(setting, config);
+  if (config.rows == 0) refuse_incomplete(line, "a tile, as in tile=128x256x128");
   return config;
 }
 

@@ -2,8 +2,9 @@
 
 #include <array>
 
+#include "gpu/matmul/choice.hpp"
 #include "gpu/matmul/heuristic.hpp"
-#include "gpu/matmul/hopper.hpp"
+#include "gpu/matmul/mma/families.hpp"
 #include "gpu/matmul/portable.hpp"
 #include "gpu/matmul/space.hpp"
 
@@ -66,7 +67,7 @@ std::vector<Problem> kinds_of_problem() {
 template <bool Split>
 std::vector<Kernel> list_kernels(const Traits& traits, Space space) {
   std::vector<Kernel> kernels;
-  if (!traits.is_hopper()) return kernels;
+  if (!traits.is_hopper() || traits.forced_mma) return kernels;
   for (const Problem& problem : kinds_of_problem()) {
     for (const Config& shape : kernel_shapes(space)) {
       const Config config = is_fp8(problem.out) ? with_fp8_output(shape) : shape;
@@ -103,15 +104,16 @@ Kernel kernel_for(const Config& config, const Problem& problem) {
 }  // namespace matmul
 
 std::span<const KernelFamily* const> matmul_families() {
-  static constexpr std::array kFamilies{&matmul::kPersistent, &matmul::kSplit, &kPortableMatmul};
+  static constexpr std::array kFamilies{&matmul::kPersistent, &matmul::kSplit,
+                                        &matmul::kMmaSyncMatmul, &matmul::kAmdMatmul,
+                                        &kPortableMatmul};
   return kFamilies;
 }
 
 std::vector<std::string> config_lines(const Matmul& step, const Traits& traits, Space space) {
   std::vector<std::string> lines;
-  if (!matmul::suits_hopper(step, traits)) return lines;
-  for (const auto& config : matmul::candidates(matmul::Problem::of(step), traits, space).valid) {
-    lines.push_back(concat(config));
+  for (const matmul::Choice& choice : matmul::choices_for(step, traits, space).valid) {
+    lines.push_back(concat(choice));
   }
   return lines;
 }

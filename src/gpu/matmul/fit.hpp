@@ -4,19 +4,12 @@
 #include <optional>
 
 #include "gpu/matmul/config.hpp"
+#include "gpu/matmul/obstacle.hpp"
 #include "gpu/matmul/problem.hpp"
 #include "gpu/traits.hpp"
 #include "sm90/matmul.h"
 
 namespace fp8rt::gpu::matmul {
-
-/// Why a configuration cannot work.
-struct Obstacle {
-  enum class Kind : u8 { k_block, transfer, shared_memory, registers, unsuited };
-
-  Kind kind;
-  const char* reason;
-};
 
 sm90::Tile tile_of(const Config& config, const Problem& problem);
 

@@ -124,8 +124,12 @@ void describe_l2_use(u32 clusters, i64 k, const Traits& traits, sm90::MatmulPara
 
 }  // namespace
 
+bool hopper_takes(DType format, const Traits& traits) {
+  return traits.is_hopper() && !traits.forced_mma && !is_fnuz(format);
+}
+
 bool suits_hopper(const Matmul& step, const Traits& traits) {
-  return traits.is_hopper() && !is_fnuz(step.a.codes.dtype) && step.k() > 0;
+  return hopper_takes(step.a.codes.dtype, traits) && step.k() > 0;
 }
 
 bool is_readable_in_place(const Matrix& codes) { return suits_tma(codes); }

@@ -7,10 +7,12 @@
 
 namespace fp8rt::gpu::matmul {
 
-/// Whether Hopper's tensor cores can take the step.
+/// Whether Hopper's kernel is the one for operands of this format, and for the step.
+bool hopper_takes(DType format, const Traits& traits);
 bool suits_hopper(const Matmul& step, const Traits& traits);
 
-/// Whether TMA can read the operand where it lies.
+/// Whether TMA can read the operand where it lies. The other matmuls follow the same rule, so one
+/// workspace serves them all.
 bool is_readable_in_place(const Matrix& codes);
 
 /// Both operands are readable in place, and nothing stands in the configuration's way.

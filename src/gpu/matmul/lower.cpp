@@ -4,11 +4,16 @@
 #include <bit>
 
 #include "core/error.hpp"
+#include "gpu/matmul/choice.hpp"
 #include "gpu/matmul/families.hpp"
 #include "gpu/matmul/fit.hpp"
 #include "gpu/matmul/heuristic.hpp"
 #include "gpu/matmul/hopper.hpp"
+#include "gpu/matmul/mma/families.hpp"
+#include "gpu/matmul/mma/heuristic.hpp"
+#include "gpu/matmul/mma/launch.hpp"
 #include "gpu/matmul/portable.hpp"
+#include "gpu/matmul/setting.hpp"
 #include "gpu/matmul/shortlist.hpp"
 #include "gpu/tuning/store.hpp"
 #include "gpu/tuning/winner.hpp"
@@ -23,31 +28,39 @@ void make_readable(const char* name, Matrix& codes, Sequence& sequence) {
   const Matrix packed = sequence.scratch().take_matrix(codes.dtype, codes.rows, codes.cols);
   lower(Copy{codes, packed}, sequence);
   sequence.note("; repacks ", name, " on every call, because ",
-                codes.has_contiguous_rows() ? "its address or pitch does not suit TMA"
+                codes.has_contiguous_rows() ? "its address or pitch does not suit 16-byte copies"
                                             : "K is not its contiguous dimension");
   codes = packed;
 }
 
-Config pinned_choice(const Matmul& step, const Problem& problem, const Traits& traits) {
-  const Config config = parse_config(step.config);
-  if (const auto stopped = obstacle(config, problem, traits)) {
-    constexpr size_t kMostShown = 200;
-    invalid("config is \"", step.config.substr(0, kMostShown),
-            step.config.size() > kMostShown ? "..." : "",
-            "\", which cannot run this matmul: ", stopped->reason);
+void launch(const Matmul& step, const Choice& choice, Sequence& sequence) {
+  if (const auto* config = std::get_if<Config>(&choice)) {
+    launch_hopper(step, *config, sequence);
+  } else {
+    launch_mma(step, std::get<MmaConfig>(choice), sequence);
   }
-  return config;
 }
 
-std::optional<Config> tuned_choice(const Matmul& step, const Sequence& sequence) {
+Choice pinned_choice(const Matmul& step, const Traits& traits) {
+  const Choice choice = parse_choice(step.config, traits);
+  if (const auto stopped = obstacle(choice, Problem::of(step), traits)) {
+    invalid("config is \"", shown(step.config),
+            "\", which cannot run this matmul: ", stopped->reason);
+  }
+  return choice;
+}
+
+std::optional<Choice> tuned_choice(const Matmul& step, const Sequence& sequence) {
   if (sequence.tuning() == nullptr) return std::nullopt;
-  const std::optional<Config> winner = sequence.tuning()->find(step);
+  const std::optional<Choice> winner = sequence.tuning()->find(step);
   if (winner && tuning::winner_obstacle(*winner, step, sequence.traits())) return std::nullopt;
   return winner;
 }
 
-Config choice_for(const Matmul& step, const std::optional<Config>& tuned, const Traits& traits) {
-  const Config config = tuned ? *tuned : heuristic_choice(tuning::unfused_problem(step), traits);
+Choice choice_for(const Matmul& step, const std::optional<Choice>& tuned, const Traits& traits) {
+  if (!suits_hopper(step, traits)) return tuned ? *tuned : mma_choice(Problem::of(step), traits);
+  const Config config =
+      tuned ? std::get<Config>(*tuned) : heuristic_choice(tuning::unfused_problem(step), traits);
   return step.fused ? with_fp8_output(config) : config;
 }
 
@@ -59,6 +72,12 @@ Matmul first_rows(Matmul step, i64 rows) {
 
 void prepare_shortlist(const Matmul& step, Sequence& sequence) {
   const Problem problem = Problem::of(step);
+  if (!suits_hopper(step, sequence.traits())) {
+    for (const MmaConfig& config : mma_shortlist(problem, sequence.traits())) {
+      sequence.also_prepare(kernel_for(config, problem));
+    }
+    return;
+  }
   for (const Config& shape : shortlist(tuning::unfused_problem(step))) {
     const Config config = step.fused ? with_fp8_output(shape) : shape;
     if (!kernel_obstacle(config, problem)) sequence.also_prepare(kernel_for(config, problem));
@@ -67,10 +86,9 @@ void prepare_shortlist(const Matmul& step, Sequence& sequence) {
 
 void prepare_winner(const Matmul& step, Sequence& sequence) {
   if (sequence.tuning() == nullptr) return;
-  if (const std::optional<Config> winner = sequence.tuning()->find(step)) {
-    const Config config = choice_for(step, winner, sequence.traits());
-    sequence.also_prepare(kernel_for(config, Problem::of(step)));
-  }
+  const std::optional<Choice> winner = sequence.tuning()->find(step);
+  if (!winner || !tuning::could_serve(*winner, step, sequence.traits())) return;
+  sequence.also_prepare(kernel_for(choice_for(step, winner, sequence.traits()), Problem::of(step)));
 }
 
 /// The shortlist changes only with the power of two nearest to K. An empty sum is the portable
@@ -112,9 +130,9 @@ bool fuses(const Matmul& step, const Traits& traits) {
 
 void lower(const Matmul& step, Sequence& sequence) {
   const Traits& traits = sequence.traits();
-  if (!suits_hopper(step, traits)) {
+  if (!has_choices(step)) {
     if (!step.config.empty()) {
-      invalid("config is set, but this matmul runs on the portable kernel, which has none");
+      invalid("config is set, but K is 0, and the kernel for that has none");
     }
     lower_portable(step, sequence);
     return;
@@ -123,14 +141,13 @@ void lower(const Matmul& step, Sequence& sequence) {
   make_readable("a", readable.a.codes, sequence);
   make_readable("b", readable.b.codes, sequence);
 
-  const Problem problem = Problem::of(step);
   if (!step.config.empty()) {
-    launch_hopper(readable, pinned_choice(step, problem, traits), sequence);
+    launch(readable, pinned_choice(step, traits), sequence);
     sequence.note(" (pinned)");
     return;
   }
-  const std::optional<Config> tuned = tuned_choice(step, sequence);
-  launch_hopper(readable, choice_for(step, tuned, traits), sequence);
+  const std::optional<Choice> tuned = tuned_choice(step, sequence);
+  launch(readable, choice_for(step, tuned, traits), sequence);
   sequence.note(tuned ? " (tuned)" : " (heuristic)");
   if (sequence.purpose() != Purpose::prepare) return;
   if (step.batch_is_k) {

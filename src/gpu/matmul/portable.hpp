@@ -1,4 +1,5 @@
-// The matmul that runs anywhere: without tensor cores, in every format, on operands of any layout.
+// The matmul without tensor cores, in every format, on operands of any layout. It is the tuner's
+// reference, and takes K = 0.
 #pragma once
 
 #include "core/steps.hpp"

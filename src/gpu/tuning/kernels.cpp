@@ -16,8 +16,8 @@ constexpr i64 kMostFillBlocks = 4096;
 
 /// No heuristic launches these, so a cache that is baked for running does without them.
 template <const KernelFamily* Family>
-std::vector<Kernel> only_for_tuning(const Traits& traits, Space space) {
-  if (space != Space::exhaustive || !traits.is_hopper()) return {};
+std::vector<Kernel> only_for_tuning(const Traits& /*traits*/, Space space) {
+  if (space != Space::exhaustive) return {};
   return {Kernel{Family}};
 }
 

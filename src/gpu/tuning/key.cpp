@@ -48,7 +48,7 @@ class Values {
     return *choices.begin();
   }
 
-  DType format() { return one_of({DType::e4m3fn, DType::e5m2}); }
+  DType format() { return one_of({DType::e4m3fn, DType::e5m2, DType::e4m3fnuz, DType::e5m2fnuz}); }
 
   Block block() {
     return one_of<Block>(

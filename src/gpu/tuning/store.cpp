@@ -8,16 +8,16 @@
 namespace fp8rt::gpu {
 namespace {
 
-using matmul::Config;
+using matmul::Choice;
 using tuning::Key;
 
 /// Part of each record's key, so releases of different formats share a folder and ignore each
 /// other's results. Raise it when a key's or a winner's line changes its meaning.
 constexpr std::string_view kFormat = "matmul tuning 1";
 
-std::optional<Config> winner_in(const jit::Record& record) {
+std::optional<Choice> winner_in(const jit::Record& record, const Traits& traits) {
   try {
-    return matmul::parse_config(record.payload);
+    return matmul::parse_choice(record.payload, traits);
   } catch (const Error&) {
     return std::nullopt;
   }
@@ -25,7 +25,7 @@ std::optional<Config> winner_in(const jit::Record& record) {
 
 }  // namespace
 
-std::optional<Config> TuningStore::find(const Matmul& step) {
+std::optional<Choice> TuningStore::find(const Matmul& step) {
   const Key key = Key::of(step, traits_);
   std::optional<Entry> entry = entry_of(key);
   if (!entry) return std::nullopt;
@@ -39,17 +39,17 @@ std::optional<Config> TuningStore::find(const Matmul& step) {
   return *entry->has_kernels ? std::optional(entry->config) : std::nullopt;
 }
 
-std::vector<Config> TuningStore::incumbents(const Matmul& step) {
+std::vector<Choice> TuningStore::incumbents(const Matmul& step) {
   const Key key = Key::of(step, traits_);
-  std::vector<Config> configs;
+  std::vector<Choice> configs;
   if (const auto entry = entry_of(key)) configs.push_back(entry->config);
   if (const auto record = cache_.find(jit::Part::tuning, record_key(key))) {
-    if (const auto config = winner_in(*record)) configs.push_back(*config);
+    if (const auto config = winner_in(*record, traits_)) configs.push_back(*config);
   }
   return configs;
 }
 
-void TuningStore::store(const Matmul& step, const Config& winner) {
+void TuningStore::store(const Matmul& step, const Choice& winner) {
   const Key key = Key::of(step, traits_);
   load();
   cache_.store(jit::Part::tuning, {record_key(key), "", concat(winner)});
@@ -62,7 +62,7 @@ void TuningStore::load() {
     for (const jit::Record& record : cache_.read_all(jit::Part::tuning)) {
       if (record.key.target != traits_.name || record.key.inputs != kFormat) continue;
       const std::optional<Key> key = Key::parse(record.key.subject);
-      const std::optional<Config> config = winner_in(record);
+      const std::optional<Choice> config = winner_in(record, traits_);
       if (key && config) entries_.insert_or_assign(*key, Entry{*config});
     }
   });

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "gpu/kernel_library.hpp"
-#include "gpu/matmul/config.hpp"
+#include "gpu/matmul/choice.hpp"
 #include "gpu/tuning/key.hpp"
 #include "jit/cache.hpp"
 
@@ -24,17 +24,17 @@ class TuningStore {
 
   /// The winner for the step's range of M, if its kernels can be had. The step's own M may still
   /// stand in its way.
-  std::optional<matmul::Config> find(const Matmul& step);
+  std::optional<matmul::Choice> find(const Matmul& step);
 
   /// The winners that a search must beat: this context's, and the one that is on disk by now.
-  std::vector<matmul::Config> incumbents(const Matmul& step);
+  std::vector<matmul::Choice> incumbents(const Matmul& step);
 
   /// Takes effect at once in this context, even if the folder cannot be written.
-  void store(const Matmul& step, const matmul::Config& winner);
+  void store(const Matmul& step, const matmul::Choice& winner);
 
  private:
   struct Entry {
-    matmul::Config config;
+    matmul::Choice config;
     std::optional<bool> has_kernels;  ///< Found out at the first use.
   };
 

@@ -5,25 +5,23 @@
 #include <unordered_set>
 
 #include "core/error.hpp"
-#include "gpu/matmul/families.hpp"
-#include "gpu/matmul/hopper.hpp"
-#include "gpu/matmul/space.hpp"
+#include "gpu/matmul/choice.hpp"
 #include "gpu/tuning/kernels.hpp"
 #include "gpu/tuning/winner.hpp"
 
 namespace fp8rt::gpu::tuning {
 namespace {
 
-using matmul::Config;
+using matmul::Choice;
 using matmul::Obstacle;
 
 /// The search for one key's winner.
 struct Job {
   Matmul step;
-  std::vector<Config> configs;  ///< In the order of a Field.
+  std::vector<Choice> configs;  ///< In the order of a Field.
   size_t incumbents = 0;
 
-  Kernel kernel_of(const Config& config) const {
+  Kernel kernel_of(const Choice& config) const {
     return matmul::kernel_for(config, matmul::Problem::of(step));
   }
 };
@@ -45,18 +43,18 @@ Matmul unfused(Matmul step) {
 }
 
 Job job_for(const Matmul& step, const Traits& traits, TuningStore& store, Tuning& tuning) {
-  const auto found = matmul::candidates(matmul::Problem::of(step), traits, tuning.space);
+  const auto found = matmul::choices_for(step, traits, tuning.space);
   for (const Obstacle& obstacle : found.dropped) ++dropped_count(tuning.result, obstacle.kind);
 
   Job job{step, {found.valid.at(0)}};
-  const auto add = [&](const Config& config) {
+  const auto add = [&](const Choice& config) {
     if (std::ranges::find(job.configs, config) == job.configs.end()) job.configs.push_back(config);
   };
-  for (const Config& stored : store.incumbents(step)) {
+  for (const Choice& stored : store.incumbents(step)) {
     if (!winner_obstacle(stored, step, traits)) add(stored);
   }
   job.incumbents = job.configs.size();
-  for (const Config& config : std::span(found.valid).subspan(1)) {
+  for (const Choice& config : std::span(found.valid).subspan(1)) {
     if (const auto obstacle = winner_obstacle(config, step, traits)) {
       ++dropped_count(tuning.result, obstacle->kind);
     } else {
@@ -71,7 +69,7 @@ std::vector<Job> jobs_for(Steps steps, const Traits& traits, TuningStore& store,
   std::unordered_set<Key, KeyHash> keys;
   for (const Step& step : steps) {
     const auto* product = std::get_if<Matmul>(&step);
-    if (product != nullptr && matmul::suits_hopper(*product, traits) &&
+    if (product != nullptr && matmul::has_choices(*product) &&
         keys.insert(Key::of(*product, traits)).second) {
       jobs.push_back(job_for(unfused(*product), traits, store, tuning));
     }
@@ -84,7 +82,7 @@ std::vector<Kernel> kernels_of(std::span<const Job> jobs) {
   std::vector<Kernel> kernels;
   std::unordered_set<Kernel, KernelHash> seen;
   for (const Job& job : jobs) {
-    for (const Config& config : job.configs) {
+    for (const Choice& config : job.configs) {
       const Kernel kernel = job.kernel_of(config);
       if (seen.insert(kernel).second) kernels.push_back(kernel);
     }
@@ -114,7 +112,7 @@ Failures compile(std::span<const Kernel> kernels, KernelLibrary& library, Progre
 
 Field field_of(const Job& job, const Failures& failures) {
   Field field{.incumbents = job.incumbents};
-  for (const Config& config : job.configs) {
+  for (const Choice& config : job.configs) {
     const auto failed = failures.find(job.kernel_of(config));
     field.candidates.push_back({concat(config), failed == failures.end() ? "" : failed->second});
   }
