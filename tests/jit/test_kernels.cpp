@@ -1,11 +1,11 @@
 // Compiles the kernels for sm_90 and reads ptxas's report, since the mistakes that cost the most
 // speed compile with only a note. FP8RT_TEST_ALL_KERNELS=1 compiles every one.
 #include <algorithm>
-#include <map>
 #include <set>
 
 #include "core/text.hpp"
 #include "jit/nvrtc.hpp"
+#include "pairs.hpp"
 #include "support.hpp"
 
 namespace fp8rt::test {
@@ -32,54 +32,17 @@ std::string flaws_in(std::string_view report) {
   return has_frame_line ? flaws : "[no report]";
 }
 
-/// The family, each of its option values, and each pair of them.
-std::vector<std::string> pairs_in(const std::string& line) {
-  const std::vector<std::string_view> words = split(line, ' ');
-  std::vector<std::string> pairs;
-  for (size_t first = 0; first < words.size(); ++first) {
-    for (size_t second = first; second < words.size(); ++second) {
-      pairs.push_back(concat(words[0], ' ', words[first], ' ', words[second]));
-    }
-  }
-  return pairs;
-}
-
-/// Greedily takes the line with the most pairs that no line taken so far has.
-std::vector<std::string> cover_every_pair(const std::vector<std::string>& lines) {
-  std::map<std::string, std::vector<size_t>> lines_with;
-  std::vector<size_t> new_pairs(lines.size());
-  for (size_t index = 0; index < lines.size(); ++index) {
-    for (const std::string& pair : pairs_in(lines[index])) {
-      lines_with[pair].push_back(index);
-      ++new_pairs[index];
-    }
-  }
-  std::vector<std::string> chosen;
-  while (!lines_with.empty()) {
-    const auto best = std::ranges::max_element(new_pairs) - new_pairs.begin();
-    for (const std::string& pair : pairs_in(chosen.emplace_back(lines[best]))) {
-      if (const auto covered = lines_with.extract(pair)) {
-        for (const size_t index : covered.mapped()) --new_pairs[index];
-      }
-    }
-  }
-  return chosen;
-}
-
-std::set<std::string> all_pairs_in(const std::vector<std::string>& lines) {
-  std::set<std::string> pairs;
-  for (const std::string& line : lines) {
-    for (std::string& pair : pairs_in(line)) pairs.insert(std::move(pair));
-  }
-  return pairs;
+/// test_mma_kernels.cpp compiles those, for every architecture.
+std::vector<std::string> without_mma_sync(std::vector<std::string> lines) {
+  std::erase_if(lines, [](const std::string& line) { return line.starts_with("matmul_sm80 "); });
+  return lines;
 }
 
 void kernels_compile_without_flaws(void** /*state*/) {
   const Session session;
-  const std::vector<std::string> all = session.kernels(FP8RT_SPACE_EXHAUSTIVE);
-  const std::vector<std::string> chosen =
-      environment("FP8RT_TEST_ALL_KERNELS") == "1" ? all : cover_every_pair(all);
-  assert_true(!all.empty() && all_pairs_in(chosen) == all_pairs_in(all));
+  const std::vector<std::string> all = without_mma_sync(session.kernels(FP8RT_SPACE_EXHAUSTIVE));
+  const std::vector<std::string> chosen = sample_by_pairs(all);
+  assert_false(chosen.empty());
   print_message("compiling %zu of %zu kernels\n", chosen.size(), all.size());
 
   std::string lines;
@@ -144,7 +107,7 @@ void other_architectures_compile_a_kernel_of_each_family(void** /*state*/) {
     const Session session({.offline_architecture = architecture});
     std::set<std::string> families;
     std::string lines;
-    for (const std::string& line : session.kernels(FP8RT_SPACE_DEFAULT)) {
+    for (const std::string& line : without_mma_sync(session.kernels(FP8RT_SPACE_DEFAULT))) {
       if (families.insert(line.substr(0, line.find(' '))).second) lines += line + '\n';
     }
     assert_ok(session.compile(lines));

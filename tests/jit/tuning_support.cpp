@@ -3,6 +3,7 @@
 #include "core/placeholder.hpp"
 #include "core/scratch.hpp"
 #include "gpu/cuda/devices.hpp"
+#include "gpu/hip/targets.hpp"
 
 namespace fp8rt::test {
 namespace {
@@ -36,7 +37,11 @@ const gpu::Traits& traits() {
 }
 
 std::unique_ptr<Backend> open_stubbed(const Settings& settings) {
-  return std::make_unique<gpu::GpuBackend>(nullptr, gpu::Device{"offline", 0, traits()},
+  const std::string& named = settings.offline_architecture;
+  gpu::Traits typical = traits();
+  if (named.starts_with("sm_")) typical = gpu::cuda::typical_traits(named);
+  if (named.starts_with("gfx")) typical = gpu::hip::typical_traits(named);
+  return std::make_unique<gpu::GpuBackend>(nullptr, gpu::Device{"offline", 0, typical},
                                            std::make_unique<StubCompiler>(), settings);
 }
 

@@ -22,7 +22,7 @@ Matmul with_fused_output(Matmul step);
 
 /// Of a typical H100.
 const gpu::Traits& traits();
-/// An offline back end with a StubCompiler.
+/// An offline back end with a StubCompiler, for sm_90 unless the settings name an architecture.
 std::unique_ptr<Backend> open_stubbed(const Settings& settings = {});
 void prepare(Backend& backend, const Step& step);
 std::set<std::string> cached_kernels();

@@ -1,0 +1,86 @@
+// Compiles the mma.sync matmul for each NVIDIA architecture, and reads ptxas's report and the
+// disassembly. FP8RT_TEST_ALL_KERNELS=1 compiles every kernel.
+#include <cstdlib>
+
+#include "core/text.hpp"
+#include "jit/record.hpp"
+#include "pairs.hpp"
+#include "support.hpp"
+
+namespace fp8rt::test {
+namespace {
+
+bool has(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
+
+std::string disassembly_of(const Entry& entry) {
+  const std::string binary = folder() / "kernel.cubin";
+  const std::string listing = folder() / "kernel.txt";
+  write_file(binary, jit::decode(read_file(entry.path)).record.payload);
+  const std::string command = concat("'" NVDISASM_PROGRAM "' -c '", binary, "' > '", listing, "'");
+  // NOLINTNEXTLINE(bugprone-command-processor): the words are the test's own.
+  assert_int_equal(std::system(command.c_str()), 0);
+  return read_file(listing);
+}
+
+/// On sm_90 and sm_100, ptxas turns an FP8 mma.sync into conversions and float16 ones.
+std::string instruction_of(const std::string& line, std::string_view architecture) {
+  if (has(line, "mma=fp16") || architecture == "sm_90" || architecture == "sm_100") {
+    return "HMMA.16816.F32 ";
+  }
+  return concat("QMMA.16832.F32.", has(line, "lhs=e5m2") ? "E5M2." : "E4M3.",
+                has(line, "rhs=e5m2") ? "E5M2 " : "E4M3 ");
+}
+
+void check_kernels(const char* architecture, fp8rt_space space, bool has_fp8) {
+  const Session session({.offline_architecture = architecture});
+  std::vector<std::string> all = session.kernels(space);
+  std::erase_if(all, [](const std::string& line) { return !line.starts_with("matmul_sm80 "); });
+  const std::vector<std::string> chosen = sample_by_values(all);
+  print_message("%s: compiling %zu of %zu kernels\n", architecture, chosen.size(), all.size());
+  std::string lines;
+  for (const std::string& line : chosen) lines += line + '\n';
+  assert_true(has(lines, "mma=fp16") && has(lines, "mma=fp8") == has_fp8);
+  assert_ok(session.compile(lines));
+
+  assert_int_equal(session.log(FP8RT_LOG_DEBUG).size(), chosen.size());
+  int spilling = 0;
+  for (const std::string& report : session.log(FP8RT_LOG_DEBUG)) {
+    if (has(report, " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads")) continue;
+    print_error("%s\n", report.c_str());
+    ++spilling;
+  }
+  assert_int_equal(spilling, 0);
+
+  const std::vector<Entry> entries = cache_entries();
+  assert_int_equal(entries.size(), chosen.size());
+  for (const Entry& entry : entries) {
+    const std::string code = disassembly_of(entry);
+    for (const std::string& wanted :
+         {instruction_of(entry.contents, architecture), std::string("LDSM.16.M88.4"),
+          std::string(has(entry.contents, "widen=block") ? "STS.128" : "LDGSTS")}) {
+      assert_contains(concat(entry.contents, has(code, wanted) ? " has " : " lacks ", wanted),
+                      " has ");
+    }
+  }
+}
+
+void sm_80_widens(void** /*state*/) { check_kernels("sm_80", FP8RT_SPACE_DEFAULT, false); }
+void sm_86_widens(void** /*state*/) { check_kernels("sm_86", FP8RT_SPACE_DEFAULT, false); }
+void sm_89_has_fp8(void** /*state*/) { check_kernels("sm_89", FP8RT_SPACE_EXHAUSTIVE, true); }
+void sm_90_widens_fnuz(void** /*state*/) { check_kernels("sm_90", FP8RT_SPACE_DEFAULT, false); }
+void sm_100_has_fp8(void** /*state*/) { check_kernels("sm_100", FP8RT_SPACE_DEFAULT, true); }
+void sm_120_has_fp8(void** /*state*/) { check_kernels("sm_120", FP8RT_SPACE_DEFAULT, true); }
+
+}  // namespace
+}  // namespace fp8rt::test
+
+int main() {
+  using namespace fp8rt::test;
+  const CMUnitTest tests[] = {
+      JIT_TEST(sm_80_widens),      JIT_TEST(sm_86_widens),   JIT_TEST(sm_89_has_fp8),
+      JIT_TEST(sm_90_widens_fnuz), JIT_TEST(sm_100_has_fp8), JIT_TEST(sm_120_has_fp8),
+  };
+  return cmocka_run_group_tests(tests, nullptr, nullptr);
+}
