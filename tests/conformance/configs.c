@@ -72,13 +72,13 @@ static void check_configs(Problem problem) {
 static void check_wide(Pairing pairing, bool fast_accum) {
   // With few multiprocessors each takes several tiles of a small problem.
   context = new_context(SIZED(fp8rt_context_options, .max_multiprocessors = 8));
-  check_configs(with_scales((Problem){sized(1093, 581), sized(1061, 549), 1100,
+  check_configs(with_scales((Problem){sized(1093, 325), sized(1061, 293), sized(1100, 460),
                                       .out_type = FP8RT_BFLOAT16, .fast_accum = fast_accum},
                             pairing));
 }
 
 static void check_skinny(Pairing pairing, bool fast_accum) {
-  check_configs(with_scales((Problem){27, 1061, 2100, .out_type = FP8RT_BFLOAT16,
+  check_configs(with_scales((Problem){27, sized(1061, 293), 2100, .out_type = FP8RT_BFLOAT16,
                                       .fast_accum = fast_accum, .out_layout = {kOddPitch}},
                             pairing));
 }
@@ -86,8 +86,9 @@ static void check_skinny(Pairing pairing, bool fast_accum) {
 // The wide problem's limit on multiprocessors rules out the split schedule, and the skinny one
 // leaves most of a wide tile empty.
 static void check_middling(Pairing pairing, bool fast_accum) {
-  check_configs(with_scales(
-      (Problem){203, 296, 2100, .out_type = FP8RT_FLOAT16, .fast_accum = fast_accum}, pairing));
+  check_configs(with_scales((Problem){sized(203, 139), sized(296, 168), sized(2100, 1100),
+                                      .out_type = FP8RT_FLOAT16, .fast_accum = fast_accum},
+                            pairing));
 }
 
 TEST(configs, tensor_scales) { check_wide(kScaleKinds[0], false); }
@@ -114,8 +115,8 @@ TEST(configs, many_short_tiles_fast) {
   const int64_t depths[] = {100, 300, 700};
   for (int i = 0; i < COUNT(depths); ++i) {
     context = new_context(SIZED(fp8rt_context_options, .max_multiprocessors = 4));
-    check_configs((Problem){581, 549, depths[i], .out_type = FP8RT_BFLOAT16, .fast_accum = true,
-                            .out_layout = {i == 1 ? kOddPitch : kAligned}});
+    check_configs((Problem){sized(581, 325), sized(549, 293), depths[i], .out_type = FP8RT_BFLOAT16,
+                            .fast_accum = true, .out_layout = {i == 1 ? kOddPitch : kAligned}});
   }
 }
 
@@ -124,8 +125,8 @@ TEST(configs, block_scales_that_tma_reads) {
   for (int kind = 2; kind < 4; ++kind) {
     const Layout by_columns = {kAligned, .by_columns = true};
     const Problem problem = {28,
-                             1060,
-                             4200,
+                             sized(1060, 292),
+                             sized(4200, 2200),
                              .out_type = FP8RT_BFLOAT16,
                              .scales_layout = by_columns,
                              .mirrored_scales = true};

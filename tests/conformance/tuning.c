@@ -137,10 +137,6 @@ static void open_cache(bool ignore_tuning) {
 static void start_untuned(void) {
   static bool has_cache = false;
   skip_without_gpu();
-  if (sized(false, true)) {
-    printf("A search has no small size.\n");
-    skip();
-  }
   if (!has_cache && (!mkdtemp(cache_dir) || atexit(remove_cache) != 0)) {
     fail_msg("cannot create %s", cache_dir);
   }

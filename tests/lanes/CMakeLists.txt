@@ -20,7 +20,7 @@ function(add_stand_in target name)
 endfunction()
 
 add_stand_in(lanes_runtime amdhip64 machine runtime)
-target_compile_options(lanes_runtime PRIVATE -march=native -fno-semantic-interposition)
+target_compile_options(lanes_runtime PRIVATE -march=native -fopenmp-simd -fno-semantic-interposition)
 file(GLOB calls runtime/*.cpp)
 set_source_files_properties(${calls} PROPERTIES COMPILE_OPTIONS -O0)  # Time goes into machine/.
 # Kernels get their arithmetic from these when the processor lacks an instruction.
@@ -59,3 +59,41 @@ foreach(suite driver faults)
   add_dependencies(lanes_${suite} lanes_compiler)
   add_test(NAME lanes.${suite} COMMAND lanes_${suite})
 endforeach()
+
+set(on_model ${CMAKE_CURRENT_BINARY_DIR}/on-model)
+set(conformance $<TARGET_FILE:fp8rt_conformance>)
+
+function(add_conformance_on architecture)
+  add_test(NAME lanes.${architecture} COMMAND ${on_model} ${architecture} ${conformance} ${ARGN})
+endfunction()
+
+add_conformance_on(gfx942 -tuning)
+# A search runs each candidate once to check it, and hundreds of times in graphs to time it.
+add_test(NAME lanes.gfx942_tuning
+         COMMAND env FP8RT_LANES_SKIP_REPLAYS=1 ${on_model} gfx942 ${conformance} tuning)
+add_conformance_on(gfx1201 -tuning)
+# Their waves are gfx942's. What differs is how they convert and multiply.
+add_conformance_on(gfx950 codes matmul_numerics matmul_options)
+add_conformance_on(gfx90a codes matmul_numerics matmul_options)
+
+# Passes only if a test that passes above then finds wrong values. A mutation is no part of a cache's
+# key, so each has a cache of its own.
+function(add_mutation name architecture test mutation)
+  string(MD5 cache "${mutation}")
+  add_test(NAME lanes.catches_${name}
+           COMMAND env "FP8RT_LANES_MUTATION=${mutation}"
+                   FP8RT_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache-${cache}
+                   ${on_model} ${architecture} ${conformance} ${test})
+  set_tests_properties(lanes.catches_${name} PROPERTIES PASS_REGULAR_EXPRESSION MISMATCH)
+endfunction()
+
+add_mutation(a_removed_barrier gfx942 matmul_shapes.many_tiles_with_tensor_scales
+             "mma/sum.cuh|sync_block()|")
+add_mutation(a_wrong_mfma_layout gfx942 matmul_shapes.random_with_tensor_scales
+             "amd/mfma.cuh|lane / Side * 4|(lane / Side ^ 1) * 4")
+add_mutation(a_wrong_wmma_layout gfx1201 matmul_shapes.random_with_tensor_scales
+             "amd/wmma.cuh|lane / Side * 8 + index|index / 4 * 8 + lane / Side * 4 + index % 4")
+add_mutation(half_a_wave gfx942 quantize.square_blocks
+             "common/intrinsics_amd.cuh|lane < kWarpSize|lane < 32")
+add_mutation(a_conversion_without_its_clamp gfx942 codes.every_bfloat16_value
+             "common/intrinsics_amd.cuh|__builtin_amdgcn_fmed3f(low, -kLargest, kLargest)|low")

@@ -63,7 +63,7 @@ Sums multiply(Operand a, Operand b, Sums sums) {
   constexpr int kPerLane = Side * Depth / Wave;
   static_assert(sizeof(Operand) == kPerLane * (A < Element::f16 ? 1 : 2));
   static_assert(sizeof(Sums) == Side * Side / Wave * sizeof(float));
-  lanes_multiply({Side, kPerLane, A, B}, &a, &b, &sums);
+  lanes_multiply({Side, A, B}, &a, &b, &sums);
   return sums;
 }
 

@@ -31,7 +31,6 @@ enum class Element : int { fp8, bf8, f16, bf16 };
 /// D = A B + C for square C and D.
 struct MatrixInstruction {
   int side;
-  int per_lane;  ///< Elements of A, and of B.
   Element a;
   Element b;
 

@@ -15,42 +15,53 @@ struct Operands {
   float* sums;
 };
 
-constexpr int kMostDepth = 32;
+/// The sizes are constants because this is where the model spends its time.
+template <int Wave, int Side, int PerLane, class Code>
+struct Shape {
+  static constexpr int kGroups = Wave / Side;
+  static constexpr int kDepth = kGroups * PerLane;
+  static constexpr int kRun = Wave == 64 ? 4 : 8;
+  using Row = float[Side];
 
-/// Lane l holds row l % side of A, or that column of B, at a run of K that depends on l / side.
-template <int Side>
-void gather(std::span<void* const> wave, const void* Operands::* registers, Element element,
-            int per_lane, float (&matrix)[kMostDepth][Side]) {
-  const float* values = values_of(element, running_chip()).data();
-  for (size_t lane = 0; lane < wave.size(); ++lane) {
-    const void* held = static_cast<Operands*>(wave[lane])->*registers;
-    for (int i = 0; i < per_lane; ++i) {
-      const unsigned code = element < Element::f16 ? static_cast<const uint8_t*>(held)[i]
-                                                   : static_cast<const uint16_t*>(held)[i];
-      matrix[lane / Side * per_lane + i][lane % Side] = values[code];
+  /// Lane l holds row l % Side of A, or that column of B, at a run of K that depends on l / Side.
+  static void gather(std::span<void* const> wave, const void* Operands::* registers,
+                     Element element, Row (&by_k)[kDepth]) {
+    const float* values = values_of(element, running_chip()).data();
+    for (int lane = 0; lane < Wave; ++lane) {
+      const auto* codes = static_cast<const Code*>(static_cast<Operands*>(wave[lane])->*registers);
+      for (int i = 0; i < PerLane; ++i)
+        by_k[lane / Side * PerLane + i][lane % Side] = values[codes[i]];
     }
   }
-}
 
-/// Lane l holds column l % side of D. The groups of lanes take its rows in turns of `run`.
-template <int Side>
-void multiply(std::span<void* const> wave, const MatrixInstruction& instruction) {
-  float a[kMostDepth][Side];
-  float b[kMostDepth][Side];
-  gather(wave, &Operands::a, instruction.a, instruction.per_lane, a);
-  gather(wave, &Operands::b, instruction.b, instruction.per_lane, b);
-  const int groups = static_cast<int>(wave.size()) / Side;
-  const int run = wave.size() == 64 ? 4 : 8;
-  for (int row = 0; row < Side; ++row) {
-    float product[Side] = {};
-    for (int k = 0; k < groups * instruction.per_lane; ++k) {
-      for (int col = 0; col < Side; ++col) product[col] += a[k][row] * b[k][col];
-    }
-    const int group = row / run % groups;
-    const int element = row / run / groups * run + row % run;
+  /// Lane l holds column l % Side of D. The groups of lanes take its rows in turns of kRun.
+  static void multiply(std::span<void* const> wave, const MatrixInstruction& instruction) {
+    Row a[kDepth];
+    Row b[kDepth];
+    gather(wave, &Operands::a, instruction.a, a);
+    gather(wave, &Operands::b, instruction.b, b);
     for (int col = 0; col < Side; ++col) {
-      static_cast<Operands*>(wave[group * Side + col])->sums[element] += product[col];
+      Row column{};
+      for (int k = 0; k < kDepth; ++k) {
+#pragma omp simd
+        for (int row = 0; row < Side; ++row) column[row] += a[k][row] * b[k][col];
+      }
+      for (int group = 0; group < kGroups; ++group) {
+        float* sums = static_cast<Operands*>(wave[group * Side + col])->sums;
+        for (int i = 0; i < Side / kGroups; ++i) {
+          sums[i] += column[(i / kRun * kGroups + group) * kRun + i % kRun];
+        }
+      }
     }
+  }
+};
+
+template <int Wave, int Side>
+void multiply(std::span<void* const> wave, const MatrixInstruction& instruction) {
+  if (instruction.a < Element::f16) {
+    Shape<Wave, Side, 8, uint8_t>::multiply(wave, instruction);
+  } else {
+    Shape<Wave, Side, Wave == 64 ? 4 : 8, uint16_t>::multiply(wave, instruction);
   }
 }
 
@@ -61,10 +72,12 @@ void execute(std::span<void* const> wave) {
       throw Fault("only part of a wave reached a matrix instruction");
     }
   }
-  if (first->instruction.side == 16) {
-    multiply<16>(wave, first->instruction);
+  if (wave.size() == 32) {
+    multiply<32, 16>(wave, first->instruction);
+  } else if (first->instruction.side == 16) {
+    multiply<64, 16>(wave, first->instruction);
   } else {
-    multiply<32>(wave, first->instruction);
+    multiply<64, 32>(wave, first->instruction);
   }
 }
 

@@ -67,6 +67,7 @@ Work prepare(hipFunction_t function, dim3 grid, dim3 block, unsigned lds_bytes, 
                           cooperative}] {
     if (state().has_faulted) return;
     state().milliseconds += kMillisecondsPerLaunch;
+    if (state().only_keeps_time) return;
     const std::string fault = run_grid(launch);
     state().has_faulted = !fault.empty();
     if (state().has_faulted) (void)std::fprintf(stderr, "lane model: %s\n", fault.c_str());

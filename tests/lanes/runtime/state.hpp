@@ -44,6 +44,7 @@ struct State {
   std::vector<const Chip*> devices;            ///< From $FP8RT_LANES.
   std::vector<std::shared_ptr<Queue>> queues;  ///< The first are the devices' default streams.
   bool has_faulted = false;
+  bool only_keeps_time = false;  ///< Kernels move the clock and do not run.
   double milliseconds = 0;
 };
 
