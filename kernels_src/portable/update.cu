@@ -2,7 +2,7 @@
 #include "common/convert.cuh"
 #include "common/reduce.cuh"
 #include "portable/cells.cuh"
-#include "portable/group.h"
+#include "portable/group.cuh"
 
 namespace fp8rt::portable {
 
@@ -30,8 +30,7 @@ FP8RT_DEVICE float push(float* history, int length, float newest) {
 }
 
 FP8RT_DEVICE void update(const GroupParams& params, i64 index) {
-  ScalerEntry scaler = params.single;
-  if (params.table != 0) scaler = (&global<ScalerEntry>(params.table))[index];
+  const ScalerEntry scaler = entry_of(params, index);
   if (scaler.history == 0) return;
   float* state = &global<float>(scaler.state);
   const bool is_supplied = params.amaxes.rows != 0;
