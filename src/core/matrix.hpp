@@ -11,6 +11,8 @@ namespace fp8rt {
 struct Extent {
   Address first = 0;
   Address end = 0;
+
+  bool meets(const Extent& other) const { return first < other.end && other.first < end; }
 };
 
 /// Strides count elements. They may be negative, or zero in a matrix that is only read. The stride
@@ -78,6 +80,9 @@ struct Block {
   i64 count_down(i64 rows) const { return down == kWhole ? 1 : ceil_div(rows, down); }
   i64 count_across(i64 cols) const { return across == kWhole ? 1 : ceil_div(cols, across); }
 };
+
+constexpr Block kRowBlock{1, Block::kWhole};
+constexpr Block kColumnBlock{Block::kWhole, 1};
 
 /// FP8 codes with their float32 scales, [blocks down, blocks across].
 struct Quantized {

@@ -42,9 +42,7 @@ bool overlaps_itself(const Matrix& matrix) {
 
 bool may_overlap(const Matrix& left, const Matrix& right) {
   if (left.empty() || right.empty()) return false;
-  const Extent first = left.extent();
-  const Extent second = right.extent();
-  if (first.end <= second.first || second.end <= first.first) return false;
+  if (!left.extent().meets(right.extent())) return false;
   const std::array periods{step_bytes(left, left.row_stride), step_bytes(left, left.col_stride),
                            step_bytes(right, right.row_stride),
                            step_bytes(right, right.col_stride)};

@@ -31,8 +31,10 @@ Matrix Scratch::take_matrix(DType dtype, i64 rows, i64 cols) {
 
 Quantized Scratch::take_quantized(DType format, i64 rows, i64 cols, Block block) {
   Quantized taken = padded_quantized(format, rows, cols, block);
-  taken.codes.address = take(allocation_bytes(taken.codes));
-  taken.scales.address = take(allocation_bytes(taken.scales));
+  // In one piece, since without a workspace each costs two calls of the driver.
+  const u64 code_bytes = round_up(allocation_bytes(taken.codes), Backend::kAlignment);
+  taken.codes.address = take(code_bytes + allocation_bytes(taken.scales));
+  taken.scales.address = taken.codes.address + code_bytes;
   return taken;
 }
 

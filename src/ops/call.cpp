@@ -7,14 +7,12 @@
 namespace fp8rt {
 namespace {
 
-constexpr size_t kUsualOperands = 10;
 constexpr u64 kLargestWorkspace = u64{1} << 48;
 
 }  // namespace
 
 Call::Call(const char* operation, Context& context, const Run& run)
     : operation_(operation), context_(context), run_(run) {
-  operands_.reserve(kUsualOperands);
   if (is_planned()) {
     check_context("the plan", run.plan->context());
     scratch_.emplace();
@@ -36,7 +34,7 @@ Call::Call(const char* operation, Context& context, const Run& run)
 
 void Call::use(const char* name, const Tensor& tensor, Access access) {
   use(name, tensor.context(), tensor.matrix(), access);
-  declare({name, "'s scales", tensor.quantized().scales, access});
+  if (is_fp8(tensor.dtype())) declare({name, "'s scales", tensor.quantized().scales, access});
 }
 
 void Call::use(const char* name, const Scaler& scaler) {
@@ -69,7 +67,7 @@ void Call::declare(const Operand& operand) {
   if (is_placeholder(matrix.address)) return;
   for (const Operand& other : operands_) {
     const bool either_written = operand.access == Access::write || other.access == Access::write;
-    if (either_written && may_overlap(matrix, other.matrix)) {
+    if (either_written && operand.extent.meets(other.extent) && may_overlap(matrix, other.matrix)) {
       invalid(operand.name, operand.part, " overlaps ", other.name, other.part,
               ", but what a call writes may not overlap anything else that it uses");
     }
@@ -83,7 +81,7 @@ void Call::check_memory(const Operand& operand) const {
     invalid(operand.name, operand.part,
             " has address 0, but a placeholder serves only plans; give it memory first");
   }
-  if (context_.settings().check_addresses && !backend().can_reach(matrix.extent())) {
+  if (context_.settings().check_addresses && !backend().can_reach(operand.extent)) {
     invalid(operand.name, operand.part, " has address ", Hex{matrix.address}, ", which is not ",
             backend().info().device, "'s memory, or is too short for ", matrix, " elements");
   }
@@ -97,7 +95,7 @@ void Call::retain_operands(Graph& graph) const {
 
 void Call::submit() {
   if (is_planned()) {
-    run_.plan->add({operation_, std::move(steps_), scratch_->taken_bytes()});
+    run_.plan->add({operation_, {steps_.begin(), steps_.end()}, scratch_->taken_bytes()});
   } else if (!steps_.empty()) {
     if (Graph* graph = backend().recording_graph(run_.stream)) retain_operands(*graph);
     backend().run(steps_, run_.stream, *scratch_);

@@ -4,10 +4,10 @@
 
 #include <array>
 #include <optional>
-#include <vector>
 
 #include "core/scaler.hpp"
 #include "core/scratch.hpp"
+#include "core/short_list.hpp"
 #include "core/steps.hpp"
 #include "core/tensor.hpp"
 #include "ops/plan.hpp"
@@ -50,6 +50,7 @@ class Call {
     const char* part;
     Matrix matrix;
     Access access;
+    Extent extent = matrix.extent();
   };
 
   void check_context(const char* name, const Context& owner) const;
@@ -61,8 +62,8 @@ class Call {
   Context& context_;
   Run run_;
   std::optional<Scratch> scratch_;
-  std::vector<Operand> operands_;
-  std::vector<Step> steps_;
+  ShortList<Operand, 16> operands_;
+  ShortList<Step, 4> steps_;
 };
 
 }  // namespace fp8rt

@@ -4,8 +4,6 @@
 namespace fp8rt::ops {
 namespace {
 
-constexpr Block kColumnBlock{Block::kWhole, 1};
-
 /// A saved tensor is [K, `cols`].
 const Quantized& use_saved(Call& call, const char* name, const Tensor* saved, const char* needed_by,
                            const Matrix& grad_y, i64 cols, const char* reason) {

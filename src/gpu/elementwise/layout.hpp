@@ -7,9 +7,6 @@
 
 namespace fp8rt::gpu::elementwise {
 
-constexpr Block kRowBlock{1, Block::kWhole};
-constexpr Block kColumnBlock{Block::kWhole, 1};
-
 portable::View view_of(const Matrix& matrix);
 portable::BlockShape shape_of(Block block);
 
