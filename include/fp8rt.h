@@ -406,7 +406,7 @@ void fp8rt_group_destroy(fp8rt_group* group);
 /* Every operation takes any sizes, strides and alignment, and writes no byte outside its outputs.
  * An output may not overlap itself, an input or another output. */
 
-/* Amaxes that stand in for the tensor's own, as after a reduction over ranks. Each is float32 and
+/* The amaxes stand in for the tensor's own, as after a reduction over ranks. Each is float32 and
  * shaped like its output's scales. One that is negative or not finite counts as 0. */
 typedef struct fp8rt_quantize_options {
   uint32_t struct_size;
@@ -415,6 +415,9 @@ typedef struct fp8rt_quantize_options {
   const fp8rt_tensor* amax;
   /* For `out_transposed`, with the other blocks. */
   const fp8rt_tensor* amax_transposed;
+  /* Pins a line of fp8rt_plan_configs, in place of the tuned or the default choice. A call has such
+   * lines if it may have to find the whole tensor's amax. They all give the same bytes. */
+  const char* config;
 } fp8rt_quantize_options;
 
 /* Quantizes x (float32, float16 or bfloat16) into tensors of the scaler's format. `out_transposed`

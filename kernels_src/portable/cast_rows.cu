@@ -9,16 +9,30 @@ constexpr DType kInput = DType{FP8RT_INPUT};
 constexpr DType kFormat = DType{FP8RT_FORMAT};
 using Input = Values<kInput>;
 
+FP8RT_DEVICE bool has_short_blocks(const CastRowsParams& params) {
+  return params.out.block.across == kBlockLength;
+}
+
+/// With 1x128 blocks, neighbouring threads share a block, so that each needs only one multiplier.
+FP8RT_DEVICE int sharers_of(const CastRowsParams& params) {
+  return has_short_blocks(params) ? kThreadsPerScale : params.teams.size();
+}
+
+FP8RT_DEVICE Place place_of(const CastRowsParams& params, const Cell& cell) {
+  Place place = place_in_team<Input>(params.teams, cell, sharers_of(params));
+  if (!has_short_blocks(params)) place.col = aligned_to<Run<1>>(params.out.codes, place).col;
+  return place;
+}
+
 FP8RT_DEVICE void cast_segment(const CastRowsParams& params, const Cell& cell) {
   const CastOutput& out = params.out;
-  const bool short_blocks = out.block.across == kBlockLength;
-  // With 1x128 blocks, neighbouring threads share a block, so that each needs only one multiplier.
-  const int sharers = short_blocks ? kThreadsPerScale : params.teams.size();
-  Place place = place_in_team<Input>(params.teams, cell, sharers);
-  if (!short_blocks) place = aligned_to<Run<1>>(out.codes, place);
+  const bool short_blocks = has_short_blocks(params);
+  const int sharers = sharers_of(params);
+  const Place place = place_of(params, cell);
   Input runs[kRunsPerThread];
   load_runs(runs, params.x, place);
-  const TensorScale scale(params.scaler);
+  TensorScale scale(params.scaler);
+  scale.settle();
   spoil_infinities<kInput>(runs);
 
   float multiplier = scale.multiplier();
@@ -34,16 +48,15 @@ FP8RT_DEVICE void cast_segment(const CastRowsParams& params, const Cell& cell) {
   }
   if (params.scaler.overflow_to_nan) spoil_overflows<kInput, kFormat>(runs, multiplier);
 
-#pragma unroll
-  for (int i = 0; i < kRunsPerThread; ++i) {
-    const auto scaled = [&](int index) { return value_of<kInput>(runs[i], index) * multiplier; };
-    store_run(round_run<kFormat>(scaled), out.codes, place, i);
-  }
+  Run<1> codes[kRunsPerThread];
+  encode_runs<kInput, kFormat>(runs, multiplier, codes);
+  store_runs(codes, out.codes, place);
   if (scale.records()) scale.record(amax);
 }
 
 extern "C" __global__ void __launch_bounds__(kLargestTeam)
     fp8rt_cast_rows(const CastRowsParams params) {
+  prefetch_runs<Input, kRunsPerThread>(params.x, place_of(params, {blockIdx.y, blockIdx.x}));
   follow_previous_kernel();
   for_each_cell(params.teams.cells, [&](const Cell& cell) { cast_segment(params, cell); });
 }

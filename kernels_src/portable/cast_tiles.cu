@@ -65,7 +65,8 @@ FP8RT_DEVICE void cast_tile(const CastTilesParams& params, const Cell& cell) {
 
   Input patch;
   load_runs(patch, params.x, place_in_tile(cell));
-  const TensorScale scale(params.scaler);
+  TensorScale scale(params.scaler);
+  scale.settle();
   spoil_infinities<kInput>(patch);
   choose_scales(params, cell, patch, scale, by_rows, by_columns);
   sync_block();
@@ -91,6 +92,7 @@ FP8RT_DEVICE void cast_tile(const CastTilesParams& params, const Cell& cell) {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
     fp8rt_cast_tiles(const CastTilesParams params) {
+  prefetch_runs<Values<kInput>, kRunLength>(params.x, place_in_tile({blockIdx.y, blockIdx.x}));
   follow_previous_kernel();
   for_each_cell(params.cells, [&](const Cell& cell) { cast_tile(params, cell); });
 }

@@ -2,7 +2,7 @@
 // allows, and without touching a byte that is not one of the matrix's elements.
 #pragma once
 
-#include "common/intrinsics.cuh"
+#include "common/bytes.cuh"
 #include "portable/layout.h"
 
 namespace fp8rt::portable {
@@ -81,6 +81,24 @@ struct Place {
   int col_step;
 };
 
+/// The addresses of `Count` runs. Most are whole and aligned, and can move without further tests.
+template <class R, int Count>
+struct Stride {
+  Address first;
+  i64 step;
+  bool is_plain;
+
+  FP8RT_DEVICE Stride(const View& view, const Place& place)
+      : first(view.at<R::kSize>(place.row, place.col)),
+        step((place.row_step * view.row_stride + place.col_step * view.col_stride) * R::kSize),
+        is_plain(view.col_stride == 1 && is_aligned() && place.col >= 0 &&
+                 view.contains(place.row + (Count - 1) * place.row_step,
+                               place.col + (Count - 1) * place.col_step + R::kLength - 1)) {}
+
+  FP8RT_DEVICE bool is_aligned() const { return (first | step) % alignof(R) == 0; }
+  FP8RT_DEVICE Address operator[](int index) const { return first + index * step; }
+};
+
 /// One run's surroundings in a matrix, in numbers that fit 32 bits.
 template <class R>
 struct Site {
@@ -147,13 +165,15 @@ FP8RT_DEVICE u32 load_in_place(R (&runs)[Count], const View& view, const Place& 
 }
 
 template <class R, int Count>
-FP8RT_DEVICE u32 load_by_windows(R (&runs)[Count], const View& view, const Place& place) {
+FP8RT_DEVICE u32 load_by_windows(R (&runs)[Count], const View& view, const Place& place,
+                                 bool wraps) {
+  wraps = wraps && place.row > 0 && place.row + Count * place.row_step + 1 < view.rows;
   Window<R> windows[Count] = {};
   u32 loaded = 0;
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
     const Site<R> site(view, place, i);
-    if (site.has_window()) {
+    if (wraps ? site.left > 0 : site.has_window()) {
       windows[i].load(&global<Piece>(site.address - site.offset()), site.offset());
       loaded |= 1 << i;
     }
@@ -163,20 +183,27 @@ FP8RT_DEVICE u32 load_by_windows(R (&runs)[Count], const View& view, const Place
   return loaded;
 }
 
-/// Elements outside the matrix read as zero.
+/// Elements outside the matrix read as zero. If the view `wraps`, they may instead read as those of
+/// the next row, which spares ragged rows their slow ends. It must then be dense, with long rows.
 template <class R, int Count>
-FP8RT_DEVICE void load_runs(R (&runs)[Count], const View& view, const Place& place) {
-  const Address first_two = Site<R>(view, place, 0).address | Site<R>(view, place, 1).address;
+FP8RT_DEVICE void load_runs(R (&runs)[Count], const View& view, const Place& place,
+                            bool wraps = false) {
+  const Stride<R, Count> stride(view, place);
+  if (stride.is_plain) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) runs[i] = global<R>(stride[i]);
+    return;
+  }
   u32 loaded = 0;
   if (view.col_stride != 1) {
 #pragma unroll
     for (R& run : runs) run = R{};
-  } else if (first_two % alignof(R) == 0) {
+  } else if (stride.is_aligned()) {
     loaded = load_in_place<true>(runs, view, place);
   } else if constexpr (R::kSize == sizeof(u32)) {
     loaded = load_in_place<false>(runs, view, place);
   } else {
-    loaded = load_by_windows(runs, view, place);
+    loaded = load_by_windows(runs, view, place, wraps);
   }
   if (loaded == (1 << Count) - 1) return;
 #pragma unroll
@@ -197,6 +224,34 @@ FP8RT_DEVICE void store_run(const R& run, const View& view, const Place& place, 
 #pragma unroll
     for (int i = 0; i < R::kLength; ++i, address += view.col_stride * R::kSize) {
       if (site.has(i)) store_element<R::kSize>(address, run.element(i));
+    }
+  }
+}
+
+template <class R, int Count>
+FP8RT_DEVICE void store_runs(const R (&runs)[Count], const View& view, const Place& place) {
+  const Stride<R, Count> stride(view, place);
+  if (stride.is_plain) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) global<R>(stride[i]) = runs[i];
+    return;
+  }
+  if (!view.contains(place.row, place.col)) return;
+#pragma unroll
+  for (int i = 0; i < Count; ++i) store_run(runs[i], view, place, i);
+}
+
+/// Neighbouring threads hold neighbouring runs, so each asks for the cache lines of just a few.
+template <class R, int Count>
+FP8RT_DEVICE void prefetch_runs(const View& view, const Place& place) {
+  constexpr int kRunsOfLine = 128 / sizeof(R);
+  const Stride<R, Count> stride(view, place);
+#pragma unroll
+  for (int first = 0; first < Count; first += kRunsOfLine) {
+    const int i = first + threadIdx.x % kRunsOfLine;
+    if (i < Count && place.col >= 0 &&
+        view.contains(place.row + i * place.row_step, place.col + i * place.col_step)) {
+      prefetch(stride[i]);
     }
   }
 }

@@ -8,47 +8,35 @@
 
 namespace fp8rt::portable {
 
-/// The one scale of a whole tensor, if it has one. All of a block's threads construct it, and
-/// record, together. Kernels construct it while the loads of x are in flight.
+/// The one scale of a whole tensor, if it has one. All of a block's threads make each call
+/// together.
 class TensorScale {
  public:
+  /// It does not wait for the state, so that loads of x can follow at once.
   FP8RT_DEVICE explicit TensorScale(const CastScaler& scaler) : scaler_(scaler) {
-    if (scaler.source == ScaleSource::blocks) return;
-    if (scaler.source == ScaleSource::fixed) {
-      multiplier_ = 1 / state(kStateScale);
-      return;
-    }
-    if (scaler.source == ScaleSource::delayed) {
-      multiplier_ = state(kStateMultiplier);
-      records_ = state(kStateFrozen) == 0;
-    }
-    if (multiplier_ == 0) {
-      multiplier_ = multiplier_for(block_max(known_amax()), scaler.ceiling, scaler.power_of_two);
+    if (is_fixed() || records()) multiplier_ = state(is_fixed() ? kStateScale : kStateMultiplier);
+  }
+
+  /// Whether the scaler is dynamic or unseeded.
+  FP8RT_DEVICE bool needs_amax() const { return multiplier_ == 0; }
+
+  /// Once, before `multiplier` or `scale`. It calls `find_amax` only if it `needs_amax`.
+  template <class FindAmax>
+  FP8RT_DEVICE void settle(FindAmax find_amax) {
+    if (is_fixed()) {
+      multiplier_ = 1 / multiplier_;
+    } else if (needs_amax()) {
+      multiplier_ = multiplier_for(find_amax(), scaler_.ceiling, scaler_.power_of_two);
     }
   }
 
-  FP8RT_DEVICE float multiplier() const { return multiplier_; }
-
-  /// For one thread of the grid.
-  FP8RT_DEVICE void write(const View& scales) const {
-    if (scales.rows == 0) return;
-    global<float>(scales.address) =
-        scaler_.source == ScaleSource::fixed ? state(kStateScale) : 1 / multiplier_;
+  /// The same, by the amaxes that the launch was given.
+  FP8RT_DEVICE void settle() {
+    if (scaler_.source != ScaleSource::blocks) settle([&] { return block_max(given_amax()); });
   }
 
-  FP8RT_DEVICE bool records() const { return records_; }
-
-  /// Takes the amax of what this thread holds.
-  FP8RT_DEVICE void record(float amax) const {
-    amax = block_max(scaler_.amax_is_supplied ? known_amax() : amax);
-    if (threadIdx.x == 0) atomic_max(scaler_.state + kStatePending * sizeof(float), amax);
-  }
-
- private:
-  FP8RT_DEVICE float state(int index) const { return (&global<float>(scaler_.state))[index]; }
-
-  /// This thread's share of the amaxes that the launch was given.
-  FP8RT_DEVICE float known_amax() const {
+  /// This thread's share of them.
+  FP8RT_DEVICE float given_amax() const {
     float amax = 0;
 #pragma unroll 1
     for (int i = threadIdx.x; i < scaler_.amax_count; i += blockDim.x) {
@@ -57,9 +45,31 @@ class TensorScale {
     return amax;
   }
 
+  FP8RT_DEVICE float multiplier() const { return multiplier_; }
+
+  FP8RT_DEVICE float scale() const { return is_fixed() ? state(kStateScale) : 1 / multiplier_; }
+
+  /// For one thread of the grid.
+  FP8RT_DEVICE void write(const View& scales) const {
+    if (scales.rows != 0) global<float>(scales.address) = scale();
+  }
+
+  FP8RT_DEVICE bool records() const { return scaler_.source == ScaleSource::delayed; }
+
+  /// Takes the amax of what this thread has read.
+  FP8RT_DEVICE void record(float amax) const {
+    amax = block_max(scaler_.amax_is_supplied ? given_amax() : amax);
+    if (threadIdx.x == 0 && state(kStateFrozen) == 0) {
+      atomic_max(scaler_.state + kStatePending * sizeof(float), amax);
+    }
+  }
+
+ private:
+  FP8RT_DEVICE bool is_fixed() const { return scaler_.source == ScaleSource::fixed; }
+  FP8RT_DEVICE float state(int index) const { return (&global<float>(scaler_.state))[index]; }
+
   const CastScaler& scaler_;
   float multiplier_ = 0;
-  bool records_ = false;
 };
 
 /// The multiplier of the block in which (row, col) lies. `own_amax` serves if the output has no

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "portable/cells.cuh"
+#include "portable/patch.cuh"
 #include "portable/values.cuh"
 
 namespace fp8rt::portable {
@@ -10,9 +11,6 @@ namespace fp8rt::portable {
 /// Each thread holds a patch of kRunLength by kRunLength elements.
 constexpr int kPatches = kTile / kRunLength;
 static_assert(kPatches * kPatches == kThreads && 2 * kTile == kThreads);
-
-template <int Size>
-using Patch = Run<Size>[kRunLength];
 
 template <int Size>
 FP8RT_DEVICE Run<Size> column_of(const Patch<Size>& patch, int col) {
@@ -72,8 +70,10 @@ class ByteTile {
   }
 
   FP8RT_DEVICE void put_transposed(const Patch<1>& patch) {
+    Patch<1> columns;
+    transpose(patch, columns);
 #pragma unroll
-    for (int i = 0; i < kRunLength; ++i) piece(patch_col() + i, patch_row()) = column_of(patch, i);
+    for (int i = 0; i < kRunLength; ++i) piece(patch_col() + i, patch_row()) = columns[i];
   }
 
   /// Writes the tile to that cell of `out`, between two barriers.
@@ -89,7 +89,6 @@ class ByteTile {
   }
 
  private:
-  using Vector = Run<1, kVectorBytes>;
   static constexpr int kLanes = kTile / kVectorBytes;  ///< Threads to a row.
 
   /// A piece of padding after each patch's rows keeps transposed `put`s in different banks.

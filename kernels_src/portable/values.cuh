@@ -92,4 +92,14 @@ FP8RT_DEVICE Run<1> round_run(Scaled scaled) {
   return codes;
 }
 
+/// The codes of runs that share a multiplier.
+template <DType Type, DType Format, int Count>
+FP8RT_DEVICE void encode_runs(const Values<Type> (&runs)[Count], float multiplier,
+                              Run<1> (&codes)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    codes[i] = round_run<Format>([&](int at) { return value_of<Type>(runs[i], at) * multiplier; });
+  }
+}
+
 }  // namespace fp8rt::portable

@@ -11,8 +11,10 @@ FP8RT_EXPORT fp8rt_status fp8rt_quantize(fp8rt_scaler* scaler, const fp8rt_tenso
                                          const fp8rt_run* run, fp8rt_error* error) {
   return guard(__func__, error, [&] {
     const fp8rt_quantize_options given = read_struct("options", options);
-    ops::quantize(scaler_of(scaler), required("x", x),
-                  {out, out_transposed, given.amax, given.amax_transposed}, run_from(run));
+    ops::quantize(
+        scaler_of(scaler), required("x", x),
+        {out, out_transposed, given.amax, given.amax_transposed, text_or_empty(given.config)},
+        run_from(run));
   });
 }
 

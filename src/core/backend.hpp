@@ -108,6 +108,7 @@ class Backend : public Pinned {
   /// Makes the steps ready to run with their own number of rows or fewer.
   virtual void prepare(Steps /*steps*/) {}
 
+  /// Those of one call: its matmuls', or those of quantizing if that is all that it does.
   virtual std::vector<std::string> configs(Steps /*steps*/, Space /*space*/) { return {}; }
   /// Adds to `tuning.result`. Throws FP8RT_CANCELLED after storing the best so far.
   virtual void tune(Steps /*steps*/, Tuning& /*tuning*/) {}

@@ -23,6 +23,7 @@ struct Quantize {
   /// Supplied amaxes, shaped like each output's scales. With tensor or 128x128 blocks the two are
   /// the same, whichever outputs there are.
   std::array<std::optional<Matrix>, 2> amaxes;
+  std::string config;  ///< Pinned by the caller, unchecked; or empty.
 };
 
 struct Dequantize {

@@ -5,6 +5,7 @@
 
 #include "core/error.hpp"
 #include "gpu/catalog.hpp"
+#include "gpu/elementwise/strategies.hpp"
 #include "gpu/event.hpp"
 #include "gpu/graph.hpp"
 #include "gpu/lower.hpp"
@@ -26,6 +27,12 @@ Device limited(Device device, int max_multiprocessors) {
     reach = std::min(reach, max_multiprocessors / size * size);
   }
   return device;
+}
+
+void lower_all(Steps steps, Sequence& sequence) {
+  for (const Step& step : steps) {
+    std::visit([&](const auto& specific) { lower(specific, sequence); }, step);
+  }
 }
 
 std::string line_of(const Launch& launch) {
@@ -117,14 +124,15 @@ bool GpuBackend::fuses(const Matmul& matmul) const { return gpu::fuses(matmul, d
 
 void GpuBackend::run(Steps steps, Stream stream, Scratch& scratch) {
   driver()->check_usable();
-  const Sequence sequence = lower_all(steps, Purpose::run, scratch);
-  kernels_.prepare(sequence);
+  Sequence sequence = begin(Purpose::run, scratch);
+  lower_all(steps, sequence);
   scratch.check_fits();
   kernels_.launch(sequence, stream);
 }
 
 std::string GpuBackend::explain(Steps steps, Scratch& scratch) {
-  const Sequence sequence = lower_all(steps, Purpose::explain, scratch);
+  Sequence sequence = begin(Purpose::explain, scratch);
+  lower_all(steps, sequence);
   std::string text;
   for (const Launch& launch : sequence.launches()) text += line_of(launch) + '\n';
   return text;
@@ -133,7 +141,8 @@ std::string GpuBackend::explain(Steps steps, Scratch& scratch) {
 void GpuBackend::prepare(Steps steps) {
   if (driver_) driver_->check_usable();
   Scratch scratch;
-  const Sequence sequence = lower_all(steps, Purpose::prepare, scratch);
+  Sequence sequence = begin(Purpose::prepare, scratch);
+  lower_all(steps, sequence);
   std::vector<Kernel> kernels = sequence.alternatives();
   for (const Launch& launch : sequence.launches()) kernels.push_back(launch.kernel);
   kernels_.prepare(kernels);
@@ -145,6 +154,13 @@ std::vector<std::string> GpuBackend::configs(Steps steps, Space space) {
     if (const auto* matmul = std::get_if<Matmul>(&step)) {
       const std::vector<std::string> more = config_lines(*matmul, device_.traits, space);
       lines.insert(lines.end(), more.begin(), more.end());
+    }
+  }
+  const auto* quantize = steps.size() == 1 ? std::get_if<Quantize>(steps.data()) : nullptr;
+  if (quantize != nullptr && elementwise::has_strategies(*quantize)) {
+    const elementwise::Patches patches(*quantize);
+    for (const auto& strategy : strategies_for(patches, device_.traits, space)) {
+      lines.push_back(concat(strategy));
     }
   }
   return lines;
@@ -185,13 +201,8 @@ Driver& GpuBackend::driver_to_wait_for(Stream stream) const {
   return *driver_;
 }
 
-Sequence GpuBackend::lower_all(Steps steps, Purpose purpose, Scratch& scratch) {
-  Sequence sequence(purpose, device_.traits, scratch, driver_.get(),
-                    ignore_tuning_ ? nullptr : &winners_);
-  for (const Step& step : steps) {
-    std::visit([&](const auto& specific) { lower(specific, sequence); }, step);
-  }
-  return sequence;
+Sequence GpuBackend::begin(Purpose purpose, Scratch& scratch) {
+  return {purpose, device_.traits, scratch, driver_.get(), ignore_tuning_ ? nullptr : &winners_};
 }
 
 }  // namespace fp8rt::gpu

@@ -52,7 +52,7 @@ class GpuBackend final : public Backend {
   const std::shared_ptr<Driver>& driver() const;
   /// The driver, once it is known that waiting for `stream` would not ruin a capture.
   Driver& driver_to_wait_for(Stream stream) const;
-  Sequence lower_all(Steps steps, Purpose purpose, Scratch& scratch);
+  Sequence begin(Purpose purpose, Scratch& scratch);
 
   std::shared_ptr<Driver> driver_;
   Device device_;  ///< Its traits are within the caller's limit.

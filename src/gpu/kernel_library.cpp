@@ -116,14 +116,6 @@ void KernelLibrary::prepare(std::span<const Kernel> kernels) {
   if (first_failure) std::rethrow_exception(first_failure);
 }
 
-void KernelLibrary::prepare(const Sequence& sequence) {
-  std::vector<Kernel> missing;
-  for (const Launch& launch : sequence.launches()) {
-    if (!slot_of(launch.kernel).ready) missing.push_back(launch.kernel);
-  }
-  if (!missing.empty()) prepare(missing);
-}
-
 Function KernelLibrary::get(const Kernel& kernel) {
   Slot& slot = slot_of(kernel);
   if (slot.ready) return slot.function;
@@ -143,9 +135,18 @@ bool KernelLibrary::can_get(const Kernel& kernel) {
 }
 
 void KernelLibrary::launch(const Sequence& sequence, Stream stream) {
+  ShortList<const Slot*, 8> slots;
+  std::vector<Kernel> missing;
+  for (const Launch& launch : sequence.launches()) {
+    slots.push_back(&slot_of(launch.kernel));
+    if (!slots.back()->ready) missing.push_back(launch.kernel);
+  }
+  if (!missing.empty()) prepare(missing);
+
+  auto slot = slots.begin();
   for (const Launch& launch : sequence.launches()) {
     try {
-      driver_->launch(get(launch.kernel), launch.geometry, launch.params.data(), stream);
+      driver_->launch((*slot++)->function, launch.geometry, launch.params.data(), stream);
     } catch (const Error& error) {
       fail(error.status(), error.what(), " (launching ", launch.kernel, ")");
     }

@@ -29,14 +29,13 @@ class KernelLibrary {
   void prepare(std::span<const Kernel> kernels, const Progress& progress);
   /// The same, but it stops at the first failure and throws it.
   void prepare(std::span<const Kernel> kernels);
-  /// Prepares what `launch` needs, and costs only a lookup for each kernel that is ready.
-  void prepare(const Sequence& sequence);
 
   /// Compiles and loads it if need be.
   Function get(const Kernel& kernel);
   /// False for a kernel that is not cached on a machine without a compiler.
   bool can_get(const Kernel& kernel);
 
+  /// Has every kernel ready before it launches any.
   void launch(const Sequence& sequence, Stream stream);
 
  private:

@@ -5,12 +5,14 @@
 
 #include <array>
 #include <cstring>
+#include <span>
 #include <string>
 #include <type_traits>
 #include <vector>
 
 #include "common/tensor_map.h"
 #include "core/scratch.hpp"
+#include "core/short_list.hpp"
 #include "core/text.hpp"
 #include "gpu/kernel.hpp"
 #include "gpu/traits.hpp"
@@ -34,6 +36,14 @@ struct Geometry {
 struct Launch {
   static constexpr size_t kMaxParamBytes = 1280;
 
+  /// Leaves the rest of `params` unset: the driver reads only what the kernel takes.
+  template <class Params>
+  Launch(const Kernel& launched, const Geometry& shape, const Params& given)
+      : kernel(launched), geometry(shape) {
+    static_assert(std::is_trivially_copyable_v<Params> && sizeof(Params) <= kMaxParamBytes);
+    std::memcpy(params.data(), &given, sizeof given);
+  }
+
   alignas(64) std::array<std::byte, kMaxParamBytes> params;
   Kernel kernel;
   Geometry geometry;
@@ -56,11 +66,7 @@ class Sequence {
 
   template <class Params>
   void launch(const Kernel& kernel, const Geometry& geometry, const Params& params) {
-    static_assert(std::is_trivially_copyable_v<Params> && sizeof(Params) <= Launch::kMaxParamBytes);
-    Launch& added = launches_.emplace_back();
-    added.kernel = kernel;
-    added.geometry = geometry;
-    std::memcpy(added.params.data(), &params, sizeof params);
+    launches_.emplace_back(kernel, geometry, params);
   }
 
   /// Adds words to the last launch's line of `explain`, such as why a copy is made.
@@ -78,7 +84,7 @@ class Sequence {
   /// zeros unless running.
   TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_bytes) const;
 
-  const std::vector<Launch>& launches() const { return launches_; }
+  std::span<const Launch> launches() const { return launches_; }
   const std::vector<Kernel>& alternatives() const { return alternatives_; }
 
  private:
@@ -87,7 +93,7 @@ class Sequence {
   Scratch& scratch_;
   Driver* driver_;
   TuningStore* tuning_;
-  std::vector<Launch> launches_;
+  ShortList<Launch, 4> launches_;
   std::vector<Kernel> alternatives_;
 };
 

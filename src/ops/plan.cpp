@@ -31,7 +31,12 @@ std::string Plan::explain() const {
 void Plan::prepare() const { context_->backend().prepare(all_steps()); }
 
 std::vector<std::string> Plan::configs(Space space) const {
-  return context_->backend().configs(all_steps(), space);
+  std::vector<std::string> lines;
+  for (const Entry& entry : entries_) {
+    const std::vector<std::string> more = context_->backend().configs(entry.steps, space);
+    lines.insert(lines.end(), more.begin(), more.end());
+  }
+  return lines;
 }
 
 void Plan::tune(Tuning& tuning) const { context_->backend().tune(all_steps(), tuning); }

@@ -74,7 +74,7 @@ void quantize(const Scaler& scaler, const Tensor& x, const QuantizeArguments& ar
   check_real("x", x.matrix());
   call.use("x", x, Access::read);
   call.use("the scaler", scaler);
-  Quantize step{scaler.view(), x.matrix()};
+  Quantize step{.scaler = scaler.view(), .x = x.matrix(), .config = std::string(arguments.config)};
   if (arguments.out != nullptr) {
     step.outs[0] = use_output(call, scaler, "out", *arguments.out, step.x, "the shape of x");
   }

@@ -11,6 +11,7 @@ struct QuantizeArguments {
   const Tensor* out_transposed = nullptr;
   const Tensor* amax = nullptr;
   const Tensor* amax_transposed = nullptr;
+  std::string_view config;
 };
 
 void quantize(const Scaler& scaler, const Tensor& x, const QuantizeArguments& arguments,

@@ -109,7 +109,7 @@ class ScalerDesc(Struct):
 
 
 class QuantizeOptions(Struct):
-    _fields_ = _fields(reserved=i32, amax=c_void_p, amax_transposed=c_void_p)
+    _fields_ = _fields(reserved=i32, amax=c_void_p, amax_transposed=c_void_p, config=c_char_p)
 
 
 class MatmulOptions(Struct):

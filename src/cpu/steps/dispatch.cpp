@@ -11,9 +11,11 @@ namespace fp8rt::cpu {
 
 void check_steps(Steps steps) {
   for (const Step& step : steps) {
-    const auto* matmul = std::get_if<Matmul>(&step);
-    if (matmul != nullptr && !matmul->config.empty()) {
-      invalid("config is \"", matmul->config, "\", but the CPU has no configurations to pin");
+    std::string_view config;
+    if (const auto* matmul = std::get_if<Matmul>(&step)) config = matmul->config;
+    if (const auto* quantize = std::get_if<Quantize>(&step)) config = quantize->config;
+    if (!config.empty()) {
+      invalid("config is \"", config, "\", but the CPU has no configurations to pin");
     }
   }
 }

@@ -49,9 +49,8 @@ class CudaDriver final : public RuntimeDriver {
               Stream stream) override {
     const CurrentContext scope(cuda_, context_);
     Geometry allowed = geometry;
-    // CUDA does not say that a grid which must be resident all at once may also start early.
     allowed.dependent =
-        geometry.dependent && !geometry.cooperative && device_.traits.capability >= 90 &&
+        geometry.dependent && device_.traits.capability >= 90 &&
         (cuda_.cuda_version >= kDependentGraphsVersion || !capture_of(stream).active);
     launch_function(cuda_, function, allowed, params, handle_of(stream));
   }

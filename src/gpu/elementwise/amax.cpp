@@ -29,10 +29,10 @@ void reduce_rows(const Matrix& x, const Matrix& out, Sequence& sequence) {
 }  // namespace
 
 int reduce_tensor(const Matrix& x, AmaxTarget target, Address out, Address state,
-                  Sequence& sequence) {
+                  Sequence& sequence, int most_parts) {
   const Matrix walked = x.is_dense() ? as_one_row(x) : x;
   const portable::Teams teams = teams_for(walked.rows, aligned_runs(walked), kAmaxThreads);
-  const Geometry geometry = grid_for(teams.cells, kAmaxThreads, kMostParts);
+  const Geometry geometry = grid_for(teams.cells, kAmaxThreads, most_parts);
   sequence.launch(
       amax_rows_kernel(x.dtype), geometry,
       portable::AmaxRowsParams{view_of(walked), teams, target, {.address = out}, state});

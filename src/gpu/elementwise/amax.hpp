@@ -9,13 +9,13 @@
 
 namespace fp8rt::gpu::elementwise {
 
-/// The most parts that a tensor's amax is left in: one for each thread of the block that reads
-/// them.
-constexpr int kMostParts = portable::kThreads;
+/// The parts that a tensor's amax is left in. Every block of the cast reads them all.
+constexpr int kUsualParts = 256;
+constexpr int kMostParts = 1024;
 
 /// Reduces all of x into `out` or the scaler's `state`, and returns the number of parts.
 int reduce_tensor(const Matrix& x, portable::AmaxTarget target, Address out, Address state,
-                  Sequence& sequence);
+                  Sequence& sequence, int most_parts = kUsualParts);
 
 struct BlockAmaxes {
   Matrix amaxes;

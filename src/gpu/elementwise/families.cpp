@@ -3,6 +3,8 @@
 #include <array>
 #include <vector>
 
+#include "gpu/traits.hpp"
+
 namespace fp8rt::gpu {
 namespace elementwise {
 namespace {
@@ -13,6 +15,7 @@ constexpr std::array kSizes{1, 2, 4};
 
 constexpr KernelOption kInput{"input", KernelOption::Kind::dtype};
 constexpr std::array kCastOptions{kInput, KernelOption{"format", KernelOption::Kind::dtype}};
+constexpr std::array kPatchesOptions{kCastOptions[0], kCastOptions[1], KernelOption{"whole"}};
 constexpr std::array kInputOptions{kInput};
 constexpr std::array kDequantizeOptions{KernelOption{"output", KernelOption::Kind::dtype}};
 constexpr std::array kCopyOptions{KernelOption{"size"}};
@@ -39,6 +42,21 @@ std::vector<Kernel> every_cast(const Traits& /*traits*/, Space /*space*/) {
   return kernels;
 }
 
+std::vector<Kernel> every_cast_of_patches(const Traits& traits, Space /*space*/) {
+  std::vector<Kernel> kernels;
+  for (const DType input : kReals) {
+    for (const DType format : kFormats) {
+      kernels.push_back(cast_patches_kernel(input, format, false));
+      if (has_kernel_for_whole_patches(input, format, traits)) {
+        kernels.push_back(cast_patches_kernel(input, format, true));
+      }
+    }
+  }
+  return kernels;
+}
+
+constexpr KernelFamily kCastPatches{"cast_patches", "portable/cast_patches.cu", kPatchesOptions,
+                                    every_cast_of_patches};
 constexpr KernelFamily kCastRows{"cast_rows", "portable/cast_rows.cu", kCastOptions,
                                  every_cast<cast_rows_kernel>};
 constexpr KernelFamily kCastTiles{"cast_tiles", "portable/cast_tiles.cu", kCastOptions,
@@ -61,9 +79,9 @@ constexpr KernelFamily kFill{"fill", "portable/fill.cu", {}, just_one<fill_kerne
 constexpr KernelFamily kUpdate{"update", "portable/update.cu", {}, just_one<update_kernel>};
 constexpr KernelFamily kGather{"gather", "portable/gather.cu", {}, just_one<gather_kernel>};
 
-constexpr std::array kFamilies{&kCastRows,     &kCastTiles, &kAmaxRows,  &kAmaxTiles,
-                               &kDequantize,   &kCopyRows,  &kCopyTiles, &kSumRows,
-                               &kScaleColumns, &kFill,      &kUpdate,    &kGather};
+constexpr std::array kFamilies{&kCastPatches, &kCastRows, &kCastTiles, &kAmaxRows, &kAmaxTiles,
+                               &kDequantize,  &kCopyRows, &kCopyTiles, &kSumRows,  &kScaleColumns,
+                               &kFill,        &kUpdate,   &kGather};
 
 template <class... Values>
 Kernel kernel_of(const KernelFamily& family, Values... values) {
@@ -71,6 +89,15 @@ Kernel kernel_of(const KernelFamily& family, Values... values) {
 }
 
 }  // namespace
+
+bool has_kernel_for_whole_patches(DType input, DType format, const Traits& traits) {
+  // It is for GPUs that start a launch early, and the rest would not fit its registers.
+  return traits.capability >= 90 && size_of(input) == 2 && !is_fnuz(format);
+}
+
+Kernel cast_patches_kernel(DType input, DType format, bool whole) {
+  return kernel_of(kCastPatches, input, format, whole);
+}
 
 Kernel cast_rows_kernel(DType input, DType format) { return kernel_of(kCastRows, input, format); }
 Kernel cast_tiles_kernel(DType input, DType format) { return kernel_of(kCastTiles, input, format); }

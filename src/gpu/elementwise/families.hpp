@@ -11,6 +11,9 @@ std::span<const KernelFamily* const> elementwise_families();
 
 namespace elementwise {
 
+bool has_kernel_for_whole_patches(DType input, DType format, const Traits& traits);
+
+Kernel cast_patches_kernel(DType input, DType format, bool whole);
 Kernel cast_rows_kernel(DType input, DType format);
 Kernel cast_tiles_kernel(DType input, DType format);
 Kernel amax_rows_kernel(DType input);

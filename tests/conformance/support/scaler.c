@@ -105,7 +105,8 @@ Saved save(const Scaler* scaler) {
 void run_quantize(const Scaler* scaler, Quantizing call, const fp8rt_run* run) {
   const fp8rt_quantize_options options =
       SIZED(fp8rt_quantize_options, .amax = call.amax ? call.amax->tensor : NULL,
-            .amax_transposed = call.amax_transposed ? call.amax_transposed->tensor : NULL);
+            .amax_transposed = call.amax_transposed ? call.amax_transposed->tensor : NULL,
+            .config = call.config);
   OK(fp8rt_quantize, scaler->handle, call.x->tensor, call.out ? call.out->tensor : NULL,
      call.out_transposed ? call.out_transposed->tensor : NULL, &options, run);
 }

@@ -39,6 +39,7 @@ typedef struct {
   Quantized* out_transposed;
   const Matrix* amax;
   const Matrix* amax_transposed;
+  const char* config;
 } Quantizing;
 
 void run_quantize(const Scaler* scaler, Quantizing call, const fp8rt_run* run);
