@@ -222,6 +222,17 @@ enum {
   FP8RT_LAYOUT_COLUMN_MAJOR = 2
 };
 
+/* All four FP8 formats work on every device. These are the two that it multiplies best. */
+typedef struct fp8rt_formats {
+  uint32_t struct_size;
+  fp8rt_dtype e4m3;
+  fp8rt_dtype e5m2;
+  int32_t in_hardware; /* nonzero if its matrix instructions take them as they are */
+} fp8rt_formats;
+
+fp8rt_status fp8rt_context_native_formats(const fp8rt_context* context, fp8rt_formats* formats,
+                                          fp8rt_error* error);
+
 /* Strides count elements. An address is a multiple of its element's size. A tensor has at most
  * 2^48 elements and spans at most 2^48 bytes. The fields from `block` on are for FP8 alone. */
 typedef struct fp8rt_tensor_desc {
@@ -435,7 +446,10 @@ fp8rt_status fp8rt_dequantize(const fp8rt_tensor* x, fp8rt_tensor* out, const fp
 fp8rt_status fp8rt_amax(const fp8rt_tensor* x, fp8rt_block block, fp8rt_tensor* out,
                         const fp8rt_run* run, fp8rt_error* error);
 
-/* Copies bytes, and scales, between tensors that differ only in layout. */
+/* Copies bytes, and scales, between tensors that differ only in layout.
+ *
+ * It also converts e4m3fn to e4m3fnuz, for a checkpoint on a device whose native format that is.
+ * Every value stays exactly as it was, since the scales double; only -0 becomes 0. */
 fp8rt_status fp8rt_copy(const fp8rt_tensor* x, fp8rt_tensor* out, const fp8rt_run* run,
                         fp8rt_error* error);
 
@@ -483,9 +497,9 @@ enum {
   FP8RT_RECIPE_BLOCK = 2   /* 1x128 blocks, and 128x128 for the weight */
 };
 
-/* One struct can serve every call of a layer. A scaler left NULL is a dynamic one of e4m3fn, or of
- * e5m2 for the tensor recipe's gradient. If the call has an fnuz operand or scaler, it is fnuz too.
- */
+/* One struct can serve every call of a layer. A scaler left NULL is a dynamic one of e4m3, or of
+ * e5m2 for the tensor recipe's gradient. It is OCP or fnuz as the call's FP8 operands and other
+ * scalers are or, without any, as the device's native formats are. */
 typedef struct fp8rt_linear_options {
   uint32_t struct_size;
   fp8rt_recipe recipe;

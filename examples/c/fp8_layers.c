@@ -34,9 +34,11 @@ static fp8rt_scaler* create_scaler(fp8rt_context* context, fp8rt_dtype format) {
 
 static Layer create_layer(fp8rt_context* context, int inputs, int outputs) {
   /* The forward pass needs e4m3's precision, and gradients need e5m2's range. */
-  Layer layer = {{sizeof layer.options, .input_scaler = create_scaler(context, FP8RT_E4M3FN),
-                  .weight_scaler = create_scaler(context, FP8RT_E4M3FN),
-                  .gradient_scaler = create_scaler(context, FP8RT_E5M2)}};
+  fp8rt_formats native = {.struct_size = sizeof native};
+  check(fp8rt_context_native_formats(context, &native, &error));
+  Layer layer = {{sizeof layer.options, .input_scaler = create_scaler(context, native.e4m3),
+                  .weight_scaler = create_scaler(context, native.e4m3),
+                  .gradient_scaler = create_scaler(context, native.e5m2)}};
   fp8rt_tensor** t = layer.tensors;
   t[X] = create_floats(context, BATCH, inputs);
   t[W] = create_floats(context, outputs, inputs);

@@ -26,4 +26,11 @@ struct ScaleColumnsParams {
   Teams teams;
 };
 
+struct LiveScalesParams {
+  View codes;
+  View scales;
+  View out;
+  u32 value_bits;  ///< Those that are clear in the codes of zero.
+};
+
 }  // namespace fp8rt::portable

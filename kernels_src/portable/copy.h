@@ -16,4 +16,10 @@ struct CopyTilesParams {
   Cells cells;
 };
 
+struct ToFnuzParams {
+  View x;
+  Teams teams;
+  i32 holds_scales;
+};
+
 }  // namespace fp8rt::portable

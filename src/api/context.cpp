@@ -54,6 +54,17 @@ FP8RT_EXPORT fp8rt_status fp8rt_context_describe(const fp8rt_context* context,
   });
 }
 
+FP8RT_EXPORT fp8rt_status fp8rt_context_native_formats(const fp8rt_context* context,
+                                                       fp8rt_formats* formats, fp8rt_error* error) {
+  return guard(__func__, error, [&] {
+    const NativeFormats native = context_of(context)->backend().native_formats();
+    write_struct("formats", formats,
+                 {.e4m3 = native.fnuz ? FP8RT_E4M3FNUZ : FP8RT_E4M3FN,
+                  .e5m2 = native.fnuz ? FP8RT_E5M2FNUZ : FP8RT_E5M2,
+                  .in_hardware = native.in_hardware ? 1 : 0});
+  });
+}
+
 FP8RT_EXPORT fp8rt_status fp8rt_system_describe(const fp8rt_context_options* options, char* buffer,
                                                 uint64_t capacity, uint64_t* size,
                                                 fp8rt_error* error) {

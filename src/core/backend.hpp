@@ -28,6 +28,11 @@ struct DeviceInfo {
   u64 kernels_from_cache = 0;
 };
 
+struct NativeFormats {
+  bool fnuz = false;
+  bool in_hardware = false;
+};
+
 /// A base for objects that are used through a pointer and never copied.
 class Pinned {
  public:
@@ -69,6 +74,7 @@ class Backend : public Pinned {
   static constexpr u64 kAlignment = 256;
 
   virtual DeviceInfo info() const = 0;
+  virtual NativeFormats native_formats() const { return {}; }
 
   virtual Address allocate(u64 bytes) = 0;
   /// Frees once all queued work is done, without disturbing any capture.

@@ -42,6 +42,11 @@ struct Copy {
   Matrix out;
 };
 
+/// Turns e4m3fn codes and their scales, where they lie, into e4m3fnuz ones of the same values.
+struct ToFnuz {
+  Quantized x;
+};
+
 /// out[0, j] = the sum of x's column j, formed in float32 or better and rounded once.
 struct SumRows {
   Matrix x;
@@ -54,6 +59,15 @@ struct ScaleColumns {
   Matrix x;
   Matrix factors;
   Matrix out;
+};
+
+/// out[0, j] = the scale of x's column j, or 0 if its codes are all zero.
+struct LiveScales {
+  Quantized x;
+  Matrix out;
+
+  /// Those of a code that are clear if it is zero. The fnuz formats have no -0.
+  u8 value_bits() const { return is_fnuz(x.codes.dtype) ? 0xFF : 0x7F; }
 };
 
 /// Sets consecutive float32 values.
@@ -105,8 +119,8 @@ struct Matmul {
   i64 k() const { return a.codes.cols; }
 };
 
-using Step = std::variant<Quantize, Dequantize, Amax, Copy, SumRows, ScaleColumns, Fill, Update,
-                          Gather, Matmul>;
+using Step = std::variant<Quantize, Dequantize, Amax, Copy, ToFnuz, SumRows, ScaleColumns,
+                          LiveScales, Fill, Update, Gather, Matmul>;
 
 /// The steps of one call, in order.
 using Steps = std::span<const Step>;

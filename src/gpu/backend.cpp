@@ -68,6 +68,13 @@ DeviceInfo GpuBackend::info() const {
           .kernels_from_cache = builder_.from_cache()};
 }
 
+NativeFormats GpuBackend::native_formats() const {
+  const Traits& traits = device_.traits;
+  if (!traits.is_amd()) return {.in_hardware = traits.capability >= 89};
+  const std::string_view architecture = traits.architecture;
+  return {.fnuz = architecture == "gfx942", .in_hardware = architecture != "gfx90a"};
+}
+
 Address GpuBackend::allocate(u64 bytes) { return driver()->allocate(bytes); }
 
 void GpuBackend::release(Address address) noexcept {

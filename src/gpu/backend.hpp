@@ -19,6 +19,7 @@ class GpuBackend final : public Backend {
              const Settings& settings);
 
   DeviceInfo info() const override;
+  NativeFormats native_formats() const override;
 
   Address allocate(u64 bytes) override;
   void release(Address address) noexcept override;

@@ -57,7 +57,10 @@ Matmul weight_product(Call& call, const Matrix& grad_y, Saved saved, const Tenso
 void fold_weight_scales(Call& call, const Matrix& grad_y, const LayerOperand& gradient,
                         Matmul& product) {
   const Matrix folded = call.scratch().take_matrix(DType::float32, grad_y.rows, grad_y.cols);
-  call.add(ScaleColumns{grad_y, product.b.scales, folded});
+  // A row of zeros has a scale of 1, usually far above the others, which it would make underflow.
+  const Matrix factors = call.scratch().take_matrix(DType::float32, 1, grad_y.cols);
+  call.add(LiveScales{product.b, factors});
+  call.add(ScaleColumns{grad_y, factors, folded});
 
   const Recipe& given = gradient.scaler.recipe;
   const Recipe dynamic{
@@ -78,7 +81,8 @@ void linear_backward(const Tensor& grad_y, Saved saved, Gradients gradients,
   const Matrix& g = grad_y.matrix();
   check_real("grad_y", g);
   const LayerOperand gradient =
-      LayerOperands(options, {{"saved_input", saved.input}, {"saved_weight", saved.weight}})
+      LayerOperands(grad_y.context(), options,
+                    {{"saved_input", saved.input}, {"saved_weight", saved.weight}})
           .gradient;
   call.use("grad_y", grad_y, Access::read);
   gradient.use(call);

@@ -22,7 +22,7 @@ LayerOperands checked_operands(const Tensor& x, const Tensor& weight,
                 " blocks, whose scale changes with every step along K; ",
                 "quantize it with tensor, row, 1x128 or 128x128 blocks");
   }
-  return {options, {{"weight", &weight}}};
+  return {x.context(), options, {{"weight", &weight}}};
 }
 
 void check_weight_can_be_saved(const Tensor& weight) {

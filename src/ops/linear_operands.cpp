@@ -8,6 +8,9 @@ namespace {
 /// Holds every format that it is shown to the family of the first.
 class Family {
  public:
+  /// Until then it is the native one.
+  explicit Family(NativeFormats native) : first_(native.fnuz ? DType::e4m3fnuz : DType::e4m3fn) {}
+
   void admit(const char* name, DType format) {
     if (first_name_ == nullptr) {
       first_name_ = name;
@@ -23,7 +26,7 @@ class Family {
 
  private:
   const char* first_name_ = nullptr;
-  DType first_ = DType::e4m3fn;
+  DType first_;
 };
 
 Block block_of(LayerRecipe recipe, int rows_of_a_block) {
@@ -42,11 +45,12 @@ Quantized LayerOperand::take_room(Call& call, const Matrix& x) const {
   return call.scratch().take_quantized(format(), x.rows, x.cols, block);
 }
 
-LayerOperands::LayerOperands(const LinearOptions& options, std::initializer_list<Named> others)
+LayerOperands::LayerOperands(const Context& context, const LinearOptions& options,
+                             std::initializer_list<Named> others)
     : input{"input_scaler", options.input_scaler, {}, block_of(options.recipe, 1)},
       weight{"weight_scaler", options.weight_scaler, {}, block_of(options.recipe, Block::kLength)},
       gradient{"gradient_scaler", options.gradient_scaler, {}, block_of(options.recipe, 1)} {
-  Family family;
+  Family family(context.backend().native_formats());
   for (const auto& [name, tensor] : others) {
     if (tensor != nullptr && is_fp8(tensor->dtype())) family.admit(name, tensor->dtype());
   }

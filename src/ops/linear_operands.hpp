@@ -28,7 +28,8 @@ struct LayerOperands {
   };
 
   /// `others` are the call's operands that may already be FP8. Their family must be the scalers'.
-  LayerOperands(const LinearOptions& options, std::initializer_list<Named> others);
+  LayerOperands(const Context& context, const LinearOptions& options,
+                std::initializer_list<Named> others);
 
   LayerOperand input;
   LayerOperand weight;

@@ -115,8 +115,10 @@ void copy(const Tensor& x, const Tensor& out, const Run& run) {
   Call call("copy", x.context(), run);
   const Quantized& from = x.quantized();
   const Quantized& to = out.quantized();
-  if (x.dtype() != out.dtype()) {
-    invalid("x is ", x.dtype(), " and out is ", out.dtype(), ", but a copy keeps the dtype");
+  const bool to_fnuz = x.dtype() == DType::e4m3fn && out.dtype() == DType::e4m3fnuz;
+  if (x.dtype() != out.dtype() && !to_fnuz) {
+    invalid("x is ", x.dtype(), " and out is ", out.dtype(),
+            ", but a copy keeps the dtype, or goes from e4m3fn to e4m3fnuz");
   }
   if (from.block != to.block) {
     invalid("x has ", from.block, " blocks and out has ", to.block,
@@ -127,6 +129,7 @@ void copy(const Tensor& x, const Tensor& out, const Run& run) {
   call.use("out", out, Access::write);
   call.add(Copy{from.codes, to.codes});
   if (is_fp8(x.dtype())) call.add(Copy{from.scales, to.scales});
+  if (to_fnuz) call.add(ToFnuz{to});
   call.submit();
 }
 

@@ -24,7 +24,8 @@ TEST(layer_fp8_weight, one_quantized_weight_serves_many_microbatches) {
 }
 
 static Quantized* frozen_weight(const Layer* layer, fp8rt_block block) {
-  return quantize(new_scaler(dynamic_desc(FP8RT_E4M3FN)), layer->w.values, block);
+  return quantize(new_scaler(dynamic_desc(layer->w.twin->model.desc.format)), layer->w.values,
+                  block);
 }
 
 // The weight's transpose as the host sees it, with `scales` in place of its own.
@@ -82,6 +83,24 @@ TEST(layer_fp8_weight, row_scales_are_folded_into_the_gradient) {
     expect_folded_gradient(layer, weight);
     end_case();
   }
+}
+
+// Its scale of 1 is a million times the others, and would leave nothing of them in e4m3.
+TEST(layer_fp8_weight, a_row_of_zeros_does_not_drown_the_folded_gradient) {
+  const Layer* layer = new_layer((LayerSpec){37, 50, 600, FP8RT_RECIPE_ROW});
+  Matrix* w = layer->w.values;
+  fill_normal(w, 1e-4F);
+  for (int64_t col = 0; col < w->cols; ++col) {
+    set(w, 7, col, col % 2 ? -0.0F : 0);
+    // This one only looks empty until its end.
+    set(w, 20, col, col == w->cols - 1 ? 3e-4F : 0);
+  }
+  push(w);
+  const Quantized* weight = frozen_weight(layer, FP8RT_BLOCK_ROW);
+  input_gradient_through(layer, weight);
+  EXPECT(get(weight->scales, 7, 0) == 1);
+  set(weight->scales, 7, 0, 0);
+  expect_folded_gradient(layer, weight);
 }
 
 TEST(layer_fp8_weight, a_folded_gradient_neither_uses_nor_feeds_a_delayed_scale) {

@@ -30,6 +30,12 @@ fp8rt_context_info context_info(void) {
   return info;
 }
 
+fp8rt_formats native_formats(void) {
+  fp8rt_formats formats = SIZED(fp8rt_formats);
+  OK(fp8rt_context_native_formats, context, &formats);
+  return formats;
+}
+
 bool on_gpu(void) { return strcmp(context_info().device, "cpu") != 0; }
 
 void skip_without_gpu(void) {

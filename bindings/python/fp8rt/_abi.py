@@ -108,6 +108,10 @@ class ScalerDesc(Struct):
     )
 
 
+class Formats(Struct):
+    _fields_ = _fields(e4m3=i32, e5m2=i32, in_hardware=i32)
+
+
 class QuantizeOptions(Struct):
     _fields_ = _fields(reserved=i32, amax=c_void_p, amax_transposed=c_void_p, config=c_char_p)
 
@@ -191,6 +195,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "status_name": (c_char_p, i32),
     "context_create": _fallible(POINTER(ContextOptions), _new),
     "context_destroy": (None, _handle),
+    "context_native_formats": _fallible(_handle, POINTER(Formats)),
     "context_describe": _fallible(_handle, POINTER(ContextInfo)),
     "system_describe": _fallible(POINTER(ContextOptions), *_text),
     "tensor_wrap": _fallible(_handle, POINTER(TensorDesc), _new),

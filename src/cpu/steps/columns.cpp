@@ -45,6 +45,14 @@ void scale_tile(const Kernels& kernels, const ScaleColumns& step, const Tile& ti
   }
 }
 
+bool is_live(const LiveScales& step, i64 col) {
+  const Matrix& codes = step.x.codes;
+  for (i64 row = 0; row < codes.rows; ++row) {
+    if ((*pointer<u8>(codes.at(row, col)) & step.value_bits()) != 0) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 void run(const Machine& machine, const SumRows& step) {
@@ -58,6 +66,17 @@ void run(const Machine& machine, const ScaleColumns& step) {
   Tiling::strips(step.x, kStripCols).for_each(machine.pool, [&](const Tile& tile) {
     scale_tile(machine.kernels, step, tile);
   });
+}
+
+void run(const Machine& /*machine*/, const LiveScales& step) {
+  for (i64 col = 0; col < step.out.cols; ++col) {
+    *pointer<float>(step.out.at(0, col)) =
+        is_live(step, col) ? *pointer<float>(step.x.scales.at(0, col)) : 0;
+  }
+}
+
+std::string explain(const Machine& /*machine*/, const LiveScales& step) {
+  return concat("live_scales ", step.x.codes, ' ', step.x.codes.dtype);
 }
 
 std::string explain(const Machine& machine, const SumRows& step) {

@@ -1,3 +1,4 @@
+#include "common/fnuz.h"
 #include "cpu/layout.hpp"
 #include "cpu/steps/steps.hpp"
 #include "cpu/tiling.hpp"
@@ -15,6 +16,18 @@ Tiling tiling_for(const Copy& step) {
   return prefers_transpose(step.x) ? Tiling::squares(step.x) : Tiling::strips(step.x, kStripCols);
 }
 
+template <class Element, class Change>
+void change_each(const Machine& machine, const Matrix& given, Change change) {
+  const Matrix matrix = prefers_transpose(given) ? given.transposed() : given;
+  Tiling::strips(matrix, kStripCols).for_each(machine.pool, [&](const Tile& tile) {
+    const Matrix part = tile.of(matrix);
+    for (i64 row = 0; row < part.rows; ++row) {
+      auto* element = pointer<Element>(part.at(row, 0));
+      for (i64 col = 0; col < part.cols; ++col) change(element[col * part.col_stride]);
+    }
+  });
+}
+
 }  // namespace
 
 void run(const Machine& machine, const Copy& step) {
@@ -26,6 +39,15 @@ void run(const Machine& machine, const Copy& step) {
 std::string explain(const Machine& machine, const Copy& step) {
   return concat("copy ", step.x, ' ', step.x.dtype, ' ',
                 tiling_for(oriented(step)).explain(machine.pool));
+}
+
+void run(const Machine& machine, const ToFnuz& step) {
+  change_each<u8>(machine, step.x.codes, [](u8& code) { code = static_cast<u8>(as_fnuz(code)); });
+  change_each<float>(machine, step.x.scales, [](float& scale) { scale *= kFnuzScaleFactor; });
+}
+
+std::string explain(const Machine& /*machine*/, const ToFnuz& step) {
+  return concat("to_fnuz ", step.x.codes);
 }
 
 }  // namespace fp8rt::cpu

@@ -49,4 +49,13 @@ void lower(const ScaleColumns& step, Sequence& sequence) {
   sequence.note("folds the weight's row scales into ", step.x);
 }
 
+void lower(const LiveScales& step, Sequence& sequence) {
+  if (step.out.empty()) return;
+  sequence.launch(live_scales_kernel(),
+                  thread_for_each(step.out.cols * sequence.traits().warp_size),
+                  portable::LiveScalesParams{view_of(step.x.codes), view_of(step.x.scales),
+                                             view_of(step.out), step.value_bits()});
+  sequence.note("leaves out the scales of the weight's rows of zeros");
+}
+
 }  // namespace fp8rt::gpu

@@ -51,6 +51,18 @@ void lower(const Copy& step, Sequence& sequence) {
   sequence.note("copies ", x, " of ", x.dtype);
 }
 
+void lower(const ToFnuz& step, Sequence& sequence) {
+  for (const Matrix& given : {step.x.codes, step.x.scales}) {
+    if (given.empty()) continue;
+    const Matrix x = runs_down(given) ? given.transposed() : given;
+    const portable::Teams teams = teams_for(x.rows, aligned_runs(x));
+    const bool holds_scales = is_real(x.dtype);
+    sequence.launch(to_fnuz_kernel(), grid_for(teams.cells),
+                    portable::ToFnuzParams{view_of(x), teams, holds_scales ? 1 : 0});
+    sequence.note(holds_scales ? "doubles the scales" : "turns the codes into e4m3fnuz");
+  }
+}
+
 void lower(const Fill& step, Sequence& sequence) {
   if (step.count == 0) return;
   const Matrix out = Matrix::dense(step.address, DType::float32, 1, step.count);

@@ -75,13 +75,16 @@ constexpr KernelFamily kSumRows{"sum_rows", "portable/sum_rows.cu", kInputOption
                                 one_for_each<sum_rows_kernel, kReals>};
 constexpr KernelFamily kScaleColumns{"scale_columns", "portable/scale_columns.cu", kInputOptions,
                                      one_for_each<scale_columns_kernel, kReals>};
+constexpr KernelFamily kLiveScales{
+    "live_scales", "portable/live_scales.cu", {}, just_one<live_scales_kernel>};
+constexpr KernelFamily kToFnuz{"to_fnuz", "portable/to_fnuz.cu", {}, just_one<to_fnuz_kernel>};
 constexpr KernelFamily kFill{"fill", "portable/fill.cu", {}, just_one<fill_kernel>};
 constexpr KernelFamily kUpdate{"update", "portable/update.cu", {}, just_one<update_kernel>};
 constexpr KernelFamily kGather{"gather", "portable/gather.cu", {}, just_one<gather_kernel>};
 
 constexpr std::array kFamilies{&kCastPatches, &kCastRows, &kCastTiles, &kAmaxRows, &kAmaxTiles,
                                &kDequantize,  &kCopyRows, &kCopyTiles, &kSumRows,  &kScaleColumns,
-                               &kFill,        &kUpdate,   &kGather};
+                               &kLiveScales,  &kToFnuz,   &kFill,      &kUpdate,   &kGather};
 
 template <class... Values>
 Kernel kernel_of(const KernelFamily& family, Values... values) {
@@ -108,6 +111,8 @@ Kernel copy_rows_kernel(int element_size) { return kernel_of(kCopyRows, element_
 Kernel copy_tiles_kernel(int element_size) { return kernel_of(kCopyTiles, element_size); }
 Kernel sum_rows_kernel(DType input) { return kernel_of(kSumRows, input); }
 Kernel scale_columns_kernel(DType input) { return kernel_of(kScaleColumns, input); }
+Kernel live_scales_kernel() { return kernel_of(kLiveScales); }
+Kernel to_fnuz_kernel() { return kernel_of(kToFnuz); }
 Kernel fill_kernel() { return kernel_of(kFill); }
 Kernel update_kernel() { return kernel_of(kUpdate); }
 Kernel gather_kernel() { return kernel_of(kGather); }

@@ -23,6 +23,8 @@ Kernel copy_rows_kernel(int element_size);
 Kernel copy_tiles_kernel(int element_size);
 Kernel sum_rows_kernel(DType input);
 Kernel scale_columns_kernel(DType input);
+Kernel live_scales_kernel();
+Kernel to_fnuz_kernel();
 Kernel fill_kernel();
 Kernel update_kernel();
 Kernel gather_kernel();

@@ -36,6 +36,7 @@ void register_test(Test* test);
 extern fp8rt_context* context;
 
 fp8rt_context_info context_info(void);
+fp8rt_formats native_formats(void);
 bool on_gpu(void);
 void skip_without_gpu(void);
 

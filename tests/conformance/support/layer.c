@@ -12,11 +12,25 @@ static Layout output_layout(const LayerSpec* spec) {
   return spec->random_layouts ? random_output_layout() : (Layout){kAligned};
 }
 
+// Of the given scalers' family, or else of the device's.
+static fp8rt_dtype default_format(const LayerSpec* spec, bool is_wide) {
+  const fp8rt_scaler_desc given[] = {spec->input_scaler, spec->weight_scaler,
+                                     spec->gradient_scaler};
+  fp8rt_dtype known = native_formats().e4m3;
+  for (int i = 0; i < COUNT(given); ++i) {
+    if (given[i].struct_size != 0) known = given[i].format;
+  }
+  if (known == FP8RT_E4M3FNUZ || known == FP8RT_E5M2FNUZ) {
+    return is_wide ? FP8RT_E5M2FNUZ : FP8RT_E4M3FNUZ;
+  }
+  return is_wide ? FP8RT_E5M2 : FP8RT_E4M3FN;
+}
+
 static LayerOperand new_operand(const LayerSpec* spec, const char* name, int64_t height,
                                 int64_t width, fp8rt_scaler_desc desc, fp8rt_block block) {
   const bool is_given = desc.struct_size != 0;
   const bool is_wide = name[0] == 'g' && spec->recipe == FP8RT_RECIPE_TENSOR;
-  if (!is_given) desc = dynamic_desc(is_wide ? FP8RT_E5M2 : FP8RT_E4M3FN);
+  if (!is_given) desc = dynamic_desc(default_format(spec, is_wide));
   LayerOperand operand = {new_matrix(name, spec->in_type, height, width, input_layout(spec)),
                           is_given ? new_scaler(desc) : NULL, new_scaler(desc), block};
   operand.plain = new_output(operand.twin, height, width, block);
