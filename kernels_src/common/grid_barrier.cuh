@@ -19,7 +19,6 @@ class GridBarrier {
  public:
   FP8RT_DEVICE void arrive(bool /*publishes*/) { __ockl_grid_sync(); }
   FP8RT_DEVICE void wait() const {}
-  FP8RT_DEVICE bool came_last() const { return blockIdx.x == 0 && threadIdx.x == 0; }
 };
 
 FP8RT_DEVICE float load_from_grid(Address address) {
@@ -48,11 +47,8 @@ class GridBarrier {
     u32 now;
     do {
       asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(now) : "l"(counter()) : "memory");
-    } while (!has_flipped(now));
+    } while ((now ^ before_) < kTopBit);
   }
-
-  /// True in one thread of the grid, whose arrival ended the round.
-  FP8RT_DEVICE bool came_last() const { return threadIdx.x == 0 && has_flipped(before_ + share()); }
 
  private:
   // The driver's ABI, which cooperative groups compile into every program that uses them: the
@@ -68,7 +64,6 @@ class GridBarrier {
   }
 
   static FP8RT_DEVICE u32 share() { return blockIdx.x == 0 ? kTopBit - (gridDim.x - 1) : 1; }
-  FP8RT_DEVICE bool has_flipped(u32 count) const { return (count ^ before_) >= kTopBit; }
 
   u32 before_ = 0;
 };

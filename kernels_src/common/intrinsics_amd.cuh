@@ -24,6 +24,13 @@ FP8RT_DEVICE u32 funnel_shift(u32 low, u32 high, u32 shift) {
   return __builtin_amdgcn_alignbit(high, low, shift);
 }
 
+template <u32 A, u32 B, u32 C, u32 D>
+FP8RT_DEVICE u32 pick_bytes(u32 low, u32 high) {
+  return __builtin_amdgcn_perm(high, low, A | B << 8 | C << 16 | D << 24);
+}
+
+FP8RT_DEVICE void prefetch(Address /*address*/) {}
+
 FP8RT_DEVICE void sync_block() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
   __builtin_amdgcn_s_barrier();

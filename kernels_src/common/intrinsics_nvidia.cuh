@@ -4,6 +4,8 @@
 #include "common/types.h"
 
 #define FP8RT_DEVICE __device__ __forceinline__
+/// Lets a kernel index its argument at run time, which would otherwise copy it to the stack.
+#define FP8RT_GRID_CONSTANT __grid_constant__
 
 namespace fp8rt {
 
@@ -20,6 +22,18 @@ FP8RT_DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
 /// The 32 bits of high:low that start at bit `shift`, which is under 32.
 FP8RT_DEVICE u32 funnel_shift(u32 low, u32 high, u32 shift) {
   return __funnelshift_r(low, high, shift);
+}
+
+/// The bytes of high:low that have these numbers, with the first in the lowest place.
+template <u32 A, u32 B, u32 C, u32 D>
+FP8RT_DEVICE u32 pick_bytes(u32 low, u32 high) {
+  return __byte_perm(low, high, A | B << 4 | C << 8 | D << 12);
+}
+
+/// Starts to bring global memory into L2. It reads nothing that the thread will see, so it may come
+/// before `wait_for_previous_kernel`.
+FP8RT_DEVICE void prefetch(Address address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address) : "memory");
 }
 
 FP8RT_DEVICE void sync_block() { __syncthreads(); }

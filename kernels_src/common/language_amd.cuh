@@ -11,6 +11,7 @@
 #define __forceinline__ inline __attribute__((always_inline))
 #endif
 
+#define FP8RT_GRID_CONSTANT
 #define FP8RT_DEVICE __device__ __forceinline__
 
 // The second bound, of blocks to a multiprocessor, suits NVIDIA's registers and shared memory. Here

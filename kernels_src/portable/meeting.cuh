@@ -13,11 +13,12 @@ namespace fp8rt::portable {
 
 /// Every thread makes each call, in this order.
 ///
-/// A grid meets in `mailbox`, a float of global memory that is its own until it ends. An output's
-/// scale is such a float, so the launch needs no scratch.
+/// In a grid, a tensor's blocks meet in `mailbox`, a float of global memory that is theirs until
+/// they end. An output's scale is such a float, so the launch needs no scratch. One of them
+/// `leads`.
 class Meeting {
  public:
-  FP8RT_DEVICE explicit Meeting(Address mailbox) : mailbox_(mailbox) {}
+  FP8RT_DEVICE Meeting(Address mailbox, bool leads) : mailbox_(mailbox), leads_(leads) {}
 
   FP8RT_DEVICE bool is_open() const { return venue_ != Venue::none; }
 
@@ -26,8 +27,8 @@ class Meeting {
   FP8RT_DEVICE void open(Venue venue) {
     venue_ = venue;
     if (venue_ == Venue::grid) {
-      if (blockIdx.x == 0 && threadIdx.x == 0) global<float>(mailbox_) = 0;
-      barrier_.arrive(/*publishes=*/blockIdx.x == 0);
+      if (leads_ && threadIdx.x == 0) global<float>(mailbox_) = 0;
+      barrier_.arrive(/*publishes=*/leads_);
     }
 #if __CUDA_ARCH__ >= 900
     if (venue_ == Venue::cluster) cluster().open();
@@ -54,9 +55,10 @@ class Meeting {
     return of_grid;
   }
 
-  /// True in one thread of the launch, which may then write to the mailbox.
+  /// True in one of the tensor's threads, which may then write to the mailbox.
   FP8RT_DEVICE bool close() const {
-    return venue_ == Venue::grid ? barrier_.came_last() : blockIdx.x == 0 && threadIdx.x == 0;
+    if (leads_ && venue_ == Venue::grid) barrier_.wait();
+    return leads_ && threadIdx.x == 0;
   }
 
  private:
@@ -68,6 +70,7 @@ class Meeting {
 #endif
 
   Address mailbox_;
+  bool leads_;
   Venue venue_ = Venue::none;
   GridBarrier barrier_;
 };

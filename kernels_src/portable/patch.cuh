@@ -1,7 +1,6 @@
 // A thread's patch: kRunLength runs, which it can transpose, or put by, without any other thread.
 #pragma once
 
-#include "common/bytes.cuh"
 #include "portable/runs.cuh"
 
 namespace fp8rt::portable {

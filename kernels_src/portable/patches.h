@@ -20,17 +20,24 @@ enum class Venue : i32 { none, block, cluster, grid };
 
 constexpr int kPatchThreads = 512;  ///< The most in a block.
 
-/// For one scale, and an output of either orientation or of both.
-struct CastPatchesParams {
+/// A tensor with one scale, and an output of either orientation or of both.
+struct PatchJob {
   View x;
   Strips strips;
   CastScaler scaler;
   View by_rows;     ///< With no rows if it is absent, as is the next.
   View by_columns;  ///< Shaped like x's transpose.
   Address scales[2];
+  u32 blocks;
   i32 turns;    ///< The patches of each thread.
   i32 kept;     ///< How many of them wait in shared memory for the amax.
   i32 x_wraps;  ///< As in `load_runs`.
+};
+
+struct CastPatchesParams {
+  /// The second has the blocks after the first's, if any, and then the same kind of scaler. It
+  /// cannot be in a cluster.
+  PatchJob jobs[2];
   Venue venue;
 };
 

@@ -2,7 +2,7 @@
 // allows, and without touching a byte that is not one of the matrix's elements.
 #pragma once
 
-#include "common/bytes.cuh"
+#include "common/intrinsics.cuh"
 #include "portable/layout.h"
 
 namespace fp8rt::portable {

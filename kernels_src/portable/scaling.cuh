@@ -20,19 +20,18 @@ class TensorScale {
   /// Whether the scaler is dynamic or unseeded.
   FP8RT_DEVICE bool needs_amax() const { return multiplier_ == 0; }
 
-  /// Once, before `multiplier` or `scale`. It calls `find_amax` only if it `needs_amax`.
-  template <class FindAmax>
-  FP8RT_DEVICE void settle(FindAmax find_amax) {
+  /// Once, before `multiplier` or `scale`.
+  FP8RT_DEVICE void settle(float amax) {
     if (is_fixed()) {
       multiplier_ = 1 / multiplier_;
     } else if (needs_amax()) {
-      multiplier_ = multiplier_for(find_amax(), scaler_.ceiling, scaler_.power_of_two);
+      multiplier_ = multiplier_for(amax, scaler_.ceiling, scaler_.power_of_two);
     }
   }
 
   /// The same, by the amaxes that the launch was given.
   FP8RT_DEVICE void settle() {
-    if (scaler_.source != ScaleSource::blocks) settle([&] { return block_max(given_amax()); });
+    if (scaler_.source != ScaleSource::blocks) settle(needs_amax() ? block_max(given_amax()) : 0);
   }
 
   /// This thread's share of them.

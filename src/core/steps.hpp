@@ -23,7 +23,8 @@ struct Quantize {
   /// Supplied amaxes, shaped like each output's scales. With tensor or 128x128 blocks the two are
   /// the same, whichever outputs there are.
   std::array<std::optional<Matrix>, 2> amaxes;
-  std::string config;  ///< Pinned by the caller, unchecked; or empty.
+  std::string config;        ///< Pinned by the caller, unchecked; or empty.
+  bool has_partner = false;  ///< The next step is a Quantize that may run at the same time.
 };
 
 struct Dequantize {
@@ -124,5 +125,11 @@ using Step = std::variant<Quantize, Dequantize, Amax, Copy, ToFnuz, SumRows, Sca
 
 /// The steps of one call, in order.
 using Steps = std::span<const Step>;
+
+/// The step that may run at the same time as the one at `index`, or null.
+inline const Quantize* partner_of(Steps steps, size_t index) {
+  const auto* step = std::get_if<Quantize>(&steps[index]);
+  return step != nullptr && step->has_partner ? &std::get<Quantize>(steps[index + 1]) : nullptr;
+}
 
 }  // namespace fp8rt

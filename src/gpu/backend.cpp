@@ -30,8 +30,15 @@ Device limited(Device device, int max_multiprocessors) {
 }
 
 void lower_all(Steps steps, Sequence& sequence) {
-  for (const Step& step : steps) {
-    std::visit([&](const auto& specific) { lower(specific, sequence); }, step);
+  for (size_t i = 0; i < steps.size(); ++i) {
+    // Preparing each step alone covers the two together.
+    const Quantize* partner =
+        sequence.purpose() == Purpose::prepare ? nullptr : partner_of(steps, i);
+    if (partner != nullptr && lower_together(std::get<Quantize>(steps[i]), *partner, sequence)) {
+      ++i;
+    } else {
+      std::visit([&](const auto& specific) { lower(specific, sequence); }, steps[i]);
+    }
   }
 }
 

@@ -29,7 +29,9 @@ void append(std::string& text, const Kernel& kernel) {
 size_t KernelHash::operator()(const Kernel& kernel) const {
   constexpr size_t kMultiplier = 1000003;
   size_t hash = std::hash<const KernelFamily*>{}(kernel.family);
-  for (const i32 value : kernel.values) hash = hash * kMultiplier + static_cast<u32>(value);
+  for (const i32 value : std::span(kernel.values).first(kernel.family->options.size())) {
+    hash = hash * kMultiplier + static_cast<u32>(value);
+  }
   return hash;
 }
 

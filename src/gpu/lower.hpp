@@ -21,6 +21,9 @@ void lower(const Update& step, Sequence& sequence);
 void lower(const Gather& step, Sequence& sequence);
 void lower(const Matmul& step, Sequence& sequence);
 
+/// Lowers two independent steps as one launch, or else does nothing and returns false.
+bool lower_together(const Quantize& first, const Quantize& second, Sequence& sequence);
+
 /// Whether the matmul kernel that would be chosen can write the step's fused output.
 bool fuses(const Matmul& step, const Traits& traits);
 

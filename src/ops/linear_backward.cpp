@@ -115,9 +115,8 @@ void linear_backward(const Tensor& grad_y, Saved saved, Gradients gradients,
   }
   if (quantizing.outs[0] || quantizing.outs[1]) call.add(quantizing);
   if (grad_bias) call.add(SumRows{g, *grad_bias, options.accumulate});
-  for (const std::optional<Matmul>& product : {for_x, for_weight}) {
-    if (product && !product->out.empty()) call.add(*product);
-  }
+  if (for_x && !for_x->out.empty()) call.add(std::move(*for_x));
+  if (for_weight && !for_weight->out.empty()) call.add(std::move(*for_weight));
   call.submit();
 }
 

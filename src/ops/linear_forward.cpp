@@ -51,9 +51,10 @@ std::optional<Quantized> use_saved(Call& call, const char* name, const Tensor* s
 }
 
 Quantized add_quantizing(Call& call, const LayerOperand& operand, const Matrix& x,
-                         const std::optional<Quantized>& saved) {
+                         const std::optional<Quantized>& saved, bool has_partner = false) {
   const Quantized out = operand.take_room(call, x);
-  call.add(Quantize{operand.scaler, x, {out, saved}});
+  call.add(
+      Quantize{.scaler = operand.scaler, .x = x, .outs = {out, saved}, .has_partner = has_partner});
   return out;
 }
 
@@ -94,7 +95,7 @@ void linear_forward(const Tensor& x, const Tensor& weight, const Tensor* bias, c
   operands.input.use(call);
   if (quantizes_weight && operands.weight.given != operands.input.given) operands.weight.use(call);
 
-  product.a = add_quantizing(call, operands.input, input, saved_input);
+  product.a = add_quantizing(call, operands.input, input, saved_input, quantizes_weight);
   product.b = quantizes_weight ? add_quantizing(call, operands.weight, w, saved_weight)
                                : weight.quantized();
   if (!product.out.empty()) call.add(std::move(product));

@@ -56,6 +56,28 @@ TEST(layer, many_tokens_and_a_vocabulary_of_50257_become_reductions) {
   }
 }
 
+// A GPU takes both in one launch, in which they must not hear of each other's amax or seeding.
+TEST(layer, input_and_weight_keep_their_own_scales) {
+  const int64_t shapes[][3] = {
+      {24, 40, 64}, {sized(4200, 24), 40, 1024}, {33, sized(5001, 50), 1001}};
+  for (int i = 0; i < COUNT(shapes); ++i) {
+    check_once((LayerSpec){shapes[i][0], shapes[i][1], shapes[i][2]});
+    Layer* layer = new_layer(delayed_layer(shapes[i][0], shapes[i][1], shapes[i][2]));
+    check_step(layer);
+    const LayerOperand* unseeded = i % 2 ? &layer->x : &layer->w;
+    Scaler* const scalers[] = {unseeded->scaler, unseeded->twin};
+    for (int j = 0; j < COUNT(scalers); ++j) {
+      OK(fp8rt_scaler_reset, scalers[j]->handle, NULL);
+      model_reset(&scalers[j]->model);
+    }
+    for (int step = 2; step <= 3; ++step) {
+      fill_inputs(layer, random_bits(), (float)step);
+      check_step(layer);
+    }
+    end_case();
+  }
+}
+
 TEST(layer, any_size_may_be_zero) {
   for (int i = 0; i < 9; ++i) {
     const int empty = i / 3;

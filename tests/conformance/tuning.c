@@ -214,6 +214,38 @@ TEST(tuning, a_search_times_every_candidate_and_later_contexts_use_its_winner) {
   EXPECT(!is_tuned(plan_of(new_product(kRagged))));
 }
 
+static const fp8rt_run* plan_quantizing(fp8rt_scaler_desc desc, Scaler** scaler, Quantizing* call) {
+  Matrix* x = new_matrix("x", FP8RT_BFLOAT16, sized(2100, 130), sized(4091, 251), (Layout){kDense});
+  fill_normal(x, 1);
+  *scaler = new_scaler(desc);
+  *call = (Quantizing){x, new_output(*scaler, x->rows, x->cols, FP8RT_BLOCK_TENSOR),
+                       new_output(*scaler, x->cols, x->rows, FP8RT_BLOCK_TENSOR)};
+  const fp8rt_run* planned = new_plan();
+  run_quantize(*scaler, *call, planned);
+  return planned;
+}
+
+TEST(tuning, a_search_times_every_strategy_for_quantizing) {
+  start_untuned();
+  const fp8rt_scaler_desc descs[] = {dynamic_desc(FP8RT_E4M3FN), delayed_desc(FP8RT_E5M2, 3)};
+  for (int i = 0; i < COUNT(descs); ++i) {
+    Scaler* scaler = NULL;
+    Quantizing call;
+    const fp8rt_run* planned = plan_quantizing(descs[i], &scaler, &call);
+    EXPECT(!is_tuned(planned));
+    const char* lines = configs_of(planned, FP8RT_SPACE_DEFAULT);
+    EXPECT(strstr(lines, "split blocks=128") && strstr(lines, "split blocks=512"));
+    EXPECT(tune(planned, (Search){0}).result.timed == count_lines(lines));
+    expect_unchanged(call.out->codes);
+    expect_state(scaler);
+
+    open_cache(false);
+    EXPECT(strcmp(explain(plan_quantizing(descs[i], &scaler, &call)), explain(planned)) == 0);
+    EXPECT(is_tuned(planned));
+    check_quantize(scaler, call);
+  }
+}
+
 TEST(tuning, a_search_leaves_the_callers_data_and_scalers_alone) {
   start_untuned();
   const Product* product =

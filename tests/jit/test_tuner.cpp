@@ -8,7 +8,7 @@
 #include "gpu/cuda/driver.hpp"
 #include "gpu/matmul/space.hpp"
 #include "gpu/tuning/data.hpp"
-#include "gpu/tuning/trials.hpp"
+#include "gpu/tuning/job.hpp"
 #include "played_gpu.hpp"
 #include "tuning_support.hpp"
 
@@ -225,7 +225,8 @@ void expect_check_to_notice(const Matmul& step, const std::vector<void (*)(Matmu
   const auto backend = open_gpu();
   jit::Builder builder(std::make_unique<StubCompiler>(), "sm_90", {});
   gpu::KernelLibrary library(builder, driver.get());
-  const auto trials = gpu::tuning::make_trials({*backend, driver->device().traits, library}, step);
+  const auto trials = gpu::tuning::make_trials({*backend, driver->device().traits, library},
+                                               gpu::tuning::make_matmul_workload(*backend, step));
   const std::string line = backend->configs(std::array<Step, 1>{step}, Space::standard).at(0);
   assert_true(played->typical_answer > 0.5 && played->typical_answer < 2);
 

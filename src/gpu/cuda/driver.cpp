@@ -1,7 +1,10 @@
 #include "gpu/cuda/driver.hpp"
 
+#include <tuple>
+
 #include "core/error.hpp"
 #include "gpu/cuda/kernels.hpp"
+#include "gpu/matmul/memo.hpp"
 #include "gpu/runtime/driver.hpp"
 #include "gpu/runtime/scope.hpp"
 #include "jit/nvrtc.hpp"
@@ -56,8 +59,14 @@ class CudaDriver final : public RuntimeDriver {
   }
 
   TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_bytes) const override {
-    const CurrentContext scope(cuda_, context_);
-    return encode_tensor_map(cuda_, matrix, box_rows, box_bytes);
+    // A loop's calls ask for the same few again and again.
+    const std::tuple key{matrix.address, matrix.rows, matrix.cols, matrix.row_stride,
+                         matrix.dtype,   box_rows,    box_bytes,   context_};
+    thread_local matmul::Memo<std::remove_const_t<decltype(key)>, TensorMap> memo;
+    return memo.get(key, matrix.address, [&] {
+      const CurrentContext scope(cuda_, context_);
+      return encode_tensor_map(cuda_, matrix, box_rows, box_bytes);
+    });
   }
 
  protected:

@@ -24,10 +24,6 @@ constexpr int kLog2Tall = 4;
 /// Covers the kernel's own shared memory, and what the driver keeps for each block.
 constexpr int kReservedBytes = 2048;
 
-/// The kernel for whole patches starts sooner. But its blocks spread unevenly over the GPU, which
-/// costs more than that in a longer or a transposing launch.
-constexpr i64 kMostWholeTurns = 4;
-
 int log2_to_cover(i64 count, int most) {
   return std::min(static_cast<int>(std::bit_width(static_cast<u64>(count - 1))), most);
 }
@@ -86,47 +82,78 @@ bool Patches::are_whole() const {
   return fill_x && x_.has_aligned_rows(portable::kVectorBytes) && have_aligned_outputs();
 }
 
+i64 Patches::bytes() const { return count_ * kPatchElements * size_of(x_.dtype); }
+
+bool Patches::can_join(const Patches& other) const {
+  return x_.dtype == other.x_.dtype && format_ == other.format_ && is_delayed_ == other.is_delayed_;
+}
+
+portable::PatchJob Patches::job(const portable::CastScaler& scaler, i64 blocks, int threads) const {
+  blocks = std::min(blocks, ceil_div(count_, threads));
+  const Address first_scale = (by_rows_ ? *by_rows_ : by_columns_.value()).scales.address;
+  return {.x = view_of(x_),
+          .strips = strips_,
+          .scaler = scaler,
+          .by_rows = codes_of(by_rows_),
+          .by_columns = codes_of(by_columns_),
+          .scales = {first_scale, by_columns_ ? by_columns_->scales.address : first_scale},
+          .blocks = static_cast<u32>(blocks),
+          .turns = static_cast<i32>(ceil_div(count_, blocks * threads)),
+          .x_wraps = x_.is_dense() && x_.cols >= i64{2} * kRunLength ? 1 : 0};
+}
+
+void Patches::launch_jobs(portable::CastPatchesParams params, bool whole, const Crew& crew,
+                          Sequence& sequence) const {
+  const Traits& traits = sequence.traits();
+  auto& [first, second] = params.jobs;
+  const u32 blocks = first.blocks + second.blocks;
+  const bool work_alone = first.blocks == 1 && second.blocks <= 1;
+  params.venue = work_alone && crew.venue != Venue::none ? Venue::block : crew.venue;
+
+  const int turn_bytes = crew.threads * static_cast<int>(kPatchElements) * size_of(x_.dtype);
+  if (crew.keeps && !is_delayed_) {
+    const int neighbours = ceil_div(static_cast<int>(blocks), traits.multiprocessors);
+    const int slots = (traits.shared_bytes_per_block / neighbours - kReservedBytes) / turn_bytes;
+    for (portable::PatchJob& each : params.jobs) each.kept = std::clamp(each.turns - 1, 0, slots);
+  }
+  // The kernel for whole patches lets a cooperative launch start sooner. But its blocks spread
+  // unevenly over the GPU, which costs more than that from the second turn on.
+  whole = whole && params.venue == Venue::grid && std::max(first.turns, second.turns) == 1 &&
+          has_kernel_for_whole_patches(x_.dtype, format_, traits);
+
+  sequence.launch(cast_patches_kernel(x_.dtype, format_, whole),
+                  {.grid = {blocks, 1, 1},
+                   .threads = static_cast<u32>(crew.threads),
+                   .shared_bytes = static_cast<u32>(std::max(first.kept, second.kept) * turn_bytes),
+                   .cluster = params.venue == Venue::cluster ? blocks : 1,
+                   .cooperative = params.venue == Venue::grid,
+                   .dependent = true},
+                  params);
+}
+
 void Patches::launch(const portable::CastScaler& scaler, const Crew& crew,
                      Sequence& sequence) const {
-  const Traits& traits = sequence.traits();
-  const i64 blocks = std::min(crew.blocks, ceil_div(count_, crew.threads));
-  const i64 turns = ceil_div(count_, blocks * crew.threads);
-  const Venue venue = blocks == 1 && crew.venue != Venue::none ? Venue::block : crew.venue;
-
-  const i64 turn_bytes = crew.threads * kPatchElements * size_of(x_.dtype);
-  const i64 neighbours = ceil_div(blocks, traits.multiprocessors);
-  const i64 room = traits.shared_bytes_per_block / neighbours - kReservedBytes;
-  const i64 kept = crew.keeps && !is_delayed_ ? std::min(turns - 1, room / turn_bytes) : 0;
-  bool whole = is_delayed_ && venue == Venue::grid && turns <= kMostWholeTurns &&
-               !are_transposed() && are_whole() &&
-               has_kernel_for_whole_patches(x_.dtype, format_, traits);
-
-  const Quantized& first = by_rows_ ? *by_rows_ : by_columns_.value();
-  sequence.launch(cast_patches_kernel(x_.dtype, format_, whole),
-                  {.grid = {static_cast<u32>(blocks), 1, 1},
-                   .threads = static_cast<u32>(crew.threads),
-                   .shared_bytes = static_cast<u32>(kept * turn_bytes),
-                   .cluster = venue == Venue::cluster ? static_cast<u32>(blocks) : 1,
-                   .cooperative = venue == Venue::grid,
-                   .dependent = true},
-                  portable::CastPatchesParams{
-                      .x = view_of(x_),
-                      .strips = strips_,
-                      .scaler = scaler,
-                      .by_rows = codes_of(by_rows_),
-                      .by_columns = codes_of(by_columns_),
-                      .scales = {first.scales.address, by_columns_.value_or(first).scales.address},
-                      .turns = static_cast<i32>(turns),
-                      .kept = static_cast<i32>(kept),
-                      .x_wraps = x_.is_dense() && x_.cols >= i64{2} * kRunLength ? 1 : 0,
-                      .venue = venue});
+  launch_jobs({{job(scaler, crew.blocks, crew.threads)}}, are_whole(), crew, sequence);
   sequence.note("writes ", by_rows_ && by_columns_ ? "both outputs'" : "an output's",
                 " codes and scale", have_aligned_outputs() ? "" : ", a byte at a time");
 }
 
+void Patches::launch_with(const Patches& other, const std::array<portable::CastScaler, 2>& scalers,
+                          const Crew& crew, Sequence& sequence) const {
+  const auto blocks_for = [&](const Patches& patches, i64 turns) {
+    return ceil_div(patches.count_, turns * crew.threads);
+  };
+  i64 turns = ceil_div(count_ + other.count_, crew.blocks * crew.threads);
+  while (blocks_for(*this, turns) + blocks_for(other, turns) > crew.blocks) ++turns;
+  launch_jobs({{job(scalers[0], blocks_for(*this, turns), crew.threads),
+                other.job(scalers[1], blocks_for(other, turns), crew.threads)}},
+              are_whole() && other.are_whole(), crew, sequence);
+  sequence.note("quantizes ", x_, " and ", other.x_, " together");
+}
+
 void Patches::prepare(Sequence& sequence) const {
   sequence.also_prepare(cast_patches_kernel(x_.dtype, format_, false));
-  if (is_delayed_ && has_kernel_for_whole_patches(x_.dtype, format_, sequence.traits())) {
+  if (has_kernel_for_whole_patches(x_.dtype, format_, sequence.traits())) {
     sequence.also_prepare(cast_patches_kernel(x_.dtype, format_, true));
   }
 }

@@ -1,6 +1,7 @@
 // A Quantize step with one scale, as `cast_patches` sees it.
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "core/steps.hpp"
@@ -28,16 +29,27 @@ class Patches {
   /// Whether whole runs can be stored at once. Other outputs come out right, but slowly.
   bool have_aligned_outputs() const;
   bool are_written_by_rows() const { return by_rows_.has_value(); }
+  i64 bytes() const;  ///< Of x, with the room that its ragged patches waste.
+  DType input() const { return x_.dtype; }
   bool are_delayed() const { return is_delayed_; }
   bool are_transposed() const { return by_columns_.has_value(); }
 
+  /// Whether one launch can take both.
+  bool can_join(const Patches& other) const;
+
   void launch(const portable::CastScaler& scaler, const Crew& crew, Sequence& sequence) const;
+  /// Divides the crew, of two blocks or more, by their counts.
+  void launch_with(const Patches& other, const std::array<portable::CastScaler, 2>& scalers,
+                   const Crew& crew, Sequence& sequence) const;
   /// Names all that `launch` can choose.
   void prepare(Sequence& sequence) const;
 
  private:
   void divide();
   bool are_whole() const;
+  portable::PatchJob job(const portable::CastScaler& scaler, i64 blocks, int threads) const;
+  void launch_jobs(portable::CastPatchesParams params, bool whole, const Crew& crew,
+                   Sequence& sequence) const;
 
   Matrix x_;  ///< Its rows run along its closer stride.
   std::optional<Quantized> by_rows_;

@@ -5,9 +5,12 @@
 #include "gpu/elementwise/layout.hpp"
 #include "gpu/elementwise/quantize.hpp"
 #include "gpu/elementwise/strategies.hpp"
+#include "gpu/lower.hpp"
 #include "gpu/matmul/setting.hpp"
+#include "gpu/tuning/store.hpp"
 
-namespace fp8rt::gpu::elementwise {
+namespace fp8rt::gpu {
+namespace elementwise {
 namespace {
 
 using portable::AmaxTarget;
@@ -91,7 +94,10 @@ Choice choose(const Quantize& step, const Patches& patches, const Sequence& sequ
     }
     return {pinned, "pinned"};
   }
-  // TUNED
+  if (sequence.tuning() != nullptr) {
+    const std::optional<Strategy> tuned = sequence.tuning()->find(patches);
+    if (tuned && obstacle(*tuned, patches, traits).empty()) return {*tuned, "tuned"};
+  }
   return {heuristic_strategy(patches, traits), "heuristic"};
 }
 
@@ -127,4 +133,16 @@ void quantize_tensor(const Quantize& step, std::span<CastTarget> targets, Sequen
   if (sequence.purpose() == Purpose::prepare) prepare_every_strategy(step, patches, sequence);
 }
 
-}  // namespace fp8rt::gpu::elementwise
+}  // namespace elementwise
+
+bool lower_together(const Quantize& first, const Quantize& second, Sequence& sequence) {
+  using namespace elementwise;
+  if (!has_strategies(first) || !has_strategies(second)) return false;
+  const Patches of_first(first);
+  const Patches of_second(second);
+  const std::optional<Crew> crew = crew_for_both(of_first, of_second, sequence.traits());
+  if (crew) of_first.launch_with(of_second, {scaler_of(first), scaler_of(second)}, *crew, sequence);
+  return crew.has_value();
+}
+
+}  // namespace fp8rt::gpu

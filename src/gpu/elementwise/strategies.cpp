@@ -54,8 +54,16 @@ int threads_to_cover(i64 patches, int blocks) {
 /// for a dynamic scale, than reading again what was kept.
 bool is_too_long_to_persist(const Patches& patches, const Traits& traits) {
   const i64 turns = ceil_div(patches.count(), i64{traits.multiprocessors} * kPatchThreads);
-  if (patches.are_delayed()) return turns > (patches.are_transposed() ? 5 : 8);
-  return turns > 32;
+  if (patches.are_delayed()) return turns > (patches.are_transposed() ? 3 : 7);
+  return turns > (patches.are_transposed() ? 24 : 48);
+}
+
+Strategy cooperative_for(i64 patches, bool delayed, const Traits& traits) {
+  if (delayed) {
+    return {Kind::reread, most_blocks(Kind::reread, kFewestThreads, traits), kFewestThreads};
+  }
+  return {Kind::resident, traits.multiprocessors,
+          threads_to_cover(patches, traits.multiprocessors)};
 }
 
 Strategy likeliest(const Patches& patches, const Traits& traits) {
@@ -70,12 +78,7 @@ Strategy likeliest(const Patches& patches, const Traits& traits) {
       !patches.have_aligned_outputs() || is_too_long_to_persist(patches, traits)) {
     return {Kind::split, kUsualParts};
   }
-  if (patches.are_delayed()) {
-    return {Kind::reread, most_blocks(Kind::reread, kFewestThreads, traits), kFewestThreads};
-  }
-  const bool is_one_turn = count <= i64{traits.multiprocessors} * kPatchThreads;
-  const int threads = is_one_turn ? threads_to_cover(count, traits.multiprocessors) : 256;
-  return {Kind::resident, most_blocks(Kind::resident, threads, traits), threads};
+  return cooperative_for(count, patches.are_delayed(), traits);
 }
 
 }  // namespace
@@ -132,6 +135,23 @@ std::vector<Strategy> strategies_for(const Patches& patches, const Traits& trait
 Crew crew_of(const Strategy& strategy) {
   return {strategy.is_cooperative() ? portable::Venue::grid : portable::Venue::cluster,
           strategy.blocks, strategy.threads, strategy.kind != Kind::reread};
+}
+
+std::optional<Crew> crew_for_both(const Patches& first, const Patches& second,
+                                  const Traits& traits) {
+  if (!first.can_join(second)) return std::nullopt;
+  const i64 larger = std::max(first.count(), second.count());
+  if (larger <= kPatchThreads) {
+    return Crew{portable::Venue::block, 2, threads_to_cover(larger, 1)};
+  }
+  // More would have to be read again, where each alone might not.
+  const i64 on_chip = i64{traits.multiprocessors} * traits.shared_bytes_per_block;
+  if (!may_choose_cooperative(traits) || traits.multiprocessors < 2 ||
+      first.bytes() + second.bytes() > on_chip || !first.have_aligned_outputs() ||
+      !second.have_aligned_outputs()) {
+    return std::nullopt;
+  }
+  return crew_of(cooperative_for(first.count() + second.count(), first.are_delayed(), traits));
 }
 
 }  // namespace fp8rt::gpu::elementwise

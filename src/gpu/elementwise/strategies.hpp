@@ -1,6 +1,7 @@
 // Which strategies can quantize a tensor, and which is likely to be the quickest.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,5 +23,9 @@ std::vector<Strategy> strategies_for(const Patches& patches, const Traits& trait
 
 /// For any strategy but `split`.
 Crew crew_of(const Strategy& strategy);
+
+/// For one launch that takes both, if that is quicker than one for each.
+std::optional<Crew> crew_for_both(const Patches& first, const Patches& second,
+                                  const Traits& traits);
 
 }  // namespace fp8rt::gpu::elementwise

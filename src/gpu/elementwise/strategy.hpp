@@ -1,4 +1,5 @@
-// One way to quantize a tensor whose amax may have to be found. docs/tuning.md explains its line.
+// One way to quantize a tensor whose amax may have to be found. docs/quantizing.md explains its
+// line.
 #pragma once
 
 #include <string>

@@ -1,6 +1,5 @@
 #include "gpu/tuning/data.hpp"
 
-#include <algorithm>
 #include <cmath>
 
 #include "gpu/matmul/hopper.hpp"
@@ -12,25 +11,10 @@ namespace {
 
 using portable::Distribution;
 
-/// Three times the L2 cache of an H100.
-constexpr i64 kRotatedBytes = i64{150} << 20;
-/// With one copy, a configuration could keep a part of it in the cache from call to call.
-constexpr i64 kFewestCopies = 2;
-/// Each is a node of every graph. Operands that would need more are so small that launching takes
-/// all the time.
-constexpr i64 kMostCopies = 512;
-
 /// Makes a bias or an earlier output about half the product's size, so neither hides the other.
 constexpr float kAddendFactor = 0.25F;
 
 enum Seed : u32 { kA = 1, kAScales, kB, kBScales, kBias, kOut };
-
-u64 bytes_of(const Matrix& matrix) { return matrix.extent().end - matrix.extent().first; }
-
-/// The copies of a narrow slice of a wide matrix would mostly be gaps.
-Matrix unless_sparse(const Matrix& matrix, const Matrix& packed) {
-  return bytes_of(matrix) <= 4 * bytes_of(packed) ? matrix : packed;
-}
 
 /// Repacking costs every configuration the same, so an operand is made as the kernel would get it.
 Matrix operand_like(const Matrix& codes) {
@@ -51,11 +35,6 @@ Matrix in_float32(Matrix matrix) {
   return matrix;
 }
 
-i64 copies_for(const Matmul& step) {
-  const i64 bytes = step.a.codes.elements() + step.b.codes.elements();
-  return std::clamp(ceil_div(kRotatedBytes, bytes), kFewestCopies, kMostCopies);
-}
-
 void fill(const Copies& copies, Distribution distribution, float factor, Seed seed,
           Sequence& sequence) {
   fill_random(copies.extent(), copies.dtype(), distribution, factor, seed, sequence);
@@ -63,28 +42,9 @@ void fill(const Copies& copies, Distribution distribution, float factor, Seed se
 
 }  // namespace
 
-Copies::Copies(Backend& backend, const Matrix& like, i64 count)
-    : like_(like),
-      count_(count),
-      spacing_(round_up(like.extent().first % Backend::kAlignment + bytes_of(like),
-                        Backend::kAlignment)),
-      buffer_(backend, spacing_ * static_cast<u64>(count)) {}
-
-Matrix Copies::operator[](i64 index) const {
-  const Address first = like_.extent().first;
-  Matrix matrix = like_;
-  matrix.address = buffer_.address() + static_cast<u64>(index) * spacing_ +
-                   first % Backend::kAlignment + (like_.address - first);
-  return matrix;
-}
-
-Extent Copies::extent() const {
-  return {(*this)[0].extent().first, (*this)[count_ - 1].extent().end};
-}
-
 Data::Data(Backend& backend, const Matmul& planned)
     : planned_(planned),
-      copies_(copies_for(planned)),
+      copies_(copies_to_rotate(planned.a.codes.elements() + planned.b.codes.elements())),
       a_(backend, operand_like(planned.a.codes), copies_),
       a_scales_(backend, scales_like(planned.a.scales), copies_),
       b_(backend, operand_like(planned.b.codes), copies_),

@@ -1,45 +1,12 @@
-// The tuner's own matrices, laid out like a planned call's.
+// The tuner's own operands for a matmul, and its reference.
 #pragma once
 
 #include <optional>
 
-#include "core/backend.hpp"
 #include "gpu/sequence.hpp"
+#include "gpu/tuning/copies.hpp"
 
 namespace fp8rt::gpu::tuning {
-
-/// Device memory that is freed with its owner.
-class Buffer : public Pinned {
- public:
-  Buffer(Backend& backend, u64 bytes)
-      : backend_(backend), address_(backend.allocate(bytes)), bytes_(bytes) {}
-  ~Buffer() override { backend_.release(address_); }
-
-  Address address() const { return address_; }
-  u64 bytes() const { return bytes_; }
-
- private:
-  Backend& backend_;
-  Address address_;
-  u64 bytes_;
-};
-
-/// Matrices with the strides of `like`, and its alignment up to Backend::kAlignment.
-class Copies {
- public:
-  Copies(Backend& backend, const Matrix& like, i64 count = 1);
-
-  Matrix operator[](i64 index) const;
-  /// From the first element of the first to the last element of the last.
-  Extent extent() const;
-  DType dtype() const { return like_.dtype; }
-
- private:
-  Matrix like_;
-  i64 count_;
-  u64 spacing_;
-  Buffer buffer_;
-};
 
 class Data {
  public:

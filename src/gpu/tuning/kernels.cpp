@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "gpu/elementwise/families.hpp"
 #include "gpu/elementwise/layout.hpp"
 #include "gpu/matmul/portable.hpp"
 
@@ -32,7 +33,17 @@ float rounding_of(DType dtype) {
 
 }  // namespace
 
-std::vector<Kernel> support_kernels() { return {{&kPortableMatmul}, {&kRandom}, {&kCompare}}; }
+std::vector<Kernel> matmul_support_kernels() {
+  return {{&kPortableMatmul}, {&kRandom}, {&kCompare}};
+}
+
+std::vector<Kernel> quantize_support_kernels(DType input) {
+  return {{&kRandom},
+          {&kCompare},
+          fill_kernel(),
+          amax_rows_kernel(input),
+          dequantize_kernel(DType::float32)};
+}
 
 void fill_random(Extent extent, DType dtype, portable::Distribution distribution, float factor,
                  u32 seed, Sequence& sequence) {

@@ -15,7 +15,8 @@ std::span<const KernelFamily* const> tuning_families();
 namespace tuning {
 
 /// All that a search launches besides its candidates.
-std::vector<Kernel> support_kernels();
+std::vector<Kernel> matmul_support_kernels();
+std::vector<Kernel> quantize_support_kernels(DType input);
 
 /// Fills all of `extent` with elements of `dtype`. Each depends only on the seed and on its index.
 void fill_random(Extent extent, DType dtype, portable::Distribution distribution, float factor,

@@ -124,6 +124,16 @@ void append(std::string& text, const Key& key) {
                  " multiprocessors=", key.multiprocessors);
 }
 
+std::string key_of(const elementwise::Patches& patches, const Traits& traits) {
+  const Range range = Range::of(patches.count());
+  return concat("quantize patches=", range.first, "..", range.last, " x=", patches.input(),
+                " scaling=", patches.are_delayed() ? "delayed" : "dynamic",
+                " by_rows=", patches.are_written_by_rows() ? 1 : 0,
+                " by_columns=", patches.are_transposed() ? 1 : 0,
+                " aligned=", patches.have_aligned_outputs() ? 1 : 0,
+                " multiprocessors=", traits.multiprocessors);
+}
+
 size_t KeyHash::operator()(const Key& key) const {
   constexpr size_t kMultiplier = 1000003;
   size_t hash = 0;

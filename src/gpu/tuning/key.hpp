@@ -1,4 +1,5 @@
-// What a winner is stored under: a matmul without its addresses, and with a range in place of M.
+// What a winner is stored under: a call without its addresses, and with a range in place of its
+// size.
 #pragma once
 
 #include <optional>
@@ -6,6 +7,7 @@
 #include <string_view>
 
 #include "core/steps.hpp"
+#include "gpu/elementwise/patches.hpp"
 #include "gpu/traits.hpp"
 
 namespace fp8rt::gpu::tuning {
@@ -49,6 +51,9 @@ struct Key {
 };
 
 void append(std::string& text, const Key& key);
+
+/// The key of a strategy for quantizing. It is only ever compared, so it is its own line.
+std::string key_of(const elementwise::Patches& patches, const Traits& traits);
 
 struct KeyHash {
   size_t operator()(const Key& key) const;

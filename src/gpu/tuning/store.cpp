@@ -8,12 +8,15 @@
 namespace fp8rt::gpu {
 namespace {
 
+using elementwise::Patches;
+using elementwise::Strategy;
 using matmul::Choice;
 using tuning::Key;
 
 /// Part of each record's key, so releases of different formats share a folder and ignore each
 /// other's results. Raise it when a key's or a winner's line changes its meaning.
 constexpr std::string_view kFormat = "matmul tuning 1";
+constexpr std::string_view kQuantizeFormat = "quantize tuning 1";
 
 std::optional<Choice> winner_in(const jit::Record& record, const Traits& traits) {
   try {
@@ -23,9 +26,18 @@ std::optional<Choice> winner_in(const jit::Record& record, const Traits& traits)
   }
 }
 
+std::optional<Strategy> strategy_in(const jit::Record& record) {
+  try {
+    return elementwise::parse_strategy(record.payload);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
 }  // namespace
 
 std::optional<Choice> TuningStore::find(const Matmul& step) {
+  if (is_empty()) return std::nullopt;
   const Key key = Key::of(step, traits_);
   std::optional<Entry> entry = entry_of(key);
   if (!entry) return std::nullopt;
@@ -55,17 +67,54 @@ void TuningStore::store(const Matmul& step, const Choice& winner) {
   cache_.store(jit::Part::tuning, {record_key(key), "", concat(winner)});
   const std::scoped_lock lock(mutex_);
   entries_.insert_or_assign(key, Entry{winner});
+  known_empty_ = false;
+}
+
+std::optional<Strategy> TuningStore::find(const Patches& patches) {
+  if (is_empty()) return std::nullopt;
+  const std::shared_lock lock(mutex_);
+  if (strategies_.empty()) return std::nullopt;
+  const auto found = strategies_.find(tuning::key_of(patches, traits_));
+  return found == strategies_.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::vector<Strategy> TuningStore::incumbents(const Patches& patches) {
+  std::vector<Strategy> strategies;
+  if (const auto own = find(patches)) strategies.push_back(*own);
+  if (const auto record = cache_.find(jit::Part::tuning, record_key(patches))) {
+    if (const auto strategy = strategy_in(*record)) strategies.push_back(*strategy);
+  }
+  return strategies;
+}
+
+void TuningStore::store(const Patches& patches, const Strategy& winner) {
+  const jit::RecordKey key = record_key(patches);
+  load();
+  cache_.store(jit::Part::tuning, {key, "", concat(winner)});
+  const std::scoped_lock lock(mutex_);
+  strategies_.insert_or_assign(key.subject, winner);
+  known_empty_ = false;
 }
 
 void TuningStore::load() {
   std::call_once(loaded_, [&] {
     for (const jit::Record& record : cache_.read_all(jit::Part::tuning)) {
-      if (record.key.target != traits_.name || record.key.inputs != kFormat) continue;
-      const std::optional<Key> key = Key::parse(record.key.subject);
-      const std::optional<Choice> config = winner_in(record, traits_);
-      if (key && config) entries_.insert_or_assign(*key, Entry{*config});
+      if (record.key.target != traits_.name) continue;
+      if (record.key.inputs == kQuantizeFormat) {
+        if (const auto strategy = strategy_in(record)) strategies_[record.key.subject] = *strategy;
+      } else if (record.key.inputs == kFormat) {
+        const std::optional<Key> key = Key::parse(record.key.subject);
+        const std::optional<Choice> config = winner_in(record, traits_);
+        if (key && config) entries_.insert_or_assign(*key, Entry{*config});
+      }
     }
+    known_empty_ = entries_.empty() && strategies_.empty();
   });
+}
+
+bool TuningStore::is_empty() {
+  if (!known_empty_) load();
+  return known_empty_;
 }
 
 std::optional<TuningStore::Entry> TuningStore::entry_of(const Key& key) {
@@ -77,6 +126,10 @@ std::optional<TuningStore::Entry> TuningStore::entry_of(const Key& key) {
 
 jit::RecordKey TuningStore::record_key(const Key& key) const {
   return {concat(key), traits_.name, std::string(kFormat)};
+}
+
+jit::RecordKey TuningStore::record_key(const Patches& patches) const {
+  return {tuning::key_of(patches, traits_), traits_.name, std::string(kQuantizeFormat)};
 }
 
 }  // namespace fp8rt::gpu

@@ -4,12 +4,14 @@
 // kernel to compile, and its memory grows with the results stored and not with the shapes seen.
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <optional>
 #include <shared_mutex>
 #include <unordered_map>
 #include <vector>
 
+#include "gpu/elementwise/strategy.hpp"
 #include "gpu/kernel_library.hpp"
 #include "gpu/matmul/choice.hpp"
 #include "gpu/tuning/key.hpp"
@@ -32,6 +34,11 @@ class TuningStore {
   /// Takes effect at once in this context, even if the folder cannot be written.
   void store(const Matmul& step, const matmul::Choice& winner);
 
+  // The same for quantizing. Every strategy's kernels are among those that `prepare` compiles.
+  std::optional<elementwise::Strategy> find(const elementwise::Patches& patches);
+  std::vector<elementwise::Strategy> incumbents(const elementwise::Patches& patches);
+  void store(const elementwise::Patches& patches, const elementwise::Strategy& winner);
+
  private:
   struct Entry {
     matmul::Choice config;
@@ -39,15 +46,20 @@ class TuningStore {
   };
 
   void load();
+  /// Spares a warm call the key and the lock where nothing was ever tuned.
+  bool is_empty();
   std::optional<Entry> entry_of(const tuning::Key& key);
   jit::RecordKey record_key(const tuning::Key& key) const;
+  jit::RecordKey record_key(const elementwise::Patches& patches) const;
 
   jit::Cache& cache_;
   KernelLibrary& kernels_;
   const Traits& traits_;
   std::once_flag loaded_;
+  std::atomic<bool> known_empty_ = false;
   std::shared_mutex mutex_;
   std::unordered_map<tuning::Key, Entry, tuning::KeyHash> entries_;
+  std::unordered_map<std::string, elementwise::Strategy> strategies_;
 };
 
 }  // namespace fp8rt::gpu

@@ -5,9 +5,8 @@
 #include <map>
 
 #include "core/error.hpp"
-#include "gpu/tuning/data.hpp"
+#include "gpu/tuning/copies.hpp"
 #include "gpu/tuning/kernels.hpp"
-#include "gpu/tuning/verdict.hpp"
 
 namespace fp8rt::gpu::tuning {
 namespace {
@@ -16,13 +15,11 @@ namespace {
 /// the GPU as steadily as real work does.
 constexpr double kReplaySeconds = 1e-3;
 
-/// Whole turns through the copies. The guess at a call's time need only be of the right order.
-i64 calls_per_replay(const Matmul& step, i64 copies) {
-  const auto m = static_cast<double>(step.m());
-  const auto n = static_cast<double>(step.n());
-  const auto k = static_cast<double>(step.k());
-  const double seconds = 4e-6 + std::max(2 * m * n * k / 1.5e15, (m * k + n * k + m * n) / 3e12);
-  return round_up(static_cast<i64>(std::ceil(kReplaySeconds / seconds)), copies);
+/// Whole turns through the copies.
+i64 calls_per_replay(const Workload& workload) {
+  constexpr double kLaunchSeconds = 4e-6;
+  const double calls = kReplaySeconds / (kLaunchSeconds + workload.rough_seconds());
+  return round_up(static_cast<i64>(std::ceil(calls)), workload.copies());
 }
 
 u64 workspace_bytes(Backend& backend, const Step& step) {
@@ -43,26 +40,62 @@ class OwnedStream : public Pinned {
   Stream value_;
 };
 
+/// Launches the tuner's own kernels, which take no scratch.
+template <class Lower>
+void launch(const Gpu& gpu, Stream stream, Lower lower) {
+  Scratch none;
+  Sequence sequence(Purpose::run, gpu.traits, none, nullptr, nullptr);
+  lower(sequence);
+  gpu.kernels.launch(sequence, stream);
+}
+
+class DeviceComparer final : public Comparer {
+ public:
+  DeviceComparer(const Gpu& gpu, Stream stream)
+      : gpu_(gpu), stream_(stream), tallies_(gpu.backend, kMostTallies * sizeof(portable::Tally)) {}
+
+  void run(const Step& step) override {
+    Scratch none;
+    gpu_.backend.run({&step, 1}, stream_, none);
+  }
+
+  std::vector<portable::Tally> compare(const Matrix& got, const Matrix& exact) override {
+    std::vector<portable::Tally> tallies;
+    launch(gpu_, stream_, [&](Sequence& sequence) {
+      tallies.resize(
+          static_cast<size_t>(tuning::compare(got, exact, tallies_.address(), sequence)));
+    });
+    gpu_.backend.download(tallies.data(), tallies_.address(), std::span(tallies).size_bytes(),
+                          stream_);
+    return tallies;
+  }
+
+ private:
+  Gpu gpu_;
+  Stream stream_;
+  Buffer tallies_;
+};
+
 class DeviceTrials final : public Trials {
  public:
-  DeviceTrials(const Gpu& gpu, const Matmul& planned)
+  DeviceTrials(const Gpu& gpu, std::unique_ptr<Workload> workload)
       : gpu_(gpu),
-        data_(gpu.backend, planned),
-        workspace_(gpu.backend, workspace_bytes(gpu.backend, data_.step(0))),
-        tallies_(gpu.backend, kMostTallies * sizeof(portable::Tally)),
+        workload_(std::move(workload)),
+        workspace_(gpu.backend, workspace_bytes(gpu.backend, workload_->step("", 0))),
         stream_(gpu.backend),
-        calls_(calls_per_replay(planned, data_.copies())) {
-    launch([&](Sequence& sequence) { data_.generate(sequence); });
+        comparer_(gpu, stream_.value()),
+        calls_(calls_per_replay(*workload_)) {
+    launch(gpu_, stream_.value(), [&](Sequence& sequence) { workload_->generate(sequence); });
     gpu_.backend.synchronize(stream_.value());
   }
 
   Check check(const std::string& line) override {
     try {
-      launch([&](Sequence& sequence) { data_.reset_output(sequence); });
+      launch(gpu_, stream_.value(), [&](Sequence& sequence) { workload_->reset_output(sequence); });
       event(0).record(stream_.value());
       if (std::string failure = try_to_run(line); !failure.empty()) return {std::move(failure)};
       event(1).record(stream_.value());
-      return {judge_output(), event(1).seconds_since(event(0))};
+      return {workload_->judge(comparer_), event(1).seconds_since(event(0))};
     } catch (const Error& error) {
       fail(error.status(), error.what(), " (checking \"", line, "\")");
     }
@@ -84,19 +117,9 @@ class DeviceTrials final : public Trials {
     return *events_[index];
   }
 
-  template <class Lower>
-  void launch(Lower lower) {
-    Scratch none;
-    Sequence sequence(Purpose::run, gpu_.traits, none, nullptr, nullptr);
-    lower(sequence);
-    gpu_.kernels.launch(sequence, stream_.value());
-  }
-
   /// Goes the way of a caller's pinned call, so what is timed is what will run.
   void run(const std::string& line, i64 copy) {
-    Matmul matmul = data_.step(copy);
-    matmul.config = line;
-    const Step step = std::move(matmul);
+    const Step step = workload_->step(line, copy);
     Scratch scratch(gpu_.backend, stream_.value(), workspace_.address(), workspace_.bytes());
     gpu_.backend.run({&step, 1}, stream_.value(), scratch);
   }
@@ -113,21 +136,9 @@ class DeviceTrials final : public Trials {
     }
   }
 
-  std::string judge_output() {
-    const Matmul step = data_.step(0);
-    std::vector<portable::Tally> tallies;
-    launch([&](Sequence& sequence) {
-      const int count = compare(step.out, data_.exact(), tallies_.address(), sequence);
-      tallies.resize(static_cast<size_t>(count));
-    });
-    gpu_.backend.download(tallies.data(), tallies_.address(), std::span(tallies).size_bytes(),
-                          stream_.value());
-    return verdict(tallies, matmul::Problem::of(step));
-  }
-
   std::unique_ptr<Graph> record(const std::string& line) {
     std::unique_ptr<Graph> graph = gpu_.backend.begin_graph(stream_.value());
-    for (i64 call = 0; call < calls_; ++call) run(line, call % data_.copies());
+    for (i64 call = 0; call < calls_; ++call) run(line, call % workload_->copies());
     graph->end();
     return graph;
   }
@@ -154,24 +165,18 @@ class DeviceTrials final : public Trials {
   }
 
   Gpu gpu_;
-  Data data_;
+  std::unique_ptr<Workload> workload_;
   Buffer workspace_;
-  Buffer tallies_;
   OwnedStream stream_;
+  DeviceComparer comparer_;
   i64 calls_;
   std::vector<std::unique_ptr<Event>> events_;
 };
 
 }  // namespace
 
-std::unique_ptr<Trials> make_trials(const Gpu& gpu, const Matmul& planned) {
-  try {
-    return std::make_unique<DeviceTrials>(gpu, planned);
-  } catch (const Error& error) {
-    fail(error.status(), error.what(),
-         " (making the tuner's own operands, output and reference for ", planned.m(), 'x',
-         planned.n(), 'x', planned.k(), ")");
-  }
+std::unique_ptr<Trials> make_trials(const Gpu& gpu, std::unique_ptr<Workload> workload) {
+  return std::make_unique<DeviceTrials>(gpu, std::move(workload));
 }
 
 }  // namespace fp8rt::gpu::tuning

@@ -1,4 +1,4 @@
-// Tunes a plan: lists the candidates of each matmul, compiles them all, searches and stores.
+// Tunes a plan: lists the candidates of each tunable step, compiles them all, searches and stores.
 #pragma once
 
 #include "gpu/tuning/store.hpp"

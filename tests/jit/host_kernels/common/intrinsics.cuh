@@ -37,6 +37,8 @@ inline u32 funnel_shift(u32 low, u32 high, u32 shift) {
   return static_cast<u32>((u64{high} << 32 | low) >> shift);
 }
 
+inline void prefetch(Address /*address*/) {}
+
 inline void sync_block() { test::wait_for_block(); }
 
 template <class T>

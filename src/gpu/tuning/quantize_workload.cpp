@@ -1,0 +1,121 @@
+#include "gpu/tuning/quantize_workload.hpp"
+
+#include <algorithm>
+
+#include "gpu/lower.hpp"
+#include "gpu/tuning/copies.hpp"
+#include "gpu/tuning/kernels.hpp"
+
+namespace fp8rt::gpu::tuning {
+namespace {
+
+using portable::Distribution;
+
+/// Takes one element past all the others, so that a block which never hears of it is wrong.
+constexpr float kSpikeFactor = 32;
+constexpr float kSeededMultiplier = 3;
+
+/// The floats of the scalars' buffer that follow a scaler's state.
+enum Scalar : u8 { kAmax = kStateHistory + 1, kScale, kSecondScale, kScalars };
+
+Matrix packed_like(const Matrix& matrix, DType dtype) {
+  return padded_matrix(dtype, matrix.rows, matrix.cols);
+}
+
+class QuantizeWorkload final : public Workload {
+ public:
+  QuantizeWorkload(Backend& backend, const Quantize& planned)
+      : recipe_(planned.scaler.recipe),
+        copies_(copies_to_rotate(planned.x.elements() * size_of(planned.x.dtype))),
+        x_(backend, unless_sparse(planned.x, packed_like(planned.x, planned.x.dtype)), copies_),
+        values_(backend, packed_like(planned.x, DType::float32), 2),
+        scalars_(backend, kScalars * sizeof(float)) {
+    recipe_.history = std::min(recipe_.history, 1);
+    for (size_t i = 0; i < codes_.size(); ++i) {
+      if (const auto& out = planned.outs.at(i)) {
+        codes_.at(i).emplace(backend,
+                             unless_sparse(out->codes, packed_like(planned.x, recipe_.format)));
+      }
+    }
+  }
+
+  i64 copies() const override { return copies_; }
+  double rough_seconds() const override { return static_cast<double>(x_[0].elements()) / 1e12; }
+
+  Step step(const std::string& line, i64 copy) const override {
+    Quantize call = quantizing(copy);
+    call.config = line;
+    return call;
+  }
+
+  /// The reference takes another way: it finds the amax in a call of its own, and supplies it.
+  void generate(Sequence& sequence) const override {
+    const Matrix x = x_[0];
+    const Address last = x.at(x.rows - 1, x.cols - 1);
+    fill_random(x_.extent(), x.dtype, Distribution::signed_values, 1, 1, sequence);
+    fill_random({last, last + static_cast<u64>(size_of(x.dtype))}, x.dtype,
+                Distribution::signed_values, kSpikeFactor, 1, sequence);
+    lower(Fill{scalars_.address(), kScalars, 0}, sequence);
+    lower(Fill{scalar(kStateMultiplier).address, 1, kSeededMultiplier}, sequence);
+
+    Quantize reference = quantizing(0);
+    reference.amaxes.fill(scalar(kAmax));
+    lower(Amax{x, {}, scalar(kAmax)}, sequence);
+    lower(reference, sequence);
+    lower(Dequantize{*reference.outs.at(reference.outs[0] ? 0 : 1), exact()}, sequence);
+  }
+
+  void reset_output(Sequence& sequence) const override {
+    lower(Fill{scalar(kScale).address, 2, -1}, sequence);
+    for (const std::optional<Copies>& codes : codes_) {
+      if (!codes) continue;
+      fill_random(codes->extent(), recipe_.format, Distribution::signed_values, 1, 2, sequence);
+    }
+  }
+
+  std::string judge(Comparer& comparer) const override {
+    for (const std::optional<Quantized>& out : quantizing(0).outs) {
+      if (!out) continue;
+      comparer.run(Dequantize{*out, values_[1]});
+      for (const portable::Tally& tally : comparer.compare(values_[1], exact())) {
+        const portable::Mismatch& worst = tally.worst;
+        if (worst.error == 0) continue;
+        return concat("its answer is wrong: element [", worst.row, ", ", worst.col, "] is ",
+                      double{worst.got}, " in place of ", double{worst.exact});
+      }
+    }
+    return "";
+  }
+
+ private:
+  Matrix scalar(int index) const {
+    return Matrix::dense(scalars_.address(), DType::float32, 1, kScalars).col_range(index, 1);
+  }
+
+  Matrix exact() const { return values_[0]; }
+
+  Quantize quantizing(i64 copy) const {
+    Quantize call{{recipe_, scalars_.address()}, x_[copy]};
+    for (size_t i = 0; i < codes_.size(); ++i) {
+      if (const auto& codes = codes_.at(i)) {
+        call.outs.at(i) = Quantized{(*codes)[0], scalar(i == 0 ? kScale : kSecondScale)};
+      }
+    }
+    return call;
+  }
+
+  Recipe recipe_;
+  i64 copies_;
+  Copies x_;
+  Copies values_;  ///< The reference's, and a candidate's.
+  std::array<std::optional<Copies>, 2> codes_;
+  Buffer scalars_;
+};
+
+}  // namespace
+
+std::unique_ptr<Workload> make_quantize_workload(Backend& backend, const Quantize& planned) {
+  return std::make_unique<QuantizeWorkload>(backend, planned);
+}
+
+}  // namespace fp8rt::gpu::tuning
