@@ -113,16 +113,16 @@ typedef struct fp8rt_context_options {
   fp8rt_log_level log_level;
   fp8rt_log_fn log;
   void* log_user;
-  /* "cpu", "cuda" or "cuda:N". Default: $FP8RT_DEVICE, else the first GPU, else the CPU. A GPU that
-   * is present but unusable is an error, never a silent fall to the CPU. */
+  /* "cpu", "cuda", "cuda:N", "hip" or "hip:N". Default: $FP8RT_DEVICE, else the first GPU, else the
+   * CPU. A GPU that is present but unusable is an error, never a silent fall to the CPU. */
   const char* device;
-  /* An architecture such as "sm_90", in place of `device`, makes an offline context. It needs no
-   * GPU or driver, owns no memory, and can only plan and compile. */
+  /* An architecture such as "sm_90" or "gfx942", in place of `device`, makes an offline context. It
+   * needs no GPU or driver, owns no memory, and can only plan and compile. */
   const char* offline_architecture;
   /* Default: $FP8RT_CACHE_DIR, else $XDG_CACHE_HOME/fp8rt, else ~/.cache/fp8rt. */
   const char* cache_dir;
   /* The run-time compiler's library, or folders to search for it, separated by ':'. They are tried
-   * after $FP8RT_NVRTC and before the usual places. */
+   * after $FP8RT_NVRTC or $FP8RT_HIPRTC, and before the usual places. */
   const char* compiler_path;
   /* The oldest kernels leave the cache when it passes this size. Default: 1 GiB. */
   uint64_t cache_limit_bytes;
@@ -131,8 +131,10 @@ typedef struct fp8rt_context_options {
   int32_t bake_cache;
   /* The most threads that the CPU device uses. Default: the cores that the process may run on. */
   int32_t cpu_threads;
-  /* The most multiprocessors that Hopper's matmul occupies, to leave room for other work. It does
-   * not bind an output with no contiguous dimension, or a column-major one with a bias. */
+  /* The most multiprocessors that Hopper's matmul occupies, and that a cooperative launch waits
+   * for, to leave room for other work. Set it where MPS or a green context grants only some. It
+   * does not bind a matmul whose output has no contiguous dimension, or is column-major with a
+   * bias. */
   int32_t max_multiprocessors;
   /* Nonzero ignores stored tuning results, so that every run makes the same choices. */
   int32_t ignore_tuning;
@@ -151,8 +153,8 @@ typedef struct fp8rt_context_info {
   uint64_t memory_bytes;
   uint64_t kernels_compiled;   /* by this context so far */
   uint64_t kernels_from_cache; /* read from disk by this context so far */
-  char device[32];             /* "cpu", "cuda:0", or "offline" */
-  char architecture[64];       /* "sm_90", or the CPU's instruction set */
+  char device[32];             /* "cpu", "cuda:0", "hip:0", or "offline" */
+  char architecture[64];       /* "sm_90", "gfx942", or the CPU's instruction set */
   char name[256];              /* the model, as its maker names it */
 } fp8rt_context_info;
 
@@ -174,7 +176,7 @@ typedef struct fp8rt_plan fp8rt_plan;
 typedef struct fp8rt_run {
   uint32_t struct_size;
   int32_t reserved;
-  /* A CUstream or cudaStream_t, or fp8rt_stream_value's answer. 0 is the default stream. */
+  /* A CUstream, a hipStream_t or fp8rt_stream_value's answer. 0 is the default stream. */
   uint64_t stream;
   /* Device memory for temporaries, in any state and at any alignment; fp8rt_plan_workspace gives
    * the size. Without it, the library takes stream-ordered scratch of its own. */
@@ -377,7 +379,8 @@ fp8rt_status fp8rt_scaler_reset(fp8rt_scaler* scaler, const fp8rt_run* run, fp8r
 fp8rt_status fp8rt_scaler_freeze(fp8rt_scaler* scaler, int32_t frozen, const fp8rt_run* run,
                                  fp8rt_error* error);
 
-/* Ends a step: the pending amax enters the history and the scale follows. `amax`, a 1x1 float32
+/* Ends a step: the pending amax enters the history and the scale follows. Like a reset, it must not
+ * run while another stream quantizes with the scaler. `amax`, a 1x1 float32
  * tensor or NULL, stands in for the pending one; 0 discards the step. For many scalers use a
  * group. */
 fp8rt_status fp8rt_scaler_update(fp8rt_scaler* scaler, const fp8rt_tensor* amax,
@@ -603,7 +606,8 @@ fp8rt_status fp8rt_plan_prepare(const fp8rt_plan* plan, fp8rt_error* error);
 typedef int32_t fp8rt_space;
 enum { FP8RT_SPACE_DEFAULT = 0, FP8RT_SPACE_EXHAUSTIVE = 1 };
 
-/* The valid configurations of the plan's tunable calls, one to a line. The CPU has none. */
+/* The valid configurations of the plan's matmuls and of its fp8rt_quantize calls, one to a line.
+ * The CPU has none. */
 fp8rt_status fp8rt_plan_configs(const fp8rt_plan* plan, fp8rt_space space, char* buffer,
                                 uint64_t capacity, uint64_t* size, fp8rt_error* error);
 
@@ -642,7 +646,7 @@ typedef struct fp8rt_tune_result {
 } fp8rt_tune_result;
 
 /* Checks and times configurations on data of its own, and stores each winner beside the kernel
- * cache, for this GPU model and a range of M. Later calls use them, in other processes too. The
+ * cache, for this GPU model and a range of sizes. Later calls use them, in other processes too. The
  * winner of a layer's grad_weight serves one M alone. The call waits for the device. `result` may
  * be NULL, and is filled after FP8RT_CANCELLED too. */
 fp8rt_status fp8rt_plan_tune(const fp8rt_plan* plan, const fp8rt_tune_options* options,
