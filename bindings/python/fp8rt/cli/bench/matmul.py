@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ... import Error
-from ..calls import Layout, Matmul
+from ..calls import Layout, Matmul, plan_of
 from ..problems import ITEM_BYTES, CommandError, Shape
 from . import numpy_peers, torch_peers
 from .accuracy import matmul_limit
@@ -86,7 +86,9 @@ def run(session: Session, shapes: list[Shape]) -> Iterator[Row]:
         for scales, mode in session.pairings
     ]
     pinned = [each for config in session.configs for each in _pinned(session.device, calls, config)]
-    session.device.prepare([*calls, *pinned])
+    session.device.prepare(calls)
+    if pinned:  # Their kernels may be in no list, and a plan compiles just one for each.
+        plan_of(session.device.context, *pinned).prepare()
     if session.tuned:
         session.tuned.prepare(calls)
     for shape in shapes:
