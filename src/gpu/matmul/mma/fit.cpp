@@ -73,8 +73,7 @@ int registers_needed(const MmaConfig& config, const mma::Tile& tile) {
 
 /// When that many warps share a SIMD's registers.
 int registers_allowed(int warps, const Traits& traits) {
-  constexpr int kAddressable = 256;
-  return std::min((has_wmma(traits) ? 1536 : 512) / warps, kAddressable);
+  return std::min((has_wmma(traits) ? 1536 : 512) / warps, traits.is_amd() ? 256 : 255);
 }
 
 }  // namespace

@@ -23,9 +23,8 @@ constexpr std::array<MmaConfig, 7> kMmaSyncShapes{{{128, 128, 128, 2, 4, 1, 3},
                                                    {32, 32, 128, 1, 1, 4, 3},
                                                    {16, 64, 128, 1, 2, 4, 2},
                                                    {16, 16, 128, 1, 1, 4, 3}}};
-/// Only tiles this large have steps that are long enough for a transfer in registers.
-constexpr std::array<MmaConfig, 2> kLargeMmaSyncShapes{
-    {{128, 256, 64, 2, 4, 1, 2}, {128, 128, 64, 2, 2, 1, 2}}};
+/// Only a tile this large has steps that are long enough for a transfer in registers.
+constexpr MmaConfig kLargeMmaSyncShape{128, 256, 64, 2, 4, 1, 2};
 
 constexpr std::array<MmaConfig, 5> kMfmaFp8Shapes{{{128, 128, 128, 2, 4, 1, 1},
                                                    {128, 64, 128, 2, 2, 1, 1},
@@ -62,8 +61,8 @@ std::vector<MmaConfig> mma_shortlist(const Problem& problem, const Traits& trait
     }
   };
   if (!traits.is_amd()) {
-    // The fnuz formats take more registers to widen than those leave.
-    if (!is_fp8 && !is_fnuz(problem.a)) add(kLargeMmaSyncShapes, Widening::block);
+    // The fnuz formats take more registers to widen than it leaves.
+    if (!is_fp8 && !is_fnuz(problem.a)) add({&kLargeMmaSyncShape, 1}, Widening::block);
     add(kMmaSyncShapes, Widening::warp);
   } else if (is_fp8 && !has_wmma(traits)) {
     add(kMfmaFp8Shapes, Widening::none);
