@@ -49,13 +49,6 @@ class PanelFeeder {
   FP8RT_DEVICE void fill_codes(const Panel& panel, int pass, u32 round, u32 end) {
     if (Rows >= kRowsPerPass || chunk_row() < Rows) codes_[pass].finish(place(panel, pass));
     codes_[pass].start(place(panel, pass), source(pass, round), has_row(pass) && round < end);
-#ifndef __AMDGCN__
-    // Registers hold one step, which is too short to wait for memory, but not for L2.
-    constexpr int kAhead = 256;
-    if constexpr (kTransfersInRegisters && kAhead > 0) {
-      sm80::prefetch_to_l2(source(pass, round) + kAhead, has_row(pass) && round + kAhead < end);
-    }
-#endif
   }
 
   FP8RT_DEVICE void start_scales(const Panel& panel, u32 k) {

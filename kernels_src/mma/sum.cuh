@@ -57,7 +57,7 @@ FP8RT_DEVICE void take_step(Feeder& feeder, const Stage& full, const Stage& spen
   // All at once, the transfers would hold up the reads of fragments. But they can be spread over
   // the step only if they are not waited for right after it.
   constexpr bool kSpreads = kUnrollsSlices && kStages > (kTransfersInRegisters ? 1 : 2);
-  constexpr int kPieces = ceil_div(kSlices, 2);
+  constexpr int kPieces = kTransfersInRegisters ? kSlices : ceil_div(kSlices, 2);
   wait_for_transfers<kStages == 1 ? 0 : kStages - 2>();
   sync_block();
   if constexpr (!kSpreads) feeder.fill(spent);

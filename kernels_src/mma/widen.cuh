@@ -19,8 +19,8 @@ FP8RT_DEVICE u32 odd_bytes(u32 word) { return word >> 8 & 0x00FF00FF; }
 #else
 using sm80::odd_bytes;
 
-/// A shift would compete with the masks for the integer unit, which sets the pace here, and ptxas
-/// makes one of any factor that it knows.
+/// The masks keep the integer unit busy, so the shift goes to the multiplier. It is a variable
+/// because ptxas turns a factor that it knows back into a shift.
 __constant__ u32 two_to_the_7 = 0x80;
 FP8RT_DEVICE u32 shift_7_and_add(u32 value, u32 addend) {
   return sm80::multiply_add(value, two_to_the_7, addend);

@@ -18,18 +18,13 @@ FP8RT_DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
 /// Bytes 1 and 3, each widened to 16 bits.
 FP8RT_DEVICE u32 odd_bytes(u32 word) { return __byte_perm(word, 0, 0x4341); }
 
-/// Leaves `words` as they are unless `wanted`.
+/// Leaves `words` as they are unless `wanted`. L2 fetches the whole line, for the next step.
 FP8RT_DEVICE void load_chunk(u32 (&words)[4], Address from, bool wanted) {
   asm volatile(
       "{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];}"
       : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
       : "l"(from), "r"(u32{wanted})
       : "memory");
-}
-
-FP8RT_DEVICE void prefetch_to_l2(Address address, bool wanted) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0];}" ::"l"(address),
-               "r"(u32{wanted}));
 }
 
 // These copy in the background, if `wanted`. Around an `if`, the compiler would compute each

@@ -37,7 +37,7 @@ constexpr std::array<MmaConfig, 4> kOtherAmdShapes{{{128, 128, 64, 2, 4, 1, 1},
                                                     {32, 32, 64, 1, 2, 4, 1},
                                                     {16, 16, 128, 1, 1, 4, 1}}};
 
-// A fit to an H100's timings of 36 shapes. The unit is one product.
+// A fit to an H100's timings of 36 shapes, with mma.sync. The unit is one product.
 
 /// For each value that a warp reads from shared memory.
 constexpr double kRead = 24;
