@@ -54,9 +54,8 @@ FP8RT_DEVICE void promote(const Stage& stage, const Totals& sums, Totals& totals
 
 /// Multiplies the `full` stage, and refills the one that was multiplied last.
 FP8RT_DEVICE void take_step(Feeder& feeder, const Stage& full, const Stage& spent, Totals& sums) {
-  // All at once, the transfers would hold up the reads of fragments. But they can be spread over
-  // the step only if they are not waited for right after it.
-  constexpr bool kSpreads = kUnrollsSlices && kStages > (kTransfersInRegisters ? 1 : 2);
+  // All at once, the transfers would hold up the reads of fragments.
+  constexpr bool kSpreads = kUnrollsSlices && kTransfersMaySpread;
   constexpr int kPieces = kTransfersInRegisters ? kSlices : ceil_div(kSlices, 2);
   wait_for_transfers<kStages == 1 ? 0 : kStages - 2>();
   sync_block();

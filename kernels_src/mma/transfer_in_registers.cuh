@@ -13,6 +13,13 @@ namespace fp8rt::mma {
 
 constexpr bool kTransfersInRegisters = true;
 
+#ifdef __AMDGCN__
+/// Clang waits for all loads at the start of a step, so a late one would have no time to arrive.
+constexpr bool kTransfersMaySpread = false;
+#else
+constexpr bool kTransfersMaySpread = kStages > 1;
+#endif
+
 template <DType Format>
 class CodeTransfer {
  public:

@@ -1,10 +1,11 @@
 // Picks the two headers that differ between GPUs.
 //
 // The first moves codes and scales from global to shared memory:
-//   CodeTransfer        `start` begins a copy, and `start_part` one that ends in zeros. With
-//   ScaleTransfer       kTransfersInRegisters it gets its place only later, from `finish`
-//   commit_transfers    closes a group of copies
-//   wait_for_transfers  waits for all but the latest groups
+//   CodeTransfer         `start` begins a copy, and `start_part` one that ends in zeros. With
+//   ScaleTransfer        kTransfersInRegisters it gets its place only later, from `finish`
+//   kTransfersMaySpread  whether they may start throughout a step
+//   commit_transfers     closes a group of copies
+//   wait_for_transfers   waits for all but the latest groups
 //
 // The second is the matrix instruction:
 //   kSliceBytes         the part of a stage's rows that one fragment has

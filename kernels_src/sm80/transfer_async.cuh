@@ -7,6 +7,8 @@
 namespace fp8rt::mma {
 
 constexpr bool kTransfersInRegisters = false;
+/// With two stages, a late copy would be waited for at once.
+constexpr bool kTransfersMaySpread = kStages > 2;
 static_assert(kValueBytes == 1 && kStages >= 2, "a copy starts before the stage in use is free");
 
 template <DType Format>
