@@ -46,3 +46,9 @@ def test_a_tuned_winner_is_stored_and_can_be_pinned(run, gpu):
     heuristic, pinned = run(line, "--config", winner).json["rows"]
     assert heuristic["tuned_us"]
     assert pinned["fp8rt_us"]
+
+
+def test_both_operands_get_a_strategy(run):
+    outcome = run("tune 256x1024x2048 --device cuda --quantize dynamic+T")
+    assert outcome.status == 0
+    assert outcome.out.count("strategy=") == 2

@@ -173,3 +173,23 @@ def test_tuning_stores_a_winner_and_a_config_can_be_pinned(tmp_path):
     assert result.timed == sum(step.seconds > 0 for step in steps) > 0
     assert any(entry.is_tuning for entry in fp8rt.cache_entries(tmp_path / "cache"))
     assert relative_error(y, exact(a) @ exact(w).T) < 1e-3
+
+
+def test_a_quantizing_strategy_can_be_pinned():
+    context, x = fp8rt.Context(offline="sm_90"), placeholder((1024, 4096), "bfloat16")
+    free = fp8rt.Plan(context)
+    free.quantize(x)
+    assert len(free.configs()) > 3
+    for config in free.configs():
+        pinned = fp8rt.Plan(context)
+        pinned.quantize(x, config=config)
+        assert f"{config} (pinned)" in pinned.explain()
+
+
+@pytest.mark.gpu
+def test_a_pinned_strategy_gives_the_same_bytes():
+    x = fp8rt.Array.from_numpy(sample(300, 1000), require_gpu())
+    pinned = fp8rt.quantize(x, config="strategy=split blocks=7")
+    assert pinned.codes().tobytes() == fp8rt.quantize(x).codes().tobytes()
+    with pytest.raises(fp8rt.Error, match="nonsense"):
+        fp8rt.Scaler.delayed().quantize(x, config="strategy=nonsense")

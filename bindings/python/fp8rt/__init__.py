@@ -10,7 +10,7 @@ The device, the stream and the kind of array returned follow the input.
 from . import _abi
 from ._array import Array
 from ._cache import CacheEntry, cache_entries, clear_cache
-from ._context import Context, ContextInfo, system_report
+from ._context import Context, ContextInfo, Formats, system_report
 from ._errors import Error, Status
 from ._group import Group, update
 from ._linear import Linear
@@ -32,6 +32,7 @@ __all__ = [
     "ContextInfo",
     "Error",
     "Event",
+    "Formats",
     "Gradients",
     "Graph",
     "Group",

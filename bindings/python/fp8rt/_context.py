@@ -9,14 +9,14 @@ import os
 import sys
 import threading
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from . import _abi
-from ._arguments import SPACES, PathLike, Space, choice, flag, integer, refuse, text
+from ._arguments import DTYPE_NAMES, SPACES, PathLike, Space, choice, flag, integer, refuse, text
 from ._errors import Error
 from ._library import Handle, call, decode, lib, read_text
 
-# "cpu", "cuda", "cuda:N", a torch.device, or None for the best one.
+# "cpu", "cuda", "cuda:N", "hip", "hip:N", a torch.device, or None for the best one.
 DeviceLike: TypeAlias = Any
 
 _logger = logging.getLogger("fp8rt")
@@ -32,21 +32,22 @@ def _log(_user: int | None, level: int, message: bytes) -> None:
 
 
 _LOG_CALLBACK = _abi.LogFn(_log)
+# Where wheels keep NVRTC 13, NVRTC 12, and hiprtc.
+_WHEEL_FOLDERS = ("nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib", "_rocm_sdk_core/lib")
 
 
 def _compiler_path(compiler_path: PathLike | None) -> bytes | None:
-    """The caller's folders, then those of the NVRTC wheels that Python can see."""
-    wheels = [
-        os.path.join(entry, "nvidia", package, "lib")
-        for package in ("cu13", "cuda_nvrtc")
-        for entry in sys.path
-    ]
+    """The caller's folders, then those of the compilers' wheels that Python can see."""
+    wheels = [os.path.join(entry, folder) for folder in _WHEEL_FOLDERS for entry in sys.path]
     folders = [os.fsencode(os.path.abspath(folder)) for folder in wheels if os.path.isdir(folder)]
     return b":".join(filter(None, [text("compiler_path", compiler_path), *folders])) or None
 
 
 def _device_text(device: DeviceLike) -> bytes | None:
-    name = str(device) if type(device).__module__ == "torch" else device
+    name = device
+    if type(device).__module__ == "torch":
+        # PyTorch's build for ROCm calls its GPUs "cuda" too.
+        name = str(device).replace("cuda", "hip" if sys.modules["torch"].version.hip else "cuda")
     if not isinstance(name, str | None):
         raise refuse("device", device, 'a name such as "cpu" or "cuda:0", or a torch.device')
     return text("device", name)
@@ -63,6 +64,14 @@ class ContextInfo:
     memory_bytes: int
     kernels_compiled: int
     kernels_from_cache: int
+
+
+class Formats(NamedTuple):
+    """The two formats that a device multiplies best, and whether its hardware takes them."""
+
+    e4m3: str
+    e5m2: str
+    in_hardware: bool
 
 
 class _ThreadState(threading.local):
@@ -113,6 +122,7 @@ class Context:
         self._handle = Handle(lib.context_destroy, lib.context_create, options)
         self._thread = _ThreadState()
         self._stateless_scalers: dict[Any, Handle] = {}
+        self._encodings: dict[Any, Any] = {}
         self.device: str = self.info.device
 
     @staticmethod
@@ -143,6 +153,13 @@ class Context:
             kernels_compiled=info.kernels_compiled,
             kernels_from_cache=info.kernels_from_cache,
         )
+
+    @property
+    def native_formats(self) -> Formats:
+        formats = _abi.Formats()
+        call(lib.context_native_formats, self._handle, formats)
+        e4m3, e5m2 = DTYPE_NAMES[formats.e4m3], DTYPE_NAMES[formats.e5m2]
+        return Formats(e4m3, e5m2, bool(formats.in_hardware))
 
     def kernels(self, space: Space = "default") -> list[str]:
         """Every kernel that the heuristics, or the "exhaustive" tuner, can choose."""

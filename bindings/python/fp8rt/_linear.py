@@ -3,8 +3,9 @@
 from typing import Any, Literal
 
 from ._arguments import BLOCKS, DTYPE_NAMES, AnyArray, DTypeLike, choice, flag, instance
+from ._context import context_of
 from ._frameworks import as_floats, as_operand, as_writable, deliver
-from ._launch import Matrices
+from ._launch import Matrices, context_for
 from ._linear_operands import (
     Gradients,
     Saved,
@@ -15,7 +16,7 @@ from ._linear_operands import (
     reusable,
     weight_and_transpose,
 )
-from ._linear_recipe import RECIPES, LayerRecipe, weight_encoding
+from ._linear_recipe import RECIPES, LayerRecipe, encodings
 from ._linear_scalers import LayerScalers
 from ._matrix import Matrix
 from ._operations import LINEAR_BACKWARD, LINEAR_FORWARD
@@ -51,7 +52,7 @@ class Linear:
             flag("fast_accum", fast_accum),
             tuple(None if scaler is None else scaler._recipe for scaler in roles),
         )
-        self._weight_encoding = weight_encoding(self._recipe)
+        encodings(context_of("cpu"), self._recipe)  # Refuses unsuitable scalers now.
 
     @property
     def recipe(self) -> str:
@@ -80,8 +81,7 @@ class Linear:
 
     def quantize_weight(self, weight: AnyArray, *, out: Pair | None = None) -> Pair:
         """The weight and its transpose as `forward` would quantize them, to serve many calls."""
-        real_weight(weight)
-        format, block = self._weight_encoding
+        _, (format, block) = encodings(context_for(real_weight(weight).place), self._recipe)
         if self.weight_scaler is None:
             return quantize(weight, DTYPE_NAMES[format], BLOCKS[block], transposed=True, out=out)
         return self.weight_scaler.quantize(weight, BLOCKS[block], transposed=True, out=out)
@@ -123,8 +123,9 @@ class Linear:
             )
             return deliver(y, out) if y else new_y, saved
 
+        weight = weight if transpose else w
         matrices, saved = forward_operands(
-            recipe, place, matrix, weight if transpose else w, offset, y, out_dtype, wanted, reuse
+            context_for(place), recipe, place, matrix, weight, offset, y, out_dtype, wanted, reuse
         )
         bound = scalers.launch(LINEAR_FORWARD, place, matrices, (recipe, False))
         scalers.keep_shortcut(place, key, bound, given, matrices, saved._outline)

@@ -14,6 +14,7 @@ from ._arguments import (
     instance,
     refuse,
 )
+from ._context import Context
 from ._errors import Error
 from ._frameworks import as_floats, as_operand, as_output
 from ._linear_recipe import Encoding, LayerRecipe, encodings
@@ -133,6 +134,7 @@ def _room_for_transpose(
 
 
 def forward_operands(
+    context: Context,
     recipe: LayerRecipe,
     place: Place,
     x: Matrix,
@@ -160,7 +162,7 @@ def forward_operands(
 
     dtype, y_shape = x.layout.dtype, (*x.shape[:-1], w.layout.rows)
     y = _result("out", out, out_dtype, place, (y_shape, dtype))
-    of_input, of_weight = encodings(recipe, w.layout.dtype)
+    of_input, of_weight = encodings(context, recipe, w.layout.dtype)
     likes = (
         (x.shape, dtype),
         (w.shape, w.layout.dtype if w.layout.dtype < _abi.E4M3FN else dtype),

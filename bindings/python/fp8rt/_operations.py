@@ -15,11 +15,11 @@ def _arguments(*tensors: Handle | None) -> list[Any]:
     return [tensor and tensor.argument for tensor in tensors]
 
 
-def _quantize(x: Any, out: Any, out_t: Any, amax: Any, amax_t: Any, _recipe: object) -> Invoke:
+def _quantize(x: Any, out: Any, out_t: Any, amax: Any, amax_t: Any, _recipe: object, config: bytes | None) -> Invoke:
     function = unchecked.quantize
     x, out, out_t = _arguments(x, out, out_t)
     amax, amax_t = amax and amax.address, amax_t and amax_t.address
-    options = ctypes.byref(_abi.QuantizeOptions(amax=amax, amax_transposed=amax_t))
+    options = ctypes.byref(_abi.QuantizeOptions(amax=amax, amax_transposed=amax_t, config=config))
     return lambda scaler, run, error: function(scaler, x, out, out_t, options, run, error)
 
 

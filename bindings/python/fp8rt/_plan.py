@@ -23,6 +23,7 @@ from ._arguments import (
     integer,
     refuse,
     shape_of,
+    text,
 )
 from ._array import Array
 from ._context import Context
@@ -37,8 +38,9 @@ from ._linear_operands import (
     backward_operands,
     forward_operands,
     real_weight,
+    weight_and_transpose,
 )
-from ._linear_recipe import LayerRecipe
+from ._linear_recipe import LayerRecipe, encodings
 from ._matmul import matmul_operands, operand
 from ._matrix import ALIGNMENT, Matrix, aligned_layout
 from ._operations import LINEAR_BACKWARD, LINEAR_FORWARD, MATMUL, QUANTIZE
@@ -114,6 +116,7 @@ class Plan:
         amax: AnyArray = None,
         transposed: bool = False,
         out: Any = None,
+        config: str | None = None,
     ) -> Any:
         """Adds `fp8rt.quantize`, or with a `scaler` its `quantize`."""
         if scaler is None:
@@ -125,7 +128,7 @@ class Plan:
         matrices = quantize_operands(
             as_floats("x", x), NOWHERE, recipe.format, block, transposed, amax, out
         )
-        self._add(QUANTIZE, matrices, (recipe,), recipe)
+        self._add(QUANTIZE, matrices, (recipe, text("config", config)), recipe)
         return quantize_results(matrices[1], matrices[2], out)
 
     def matmul(
@@ -164,8 +167,8 @@ class Plan:
 
     def quantize_weight(self, layer: Linear, weight: AnyArray, *, out: Pair | None = None) -> Any:
         """Adds `layer.quantize_weight`."""
-        format, block = instance("layer", layer, Linear)._weight_encoding
-        real_weight(weight)
+        recipe = instance("layer", layer, Linear)._recipe
+        _, (format, block) = encodings(self._context_for([real_weight(weight)]), recipe)
         scaler = layer.weight_scaler
         name = DTYPE_NAMES[format] if scaler is None else None
         return self.quantize(weight, name, BLOCKS[block], scaler=scaler, transposed=True, out=out)
@@ -184,8 +187,10 @@ class Plan:
     ) -> tuple[Any, Saved]:
         """Adds `layer.forward`."""
         recipe = instance("layer", layer, Linear)._recipe
+        matrix = as_floats("x", x)
+        context = self._context_for([matrix, weight_and_transpose(weight)[0]])
         matrices, saved = forward_operands(
-            recipe, NOWHERE, as_floats("x", x), weight, bias, out, out_dtype, wanted, reuse
+            context, recipe, NOWHERE, matrix, weight, bias, out, out_dtype, wanted, reuse
         )
         self._add_layer(LINEAR_FORWARD, matrices, (recipe, False))
         return Array(matrices[3]) if out is None else out, saved

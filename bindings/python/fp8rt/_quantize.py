@@ -16,6 +16,7 @@ from ._arguments import (
     instance,
     integer,
     refuse,
+    text,
 )
 from ._context import Context
 from ._errors import Error
@@ -138,6 +139,7 @@ def quantize(
     amax: AnyArray = ...,
     transposed: Literal[False] = ...,
     out: Quantized | None = ...,
+    config: str | None = ...,
 ) -> Quantized: ...
 @overload
 def quantize(
@@ -150,6 +152,7 @@ def quantize(
     amax: AnyArray = ...,
     transposed: Literal[True],
     out: Pair | None = ...,
+    config: str | None = ...,
 ) -> Pair: ...
 def quantize(
     x: AnyArray,
@@ -161,18 +164,20 @@ def quantize(
     amax: AnyArray = None,
     transposed: bool = False,
     out: Any = None,
+    config: str | None = None,
 ) -> Any:
     """Quantizes x, scaling each block by its own largest magnitude.
 
     The format and the block default to those of `out`, or else to "e4m3fn" and "tensor". `amax`,
     shaped like the scales, stands in for x's own. With `transposed`, the result is a pair whose
     second is exactly `quantize(x.T)`; `out` is then a pair too, and `amax` may be a tuple of two.
+    `config` pins a line of `Plan.configs()`.
     """
     matrix = as_floats("x", x)
     place = matrix.place
     context = context_for(place)
     given, key = (matrix, None, None, None, None), None
-    if out is None and amax is None:
+    if out is None and amax is None and config is None:
         scaling = format, integer("margin", margin, 0, 16), flag("power_of_two", power_of_two)
         key = (QUANTIZE, matrix.key, scaling, block, flag("transposed", transposed))
         if shortcut := find_shortcut(context, key):
@@ -182,7 +187,7 @@ def quantize(
     recipe = dynamic_recipe(format, margin, power_of_two, out)
     operands = quantize_operands(matrix, place, recipe.format, block, transposed, amax, out)
     scaler = dynamic_scaler(context, recipe)
-    bound = launch(QUANTIZE, place, operands, (recipe,), context, scaler)
+    bound = launch(QUANTIZE, place, operands, (recipe, text("config", config)), context, scaler)
     if key is not None:
         keep_shortcut(context, key, bound, given, operands, scaler)
     return quantize_results(operands[1], operands[2], out)

@@ -118,6 +118,15 @@ class Quantized:
         launch(COPY, matrix.place, (matrix, copy))
         return Quantized(copy)
 
+    def as_fnuz(self) -> Quantized:
+        """An e4m3fn matrix's exact values in e4m3fnuz, which MI300 multiplies: the scales double."""
+        matrix, layout = self._matrix, self._matrix.layout
+        if layout.dtype != _abi.E4M3FN:
+            raise Error(f"the format is {self.format}, but only e4m3fn converts exactly to fnuz")
+        copy = matrix.place.quantized(matrix.shape, _abi.E4M3FNUZ, layout.block, _order_of(layout))
+        launch(COPY, matrix.place, (matrix, copy))
+        return Quantized(copy)
+
     def to(self, device: DeviceLike) -> Quantized:
         """Itself if it is on that device, or else an aligned copy there, made through the host.
 

@@ -21,6 +21,7 @@ from ._arguments import (
     integer,
     real,
     refuse,
+    text,
 )
 from ._context import Context, DeviceLike, context_of
 from ._errors import Error
@@ -173,6 +174,7 @@ class Scaler:
         amax: AnyArray = ...,
         transposed: Literal[False] = ...,
         out: Quantized | None = ...,
+        config: str | None = ...,
     ) -> Quantized: ...
     @overload
     def quantize(
@@ -183,6 +185,7 @@ class Scaler:
         amax: AnyArray = ...,
         transposed: Literal[True],
         out: Pair | None = ...,
+        config: str | None = ...,
     ) -> Pair: ...
     def quantize(
         self,
@@ -192,12 +195,13 @@ class Scaler:
         amax: AnyArray = None,
         transposed: bool = False,
         out: Any = None,
+        config: str | None = None,
     ) -> Any:
         """As `fp8rt.quantize`, with this scaler's format and scales."""
         matrix = as_floats("x", x)
         place, recipe = matrix.place, self._recipe
         given, key = (matrix, None, None, None, None), None
-        if out is None and amax is None:
+        if out is None and amax is None and config is None:
             key = (QUANTIZE, matrix.key, recipe, block, flag("transposed", transposed))
             if self._settled and (shortcut := find_shortcut(self._context, key)):
                 _, first, second, _, _ = shortcut.run(given, self._handle)
@@ -205,7 +209,7 @@ class Scaler:
                 return first if second is None else (first, second)
 
         operands = quantize_operands(matrix, place, recipe.format, block, transposed, amax, out)
-        bound = self._launch(QUANTIZE, place, operands, (recipe,))
+        bound = self._launch(QUANTIZE, place, operands, (recipe, text("config", config)))
         if key is not None:
             keep_shortcut(self._context, key, bound, given, operands)
         return quantize_results(operands[1], operands[2], out)
@@ -213,7 +217,7 @@ class Scaler:
     def observe(self, x: AnyArray) -> None:
         """Records x's amax without quantizing it, as for calibration."""
         matrix = as_floats("x", x)
-        self._launch(QUANTIZE, matrix.place, (matrix, None, None, None, None), (self._recipe,))
+        self._launch(QUANTIZE, matrix.place, (matrix, None, None, None, None), (self._recipe, None))
 
     def reset(self) -> None:
         """Forgets the history and the pending amax."""

@@ -164,6 +164,6 @@ def add_cache_dir(parser: Parser) -> None:
 
 def add_device(parser: Parser) -> None:
     parser.add_argument(
-        "--device", type=not_empty, help="cpu, cuda or cuda:N (default: the best there is)"
+        "--device", type=not_empty, help="cpu, cuda[:N] or hip[:N] (default: the best there is)"
     )
     add_cache_dir(parser)

@@ -16,12 +16,13 @@ from tqdm import tqdm
 from .. import Context, Plan, TuneProgress, TuneResult, cache_entries
 from .._arguments import Space
 from . import options as shared
-from .calls import Matmul, plan_of
+from .calls import Layout, Matmul, Quantize, plan_of
 from .files import check_cache_writable
 from .problems import ITEM_BYTES, CommandError, pairings
 from .shapes import resolve
 from .text import count_of, one_line
 
+_QUANTIZINGS = ("dynamic", "dynamic+T", "delayed", "delayed+T")
 _DROPS = {
     "dropped_k_block": "K block too short",
     "dropped_transfer": "tile beyond the copy engine",
@@ -32,7 +33,7 @@ _DROPS = {
 
 
 def add_to(commands: shared.Commands) -> None:
-    summary = "time a GPU's matmul configurations and store the winners"
+    summary = "time a GPU's configurations and store the winners"
     parser = shared.add_command(commands, "tune", summary, run)
     shared.add_shapes(parser, required=True)
     shared.add_scales(parser, ["tensor"])
@@ -40,6 +41,9 @@ def add_to(commands: shared.Commands) -> None:
     shared.add_epilogues(parser, ["plain"])
     shared.add_formats(parser, [("e4m3fn", "e4m3fn")])
     shared.add_list(parser, "--out-dtypes", ITEM_BYTES, ["bfloat16"], "of the product")
+    summary = "also tunes these ways to quantize both operands; +T adds the transposed output"
+    shared.add_list(parser, "--quantize", _QUANTIZINGS, [], summary)
+    shared.add_list(parser, "--in-dtypes", ITEM_BYTES, ["bfloat16"], "of what is quantized")
     parser.add_argument(
         "--space",
         choices=("default", "exhaustive"),
@@ -79,6 +83,22 @@ def run(options: argparse.Namespace) -> None:
         for formats in options.formats
         for dtype in options.out_dtypes
         for epilogue in options.epilogues
+    }
+    plans |= {
+        f"{rows}x{shape.k} {way} {dtype} {format}": plan_of(
+            context,
+            Quantize(
+                Layout(rows, shape.k, dtype),
+                Layout(rows, shape.k, format),
+                way.removesuffix("+T"),
+                way.endswith("+T"),
+            ),
+        )
+        for shape in shapes
+        for formats in options.formats
+        for rows, format in zip((shape.m, shape.n), formats, strict=True)
+        for way in options.quantize
+        for dtype in options.in_dtypes
     }
     if not any(plan.configs(options.space) for plan in plans.values()):
         raise CommandError(
