@@ -18,7 +18,14 @@ foreach(source ${suites})
   string(REGEX REPLACE ".*/test_(.*)\\.cpp" "\\1" suite ${source})
   add_executable(amd_${suite} ${source})
   target_link_libraries(amd_${suite} PRIVATE amd_support)
-  add_test(NAME amd.${suite} COMMAND amd_${suite})
+  if(NOT suite STREQUAL "kernels")
+    add_test(NAME amd.${suite} COMMAND amd_${suite})
+  endif()
+endforeach()
+
+# hiprtc compiles one kernel at a time in a process.
+foreach(architecture gfx90a gfx942 gfx950 gfx1201)
+  add_test(NAME amd.kernels_${architecture} COMMAND amd_kernels ${architecture})
 endforeach()
 
 # After the system's, so that only comgr's header is taken from among conda's.

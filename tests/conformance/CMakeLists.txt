@@ -19,7 +19,11 @@ function(add_conformance_run name environment)
 endfunction()
 
 add_conformance_run(cpu FP8RT_DEVICE=cpu)
-add_conformance_run(gpu FP8RT_DEVICE=cuda)
+if(EXISTS /dev/kfd AND NOT EXISTS /dev/nvidiactl)
+  add_conformance_run(gpu FP8RT_DEVICE=hip)
+else()
+  add_conformance_run(gpu FP8RT_DEVICE=cuda)
+endif()
 
 # The run above takes the best instruction set there is. Gigabytes are slow in the lesser ones, and
 # their offsets are computed by the same code.

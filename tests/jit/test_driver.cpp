@@ -291,6 +291,7 @@ void a_forked_child_never_touches_the_driver(void** /*state*/) {
 
 int main() {
   using namespace fp8rt::test;
+  setenv("ROCR_VISIBLE_DEVICES", "-1", 1);  // An AMD GPU would be the default in the CPU's place.
   // Once the stand-in is loaded, its name finds it, even on a machine with a real driver.
   void* library = dlopen(FAKE_CUDA_LIBRARY, RTLD_NOW);
   if (library == nullptr) return 1;
