@@ -101,9 +101,10 @@ void the_check_notices_an_accumulator_touched_in_flight(void** /*state*/) {
   assert_contains(flaws_around(multiply + commit + "x[n] = d[0] * d[1];"), "[serialized wgmma]");
 }
 
-/// The oldest and the newest bracket what the portable kernels may assume of a GPU.
+/// The oldest and the newest bracket what the portable kernels may assume of a GPU. Between
+/// them, sm_89 alone converts to FP8 in hardware without Hopper's other features.
 void other_architectures_compile_a_kernel_of_each_family(void** /*state*/) {
-  for (const char* architecture : {"sm_80", "sm_120"}) {
+  for (const char* architecture : {"sm_80", "sm_89", "sm_120"}) {
     const Session session({.offline_architecture = architecture});
     std::set<std::string> families;
     std::string lines;
@@ -113,7 +114,7 @@ void other_architectures_compile_a_kernel_of_each_family(void** /*state*/) {
     assert_ok(session.compile(lines));
     assert_true(!families.empty() && session.info().kernels_compiled == families.size());
   }
-  for (const char* architecture : {"sm_86", "sm_89", "sm_100"}) {
+  for (const char* architecture : {"sm_86", "sm_100"}) {
     assert_ok(Session({.offline_architecture = architecture}).compile("fill"));
   }
 }

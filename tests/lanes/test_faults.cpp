@@ -68,6 +68,15 @@ void fresh_lds_is_poison_and_waves_run_in_both_orders(void** /*state*/) {
   }));
 }
 
+void a_gpu_without_a_matmul_is_refused(void** /*state*/) {
+  assert_true(in_child([] {
+    model_gpus("gfx1100");
+    fp8rt_context* context = nullptr;
+    return fp8rt_context_create(nullptr, &context, &error) == FP8RT_UNAVAILABLE &&
+           std::string_view(error.message).find("it is a gfx1100") != std::string_view::npos;
+  }));
+}
+
 }  // namespace
 }  // namespace fp8rt::test
 
@@ -80,6 +89,7 @@ int main() {
       JIT_TEST(blocks_meet_only_in_a_cooperative_grid_that_fits),
       JIT_TEST(a_matrix_instruction_needs_its_whole_wave),
       JIT_TEST(fresh_lds_is_poison_and_waves_run_in_both_orders),
+      JIT_TEST(a_gpu_without_a_matmul_is_refused),
   };
   return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

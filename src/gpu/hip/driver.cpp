@@ -78,6 +78,7 @@ class HipDriver final : public RuntimeDriver {
 }  // namespace
 
 std::shared_ptr<Driver> open_driver(int ordinal, const Log& log) {
+  check_supported(library().target_of(ordinal));
   return std::make_shared<HipDriver>(ordinal, log);
 }
 

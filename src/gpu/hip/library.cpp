@@ -21,7 +21,14 @@ std::vector<std::string> runtime_candidates() {
     if (jit::SharedLibrary::is_loaded(name)) return {name};
   }
   std::vector<std::string> candidates(kRuntimeNames.begin(), kRuntimeNames.end());
-  for (const std::string& folder : jit::rocm_folders()) {
+  std::vector<std::string> folders = jit::rocm_folders();
+  // An install by pip or conda keeps the runtime beside the compiler.
+  if (access(kComputeDevice, F_OK) == 0) {
+    for (const jit::FoundFile& compiler : jit::search_for_hiprtc("").files) {
+      folders.push_back(jit::parent_of(compiler.path));
+    }
+  }
+  for (const std::string& folder : folders) {
     for (const char* name : kRuntimeNames) {
       const std::string path = jit::real_path(concat(folder, '/', name));
       if (!path.empty()) candidates.push_back(path);

@@ -31,6 +31,11 @@ std::string typical_architectures() {
   return known;
 }
 
+const TypicalAmdGpu* find_typical(std::string_view architecture) {
+  const auto* gpu = std::ranges::find(kTypicalAmdGpus, architecture, &TypicalAmdGpu::architecture);
+  return gpu == kTypicalAmdGpus.end() ? nullptr : gpu;
+}
+
 /// The text reaches the compiler as an option.
 void check_features(const jit::HiprtcTarget& target) {
   std::string_view rest = target.features;
@@ -54,11 +59,17 @@ jit::HiprtcTarget split_target(std::string_view target) {
   return {std::string(target.substr(0, colon)), std::string(target.substr(colon))};
 }
 
+void check_supported(std::string_view target) {
+  const std::string architecture = split_target(target).architecture;
+  if (find_typical(architecture) != nullptr) return;
+  fail(FP8RT_UNAVAILABLE, "it is a ", architecture, ", and of AMD's GPUs fp8rt runs on ",
+       typical_architectures(), ". To run without the GPU, set FP8RT_DEVICE=cpu");
+}
+
 Traits typical_traits(std::string_view target) {
   const jit::HiprtcTarget parts = split_target(target);
-  const auto* gpu =
-      std::ranges::find(kTypicalAmdGpus, parts.architecture, &TypicalAmdGpu::architecture);
-  if (gpu == kTypicalAmdGpus.end()) {
+  const TypicalAmdGpu* gpu = find_typical(parts.architecture);
+  if (gpu == nullptr) {
     invalid("offline_architecture is \"", target, "\", but AMD's must be one of ",
             typical_architectures());
   }

@@ -21,10 +21,11 @@ struct Chip {
 constexpr int kComputeUnits = 4;
 constexpr int kMostLdsBytes = 160 << 10;
 
-inline constexpr std::array<Chip, 5> kChips{{
+inline constexpr std::array<Chip, 6> kChips{{
     {"gfx90a", ":sramecc+:xnack-", "GFX9", 64, 64 << 10, false, true},
     {"gfx942", ":sramecc+:xnack-", "GFX9", 64, 64 << 10, true},
     {"gfx950", ":sramecc+:xnack-", "GFX9", 64, kMostLdsBytes},
+    {"gfx1100", "", "GFX11", 32, 64 << 10},  // Only to be refused.
     {"gfx1200", "", "GFX12", 32, 64 << 10},
     {"gfx1201", "", "GFX12", 32, 64 << 10},
 }};
