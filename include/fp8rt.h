@@ -379,10 +379,11 @@ fp8rt_status fp8rt_scaler_reset(fp8rt_scaler* scaler, const fp8rt_run* run, fp8r
 fp8rt_status fp8rt_scaler_freeze(fp8rt_scaler* scaler, int32_t frozen, const fp8rt_run* run,
                                  fp8rt_error* error);
 
-/* Ends a step: the pending amax enters the history and the scale follows. Like a reset, it must not
- * run while another stream quantizes with the scaler. `amax`, a 1x1 float32
- * tensor or NULL, stands in for the pending one; 0 discards the step. For many scalers use a
- * group. */
+/* Ends a step: the pending amax enters the history and the scale follows. `amax`, a 1x1 float32
+ * tensor or NULL, stands in for the pending one; 0 discards the step. For many scalers use a group.
+ *
+ * No update, reset, initialize or restore may run while another stream quantizes with the scaler:
+ * that kernel's blocks could disagree on whether to wait for each other, and hang. */
 fp8rt_status fp8rt_scaler_update(fp8rt_scaler* scaler, const fp8rt_tensor* amax,
                                  const fp8rt_run* run, fp8rt_error* error);
 

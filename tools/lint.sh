@@ -5,7 +5,7 @@ source "$(dirname "$0")/setup.sh"
 
 need_requirements "$venv" lint || exit
 mapfile -t sources < <(
-  find include src kernels_src tests examples bindings -type f \
+  find include src kernels_src tests examples bindings tools -type f \
     -regextype posix-extended -regex '.*\.(c|h|cpp|hpp|cu|cuh)' | sort
 )
 

@@ -23,6 +23,8 @@ class Scratch : public Pinned {
   Quantized take_quantized(DType format, i64 rows, i64 cols, Block block);
 
   u64 taken_bytes() const { return taken_; }
+  /// Gives back what was taken since `taken_bytes` was that.
+  void rewind(u64 taken_bytes) { taken_ = taken_bytes; }
   /// The workspace that would hold all that was taken, wherever it starts.
   u64 needed_bytes() const;
   /// Invalid if the caller's workspace cannot hold all that was taken.

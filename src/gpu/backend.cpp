@@ -60,10 +60,14 @@ GpuBackend::GpuBackend(std::shared_ptr<Driver> driver, Device device,
                        std::unique_ptr<jit::Compiler> compiler, const Settings& settings)
     : driver_(std::move(driver)),
       device_(limited(std::move(device), settings.max_multiprocessors)),
+      without_grids_(device_.traits),
+      log_(settings.log),
       builder_(std::move(compiler), device_.traits.architecture, settings),
       kernels_(builder_, driver_.get()),
       winners_(builder_.cache(), kernels_, device_.traits),
-      ignore_tuning_(settings.ignore_tuning) {}
+      ignore_tuning_(settings.ignore_tuning) {
+  without_grids_.cooperative = false;
+}
 
 DeviceInfo GpuBackend::info() const {
   return {.device = device_.label,
@@ -138,6 +142,23 @@ bool GpuBackend::fuses(const Matmul& matmul) const { return gpu::fuses(matmul, d
 
 void GpuBackend::run(Steps steps, Stream stream, Scratch& scratch) {
   driver()->check_usable();
+  const u64 taken = scratch.taken_bytes();
+  try {
+    launch(steps, stream, scratch);
+  } catch (const RefusedGrid& refusal) {
+    // A green context, say, has fewer multiprocessors than the GPU. The call can start over, since
+    // every step that adds to its output comes after the quantizing.
+    const bool is_news = !grids_refused_.exchange(true);
+    scratch.rewind(taken);
+    launch(steps, stream, scratch);
+    if (is_news) {
+      log_->write(FP8RT_LOG_WARNING, refusal.what(),
+                  ". Quantizing now takes two launches; max_multiprocessors may avoid that");
+    }
+  }
+}
+
+void GpuBackend::launch(Steps steps, Stream stream, Scratch& scratch) {
   Sequence sequence = begin(Purpose::run, scratch);
   lower_all(steps, sequence);
   scratch.check_fits();
@@ -216,7 +237,8 @@ Driver& GpuBackend::driver_to_wait_for(Stream stream) const {
 }
 
 Sequence GpuBackend::begin(Purpose purpose, Scratch& scratch) {
-  return {purpose, device_.traits, scratch, driver_.get(), ignore_tuning_ ? nullptr : &winners_};
+  const Traits& traits = grids_refused_ ? without_grids_ : device_.traits;
+  return {purpose, traits, scratch, driver_.get(), ignore_tuning_ ? nullptr : &winners_};
 }
 
 }  // namespace fp8rt::gpu

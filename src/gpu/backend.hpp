@@ -54,9 +54,13 @@ class GpuBackend final : public Backend {
   /// The driver, once it is known that waiting for `stream` would not ruin a capture.
   Driver& driver_to_wait_for(Stream stream) const;
   Sequence begin(Purpose purpose, Scratch& scratch);
+  void launch(Steps steps, Stream stream, Scratch& scratch);
 
   std::shared_ptr<Driver> driver_;
   Device device_;  ///< Its traits are within the caller's limit.
+  Traits without_grids_;
+  std::atomic<bool> grids_refused_ = false;
+  std::shared_ptr<const Log> log_;
   jit::Builder builder_;
   KernelLibrary kernels_;
   TuningStore winners_;

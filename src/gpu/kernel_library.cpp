@@ -148,7 +148,11 @@ void KernelLibrary::launch(const Sequence& sequence, Stream stream) {
     try {
       driver_->launch((*slot++)->function, launch.geometry, launch.params.data(), stream);
     } catch (const Error& error) {
-      fail(error.status(), error.what(), " (launching ", launch.kernel, ")");
+      const std::string message = concat(error.what(), " (launching ", launch.kernel, ")");
+      if (launch.geometry.cooperative && error.status() == FP8RT_DEVICE_FAILED) {
+        throw RefusedGrid(error.status(), message);
+      }
+      throw Error(error.status(), message);
     }
   }
 }

@@ -10,11 +10,18 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/error.hpp"
 #include "gpu/driver.hpp"
 #include "gpu/sequence.hpp"
 #include "jit/builder.hpp"
 
 namespace fp8rt::gpu {
+
+/// The driver would not start a cooperative launch. Those before it are queued.
+class RefusedGrid : public Error {
+ public:
+  using Error::Error;
+};
 
 class KernelLibrary {
  public:

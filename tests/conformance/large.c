@@ -7,7 +7,7 @@ static fp8rt_tensor* row_of(const fp8rt_tensor* tensor, int64_t row) {
   return own_tensor(view);
 }
 
-TEST(large, rows_past_two_billion_elements_equal_those_rows_alone) {
+static void check_two_billion(fp8rt_block block, const char* config) {
   const int64_t rows = sized(65536, 96);
   const int64_t cols = 34816;
 
@@ -15,14 +15,19 @@ TEST(large, rows_past_two_billion_elements_equal_those_rows_alone) {
   enum { kShift = 8 };
   Matrix* line = new_matrix("line", FP8RT_BFLOAT16, 1, cols + kShift * rows, (Layout){kAligned});
   FOR_EACH_ELEMENT(line, row, col) set(line, row, col, random_normal() * (float)(1 + col));
+  // Every row holds the largest element, so it has the whole tensor's scale when alone too.
+  for (int64_t col = 0; block == FP8RT_BLOCK_TENSOR && col < line->cols; col += cols) {
+    set(line, 0, col, 0x1p23F);
+  }
   push(line);
   const fp8rt_tensor* x =
       wrap_tensor(SIZED(fp8rt_tensor_desc, .dtype = FP8RT_BFLOAT16, .rows = rows, .cols = cols,
                         .row_stride = kShift, .col_stride = 1, .address = line->address));
-  fp8rt_tensor* out = create_tensor(SIZED(fp8rt_tensor_desc, .dtype = FP8RT_E4M3FN, .rows = rows,
-                                          .cols = cols, .block = FP8RT_BLOCK_ROW));
+  fp8rt_tensor* out = create_tensor(
+      SIZED(fp8rt_tensor_desc, .dtype = FP8RT_E4M3FN, .rows = rows, .cols = cols, .block = block));
   Scaler* scaler = new_scaler(dynamic_desc(FP8RT_E4M3FN));
-  OK(fp8rt_quantize, scaler->handle, x, out, NULL, NULL, NULL);
+  const fp8rt_quantize_options options = SIZED(fp8rt_quantize_options, .config = config);
+  OK(fp8rt_quantize, scaler->handle, x, out, NULL, &options, NULL);
 
   const int64_t row_at_two_billion = (INT64_C(1) << 31) / cols % rows;
   const int64_t checked[] = {0, row_at_two_billion, rows - 1};
@@ -30,10 +35,20 @@ TEST(large, rows_past_two_billion_elements_equal_those_rows_alone) {
     note("row %d", (int)checked[i]);
     const Matrix* alone =
         matrix_of("x", FP8RT_BFLOAT16, 1, cols, values_of(line).at + kShift * checked[i]);
-    Quantized* row = new_output(scaler, 1, cols, FP8RT_BLOCK_ROW);
+    Quantized* row = new_output(scaler, 1, cols, block);
     OK(fp8rt_copy, row_of(out, checked[i]), row->tensor, NULL);
     expect_quantized(scaler, (Quantizing){alone, row});
   }
+}
+
+TEST(large, rows_past_two_billion_elements_equal_those_rows_alone) {
+  check_two_billion(FP8RT_BLOCK_ROW, NULL);
+}
+
+TEST(large, two_billion_elements_share_one_scale) {
+  check_two_billion(FP8RT_BLOCK_TENSOR, NULL);
+  end_case();
+  if (on_gpu()) check_two_billion(FP8RT_BLOCK_TENSOR, "strategy=resident blocks=4");
 }
 
 // Three rows, the last of which starts past 2^31 bytes.

@@ -78,6 +78,20 @@ TEST(layer, input_and_weight_keep_their_own_scales) {
   }
 }
 
+// Two multiprocessors take many turns, and keep both matrices in shared memory.
+TEST(layer, two_streams_quantize_their_layers_at_once) {
+  skip_without_gpu();
+  context = new_context(SIZED(fp8rt_context_options, .max_multiprocessors = 2));
+  const fp8rt_run* streams[] = {new_stream(), new_stream()};
+  Layer* layers[] = {new_layer((LayerSpec){200, 136, 512}),
+                     new_layer(delayed_layer(136, 200, 512))};
+  for (int turn = 0; turn < sized(100, 2); ++turn) run_forward(layers[turn % 2], streams[turn % 2]);
+  for (int i = 0; i < COUNT(layers); ++i) {
+    OK(fp8rt_synchronize, context, streams[i]->stream);
+    expect_forward(layers[i]);
+  }
+}
+
 TEST(layer, any_size_may_be_zero) {
   for (int i = 0; i < 9; ++i) {
     const int empty = i / 3;

@@ -138,18 +138,19 @@ static void check_side_by_side(fp8rt_scaler_desc desc, const char* line, int64_t
   note("pinned: %s", line ? line : "nothing");
   Scaler* scaler = new_scaler(desc);
   const fp8rt_run* streams[] = {new_stream(), new_stream()};
-  Quantizing calls[COUNT(streams)];
-  for (int i = 0; i < COUNT(streams); ++i) {
+  // Each stream takes turns through several, so that launches in the thick of it are checked too.
+  Quantizing calls[3 * COUNT(streams)];
+  for (int i = 0; i < COUNT(calls); ++i) {
     Matrix* x = new_matrix("x", FP8RT_BFLOAT16, rows, 1024, (Layout){kAligned});
-    fill_with_spike(x, i == 0 ? 1 : 100);
+    fill_with_spike(x, ldexpf(1, 2 * i));
     calls[i] = new_call(scaler, x, 3);
     calls[i].config = line;
   }
-  for (int turn = 0; turn < sized(200, 4); ++turn) {
-    run_quantize(scaler, calls[turn % 2], streams[turn % 2]);
+  for (int turn = 0; turn < sized(200, COUNT(calls)); ++turn) {
+    run_quantize(scaler, calls[turn % COUNT(calls)], streams[turn % 2]);
   }
   for (int i = 0; i < COUNT(streams); ++i) OK(fp8rt_synchronize, context, streams[i]->stream);
-  for (int i = 0; i < COUNT(streams); ++i) expect_quantized(scaler, calls[i]);
+  for (int i = 0; i < COUNT(calls); ++i) expect_quantized(scaler, calls[i]);
   expect_state(scaler);
   end_case();
 }
@@ -160,8 +161,8 @@ TEST(strategies, two_streams_at_once) {
   const Lines lines = small_crews(false);
   const fp8rt_scaler_desc descs[] = {dynamic_desc(FP8RT_E4M3FN), delayed_desc(FP8RT_E4M3FN, 2)};
   for (int i = 0; i < COUNT(descs); ++i) {
-    for (int j = 0; j < lines.count; ++j) check_side_by_side(descs[i], lines.at[j], sized(512, 96));
-    check_side_by_side(descs[i], NULL, sized(4352, 264));
+    for (int j = 0; j < lines.count; ++j) check_side_by_side(descs[i], lines.at[j], sized(512, 72));
+    check_side_by_side(descs[i], NULL, sized(4352, 136));
   }
 }
 

@@ -1,7 +1,6 @@
 # The compiler, the cache, the tuner and the CUDA driver layer. None of these tests needs a GPU, and
 # all find NVRTC as the library does, usually through $FP8RT_NVRTC.
 
-set(FP8RT_CUDA_INCLUDE_DIR "" CACHE PATH "The folder that holds cuda.h and nvrtc.h")
 find_library(CMOCKA_LIBRARY cmocka REQUIRED)
 find_path(CMOCKA_INCLUDE_DIR cmocka.h REQUIRED)
 

@@ -279,6 +279,9 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   for (unsigned i = 0; i < config->numAttrs; ++i) {
     launch.attributes[config->attrs[i].id] = config->attrs[i].value;
   }
+  if (state.refuses_grids && launch.attributes.contains(CU_LAUNCH_ATTRIBUTE_COOPERATIVE)) {
+    return CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE;
+  }
   const CUresult result = in_context();
   return result == CUDA_SUCCESS && state.device != nullptr ? play(*config, function, *params)
                                                            : result;

@@ -40,6 +40,7 @@ struct FakeCuda : FakeThread {
   CUresult init_result = CUDA_SUCCESS;
   int version = 13000;
   bool compiles_ptx = true;
+  bool refuses_grids = false;
   CUresult sticky_error = CUDA_SUCCESS;
   bool global_capture = false;   ///< Another library is capturing in global mode.
   FakeDevice* device = nullptr;  ///< With one, memory is real and events tell its time.

@@ -159,8 +159,41 @@ void a_launch_carries_its_attributes(void** /*state*/) {
 
   driver->launch(nullptr, {.threads = 32, .cooperative = true, .dependent = true}, &params, 0);
   launch = cuda->launches.back();
-  assert_int_equal(launch.attributes.size(), 1);
+  assert_int_equal(launch.attributes.size(), 2);
   assert_int_equal(launch.attributes[CU_LAUNCH_ATTRIBUTE_COOPERATIVE].cooperative, 1);
+}
+
+void a_refused_grid_is_quantized_in_two_launches(void** /*state*/) {
+  Bench bench;
+  const fp8rt_scaler_desc dynamic{.struct_size = sizeof dynamic, .format = FP8RT_E4M3FN};
+  fp8rt_tensor_desc desc{sizeof desc, FP8RT_BFLOAT16, 1024, 1024, FP8RT_LAYOUT_ROW_MAJOR};
+  desc.address = uint64_t{1} << 40;
+  fp8rt_scaler* scaler = nullptr;
+  fp8rt_tensor* x = nullptr;
+  fp8rt_tensor* codes = nullptr;
+  assert_ok(fp8rt_scaler_wrap(bench.session.context(), &dynamic, 0, &scaler, &error));
+  assert_ok(fp8rt_tensor_wrap(bench.session.context(), &desc, &x, &error));
+  desc.dtype = FP8RT_E4M3FN;
+  desc.address *= 2;
+  desc.scales_address = 2 * desc.address;
+  assert_ok(fp8rt_tensor_wrap(bench.session.context(), &desc, &codes, &error));
+  const auto launches = [&] {
+    cuda->launches.clear();
+    assert_ok(fp8rt_quantize(scaler, x, codes, nullptr, nullptr, &bench.run, &error));
+    return cuda->launches.size();
+  };
+
+  assert_int_equal(launches(), 1);
+  cuda->refuses_grids = true;
+  assert_int_equal(launches(), 3);
+  assert_int_equal(launches(), 2);
+  cuda->refuses_grids = false;
+  assert_int_equal(bench.session.log(FP8RT_LOG_WARNING).size(), 1);
+  assert_contains(bench.session.log(FP8RT_LOG_WARNING).at(0), "max_multiprocessors");
+  fp8rt_scaler_destroy(scaler);
+  fp8rt_tensor_destroy(x);
+  fp8rt_tensor_destroy(codes);
+  bench.finish();
 }
 
 void a_single_row_gets_a_valid_tensor_map(void** /*state*/) {
@@ -304,6 +337,7 @@ int main() {
       JIT_TEST(contexts_share_their_loaded_modules),
       JIT_TEST(a_driver_of_an_older_minor_version_loads_the_kernels),
       JIT_TEST(a_launch_carries_its_attributes),
+      JIT_TEST(a_refused_grid_is_quantized_in_two_launches),
       JIT_TEST(a_single_row_gets_a_valid_tensor_map),
       JIT_TEST(misuse_is_refused_and_the_recording_goes_on),
       JIT_TEST(a_graph_keeps_the_memory_that_a_forked_stream_used),

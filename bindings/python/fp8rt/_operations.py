@@ -15,7 +15,9 @@ def _arguments(*tensors: Handle | None) -> list[Any]:
     return [tensor and tensor.argument for tensor in tensors]
 
 
-def _quantize(x: Any, out: Any, out_t: Any, amax: Any, amax_t: Any, _recipe: object, config: bytes | None) -> Invoke:
+def _quantize(
+    x: Any, out: Any, out_t: Any, amax: Any, amax_t: Any, _recipe: object, config: bytes | None
+) -> Invoke:
     function = unchecked.quantize
     x, out, out_t = _arguments(x, out, out_t)
     amax, amax_t = amax and amax.address, amax_t and amax_t.address

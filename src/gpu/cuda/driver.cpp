@@ -23,6 +23,9 @@ Context primary_context(const Library& cuda, int ordinal) {
   return context;
 }
 
+/// CUDA does not promise that a cooperative launch may be dependent too. It works on this one.
+constexpr int kDependentGridsVersion = 13000;
+
 class CudaDriver final : public RuntimeDriver {
  public:
   CudaDriver(int ordinal, const Log& log)
@@ -54,6 +57,7 @@ class CudaDriver final : public RuntimeDriver {
     Geometry allowed = geometry;
     allowed.dependent =
         geometry.dependent && device_.traits.capability >= 90 &&
+        (cuda_.cuda_version >= kDependentGridsVersion || !geometry.cooperative) &&
         (cuda_.cuda_version >= kDependentGraphsVersion || !capture_of(stream).active);
     launch_function(cuda_, function, allowed, params, handle_of(stream));
   }

@@ -145,8 +145,10 @@ void Patches::launch_with(const Patches& other, const std::array<portable::CastS
   };
   i64 turns = ceil_div(count_ + other.count_, crew.blocks * crew.threads);
   while (blocks_for(*this, turns) + blocks_for(other, turns) > crew.blocks) ++turns;
-  launch_jobs({{job(scalers[0], blocks_for(*this, turns), crew.threads),
-                other.job(scalers[1], blocks_for(other, turns), crew.threads)}},
+  const i64 share = std::clamp(crew.blocks * count_ / (count_ + other.count_),
+                               blocks_for(*this, turns), crew.blocks - blocks_for(other, turns));
+  launch_jobs({{job(scalers[0], share, crew.threads),
+                other.job(scalers[1], crew.blocks - share, crew.threads)}},
               are_whole() && other.are_whole(), crew, sequence);
   sequence.note("quantizes ", x_, " and ", other.x_, " together");
 }

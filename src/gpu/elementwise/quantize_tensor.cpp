@@ -141,8 +141,11 @@ bool lower_together(const Quantize& first, const Quantize& second, Sequence& seq
   const Patches of_first(first);
   const Patches of_second(second);
   const std::optional<Crew> crew = crew_for_both(of_first, of_second, sequence.traits());
-  if (crew) of_first.launch_with(of_second, {scaler_of(first), scaler_of(second)}, *crew, sequence);
-  return crew.has_value();
+  if (!crew) return false;
+  of_first.launch_with(of_second, {scaler_of(first), scaler_of(second)}, *crew, sequence);
+  // The workspace must serve them split too, should the driver refuse the grid.
+  if (sequence.purpose() == Purpose::explain) sequence.scratch().take(2 * kPartsBytes);
+  return true;
 }
 
 }  // namespace fp8rt::gpu

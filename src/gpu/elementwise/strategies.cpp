@@ -31,15 +31,16 @@ int most_blocks(Kind kind, int threads, const Traits& traits) {
 /// AMD's cooperative launches cannot be recorded in a graph, so there they must be asked for.
 bool may_choose_cooperative(const Traits& traits) { return traits.cooperative && !traits.is_amd(); }
 
-/// With no more blocks than have work, so that two strategies differ only if their launches do.
-Strategy trimmed(Strategy strategy, const Patches& patches) {
+/// Two strategies then differ only if their launches do. One that has a block for all the work gets
+/// the most, which a launch leaves out if idle, so that a winner also suits a few more rows.
+Strategy canonical(Strategy strategy, const Patches& patches, const Traits& traits) {
   const i64 busy = ceil_div(patches.count(), strategy.threads);
   if (strategy.kind == Kind::split) return strategy;
+  if (busy == 1 || strategy.blocks == 1) strategy.kind = Kind::cluster;
   if (busy <= strategy.blocks) {
-    strategy.blocks = static_cast<int>(busy);
     if (strategy.kind == Kind::reread && !patches.are_delayed()) strategy.kind = Kind::resident;
+    strategy.blocks = most_blocks(strategy.kind, strategy.threads, traits);
   }
-  if (strategy.blocks == 1) strategy.kind = Kind::cluster;
   return strategy;
 }
 
@@ -101,13 +102,13 @@ std::string obstacle(const Strategy& strategy, const Patches& patches, const Tra
 }
 
 Strategy heuristic_strategy(const Patches& patches, const Traits& traits) {
-  return trimmed(likeliest(patches, traits), patches);
+  return canonical(likeliest(patches, traits), patches, traits);
 }
 
 std::vector<Strategy> strategies_for(const Patches& patches, const Traits& traits, Space space) {
   std::vector<Strategy> found{heuristic_strategy(patches, traits)};
   const auto add = [&](const Strategy& given) {
-    const Strategy strategy = trimmed(given, patches);
+    const Strategy strategy = canonical(given, patches, traits);
     if (std::ranges::find(found, strategy) == found.end() &&
         obstacle(strategy, patches, traits).empty()) {
       found.push_back(strategy);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "gpu/elementwise/layout.hpp"
 #include "gpu/lower.hpp"
 #include "gpu/tuning/copies.hpp"
 #include "gpu/tuning/kernels.hpp"
@@ -19,7 +20,9 @@ constexpr float kSeededMultiplier = 3;
 enum Scalar : u8 { kAmax = kStateHistory + 1, kScale, kSecondScale, kScalars };
 
 Matrix packed_like(const Matrix& matrix, DType dtype) {
-  return padded_matrix(dtype, matrix.rows, matrix.cols);
+  return elementwise::runs_down(matrix)
+             ? padded_matrix(dtype, matrix.cols, matrix.rows).transposed()
+             : padded_matrix(dtype, matrix.rows, matrix.cols);
 }
 
 class QuantizeWorkload final : public Workload {
@@ -28,13 +31,13 @@ class QuantizeWorkload final : public Workload {
       : recipe_(planned.scaler.recipe),
         copies_(copies_to_rotate(planned.x.elements() * size_of(planned.x.dtype))),
         x_(backend, unless_sparse(planned.x, packed_like(planned.x, planned.x.dtype)), copies_),
-        values_(backend, packed_like(planned.x, DType::float32), 2),
+        values_(backend, padded_matrix(DType::float32, planned.x.rows, planned.x.cols), 2),
         scalars_(backend, kScalars * sizeof(float)) {
     recipe_.history = std::min(recipe_.history, 1);
     for (size_t i = 0; i < codes_.size(); ++i) {
       if (const auto& out = planned.outs.at(i)) {
         codes_.at(i).emplace(backend,
-                             unless_sparse(out->codes, packed_like(planned.x, recipe_.format)));
+                             unless_sparse(out->codes, packed_like(out->codes, recipe_.format)));
       }
     }
   }

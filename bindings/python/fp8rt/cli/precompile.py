@@ -29,7 +29,9 @@ def add_to(commands: shared.Commands) -> None:
         "none, it compiles every kernel that the heuristics can choose, less what the options "
         "rule out."
     )
-    parser.add_argument("--arch", required=True, type=shared.not_empty, help="such as sm_90 or gfx942")
+    parser.add_argument(
+        "--arch", required=True, type=shared.not_empty, help="such as sm_90 or gfx942"
+    )
     shared.add_shapes(parser)
     shared.add_scales(parser, None)
     shared.add_modes(parser, None)
