@@ -19,6 +19,7 @@ constexpr int kFragmentWords = kInstructionWords * FP8RT_KPACK;
 static_assert(kFragmentWords * 4 <= kChunkBytes && kTile.widening != Widening::warp);
 constexpr int kSliceBytes = kWarpSize / kSide * kFragmentWords * 4;
 constexpr bool kUnrollsSlices = true;
+constexpr bool kMayCarrySlice = false;
 constexpr int kSumRun = 4;
 
 FP8RT_DEVICE u32 sum_row(int /*index*/) { return lane() % kSide; }

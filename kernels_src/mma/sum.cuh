@@ -13,6 +13,8 @@ struct Slice {
   Fragment lhs[kFragmentsDown];
   Fragment rhs[kFragmentsAcross];
 
+  Slice() = default;
+
   FP8RT_DEVICE Slice(const Stage& stage, int index) {
     // The swizzle is the same in every fragment, so the others are at fixed distances.
     const u32 byte = index * kSliceBytes;
@@ -52,8 +54,13 @@ FP8RT_DEVICE void promote(const Stage& stage, const Totals& sums, Totals& totals
   });
 }
 
+/// A step's last slice waits in registers until after the next barrier, when it gives the tensor
+/// cores work while every warp reads fragments. Scales along K must meet their own step's sums.
+constexpr bool kCarriesSlice = kMayCarrySlice && !kScalesAlongK;
+
 /// Multiplies the `full` stage, and refills the one that was multiplied last.
-FP8RT_DEVICE void take_step(Feeder& feeder, const Stage& full, const Stage& spent, Totals& sums) {
+FP8RT_DEVICE void take_step(Feeder& feeder, const Stage& full, const Stage& spent, Slice& carried,
+                            Totals& sums) {
   // All at once, the transfers would hold up the reads of fragments.
   constexpr bool kSpreads = kUnrollsSlices && kTransfersMaySpread;
   constexpr int kPieces = kTransfersInRegisters ? kSlices : ceil_div(kSlices, 2);
@@ -65,9 +72,11 @@ FP8RT_DEVICE void take_step(Feeder& feeder, const Stage& full, const Stage& spen
   constexpr int kAtOnce = kUnrollsSlices ? kSlices : 1;
 #pragma unroll kAtOnce
   for (int index = 0; index < kSlices; ++index) {
+    if constexpr (kCarriesSlice) carried.add_product_to(sums);
     const Slice slice(full, index);
     if (kSpreads && index < kPieces) feeder.fill<kPieces>(spent, index);
-    slice.add_product_to(sums);
+    if constexpr (!kCarriesSlice) slice.add_product_to(sums);
+    carried = slice;
   }
 }
 
@@ -79,6 +88,7 @@ FP8RT_DEVICE void sum_tile(const MatmulParams& params, Corner corner, u8* shared
     feeder.fill(Stage::of_team(shared, index));
   }
 
+  Slice carried{};
   u32 spent = kStages - 1;
 #pragma unroll 1
   for (u32 k = 0; k < params.k; k += kRoundDepth) {
@@ -86,13 +96,14 @@ FP8RT_DEVICE void sum_tile(const MatmulParams& params, Corner corner, u8* shared
     const Stage stage = Stage::of_team(shared, full);
     if constexpr (kPromotes) {
       Totals sums{};
-      take_step(feeder, stage, Stage::of_team(shared, spent), sums);
+      take_step(feeder, stage, Stage::of_team(shared, spent), carried, sums);
       promote(stage, sums, totals);
     } else {
-      take_step(feeder, stage, Stage::of_team(shared, spent), totals);
+      take_step(feeder, stage, Stage::of_team(shared, spent), carried, totals);
     }
     spent = full;
   }
+  if constexpr (kCarriesSlice) carried.add_product_to(totals);
   wait_for_transfers<0>();
 }
 

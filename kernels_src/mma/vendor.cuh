@@ -10,6 +10,7 @@
 // The second is the matrix instruction:
 //   kSliceBytes         the part of a stage's rows that one fragment has
 //   kUnrollsSlices      whether there are the registers to unroll the loop over them
+//   kMayCarrySlice      whether one may wait in registers across a barrier
 //   fragment_place      where a lane reads, for the fragment that starts at a row and a byte
 //   read_fragment       a lane's share of it
 //   multiply            adds the product of two to a fragment of sums

@@ -12,6 +12,7 @@ constexpr bool kWidensHere = kTile.widening == Widening::warp;
 /// On sm_90 and sm_100, ptxas makes several instructions of each FP8 one.
 constexpr bool kIsEmulated = !kWidens && __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200;
 constexpr bool kUnrollsSlices = !kIsEmulated;
+constexpr bool kMayCarrySlice = !kWidensHere;
 constexpr int kSumRun = 2;
 
 FP8RT_DEVICE u32 sum_row(int index) { return index / 2 % 2 * 8 + lane() / 4; }
