@@ -12,7 +12,6 @@ class ClusterMax {
   FP8RT_DEVICE void open() {
     if (threadIdx.x == 0) {
       barrier_init(shared_address(&arrivals_), 1);
-      barrier_expect(shared_address(&arrivals_), gridDim.x * sizeof(float4));
       publish_barriers();
     }
     cluster_arrive_relaxed();
@@ -20,6 +19,8 @@ class ClusterMax {
 
   FP8RT_DEVICE float of(float block_magnitude) {
     cluster_wait();
+    // Bytes that arrive before this are counted too, and cannot end the phase without it.
+    if (threadIdx.x == 0) barrier_expect(shared_address(&arrivals_), gridDim.x * sizeof(float4));
     if (const u32 peer = threadIdx.x; peer < gridDim.x) {
       send(in_block(shared_address(&inbox_[blockIdx.x]), peer), {block_magnitude},
            in_block(shared_address(&arrivals_), peer));
