@@ -19,6 +19,8 @@ using Input = Patch<size_of(kInput)>;
 /// Every patch is aligned and lies wholly inside or outside. That takes half the registers, which
 /// leaves room for the next launch to start and prefetch while this one works.
 constexpr bool kWholePatches = FP8RT_WHOLE;
+/// With one, its arguments are at fixed places, which saves a short launch a tenth of its time.
+constexpr int kJobs = FP8RT_JOBS;
 
 /// May lie below the matrix.
 FP8RT_DEVICE Place place_of(const PatchJob& job, u32 block, int turn) {
@@ -76,13 +78,13 @@ FP8RT_DEVICE void write(Input& patch, float multiplier, const PatchJob& job, con
 /// A grid meets as a whole, so one unseeded scaler takes both of its jobs the long way.
 FP8RT_DEVICE float partner_multiplier(const CastPatchesParams& params, bool is_second) {
   const CastScaler& scaler = params.jobs[is_second ? 0 : 1].scaler;
-  if (params.jobs[1].blocks == 0 || scaler.source != ScaleSource::delayed) return 1;
+  if (kJobs == 1 || scaler.source != ScaleSource::delayed) return 1;
   return (&global<float>(scaler.state))[kStateMultiplier];
 }
 
 extern "C" __global__ void __launch_bounds__(kPatchThreads, kWholePatches ? 2 : 1)
     fp8rt_cast_patches(const FP8RT_GRID_CONSTANT CastPatchesParams params) {
-  const bool is_second = blockIdx.x >= params.jobs[0].blocks;
+  const bool is_second = kJobs == 2 && blockIdx.x >= params.jobs[0].blocks;
   const PatchJob& job = params.jobs[is_second ? 1 : 0];
   const u32 block = blockIdx.x - (is_second ? params.jobs[0].blocks : 0);
   const int last = job.turns - 1;
@@ -90,6 +92,8 @@ extern "C" __global__ void __launch_bounds__(kPatchThreads, kWholePatches ? 2 : 
   const bool is_dynamic = can_meet && job.scaler.source == ScaleSource::tensor;
   int step = is_dynamic ? -last : 0;
   prefetch_runs<Values<kInput>, kRunLength>(job.x, place_of(job, block, -step));
+  // Beside a grid that has to meet, an early successor costs more than it gains.
+  if (kWholePatches && kJobs == 1 && !is_dynamic) allow_next_kernel();
   wait_for_previous_kernel();
 
   TensorScale scale(job.scaler);

@@ -31,9 +31,7 @@ Device limited(Device device, int max_multiprocessors) {
 
 void lower_all(Steps steps, Sequence& sequence) {
   for (size_t i = 0; i < steps.size(); ++i) {
-    // Preparing each step alone covers the two together.
-    const Quantize* partner =
-        sequence.purpose() == Purpose::prepare ? nullptr : partner_of(steps, i);
+    const Quantize* partner = partner_of(steps, i);
     if (partner != nullptr && lower_together(std::get<Quantize>(steps[i]), *partner, sequence)) {
       ++i;
     } else {

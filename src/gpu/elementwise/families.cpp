@@ -15,7 +15,8 @@ constexpr std::array kSizes{1, 2, 4};
 
 constexpr KernelOption kInput{"input", KernelOption::Kind::dtype};
 constexpr std::array kCastOptions{kInput, KernelOption{"format", KernelOption::Kind::dtype}};
-constexpr std::array kPatchesOptions{kCastOptions[0], kCastOptions[1], KernelOption{"whole"}};
+constexpr std::array kPatchesOptions{kCastOptions[0], kCastOptions[1], KernelOption{"whole"},
+                                     KernelOption{"jobs"}};
 constexpr std::array kInputOptions{kInput};
 constexpr std::array kDequantizeOptions{KernelOption{"output", KernelOption::Kind::dtype}};
 constexpr std::array kCopyOptions{KernelOption{"size"}};
@@ -46,9 +47,11 @@ std::vector<Kernel> every_cast_of_patches(const Traits& traits, Space /*space*/)
   std::vector<Kernel> kernels;
   for (const DType input : kReals) {
     for (const DType format : kFormats) {
-      kernels.push_back(cast_patches_kernel(input, format, false));
-      if (has_kernel_for_whole_patches(input, format, traits)) {
-        kernels.push_back(cast_patches_kernel(input, format, true));
+      for (const int jobs : {1, 2}) {
+        kernels.push_back(cast_patches_kernel(input, format, false, jobs));
+        if (has_kernel_for_whole_patches(input, format, traits)) {
+          kernels.push_back(cast_patches_kernel(input, format, true, jobs));
+        }
       }
     }
   }
@@ -98,8 +101,8 @@ bool has_kernel_for_whole_patches(DType input, DType format, const Traits& trait
   return traits.capability >= 90 && size_of(input) == 2 && !is_fnuz(format);
 }
 
-Kernel cast_patches_kernel(DType input, DType format, bool whole) {
-  return kernel_of(kCastPatches, input, format, whole);
+Kernel cast_patches_kernel(DType input, DType format, bool whole, int jobs) {
+  return kernel_of(kCastPatches, input, format, whole, jobs);
 }
 
 Kernel cast_rows_kernel(DType input, DType format) { return kernel_of(kCastRows, input, format); }

@@ -13,7 +13,7 @@ namespace elementwise {
 
 bool has_kernel_for_whole_patches(DType input, DType format, const Traits& traits);
 
-Kernel cast_patches_kernel(DType input, DType format, bool whole);
+Kernel cast_patches_kernel(DType input, DType format, bool whole, int jobs);
 Kernel cast_rows_kernel(DType input, DType format);
 Kernel cast_tiles_kernel(DType input, DType format);
 Kernel amax_rows_kernel(DType input);

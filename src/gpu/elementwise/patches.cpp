@@ -121,7 +121,7 @@ void Patches::launch_jobs(portable::CastPatchesParams params, bool whole, const 
   whole = whole && params.venue == Venue::grid && std::max(first.turns, second.turns) == 1 &&
           has_kernel_for_whole_patches(x_.dtype, format_, traits);
 
-  sequence.launch(cast_patches_kernel(x_.dtype, format_, whole),
+  sequence.launch(cast_patches_kernel(x_.dtype, format_, whole, second.blocks == 0 ? 1 : 2),
                   {.grid = {blocks, 1, 1},
                    .threads = static_cast<u32>(crew.threads),
                    .shared_bytes = static_cast<u32>(std::max(first.kept, second.kept) * turn_bytes),
@@ -153,10 +153,10 @@ void Patches::launch_with(const Patches& other, const std::array<portable::CastS
   sequence.note("quantizes ", x_, " and ", other.x_, " together");
 }
 
-void Patches::prepare(Sequence& sequence) const {
-  sequence.also_prepare(cast_patches_kernel(x_.dtype, format_, false));
+void Patches::prepare(int jobs, Sequence& sequence) const {
+  sequence.also_prepare(cast_patches_kernel(x_.dtype, format_, false, jobs));
   if (has_kernel_for_whole_patches(x_.dtype, format_, sequence.traits())) {
-    sequence.also_prepare(cast_patches_kernel(x_.dtype, format_, true));
+    sequence.also_prepare(cast_patches_kernel(x_.dtype, format_, true, jobs));
   }
 }
 

@@ -41,8 +41,8 @@ class Patches {
   /// Divides the crew, of two blocks or more, by their counts.
   void launch_with(const Patches& other, const std::array<portable::CastScaler, 2>& scalers,
                    const Crew& crew, Sequence& sequence) const;
-  /// Names all that `launch` can choose.
-  void prepare(Sequence& sequence) const;
+  /// Names all that `launch` can choose for one job, or `launch_with` for two.
+  void prepare(int jobs, Sequence& sequence) const;
 
  private:
   void divide();

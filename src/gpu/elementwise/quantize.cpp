@@ -33,7 +33,7 @@ void prepare_for_fewer_rows(const Matrix& x, bool flipped, std::span<const CastT
   for (const CastTarget& target : targets) {
     const DType format = target.out.codes.dtype;
     if (target.out.block.is_tensor()) {
-      sequence.also_prepare(cast_patches_kernel(x.dtype, format, false));
+      sequence.also_prepare(cast_patches_kernel(x.dtype, format, false, 1));
     }
     sequence.also_prepare(cast_rows_kernel(x.dtype, format));
     sequence.also_prepare(cast_tiles_kernel(x.dtype, format));

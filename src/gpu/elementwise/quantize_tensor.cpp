@@ -103,7 +103,7 @@ Choice choose(const Quantize& step, const Patches& patches, const Sequence& sequ
 
 /// With fewer rows, or after tuning, any strategy may be chosen.
 void prepare_every_strategy(const Quantize& step, const Patches& patches, Sequence& sequence) {
-  patches.prepare(sequence);
+  patches.prepare(1, sequence);
   sequence.also_prepare(amax_rows_kernel(step.x.dtype));
   sequence.also_prepare(cast_rows_kernel(step.x.dtype, step.scaler.recipe.format));
 }
@@ -140,6 +140,11 @@ bool lower_together(const Quantize& first, const Quantize& second, Sequence& seq
   if (!has_strategies(first) || !has_strategies(second)) return false;
   const Patches of_first(first);
   const Patches of_second(second);
+  if (sequence.purpose() == Purpose::prepare) {
+    // With other rows they may go together or alone, so the caller prepares each as well.
+    if (of_first.can_join(of_second)) of_first.prepare(2, sequence);
+    return false;
+  }
   const std::optional<Crew> crew = crew_for_both(of_first, of_second, sequence.traits());
   if (!crew) return false;
   of_first.launch_with(of_second, {scaler_of(first), scaler_of(second)}, *crew, sequence);
