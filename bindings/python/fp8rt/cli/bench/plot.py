@@ -47,7 +47,7 @@ def _gains_by_size(records: list[Record]) -> Figure:
         points.setdefault((record["case"], (n, k)), []).append((m, record["over_bf16"]))
     recipes = list(dict.fromkeys(recipe for recipe, _ in points))
     weights = sorted({weight for _, weight in points})
-    figure = Figure((max(2.8 * len(recipes), 6), 3.8), layout="constrained")
+    figure = Figure((max(3 * len(recipes), 5) + 2, 3.6), layout="constrained")
     axes = figure.subplots(1, len(recipes), sharex=True, sharey=True, squeeze=False)[0]
     lines = {}
     for axis, recipe in zip(axes, recipes, strict=True):
@@ -64,7 +64,7 @@ def _gains_by_size(records: list[Record]) -> Figure:
     axes[0].set_ylabel("speedup over bfloat16")
     axes[0].set_ylim(bottom=0)
     names = [f"weight {n}x{k}" for n, k in lines]
-    figure.legend(lines.values(), names, loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(lines.values(), names, loc="outside right center", frameon=False)
     return figure
 
 
