@@ -22,7 +22,7 @@ FP8RT_DEVICE void transpose_tile(const CopyTilesParams& params, const Cell& cell
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, FP8RT_SIZE == 1 ? 4 : 2)
+extern "C" __global__ void __launch_bounds__(kThreads)
     fp8rt_copy_tiles(const CopyTilesParams params) {
   follow_previous_kernel();
   for_each_cell(params.cells, [&](const Cell& cell) { transpose_tile<FP8RT_SIZE>(params, cell); });
