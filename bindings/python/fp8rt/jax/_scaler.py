@@ -1,0 +1,176 @@
+"""Scalers as immutable pytrees."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .. import _abi
+from .._arguments import (
+    DTYPE_NAMES,
+    FORMATS,
+    AnyArray,
+    Block,
+    DTypeLike,
+    block_code,
+    choice,
+    dtype_code,
+    integer,
+    real,
+    refuse,
+)
+from .._errors import Error, Status
+from .._quantize import Recipe, dynamic_recipe
+from .._scaler import _ALGORITHMS, _OVERFLOWS, _SCALINGS
+from ._contexts import default_context
+from ._operands import FLOAT32
+from ._quantize import Quantized, format_or_native, quantize_with
+from ._sharding import Axes, maximum_over_replicas
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class Scaler:
+    """Chooses scales. Make one with `dynamic`, `delayed` or `static`.
+
+    Its one leaf is `state`, a float32 array laid out as in fp8rt.h; a dynamic scaler has none. A
+    format left out is the e4m3 of JAX's default device.
+    """
+
+    state: jax.Array | None
+    _recipe: Recipe = dataclasses.field(metadata=_STATIC)
+    # Under `track`: the value whose cotangent is the amax, and the manual axes at that point.
+    _probe: jax.Array | None = None
+    _tracked_in: Axes = dataclasses.field(default=(), metadata=_STATIC)
+
+    @staticmethod
+    def dynamic(format: DTypeLike = None, *, margin: int = 0, power_of_two: bool = False) -> Scaler:
+        """Scales each block of each tensor by its own amax."""
+        return Scaler(None, dynamic_recipe(format_or_native(format), margin, power_of_two))
+
+    @staticmethod
+    def delayed(
+        format: DTypeLike = None,
+        history: int = 1024,
+        algorithm: Literal["max", "most_recent"] = "max",
+        margin: int = 0,
+        *,
+        power_of_two: bool = False,
+    ) -> Scaler:
+        """Scales whole tensors by the amaxes of earlier steps. `update` ends a step."""
+        recipe = dynamic_recipe(format_or_native(format), margin, power_of_two)._replace(
+            scaling=_abi.SCALING_DELAYED,
+            history=integer("history", history, 1, 2**20),
+            algorithm=choice("algorithm", algorithm, _ALGORITHMS),
+        )
+        return Scaler(jnp.zeros(_abi.STATE_HISTORY + recipe.history, FLOAT32), recipe)
+
+    @staticmethod
+    def static(
+        format: DTypeLike, scale: AnyArray, *, overflow: Literal["saturate", "nan"] = "saturate"
+    ) -> Scaler:
+        """Scales whole tensors by `scale`, which may be traced: `real = code * scale`."""
+        if isinstance(scale, jax.core.Tracer):
+            is_sound = scale.size == 1
+        else:
+            is_sound = 2.0**-126 <= real("scale", scale) <= 2.0**126
+        if not is_sound:
+            raise refuse("scale", scale, "one number from 2^-126 to 2^126")
+        # The scale is state, so that a new one compiles nothing. The recipe's is a stand-in.
+        recipe = Recipe(
+            _abi.SCALING_STATIC,
+            dtype_code("format", format_or_native(format), FORMATS),
+            overflow=choice("overflow", overflow, _OVERFLOWS),
+            scale=1.0,
+        )
+        state = jnp.zeros(_abi.STATE_HISTORY, FLOAT32)
+        return Scaler(state.at[_abi.STATE_SCALE].set(jnp.asarray(scale, FLOAT32).sum()), recipe)
+
+    @property
+    def scale(self) -> jax.Array:
+        """0 while it comes from each tensor."""
+        return self._read(_abi.STATE_SCALE)
+
+    @property
+    def pending(self) -> jax.Array:
+        """The largest amax since the last update."""
+        return self._read(_abi.STATE_PENDING)
+
+    @property
+    def history(self) -> jax.Array:
+        """The amaxes of earlier steps, newest first."""
+        return self._read(slice(_abi.STATE_HISTORY, None))
+
+    def quantize(self, x: AnyArray, block: Block = "tensor") -> tuple[Quantized, Scaler]:
+        """Gives x in FP8, and this scaler as it is after seeing x."""
+        check_single("the scaler", self)
+        if (code := block_code("block", block)) != _abi.BLOCK_TENSOR and self.state is not None:
+            raise Error(
+                f"block is {block!r}, but a {_SCALINGS[self._recipe.scaling]} scaler has one "
+                "scale for the whole tensor; use a dynamic scaler",
+                Status.UNSUPPORTED,
+            )
+        quantized, amax = quantize_with(self._recipe, self.state, x, code)
+        if amax is None:
+            return quantized, self
+        return quantized, with_amax(self, maximum_over_replicas(amax, jax.typeof(self.state)))
+
+    def _read(self, index: int | slice) -> jax.Array:
+        state = jnp.zeros(_abi.STATE_HISTORY, FLOAT32) if self.state is None else self.state
+        return state[..., index]
+
+    def __repr__(self) -> str:
+        recipe = self._recipe
+        return f"<fp8rt.jax.Scaler {_SCALINGS[recipe.scaling]} {DTYPE_NAMES[recipe.format]}>"
+
+
+class Scalers(NamedTuple):
+    """A layer's three. One that is None is dynamic, in the device's native formats."""
+
+    input: Scaler | None = None
+    weight: Scaler | None = None
+    gradient: Scaler | None = None
+
+    @staticmethod
+    def delayed(
+        history: int = 1024, algorithm: Literal["max", "most_recent"] = "max", margin: int = 0
+    ) -> Scalers:
+        """Three delayed scalers: e4m3, e4m3 and e5m2, as the device has them."""
+        e4m3, e5m2, _ = default_context().native_formats
+        formats = (e4m3, e4m3, e5m2)
+        return Scalers(*[Scaler.delayed(each, history, algorithm, margin) for each in formats])
+
+
+def is_delayed(value: object) -> bool:
+    return isinstance(value, Scaler) and value._recipe.scaling == _abi.SCALING_DELAYED
+
+
+def with_amax(scaler: Scaler, amax: jax.Array) -> Scaler:
+    state = jnp.asarray(scaler.state)
+    pending = jnp.maximum(state[..., _abi.STATE_PENDING], amax)
+    return dataclasses.replace(scaler, state=state.at[..., _abi.STATE_PENDING].set(pending))
+
+
+def check_state(name: str, scaler: Scaler) -> None:
+    """A stack of scalers passes. One that was cast with a model's weights does not."""
+    state, length = scaler.state, _abi.STATE_HISTORY + scaler._recipe.history
+    if state is not None and (state.dtype != FLOAT32 or state.shape[-1:] != (length,)):
+        raise Error(
+            f"{name}'s state is {state.dtype}{list(state.shape)}, but must be float32[{length}]"
+        )
+
+
+def check_single(name: str, scaler: Scaler) -> None:
+    if not isinstance(scaler, Scaler):
+        raise Error(f"{name} is of type {type(scaler).__name__}, but must be an fp8rt.jax.Scaler")
+    check_state(name, scaler)
+    if scaler.state is not None and scaler.state.ndim != 1:
+        raise Error(
+            f"{name} is a stack of {list(scaler.state.shape[:-1])} scalers, but must be one; "
+            "scan or vmap over the stack"
+        )

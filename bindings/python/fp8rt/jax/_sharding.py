@@ -1,0 +1,63 @@
+"""The mesh axes along which values differ under `shard_map`, which JAX keeps in their types."""
+
+from collections.abc import Collection, Hashable
+from typing import Any, TypeAlias
+
+import jax
+
+from .._errors import Error, Status
+from ._description import ArrayType
+
+Axes: TypeAlias = tuple[Hashable, ...]
+
+
+def manual_axes() -> Axes:
+    return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def varying_axes(aval: Any) -> frozenset[Hashable]:
+    return frozenset(aval.manual_axis_type.varying)
+
+
+def _in_mesh_order(axes: Collection[Hashable]) -> Axes:
+    # A set's order differs between processes, and theirs must all be the same program.
+    return tuple(axis for axis in manual_axes() if axis in axes)
+
+
+def vary_alike(arrays: Any) -> Any:
+    """Gives a pytree's arrays the same type. The cotangent of a replicated one is then summed."""
+    axes = frozenset().union(*[varying_axes(jax.typeof(each)) for each in jax.tree.leaves(arrays)])
+
+    def vary(array: jax.Array) -> jax.Array:
+        missing = _in_mesh_order(axes - varying_axes(jax.typeof(array)))
+        return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+    return jax.tree.map(vary, arrays)
+
+
+def maximum_over_replicas(amax: jax.Array, owner: Any) -> jax.Array:
+    """Reduces over the devices that share one value of the type `owner`."""
+    axes = _in_mesh_order(varying_axes(jax.typeof(amax)) - varying_axes(owner))
+    return jax.lax.pmax(amax, axes) if axes else amax
+
+
+def is_unchecked(axis: Hashable) -> bool:
+    """Whether types say nothing of this axis, as under `check_vma=False`."""
+    return jax.lax.axis_size(axis) > 1 and not varying_axes(jax.typeof(jax.lax.axis_index(axis)))
+
+
+def check_not_split(name: str, array: jax.Array) -> None:
+    if any(spec := jax.typeof(array).sharding.spec):
+        raise Error(
+            f"{name} is sharded as {spec}, and would have to be gathered; "
+            "call fp8rt.jax inside jax.shard_map",
+            Status.UNSUPPORTED,
+        )
+
+
+def aval_beside(argument: Any, result: ArrayType) -> Any:
+    """The type of a result that is computed where `argument` is."""
+    sharding = argument.sharding.update(spec=jax.sharding.PartitionSpec())
+    return argument.update(
+        shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding
+    )

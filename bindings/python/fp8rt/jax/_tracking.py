@@ -1,0 +1,104 @@
+"""How delayed scalers learn amaxes from a backward pass, which can give nothing but cotangents."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from .._errors import Error, Status
+from ._custom_call import custom_call
+from ._description import SCALER_UPDATE, Description
+from ._maximum import to_maximum
+from ._operands import writing
+from ._scaler import Scaler, check_state, is_delayed, with_amax
+from ._sharding import is_unchecked, manual_axes
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def track(function: Callable[P, T]) -> Callable[P, T]:
+    """Makes the gradient of each delayed scaler among `function`'s arguments its largest amax.
+
+        grads, seen = jax.grad(track(loss), argnums=(0, 1))(params, scalers, batch)
+        scalers = update(scalers, seen)
+
+    Wrap the very function that is differentiated. Around it, JAX adds cotangents up as usual.
+    """
+
+    @functools.wraps(function)
+    def tracked(*args: P.args, **kwargs: P.kwargs) -> T:
+        named = {name: _with_probes(value) for name, value in kwargs.items()}
+        apply: Callable[..., T] = function
+        return apply(*map(_with_probes, args), **named)
+
+    return tracked
+
+
+def update(scalers: T, seen: Any = None) -> T:
+    """Ends a step for each delayed scaler in a pytree, and leaves its other leaves alone.
+
+    `seen` is that pytree's gradient under `track`. A scaler that saw nothing stays as it is.
+    """
+    leaves, structure = jax.tree.flatten(scalers, is_leaf=_is_scaler)
+    gradients, seen_structure = jax.tree.flatten(seen, is_leaf=_is_scaler)
+    if seen is None:
+        gradients = [None] * len(leaves)
+    elif seen_structure != structure or [*map(is_delayed, gradients)] != [*map(is_delayed, leaves)]:
+        raise Error(f"seen is {seen_structure}, but must be the gradient of scalers, {structure}")
+    pairs = zip(leaves, gradients, strict=True)
+    updated: T = structure.unflatten(
+        [_updated(each, gradient) if is_delayed(each) else each for each, gradient in pairs]
+    )
+    return updated
+
+
+def check_amax_can_return(name: str, scaler: Scaler) -> None:
+    if scaler._probe is None:
+        return
+    for axis in manual_axes():
+        if axis not in scaler._tracked_in and is_unchecked(axis):
+            raise Error(
+                f"{name} is tracked outside a shard_map with check_vma=False, which would add up "
+                f"its amaxes along {axis!r}; use check_vma=True, or differentiate inside",
+                Status.UNSUPPORTED,
+            )
+
+
+def _is_scaler(value: object) -> bool:
+    return isinstance(value, Scaler)
+
+
+def _with_probes(argument: Any) -> Any:
+    if not any(map(is_delayed, jax.tree.leaves(argument, is_leaf=_is_scaler))):
+        return argument
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is not None and isinstance(argument, nnx.Module):
+        raise Error(
+            "track would copy this NNX module and lose its changes; pass the states from nnx.split"
+        )
+    return jax.tree.map(_with_probe, argument, is_leaf=_is_scaler)
+
+
+def _with_probe(leaf: Any) -> Any:
+    if not is_delayed(leaf) or leaf._probe is not None:
+        return leaf
+    check_state("a scaler", leaf)
+    return dataclasses.replace(
+        leaf,
+        state=jax.lax.stop_gradient(leaf.state),
+        _probe=to_maximum(leaf.pending),
+        _tracked_in=manual_axes(),
+    )
+
+
+@jax.jit
+def _updated(scaler: Scaler, gradient: Scaler | None) -> Scaler:
+    check_state("a scaler", scaler)
+    state = jnp.asarray((scaler if gradient is None else with_amax(scaler, gradient.pending)).state)
+    description = Description(SCALER_UPDATE, (writing(state.shape, state.dtype),), scaler._recipe)
+    return dataclasses.replace(scaler, state=custom_call(description, state)[0])

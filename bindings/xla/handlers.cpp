@@ -1,0 +1,112 @@
+// XLA's entry points. Each platform's serve every target, since a call describes itself.
+#include <xla/ffi/api/ffi.h>
+
+#include "devices.hpp"
+
+namespace fp8rt::ffi {
+namespace {
+
+using xla::ffi::AnyBuffer;
+using xla::ffi::Error;
+using xla::ffi::ErrorCode;
+using xla::ffi::Ffi;
+using xla::ffi::RemainingArgs;
+using xla::ffi::RemainingRets;
+using Words = xla::ffi::Span<const int64_t>;
+
+enum class Platform { cpu, cuda, rocm };
+
+/// Values and scales of each tensor, a scaler's state, and the workspace.
+constexpr size_t kMostBuffers = 2 * Call::kMostTensors + 2;
+
+Device& device_of(Platform platform, int32_t ordinal) {
+  // XLA's host devices are all the one CPU.
+  if (platform == Platform::cpu) return Device::named("cpu");
+  return Device::named((platform == Platform::cuda ? "cuda:" : "hip:") + std::to_string(ordinal));
+}
+
+ErrorCode code_of(fp8rt_status status) {
+  switch (status) {
+    case FP8RT_INVALID:
+      return ErrorCode::kInvalidArgument;
+    case FP8RT_UNSUPPORTED:
+      return ErrorCode::kUnimplemented;
+    case FP8RT_OUT_OF_MEMORY:
+      return ErrorCode::kResourceExhausted;
+    case FP8RT_UNAVAILABLE:
+      return ErrorCode::kFailedPrecondition;
+    default:
+      return ErrorCode::kInternal;
+  }
+}
+
+template <class Body>
+Error guarded(const Body& body) {
+  try {
+    body();
+    return Error::Success();
+  } catch (const Failure& failure) {
+    return {code_of(failure.status()), failure.what()};
+  } catch (const std::exception& exception) {
+    return Error::Internal(std::string("libfp8rt_xla: ") + exception.what());
+  }
+}
+
+Buffer buffer_of(const AnyBuffer& buffer) {
+  return {reinterpret_cast<uint64_t>(buffer.untyped_data()), buffer.size_bytes()};
+}
+
+/// XLA calls it before every execution, and before it records any command buffer.
+template <Platform platform>
+Error initialize(int32_t ordinal, Words call) {
+  return guarded([&] { device_of(platform, ordinal).prepare({call.begin(), call.size()}); });
+}
+
+template <Platform platform>
+Error execute(void* stream, int32_t ordinal, Words call, RemainingArgs args, RemainingRets rets) {
+  return guarded([&] {
+    std::array<Buffer, kMostBuffers> arguments;
+    std::array<Buffer, kMostBuffers> results;
+    for (size_t i = 0; i < args.size(); ++i) arguments.at(i) = buffer_of(*args.get<AnyBuffer>(i));
+    for (size_t i = 0; i < rets.size(); ++i) results.at(i) = buffer_of(**rets.get<AnyBuffer>(i));
+    const Buffer workspace = results.at(rets.size() - 1);
+    const Buffers buffers{{arguments.data(), args.size()}, {results.data(), rets.size() - 1}};
+    device_of(platform, ordinal)
+        .execute({call.begin(), call.size()}, buffers, workspace,
+                 reinterpret_cast<uint64_t>(stream));
+  });
+}
+
+Error execute_on_cpu(Words call, RemainingArgs args, RemainingRets rets) {
+  return execute<Platform::cpu>(nullptr, 0, call, args, rets);
+}
+
+auto initialize_binding() {
+  return Ffi::BindInitialize().Ctx<xla::ffi::DeviceOrdinal>().Attr<Words>("call");
+}
+
+template <class Binding>
+auto with_call(Binding binding) {
+  return std::move(binding).template Attr<Words>("call").RemainingArgs().RemainingRets();
+}
+
+auto gpu_binding() {
+  return with_call(
+      Ffi::Bind().Ctx<xla::ffi::PlatformStream<void*>>().Ctx<xla::ffi::DeviceOrdinal>());
+}
+
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fp8rt_xla_cpu_execute, execute_on_cpu, with_call(Ffi::Bind()));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fp8rt_xla_cuda_initialize, initialize<Platform::cuda>,
+                              initialize_binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fp8rt_xla_cuda_execute, execute<Platform::cuda>, gpu_binding(),
+                              {xla::ffi::Traits::kCmdBufferCompatible});
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fp8rt_xla_rocm_initialize, initialize<Platform::rocm>,
+                              initialize_binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fp8rt_xla_rocm_execute, execute<Platform::rocm>, gpu_binding(),
+                              {xla::ffi::Traits::kCmdBufferCompatible});
+
+}  // namespace fp8rt::ffi
