@@ -1,0 +1,19 @@
+"""FP8 linear layers for PyTorch.
+
+    model = fp8rt.torch.convert(model, "row", filter=lambda layer, name: name != "lm_head")
+
+docs/torch.md is the manual.
+"""
+
+from ._convert import convert
+from ._layers import Linear
+from ._load import load_checkpoint
+from ._quantized_linear import QuantizedLinear
+from ._scalers import Scalers
+from ._state import Recipe
+
+__all__ = ["Linear", "QuantizedLinear", "Recipe", "Scalers", "convert", "load_checkpoint"]
+
+# Tracebacks and pickles then use the public names.
+for _each in (Linear, QuantizedLinear, Scalers, convert, load_checkpoint):
+    _each.__module__ = __name__

@@ -1,0 +1,180 @@
+"""Loads a checkpoint whose linear weights are FP8 into a model that was built for real ones."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from .._arguments import PathLike, flag
+from .._errors import Error, Status
+from ._checkpoint_files import read_checkpoint
+from ._convert import check_model
+from ._layers import Linear
+from ._parents import bypassed_layers, disable_fused_paths
+from ._quantized_linear import Fp8Weight, QuantizedLinear
+
+Tensors = dict[str, torch.Tensor]
+
+# Despite its name, the second is not to be inverted.
+_SCALE_NAMES = ("weight_scale", "weight_scale_inv")
+
+
+class Leftovers(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def load_checkpoint(
+    model: torch.nn.Module, path: PathLike, *, strict: bool = True, device: Any = "cpu"
+) -> Leftovers:
+    """Loads a safetensors file, an index of shards, or a folder with either.
+
+    Each linear layer whose weight is FP8 there becomes a `QuantizedLinear`, in place. The other
+    tensors load as in `load_state_dict`, and `strict` and the result are as they are there. What
+    the model has on the meta device arrives on `device`. A refused checkpoint changes nothing.
+    """
+    check_model(model)
+    strict, device = flag("strict", strict), torch.device(device)
+    tensors = read_checkpoint(path)
+    slots: Tensors = model.state_dict(keep_vars=True)
+    fp8_weights = _take_fp8_weights(model, tensors, slots)
+    leftovers = _match(tensors, slots)
+    if strict and any(leftovers):
+        raise Error(f"{path} does not fit the model: {_describe(leftovers)}")
+
+    # Memory may run out, so whatever needs more of it is made before the model changes.
+    donors = {layer: _donor(layer, weight, device) for layer, weight in fp8_weights.items()}
+    loaded = {name: tensor for name, tensor in tensors.items() if name in slots}
+    made = {
+        slots[name]: tensor.to(device, slots[name].dtype, copy=True)
+        for name, tensor in loaded.items()
+        if isinstance(slots[name], torch.Tensor) and slots[name].is_meta
+    }
+
+    for layer, donor in donors.items():
+        _become(layer, donor)
+    _materialize(model, made)
+    model.load_state_dict(loaded, strict=False)
+    disable_fused_paths(model, donors.keys())
+    return leftovers
+
+
+def _is_fp8(tensor: torch.Tensor) -> bool:
+    return bool(tensor.is_floating_point() and tensor.itemsize == 1)
+
+
+def _take_fp8_weights(
+    model: torch.nn.Module, tensors: Tensors, slots: Tensors
+) -> dict[torch.nn.Module, Fp8Weight]:
+    """Removes the FP8 weights and their scales from `tensors`, and their places from `slots`."""
+    layers, bypassed = dict(model.named_modules(remove_duplicate=False)), bypassed_layers(model)
+    weights = {}
+    for name in [name for name, tensor in tensors.items() if _is_fp8(tensor) and name in slots]:
+        path, _, leaf = name.rpartition(".")
+        if leaf in _SCALE_NAMES or name not in tensors:
+            continue
+        layer = layers[path]
+        if layer in bypassed:
+            reason = "MultiheadAttention would read it without its scale"
+        elif leaf != "weight":
+            reason = "only the weight of a linear layer may be"
+        elif type(layer) not in (torch.nn.Linear, Linear, QuantizedLinear):
+            reason = f"it belongs to a {type(layer).__name__}, not to a plain linear layer"
+        else:
+            _check_shape(name, tensors[name], slots[name])
+            weights[layer] = _take_fp8_weight(tensors, name.removesuffix("weight"))
+            continue
+        raise Error(f"{name} is FP8, but {reason}", Status.UNSUPPORTED)
+
+    for name in list(slots):
+        path, _, leaf = name.rpartition(".")
+        if layers.get(path) in weights and leaf in Fp8Weight._fields:
+            del slots[name]
+    return weights
+
+
+def _take_fp8_weight(tensors: Tensors, prefix: str) -> Fp8Weight:
+    names = [name for name in _SCALE_NAMES if prefix + name in tensors]
+    if len(names) != 1:
+        raise Error(
+            f"{prefix}weight is FP8 and needs either {prefix}weight_scale or "
+            f"{prefix}weight_scale_inv, but the checkpoint has {'both' if names else 'neither'}"
+        )
+    for name in (f"{prefix}weight_zero_point", f"{prefix}input_zero_point"):
+        if name in tensors and tensors.pop(name).float().any():
+            raise Error(f"{name} is not zero, but FP8 scales have no offset", Status.UNSUPPORTED)
+    weight = Fp8Weight(
+        tensors.pop(f"{prefix}weight"),
+        tensors.pop(prefix + names[0]),
+        tensors.pop(f"{prefix}input_scale", None),
+    )
+    weight.check(prefix, names[0])
+    return weight
+
+
+def _check_shape(name: str, tensor: torch.Tensor, slot: torch.Tensor) -> None:
+    if hasattr(slot, "device_mesh"):
+        raise Error(f"{name} is sharded in the model; load before sharding", Status.UNSUPPORTED)
+    if tensor.shape != slot.shape:
+        raise Error(
+            f"{name} has shape {list(tensor.shape)}, but the model's has {list(slot.shape)}"
+        )
+
+
+def _match(tensors: Tensors, slots: Tensors) -> Leftovers:
+    """Checks the tensors that are not FP8 weights."""
+    for name, tensor in tensors.items():
+        slot = slots.get(name)
+        if not isinstance(slot, torch.Tensor):
+            continue
+        # Codes in another dtype would load without an error, and be wrong by their scale.
+        scale = next(
+            (name + end for end in ("_scale", "_scale_inv") if name + end in tensors), None
+        )
+        if _is_fp8(slot) or (scale and scale not in slots):
+            why = f"it comes with {scale}" if scale else "the model's is FP8"
+            raise Error(f"{name} is {tensor.dtype}, but must be torch.float8_e4m3fn, since {why}")
+        if tensor.is_floating_point() != slot.is_floating_point():
+            raise Error(f"{name} is {tensor.dtype}, but the model's is {slot.dtype}")
+        _check_shape(name, tensor, slot)
+    # safetensors keeps one name of a tied weight.
+    filled = {id(slot) for name, slot in slots.items() if name in tensors}
+    missing = [name for name, slot in slots.items() if id(slot) not in filled]
+    return Leftovers(missing, [name for name in tensors if name not in slots])
+
+
+def _describe(leftovers: Leftovers) -> str:
+    def some(names: list[str]) -> str:
+        return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+    missing, unexpected = leftovers
+    parts = [f"it lacks {some(missing)}"] if missing else []
+    parts += [f"the model has no place for {some(unexpected)}"] if unexpected else []
+    return "; ".join([*parts, "strict=False loads the rest"])
+
+
+def _donor(layer: torch.nn.Module, tensors: Fp8Weight, device: torch.device) -> QuantizedLinear:
+    device = device if layer.weight.is_meta else layer.weight.device
+    # Copies, because the file that the tensors map may be overwritten.
+    weight, scale, input_scale = (
+        None if each is None else each.to(device, copy=True) for each in tensors
+    )
+    return QuantizedLinear(weight, scale, None, input_scale)
+
+
+def _become(layer: torch.nn.Module, donor: QuantizedLinear) -> None:
+    """The layer stays the same object, with its bias and its hooks."""
+    del layer.weight
+    layer.__class__ = QuantizedLinear
+    layer._fp8 = donor._fp8
+    for name in Fp8Weight._fields:
+        layer.register_buffer(name, getattr(donor, name))
+
+
+def _materialize(model: torch.nn.Module, made: dict[torch.Tensor, torch.Tensor]) -> None:
+    """Replaces each meta tensor wherever it appears, so that tied weights stay tied."""
+    for old, new in made.items():
+        if isinstance(old, torch.nn.Parameter):
+            made[old] = torch.nn.Parameter(new, old.requires_grad)
+    for module in model.modules():
+        for table in (module._parameters, module._buffers):
+            table.update({name: made[old] for name, old in table.items() if old in made})

@@ -1,0 +1,161 @@
+"""All of a model's delayed scalers: ends their step, and saves and restores them."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from .._arguments import flag, refuse
+from .._errors import Error
+from .._group import Group
+from .._linear import Linear as Products
+from .._scaler import Scaler
+from ._convert import check_model
+from ._formats import in_family
+from ._layers import TrainableLayer
+
+# What torch.compile and checkpoint_wrapper add to names.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+class Scalers:
+    """The delayed scalers of a converted model. With other recipes it has nothing to do.
+
+    Like an optimizer, it is made once the model is complete, is called once a step, and has a
+    `state_dict` of its own. If torch.distributed is running, the ranks of `process_group`, by
+    default all, must hold the same layers, and agree on their scales at each `update`.
+    """
+
+    def __init__(self, model: torch.nn.Module, process_group: Any = None) -> None:
+        check_model(model)
+        while isinstance(model := getattr(model, "_orig_mod", model), DistributedDataParallel):
+            model = model.module
+        self._layers = {
+            tuple(part for part in name.split(".") if part and part not in _WRAPPERS): layer
+            for name, layer in model.named_modules()
+            if isinstance(layer, TrainableLayer)
+        }
+        self._process_group = process_group
+        for layer in self._layers.values():
+            layer._follow_weight()
+        self._assemble()
+
+    def update(self, discard: bool | torch.Tensor = False) -> None:
+        """Ends a step: each scaler's largest amax since the last call enters its history.
+
+        If `discard` is true on any rank they are dropped instead, as suits a step that the
+        optimizer skipped. A tensor of one element is read on its device, without waiting.
+        """
+        if not isinstance(discard, torch.Tensor):
+            discard = flag("discard", discard)
+        elif discard.numel() != 1:
+            raise Error(f"discard has shape {list(discard.shape)}, but must have one element")
+        if self._products != self._current_products():
+            self._assemble()
+        if not self._groups:
+            return
+        is_shared = dist.is_available() and dist.is_initialized()
+        is_shared = is_shared and dist.get_world_size(self._process_group) > 1
+        if discard is False and not is_shared:
+            for _, _, group in self._groups:
+                group.update()
+            return
+
+        amaxes = self._gather(discard)
+        if is_shared:
+            dist.all_reduce(amaxes, dist.ReduceOp.MAX, self._process_group)
+        amaxes = amaxes[:-1].masked_fill(amaxes[-1] != 0, 0)
+        for device, places, group in self._groups:
+            group.update(amaxes[places].to(device))
+
+    def reset(self) -> None:
+        """Forgets every history, as is right after changing weights other than by loading them."""
+        for layer in self._layers.values():
+            layer._fp8.reset()
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """Each scaler's versioned and checksummed bytes, as a tensor on the CPU."""
+        return {
+            name: torch.frombuffer(bytearray(scaler.save()), dtype=torch.uint8)
+            for name, (_, scaler) in self._delayed().items()
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, torch.Tensor]) -> None:
+        """Call it after the model's own, which resets the scalers. An error changes nothing."""
+        if not isinstance(state_dict, Mapping):
+            raise refuse("state_dict", state_dict, "what Scalers.state_dict gave")
+        delayed = self._delayed()
+        for name in state_dict.keys() - delayed.keys():
+            raise Error(f"state_dict has {name!r}, but the model has no such delayed scaler")
+        restored = [
+            (scaler, _restored(name, state_dict.get(name), scaler, frozen=not layer.training))
+            for name, (layer, scaler) in delayed.items()
+        ]
+        for scaler, saved in restored:
+            scaler.restore(saved)
+
+    def _delayed(self) -> dict[str, tuple[TrainableLayer, Scaler]]:
+        return {
+            ".".join([*path, role]): (layer, scaler)
+            for path, layer in self._layers.items()
+            for role, scaler in layer.scalers.items()
+            if scaler.scaling == "delayed"
+        }
+
+    def _current_products(self) -> list[Products]:
+        """A layer gets new ones when it moves or is converted again."""
+        return [layer._fp8.products for layer in self._layers.values()]
+
+    def _assemble(self) -> None:
+        """Makes a group for each run of scalers on one device, so that all ranks keep one order."""
+        self._products = self._current_products()
+        devices = {scaler: layer._fp8.device for layer, scaler in self._delayed().values()}
+        self._groups: list[tuple[Any, slice, Group]] = []
+        self._count = 0
+        for device, run in itertools.groupby(devices, devices.get):
+            group = Group(run)
+            self._groups.append((device, slice(self._count, self._count + len(group)), group))
+            self._count += len(group)
+
+    def _gather(self, discard: bool | torch.Tensor) -> torch.Tensor:
+        """The pending amaxes and then the flag, which one maximum reduces together."""
+        devices = [device for device, _, _ in self._groups]
+        home = max(devices, key=lambda device: device.type != "cpu")
+        amaxes = torch.empty(self._count + 1, dtype=torch.float32, device=home)
+        for device, places, group in self._groups:
+            if device == home:
+                group.gather(amaxes[places])
+            else:
+                amaxes[places] = group.gather(torch.empty_like(amaxes[places], device=device))
+        if isinstance(discard, torch.Tensor):
+            # Under FSDP a gradient's norm is a DTensor.
+            whole = discard.full_tensor() if hasattr(discard, "full_tensor") else discard
+            discard = (whole != 0).reshape(())
+        amaxes[-1].fill_(discard)
+        return amaxes
+
+
+def _restored(name: str, data: object, scaler: Scaler, frozen: bool) -> bytes:
+    """Saved bytes, checked, and adapted to the formats and the mode that `scaler` has now."""
+    if data is None:
+        raise Error(f"state_dict lacks {name!r}, which is a delayed scaler of the model")
+    if not isinstance(data, torch.Tensor) or data.dtype != torch.uint8:
+        raise refuse(f"state_dict[{name!r}]", data, "a tensor of uint8")
+    try:
+        saved = Scaler.load(data.cpu().numpy().tobytes(), "cpu")
+    except Error as problem:
+        raise Error(f"state_dict[{name!r}] cannot be used: {problem}", problem.status) from None
+    saved = in_family(saved, scaler.format.endswith("fnuz"))
+    for field, found, wanted in zip(
+        saved._recipe._fields, saved._recipe, scaler._recipe, strict=True
+    ):
+        if found != wanted:
+            raise Error(
+                f"state_dict[{name!r}] is of a scaler whose {field} is {found}, but the model's "
+                f"is {wanted}"
+            )
+    saved.frozen = frozen
+    return saved.save()
