@@ -1,0 +1,232 @@
+"""FP8 weights from safetensors files."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+from torch_support import assert_near, assert_same, host, rounded, sample
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import fp8rt
+import oracle
+from fp8rt.torch import QuantizedLinear, convert, load_checkpoint
+
+N, K = 131, 200
+# The block, the scales' name, their shape and their dtype.
+STYLES = {
+    "scalar": ("tensor", "weight_scale", (), torch.float32),
+    "one": ("tensor", "weight_scale", (1,), torch.float16),
+    "channel": ("row", "weight_scale", (N, 1), torch.bfloat16),
+    "flat-channel": ("row", "weight_scale", (N,), torch.float32),
+    "block": ((128, 128), "weight_scale_inv", (2, 2), torch.float32),
+}
+
+
+def fp8_tensors(weight, block):
+    codes, scales = oracle.quantize(weight, "e4m3fn", block)
+    return torch.from_numpy(codes).view(torch.float8_e4m3fn), torch.from_numpy(scales)
+
+
+def checkpoint(style="channel", seed=0):
+    """The tensors of `make_model`, and its FP8 weight's exact values."""
+    block, name, shape, dtype = STYLES[style]
+    codes, scales = fp8_tensors(oracle.sample(N, K, seed=seed), block)
+    scales = scales.to(dtype)
+    tensors = {
+        "0.weight": codes,
+        f"0.{name}": scales.reshape(shape),
+        "0.bias": sample(N, device="cpu"),
+        "1.weight": sample(8, N, device="cpu").bfloat16(),
+    }
+    return tensors, oracle.decode(codes.view(torch.uint8).numpy(), host(scales), "e4m3fn", block)
+
+
+def make_model(device):
+    return nn.Sequential(nn.Linear(K, N, device=device), nn.Linear(N, 8, False, device))
+
+
+def loaded(model, tensors, folder, **options):
+    save_file(tensors, folder / "model.safetensors")
+    assert load_checkpoint(model, folder, **options) == ([], [])
+    return model
+
+
+def save_shards(tensors, folder):
+    """Alternate tensors go to alternate files, so a weight is parted from its scales."""
+    shards = {
+        name: f"model-0000{1 + at % 2}-of-00002.safetensors" for at, name in enumerate(tensors)
+    }
+    for file in set(shards.values()):
+        save_file({name: tensors[name] for name in tensors if shards[name] == file}, folder / file)
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+    return index
+
+
+def assert_computes(layer, weight, block, amax=None):
+    format = fp8rt.Context.current(layer.weight.device).native_formats.e4m3
+    x = sample(37, K, device=layer.weight.device).requires_grad_()
+    input = rounded(host(x), format, block, amax)
+    y = layer(x)
+    assert_near(y, input @ weight.T + host(layer.bias))
+    return x, y
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_weights_are_used_as_they_are(device, style, tmp_path):
+    tensors, weight = checkpoint(style)
+    model = loaded(make_model(device), tensors, tmp_path)
+    assert [type(layer) for layer in model] == [QuantizedLinear, nn.Linear]
+    state = model.state_dict()
+    assert_same(state["0.weight"].view(torch.uint8).cpu(), tensors["0.weight"].view(torch.uint8))
+    assert_same(state["1.weight"].cpu(), tensors["1.weight"].float())
+    x, y = assert_computes(model[0], weight, (1, 128) if style == "block" else "row")
+
+    grad_y = sample(37, N, device=device)
+    y.backward(grad_y)
+    g = host(grad_y)
+    assert_near(model[0].bias.grad, g.sum(0, np.float64))
+    if "channel" in style:
+        g, weight = g * host(state["0.weight_scale"]).T, host(state["0.weight"])
+    assert_near(x.grad, rounded(g, "e4m3fn", (1, 128) if style == "block" else "row") @ weight)
+
+
+@pytest.mark.parametrize("style", ["scalar", "channel"])
+def test_an_input_scale_is_static(device, style, tmp_path):
+    tensors, weight = checkpoint(style)
+    model = loaded(
+        make_model(device), {**tensors, "0.input_scale": torch.tensor([2**-5])}, tmp_path
+    )
+    assert_computes(model[0], weight, "tensor", 448 * 2**-5)
+
+
+def test_an_mi300_gets_the_same_values_in_its_own_format(fnuz_cpu, tmp_path):
+    tensors, weight = checkpoint()
+    tensors["0.input_scale"] = torch.tensor(2**-3)
+    fnuz_cpu()
+    layer = loaded(make_model("cpu"), tensors, tmp_path)[0]
+    assert layer.weight.dtype == torch.float8_e4m3fnuz
+    layer.load_state_dict(layer.state_dict())
+    assert_computes(layer, weight, "tensor", 240 * 2**-2)
+    state = layer.state_dict()
+    assert state["weight"].dtype == torch.float8_e4m3fn
+    np.testing.assert_array_equal(host(state["weight"]) * host(state["weight_scale"]), weight)
+
+
+def test_a_loaded_layer_survives_casts_moves_copies_and_saves(device, tmp_path):
+    tensors, weight = checkpoint("block")
+    tensors["0.input_scale"] = torch.tensor(2**-5)
+    model = loaded(convert(make_model("cpu"), "delayed"), tensors, tmp_path)
+    model = copy.deepcopy(model.half().to(device, torch.float32))
+    assert_computes(model[0], weight, "tensor", 448 * 2**-5)
+    if device.type == "cuda":
+        assert model[0].weight.stride(0) % 16 == 0
+    again = loaded(make_model(device), model.state_dict(), tmp_path)
+    assert_computes(again[0], weight, "tensor", 448 * 2**-5)
+
+    other, weight = checkpoint("block", seed=1)
+    other["0.weight_scale"] = other.pop("0.weight_scale_inv")
+    for target in (again, model.to("meta").to_empty(device=device)):
+        target.load_state_dict({**other, "0.input_scale": torch.tensor(2**-6)})
+        assert_computes(target[0], weight, "tensor", 448 * 2**-6)
+    with pytest.raises(RuntimeError, match=r"0.weight is torch.float32 \[131, 200\], but must be"):
+        again.load_state_dict(make_model(device).state_dict(), strict=False)
+
+
+def test_a_sharded_llama_with_a_tied_head_loads_into_meta_weights(device, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 160, "vocab_size": 99}
+    config = LlamaConfig(
+        **sizes, num_hidden_layers=1, num_attention_heads=2, tie_word_embeddings=True
+    )
+    reference, model = LlamaForCausalLM(config), LlamaForCausalLM(config).to(device)
+    tensors = reference.state_dict()
+    del tensors["lm_head.weight"]
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        tensors[name], tensors[f"{name}_scale"] = fp8_tensors(host(tensors[name]), "row")
+    for parameter in model.parameters():
+        torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().to("meta")))
+
+    load_checkpoint(model, save_shards(tensors, tmp_path), device=device)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert sum(isinstance(each, QuantizedLinear) for each in model.modules()) == 7
+    # The file holds just what the row recipe makes of the same weights.
+    convert(reference.to(device), "row", lambda _, name: name != "lm_head")
+    tokens = torch.arange(20, device=device)[None]
+    assert_same(model(tokens).logits, reference(tokens).logits)
+
+
+def assert_refused(model, path, message):
+    before, kinds = copy.deepcopy(model.state_dict()), [type(each) for each in model.modules()]
+    with pytest.raises(fp8rt.Error, match=message):
+        load_checkpoint(model, path)
+    assert [type(each) for each in model.modules()] == kinds
+    assert_same(model.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("0.weight_scale", None, "0.weight is FP8 and needs .* has neither"),
+        ("0.weight_scale_inv", torch.ones(1), "0.weight is FP8 and needs .* has both"),
+        ("0.weight_scale", torch.ones(3, 4), r"0.weight_scale has shape \[3, 4\].*\[2, 2\] for"),
+        ("0.weight_scale", torch.ones(N, 1, 1), r"0.weight_scale has shape \[131, 1, 1\]"),
+        ("0.weight_scale", torch.ones(1, dtype=torch.uint8), "0.weight_scale is torch.uint8"),
+        ("0.weight_scale", torch.tensor(float("nan")), "0.weight_scale holds nan"),
+        ("0.weight_scale", torch.tensor(-1.0), "0.weight_scale holds -1"),
+        ("0.input_scale", torch.zeros(1), "0.input_scale holds 0"),
+        ("0.input_scale", torch.ones(2), r"0.input_scale has shape \[2\]"),
+        ("0.weight_zero_point", torch.ones(1), "0.weight_zero_point is not zero"),
+        ("0.weight", torch.ones(N, K).to(torch.float8_e5m2), "0.weight is torch.float8_e5m2"),
+        ("0.weight", torch.ones(N, K, dtype=torch.int8), "0.weight is torch.int8, but must be"),
+        ("0.weight", torch.ones(N, K), "0.weight is torch.float32.*comes with 0.weight_scale"),
+        ("0.weight", torch.ones(K, N).to(torch.float8_e4m3fn), r"0.weight has shape \[200, 131\]"),
+        ("0.bias", torch.ones(N).to(torch.float8_e4m3fn), "0.bias is FP8, but only the weight"),
+        ("1.weight", torch.ones(9, N), r"1.weight has shape \[9, 131\], but the model's"),
+        ("1.weight", torch.ones(8, N, dtype=torch.int32), "1.weight is torch.int32"),
+        ("1.weight", None, "it lacks 1.weight"),
+        ("0.k_scale", torch.ones(1), "no place for 0.k_scale"),
+    ],
+)
+def test_a_bad_tensor_is_named_and_changes_nothing(name, tensor, message, tmp_path):
+    tensors = {**checkpoint()[0], name: tensor}
+    save_shards({name: each for name, each in tensors.items() if each is not None}, tmp_path)
+    assert_refused(make_model("cpu"), tmp_path, message)
+
+
+def test_a_weight_that_is_read_without_its_scale_is_refused(tmp_path):
+    model = nn.MultiheadAttention(8, 2)
+    codes, scales = fp8_tensors(oracle.sample(8, 8), "row")
+    tensors = {**model.state_dict(), "out_proj.weight": codes, "out_proj.weight_scale": scales}
+    assert_refused(model, save_shards(tensors, tmp_path), "out_proj.weight is FP8, but Multihead")
+
+
+def test_a_bad_file_is_named_and_changes_nothing(tmp_path):
+    model = make_model("cpu")
+    assert_refused(model, tmp_path, "must hold one index or one safetensors file, but has neither")
+    assert_refused(model, tmp_path / "absent.safetensors", "absent.safetensors cannot be read")
+    index = save_shards(checkpoint()[0], tmp_path)
+    first, second = sorted(tmp_path.glob("*.safetensors"))
+    second.write_bytes(second.read_bytes()[:-1])
+    assert_refused(model, index, "00002.safetensors, which should hold 0.weight_scale, cannot")
+    for text, message in [
+        ("{", "index.json cannot be read"),
+        ("[]", "has no weight_map"),
+        (json.dumps({"weight_map": {"1.weight": first.name}}), "1.weight is not in model-00001"),
+        (json.dumps({"weight_map": {"1.weight": "../other"}}), "must be in the index's folder"),
+    ]:
+        index.write_text(text)
+        assert_refused(model, index, message)
+
+
+def test_without_strict_the_leftovers_are_returned(tmp_path):
+    tensors, weight = checkpoint()
+    tensors["0.k_scale"] = tensors.pop("1.weight")
+    tensors["0.weight_zero_point"] = torch.zeros(N, 1).to(torch.float8_e4m3fn)
+    model = make_model("cpu")
+    leftovers = load_checkpoint(model, save_shards(tensors, tmp_path), strict=False)
+    assert (leftovers.missing_keys, leftovers.unexpected_keys) == (["1.weight"], ["0.k_scale"])
+    assert_computes(model[0], weight, "row")

@@ -1,0 +1,120 @@
+"""torch.compile and the custom operators. Inductor is slow to start, so most use aot_eager."""
+
+import itertools
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
+from torch._inductor import config
+from torch.utils.checkpoint import checkpoint
+from torch_support import assert_same, batch, check_layer, mlp, pending, sample, steps_seen, train
+
+from fp8rt import _abi
+from fp8rt._matrix import aligned_layout
+from fp8rt.torch import Linear, QuantizedLinear, Scalers
+from fp8rt.torch._storage import packed_bytes
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    # A cached graph would hide a change in the operators, and workers are slow to start.
+    with config.patch(fx_graph_cache=False, compile_threads=1):
+        yield
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, backend=backend, fullgraph=True, **options)
+
+
+def linear_layers(device, recipe):
+    """Nothing is left for Inductor to generate, which would need a compiler for the device."""
+    return mlp(device, recipe)[::2]
+
+
+@pytest.mark.parametrize("recipe", ["block", "delayed"])
+def test_inductor_changes_no_bit_and_records_every_amax(device, recipe):
+    model = linear_layers(device, recipe)
+    found = train(model, range(3), compiled(model, "inductor"))
+    assert_same(found, train(linear_layers(device, recipe), range(3)))
+    assert steps_seen(model[0]) == ([3, 3, 3] if recipe == "delayed" else [])
+
+
+def test_inductors_cuda_graphs_change_no_bit(cuda):
+    counters.clear()
+    model = linear_layers(cuda, "delayed")
+    found = train(model, range(5), compiled(model, "inductor", mode="reduce-overhead"))
+    assert not counters["inductor"]["cudagraph_skips"]
+    assert_same(found, train(linear_layers(cuda, "delayed"), range(5)))
+
+
+def test_checkpointed_calls_in_flight_and_offloaded_change_no_bit(device):
+    def twice(model, compile):
+        call = compile(lambda x: checkpoint(model, x, use_reentrant=False))
+        return train(model, range(3), lambda x: call(call(x)))
+
+    expected = twice(mlp(device, "delayed"), lambda function: function)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        assert_same(twice(mlp(device, "delayed"), compiled), expected)
+
+
+def test_layers_share_a_graph_but_not_their_scalers(device):
+    backend = CompileCounterWithBackend("aot_eager")
+    call = compiled(lambda layer, x: layer(x), backend)
+    layers = [Linear(40, 24, device=device, recipe="delayed") for _ in range(3)]
+    for step, layer in enumerate(layers):
+        check_layer(layer, "delayed", batch(step, device), call=lambda x, it=layer: call(it, x))
+    assert backend.frame_count == 1
+    assert len({pending(layer)[0] for layer in layers}) == 3
+    Scalers(layers[0]).update()
+    call(layers[0].eval(), batch(0, device).requires_grad_())
+    assert pending(layers[0]) == [0, 0, 0]
+
+
+def test_one_graph_serves_every_batch_size_under_autocast(device):
+    layer = Linear(200, 131, device=device, recipe="block")
+    backend = CompileCounterWithBackend("aot_eager")
+    call = torch.autocast(device.type, torch.bfloat16)(compiled(layer, backend, dynamic=True))
+    for tokens in (7, 600):
+        y, _ = check_layer(layer, "block", sample(tokens, 200, device=device), call=call)
+        assert y.dtype == torch.bfloat16
+    assert backend.frame_count == 1
+
+
+def test_an_fp8_weight_compiles(device):
+    weight = sample(24, 40, device=device).to(torch.float8_e4m3fn)
+    scales = sample(24, 1, device=device).abs()
+    layer = QuantizedLinear(weight, scales, sample(24, device=device), torch.tensor(0.125))
+    x = batch(0, device).requires_grad_()
+    results = [(y := call(x), *torch.autograd.grad(y, x, y)) for call in (layer, compiled(layer))]
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("recipe", ["row", "delayed"])
+def test_opcheck(device, recipe):
+    # It compares every byte of the saved matrices, so these sizes leave them no padding.
+    layer = Linear(16, 48, device=device, recipe=recipe)
+    x, state = sample(32, 16, device=device).requires_grad_(), layer._fp8
+    shared = (None, state.ticket, state.scales)
+    inputs = (x, layer.weight, layer.bias, *shared, False, torch.float32, True, True)
+    torch.library.opcheck(torch.ops.fp8rt.linear.default, inputs)
+
+    y, *saved = torch.ops.fp8rt.linear(*inputs)
+    options = (16, torch.float32, torch.float32, None, recipe == "row")
+    torch.library.opcheck(
+        torch.ops.fp8rt.linear_backward.default, (y.detach(), *saved, *shared, *options)
+    )
+
+
+def test_fake_sizes_are_the_librarys():
+    blocks = {
+        ("tensor", False): _abi.BLOCK_TENSOR,
+        ("row", True): _abi.BLOCK_ROW,
+        ("block", False): _abi.BLOCK_1X128,
+        ("block", True): _abi.BLOCK_128X128,
+    }
+    sizes = [0, 1, 16, 100, 129, 496, 511, 512, 513, 1030, 50257]
+    for (recipe, block), rows, cols in itertools.product(blocks.items(), sizes, sizes):
+        _, _, size = aligned_layout(_abi.E4M3FN, (rows, cols), block)
+        assert packed_bytes(rows, cols, *recipe) == size, (recipe, rows, cols)

@@ -1,0 +1,80 @@
+"""Streams and graphs."""
+
+import pytest
+import torch
+from torch_support import assert_same, batch, mlp, steps_seen, train
+
+from fp8rt.torch import Scalers
+
+
+def make_step(model):
+    scalers, optimizer = Scalers(model), torch.optim.SGD(model.parameters(), 1e-3)
+
+    def step(x, discard):
+        optimizer.zero_grad()
+        y = model(x)
+        y.square().mean().backward()
+        optimizer.step()
+        scalers.update(discard)
+        return y.detach()
+
+    return step
+
+
+@pytest.mark.parametrize("recipe", ["row", "delayed"])
+def test_a_captured_step_replays_with_the_bits_of_eager(cuda, recipe):
+    model, twin = mlp(cuda, recipe), mlp(cuda, recipe)
+    step, eager = make_step(model), make_step(twin)
+    x, discard = batch(0, cuda), torch.tensor(False, device=cuda)
+
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step(x, discard)
+    torch.cuda.synchronize()
+    eager(x, False)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        y = step(x, discard)
+
+    # Loading resets the scalers in place, so the graph goes on with unseeded ones.
+    for each in (model, twin):
+        each.load_state_dict(mlp(cuda, seed=1).state_dict())
+    for index in range(1, 5):
+        x.copy_(batch(index, cuda))
+        discard.fill_(index == 2)
+        graph.replay()
+        assert_same(y, eager(x, index == 2))
+    assert_same(model.state_dict(), twin.state_dict())
+    assert_same(Scalers(model).state_dict(), Scalers(twin).state_dict())
+    assert steps_seen(model[0]) == ([3, 3, 3] if recipe == "delayed" else [])
+
+
+def test_all_work_follows_the_current_stream(cuda):
+    expected = train(mlp(cuda, "delayed"), range(3))
+    model, side = mlp(cuda, "delayed"), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+
+    def late(x):
+        # A kernel on any other stream would run before its input is written.
+        torch.cuda._sleep(20_000_000)
+        y = model(x.clone())
+        y.register_hook(lambda grad: torch.cuda._sleep(20_000_000) or grad.clone())
+        return y
+
+    with torch.cuda.stream(side):
+        found = train(model, range(3), late)
+    torch.cuda.synchronize()
+    assert_same(found, expected)
+
+
+def test_a_step_never_makes_pytorch_wait(cuda):
+    model = mlp(cuda, "delayed")
+    step, x, discard = make_step(model), batch(0, cuda), torch.tensor(False, device=cuda)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step(x, discard)
+        step(x, False)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert steps_seen(model[0]) == [2, 2, 2]

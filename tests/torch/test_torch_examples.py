@@ -1,0 +1,79 @@
+"""The programs of examples/torch, and through them the quality of training and of inference."""
+
+import functools
+import re
+
+import benchmark
+import perplexity
+import pytest
+import torch
+import train
+from torch_support import assert_near, expected_products
+
+import fp8rt.torch
+
+
+@functools.cache
+def trained(recipe, device):
+    batches, held_out = train.load_text(device)
+    model = train.make_model(recipe, device)
+    before = train.evaluate(model, held_out)
+    train.train(model, batches)
+    return model, before, train.evaluate(model, held_out)
+
+
+def assert_every_layer_matches_the_oracle(model, recipe, batch):
+    layers = {name: it for name, it in model.named_modules() if isinstance(it, fp8rt.torch.Linear)}
+    assert len(layers) == 15
+    seen, gradients = {}, {}
+    for layer in layers.values():
+        layer.register_forward_hook(lambda it, inputs, y: seen.update({it: (inputs[0], y)}))
+        layer.register_full_backward_hook(lambda it, dx, dy: gradients.update({it: (dx[0], dy[0])}))
+    model(batch).backward()
+    for name, layer in layers.items():
+        (x, y), (grad_x, grad_y) = seen[layer], gradients[layer]
+        amaxes = [each.history.max() for each in layer.scalers.values()] or [None] * 3
+        expected = expected_products(recipe, x, layer.weight, grad_y, amaxes)
+        found = {"y": y, "grad_x": grad_x, "grad_weight": layer.weight.grad}
+        for (what, result), wanted in zip(found.items(), expected, strict=True):
+            assert_near(result, wanted, f"{what} of {name}")
+
+
+@pytest.mark.parametrize("recipe", train.RECIPES)
+def test_a_transformer_learns_as_well_as_in_bf16(device, recipe):
+    _, start, bf16 = trained(None, device)
+    assert bf16 <= start * 2 / 3
+    model, _, loss = trained(recipe, device)
+    assert loss == pytest.approx(bf16, rel=0.01)
+    assert_every_layer_matches_the_oracle(model, recipe, train.load_text(device)[0][0])
+
+
+def test_a_pretrained_models_perplexity_rises_by_under_3_percent(tmp_path, capsys):
+    text = tmp_path / "text.txt"
+    text.write_text(" ".join(train.topics["execmodel"].split()))
+    perplexity.main(
+        ["HuggingFaceTB/SmolLM2-135M-Instruct", str(text), "--tokens=1024", "--device=cpu"]
+    )
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
+    found = {name: float(value) for name, value, *_ in rows}
+    assert list(found) == ["float32", "row", "block"]
+    assert len(set(found.values())) == 3
+    assert found["float32"] < 50
+    assert max(found["row"], found["block"]) < 1.03 * found["float32"]
+
+
+TINY = ["--layers", "24x136x40", "--block=1x16x256x136", "--rounds=1", "--turn=0", "--device=cpu"]
+
+
+def test_the_benchmark_reports_every_contender(capsys):
+    benchmark.main(TINY)
+    rows = re.findall(r"^(.+?) +\d+ +\d+\.\d\dx ", capsys.readouterr().out, re.MULTILINE)
+    assert rows == ["bf16", *benchmark.RECIPES] * 2
+
+
+def test_the_benchmark_times_no_wrong_answer(monkeypatch):
+    monkeypatch.setattr(
+        fp8rt.torch.Linear, "forward", lambda it, x: torch.nn.functional.linear(x, -it.weight)
+    )
+    with pytest.raises(SystemExit, match="tensor is 2 from bf16"):
+        benchmark.main(TINY)

@@ -1,0 +1,48 @@
+"""Dynamic scaling gives the codes that torchao trains with."""
+
+import numpy as np
+import pytest
+import torch
+from torch_support import assert_near, sample, saved_by
+
+from fp8rt.torch import Linear
+
+
+def torchao_cast(x, recipe):
+    from torchao.float8.config import ScalingGranularity
+    from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
+    from torchao.float8.float8_training_tensor import LinearMMConfig
+
+    by_row = {"scaling_granularity": ScalingGranularity.AXISWISE, "axiswise_dim": -1}
+    options = by_row if recipe == "row" else {}
+    return hp_tensor_to_float8_dynamic(x, torch.float8_e4m3fn, LinearMMConfig(), **options)
+
+
+@pytest.mark.parametrize("recipe", ["tensor", "row"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_layer_saves_torchaos_codes_and_scales(recipe, dtype):
+    # Without padding, what is saved is the codes and then the scales.
+    layer = Linear(48, 80, dtype=dtype, recipe=recipe)
+    x = sample(64, 48, device="cpu", dtype=dtype).requires_grad_()
+    _, saved = saved_by(layer, x)
+    for found, original in zip(saved, (x, layer.weight), strict=True):
+        theirs = torchao_cast(original.detach().t().contiguous(), recipe)
+        codes, scales = found[: original.numel()], found[original.numel() :].view(torch.float32)
+        np.testing.assert_array_equal(codes, theirs._data.view(torch.uint8).flatten())
+        np.testing.assert_array_equal(scales, 1 / theirs._scale.flatten())
+
+
+def test_both_passes_give_what_torchaos_layer_gives():
+    from torchao.float8 import Float8LinearConfig
+    from torchao.float8.float8_linear import Float8Linear
+
+    ours, x = Linear(48, 80), sample(64, 48, device="cpu").requires_grad_()
+    theirs = Float8Linear(48, 80, config=Float8LinearConfig(emulate=True))
+    theirs.load_state_dict(ours.state_dict())
+    grad_y = sample(64, 80, device="cpu")
+    found, expected = (
+        (y := layer(x), *torch.autograd.grad(y, (x, layer.weight), grad_y))
+        for layer in (ours, theirs)
+    )
+    for pair in zip(found, expected, strict=True):
+        assert_near(*pair)

@@ -1,0 +1,134 @@
+"""The features of a training loop."""
+
+import functools
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch_support import (
+    assert_near,
+    assert_same,
+    batch,
+    check_layer,
+    expected_products,
+    mlp,
+    peak,
+    pending,
+    sample,
+    steps_seen,
+    train,
+)
+
+import fp8rt
+from fp8rt.torch import Linear, Scalers, _passes
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_quantizes_float32_directly(device, dtype):
+    layer = Linear(200, 131, device=device)
+    call = torch.autocast(device.type, dtype)(layer.forward)
+    y, grad_x = check_layer(layer, "tensor", sample(141, 200, device=device), call=call)
+    assert (y.dtype, grad_x.dtype, layer.weight.grad.dtype) == (dtype, torch.float32, torch.float32)
+
+
+@pytest.mark.parametrize("recipe", ["row", "delayed"])
+def test_a_loss_scaler_sees_an_overflow_and_recovers(device, recipe):
+    model, x = mlp(device, recipe), batch(0, device)
+    optimizer, scalers = torch.optim.SGD(model.parameters(), 1e-3), Scalers(model)
+    loss_scaler = torch.amp.GradScaler(device.type, init_scale=2.0**30, backoff_factor=2.0**-20)
+    moved = []
+    for _ in range(2):
+        before = model[0].weight.detach().clone()
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.float16):
+            loss = model(x).float().square().mean()
+        loss_scaler.scale(loss).backward()
+        loss_scaler.unscale_(optimizer)
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        loss_scaler.step(optimizer)
+        loss_scaler.update()
+        scalers.update(discard=~norm.isfinite())
+        moved.append(not torch.equal(model[0].weight, before))
+    assert moved == [False, True]
+    assert loss_scaler.get_scale() == 2.0**10
+    if recipe == "delayed":
+        assert steps_seen(model[2]) == [1, 1, 1]
+
+
+def test_a_static_scaler_can_keep_an_overflow_visible(device):
+    for overflow, is_finite in (("saturate", True), ("nan", False)):
+        recipe = fp8rt.Linear(gradient_scaler=fp8rt.Scaler.static("e5m2", 1, overflow=overflow))
+        layer = Linear(40, 24, device=device, recipe=recipe)
+        (1e6 * layer(batch(0, device))).sum().backward()
+        assert layer.weight.grad.isfinite().all().item() == is_finite
+
+
+def test_a_discarded_step_leaves_no_trace(device):
+    model = mlp(device, "delayed")
+    scalers = Scalers(model)
+    _, before = train(model, [0])
+    model(1000 * batch(1, device)).sum().backward()
+    scalers.update(discard=True)
+    assert_same(scalers.state_dict(), before)
+    with pytest.raises(fp8rt.Error, match=r"discard has shape \[2\]"):
+        scalers.update(torch.ones(2))
+
+
+def test_microbatches_share_a_scale_and_record_their_maximum(device):
+    layer = Linear(40, 24, device=device, recipe="delayed")
+    scalers, grad_y = Scalers(layer), sample(24, 24, device=device)
+    layer(batch(0, device)).backward(grad_y)
+    amaxes = pending(layer)
+    scalers.update()
+    layer.zero_grad()
+
+    inputs = [batch(step, device) for step in (1, 2, 3)]
+    for y in [layer(x) for x in inputs]:
+        y.backward(grad_y)
+    parts = [expected_products("delayed", x, layer.weight, grad_y, amaxes)[2] for x in inputs]
+    assert_near(layer.weight.grad, sum(parts))
+    scalers.update()
+    assert list(layer.scalers["input"].history[:3]) == [max(map(peak, inputs)), amaxes[0], 0]
+
+
+def test_eval_passes_gradients_and_records_nothing(device):
+    model = mlp(device, "delayed")
+    train(model, [0])
+    x = 100 * batch(1, device)
+    amaxes = [scaler.history[0] for scaler in model[0].scalers.values()]
+    check_layer(model.eval()[0], "delayed", x, amaxes)
+    assert pending(model[0]) == [0, 0, 0]
+    model.train()(x)
+    assert pending(model[0])[0] == peak(x)
+
+
+def _selective(saved_operators):
+    contexts = functools.partial(create_selective_checkpoint_contexts, saved_operators)
+    return {"use_reentrant": False, "context_fn": contexts}
+
+
+@pytest.mark.parametrize("recipe", ["block", "delayed"])
+@pytest.mark.parametrize(
+    ("options", "recomputes"),
+    [
+        pytest.param({"use_reentrant": True}, True, id="reentrant"),
+        pytest.param({"use_reentrant": False}, True, id="non-reentrant"),
+        pytest.param(_selective([]), True, id="selective-recomputed"),
+        pytest.param(_selective([torch.ops.fp8rt.linear.default]), False, id="selective-saved"),
+    ],
+)
+def test_checkpointing_changes_no_bit(device, recipe, options, recomputes, monkeypatch):
+    expected = train(mlp(device, recipe), range(3))
+    calls, forward = [], _passes.forward
+    monkeypatch.setattr(_passes, "forward", lambda *given: calls.append(1) or forward(*given))
+    model = mlp(device, recipe)
+    assert_same(train(model, range(3), lambda x: checkpoint(model, x, **options)), expected)
+    assert len(calls) == 3 * 2 * (2 if recomputes else 1)
+
+
+def test_offloading_saved_tensors_changes_no_bit(device):
+    expected = train(mlp(device, "delayed"), range(3))
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: saved.to("cpu", copy=True), lambda saved: saved.to(device)
+    ):
+        assert_same(train(mlp(device, "delayed"), range(3)), expected)
