@@ -3,6 +3,7 @@ project(fp8rt VERSION 1.0.0 LANGUAGES C CXX)
 
 option(FP8RT_BUILD_TESTS "Build the tests, which need CMocka" OFF)
 option(FP8RT_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(FP8RT_INSTALL "Install the headers, the libraries and their package files" ${PROJECT_IS_TOP_LEVEL})
 option(FP8RT_WARNINGS_AS_ERRORS "Fail on a compiler warning" OFF)
 set(FP8RT_JAXLIB_DIR "" CACHE PATH "jaxlib's folder, to build libfp8rt_xla against its headers")
 
@@ -46,12 +47,17 @@ add_custom_command(
   VERBATIM)
 target_sources(fp8rt_objects PRIVATE ${PROJECT_BINARY_DIR}/embedded_kernels.cpp)
 
+# Named, so that a C program's linker gets them with the static library.
+set(runtime_libraries ${CMAKE_CXX_IMPLICIT_LINK_LIBRARIES})
+list(FILTER runtime_libraries INCLUDE REGEX "^(stdc\\+\\+|c\\+\\+)$")
+list(APPEND runtime_libraries m pthread ${CMAKE_DL_LIBS})
+
 add_library(fp8rt SHARED $<TARGET_OBJECTS:fp8rt_objects>)
 add_library(fp8rt_static STATIC $<TARGET_OBJECTS:fp8rt_objects>)
 foreach(library fp8rt fp8rt_static)
   add_library(fp8rt::${library} ALIAS ${library})
   target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-  target_link_libraries(${library} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  target_link_libraries(${library} PRIVATE ${runtime_libraries})
   set_target_properties(${library} PROPERTIES OUTPUT_NAME fp8rt LINKER_LANGUAGE CXX)
 endforeach()
 set_target_properties(fp8rt PROPERTIES
@@ -59,6 +65,10 @@ set_target_properties(fp8rt PROPERTIES
   SOVERSION ${PROJECT_VERSION_MAJOR}
   LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 target_link_options(fp8rt PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+
+if(FP8RT_INSTALL)
+  include(cmake/install.cmake)
+endif()
 
 enable_testing()
 if(FP8RT_BUILD_EXAMPLES AND EXISTS ${PROJECT_SOURCE_DIR}/examples/c/CMakeLists.txt)
