@@ -159,6 +159,14 @@ def test_a_sharded_llama_with_a_tied_head_loads_into_meta_weights(device, tmp_pa
     assert_same(model(tokens).logits, reference(tokens).logits)
 
 
+def test_a_layer_made_from_tensors_names_a_bad_one():
+    weight, scale = fp8_tensors(oracle.sample(N, K), "row")
+    with pytest.raises(fp8rt.Error, match="weight_scale is of type float"):
+        QuantizedLinear(weight, 0.5)
+    with pytest.raises(fp8rt.Error, match=r"bias has shape \[200\], but must have \[131\]"):
+        QuantizedLinear(weight, scale, torch.zeros(K))
+
+
 def assert_refused(model, path, message):
     before, kinds = copy.deepcopy(model.state_dict()), [type(each) for each in model.modules()]
     with pytest.raises(fp8rt.Error, match=message):

@@ -4,6 +4,8 @@ import itertools
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch._inductor import config
@@ -80,6 +82,43 @@ def test_one_graph_serves_every_batch_size_under_autocast(device):
         y, _ = check_layer(layer, "block", sample(tokens, 200, device=device), call=call)
         assert y.dtype == torch.bfloat16
     assert backend.frame_count == 1
+
+
+def test_an_update_inside_compiled_code_runs_between_its_graphs(device):
+    def run(compile):
+        layer = mlp(device, "delayed")[0]
+        scalers = Scalers(layer)
+
+        def twice(x):
+            first = layer(x)
+            scalers.update()
+            return first, layer(x), layer(3 * x)
+
+        call = compile(twice)
+        return [call(batch(step, device)) for step in range(2)], scalers.state_dict()
+
+    assert_same(run(torch.compile(backend="aot_eager")), run(lambda function: function))
+
+
+def test_cuda_graphs_would_not_copy_a_ticket():
+    """Reading a copy waits for the device, which a capture forbids."""
+    layer, static = Linear(40, 24, recipe="delayed"), []
+
+    def backend(graph, inputs):
+        def note(forward, _):
+            indices = torch._guards.TracingContext.get().fw_metadata.static_input_indices
+            static.extend(inputs[index].data_ptr() for index in indices)
+            return make_boxed_func(forward)
+
+        return aot_autograd(fw_compiler=note)(graph, inputs)
+
+    compiled(layer, backend)(batch(0, "cpu"))
+    assert layer._fp8.ticket.data_ptr() in static
+
+
+def test_a_dynamic_recipe_exports(device):
+    model, x = mlp(device, "row"), batch(0, device)
+    assert_same(torch.export.export(model, (x,)).module()(x), model(x))
 
 
 def test_an_fp8_weight_compiles(device):

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from torch_support import assert_same, batch, mlp, steps_seen, train
+from torch_support import assert_same, batch, mlp, sample, steps_seen, train
 
-from fp8rt.torch import Scalers
+from fp8rt.torch import QuantizedLinear, Scalers
 
 
 def make_step(model):
@@ -48,6 +48,21 @@ def test_a_captured_step_replays_with_the_bits_of_eager(cuda, recipe):
     assert_same(model.state_dict(), twin.state_dict())
     assert_same(Scalers(model).state_dict(), Scalers(twin).state_dict())
     assert steps_seen(model[0]) == ([3, 3, 3] if recipe == "delayed" else [])
+
+
+def test_a_graph_of_an_fp8_weight_sees_what_is_loaded_later(cuda):
+    def make(seed):
+        weight = sample(136, 40, device=cuda, seed=seed).to(torch.float8_e4m3fn)
+        scale = sample(136, 1, device=cuda, seed=seed).abs()
+        return QuantizedLinear(weight, scale, input_scale=torch.tensor(0.1 + seed))
+
+    layer, other, x = make(0), make(1), batch(0, cuda)
+    expected, graph = other(x), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layer(x)
+    layer.load_state_dict(other.state_dict())
+    graph.replay()
+    assert_same(y, expected)
 
 
 def test_all_work_follows_the_current_stream(cuda):

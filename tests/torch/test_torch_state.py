@@ -58,14 +58,19 @@ def test_other_weights_leave_no_stale_scales(device, assign):
     assert_same(train(model, range(2)), train(fresh, range(2)))
 
 
-def test_only_the_layers_whose_weights_change_forget(device):
+def test_a_weight_loaded_under_its_tied_name_leaves_no_stale_scales(device):
+    embedding, head = nn.Embedding(24, 40, device=device), Linear(40, 24, recipe="delayed")
+    head.to(device).weight = embedding.weight
+    train(head, range(1))
+    nn.Sequential(embedding, head).load_state_dict({"0.weight": 2 * head.weight}, strict=False)
+    assert steps_seen(head) == [0, 0, 0]
+
+
+def test_resetting_forgets_the_history(device):
     model = mlp(device, "delayed")
     train(model, range(2))
-    model.load_state_dict({"2.weight": model[2].weight * 2}, strict=False)
-    assert (steps_seen(model[0]), steps_seen(model[2])) == ([2, 2, 2], [0, 0, 0])
     model[0].reset_parameters()
-    assert steps_seen(model[0]) == [0, 0, 0]
-    train(model, range(1))
+    assert (steps_seen(model[0]), steps_seen(model[2])) == ([0, 0, 0], [2, 2, 2])
     Scalers(model).reset()
     assert steps_seen(model[2]) == [0, 0, 0]
 

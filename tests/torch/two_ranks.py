@@ -35,7 +35,12 @@ def fsdp(model, **options):
     return fully_shard(model, mesh=mesh, **options)
 
 
-WRAPPERS = {"ddp": ddp, "fsdp": fsdp}
+def compiled_fsdp(model):
+    model[0].compile(backend="aot_eager")
+    return fsdp(model)
+
+
+WRAPPERS = {"ddp": ddp, "fsdp": fsdp, "compiled-fsdp": compiled_fsdp}
 
 
 def whole(tensor):

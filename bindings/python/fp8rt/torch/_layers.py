@@ -32,7 +32,9 @@ class TrainableLayer(torch.nn.Module):
 
     def _follow_weight(self) -> None:
         # Not `self.weight`, which a parametrization would compute.
-        self._fp8.move(next(self.parameters()).device)
+        parameter = next(self.parameters(), None)
+        if parameter is not None:
+            self._fp8.move(parameter.device)
 
     def train(self, mode: bool = True) -> Any:
         super().train(mode)
@@ -44,11 +46,11 @@ class TrainableLayer(torch.nn.Module):
         self._follow_weight()
         return self
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
         self._follow_weight()
-        if any(prefix + name in state_dict for name, _ in self.named_parameters()):
-            self._fp8.reset()
+        # Even without a key of its own: its weight may be tied, and its input comes from others.
+        self._fp8.reset()
 
 
 class Linear(TrainableLayer, torch.nn.Linear):

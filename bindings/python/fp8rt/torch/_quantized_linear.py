@@ -130,10 +130,18 @@ class QuantizedLinear(torch.nn.Module):
             template = template_of("block")
         else:
             template = template_of("row")
-        self._fp8 = LayerState(template, device)
+        self._adopt(LayerState(template, device))
         self.register_buffer("weight", _aligned(weight) if weight.is_cuda else weight)
         self.register_buffer("weight_scale", scale)
         self.register_buffer("input_scale", input_scale)
+
+    def _adopt(self, state: LayerState) -> None:
+        old = self.__dict__.get("_fp8")
+        if old is not None and state.scalers and old.device == state.device:
+            # In place, because a CUDA graph may hold the scaler's address.
+            old.scalers["input"].restore(state.scalers["input"].save())
+        else:
+            self._fp8 = state
 
     def _portable(self) -> Fp8Weight:
         weight, scale = self.weight, self.weight_scale

@@ -49,27 +49,11 @@ class Scalers:
         If `discard` is true on any rank they are dropped instead, as suits a step that the
         optimizer skipped. A tensor of one element is read on its device, without waiting.
         """
-        if not isinstance(discard, torch.Tensor):
-            discard = flag("discard", discard)
-        elif discard.numel() != 1:
-            raise Error(f"discard has shape {list(discard.shape)}, but must have one element")
-        if self._products != self._current_products():
-            self._assemble()
-        if not self._groups:
-            return
-        is_shared = dist.is_available() and dist.is_initialized()
-        is_shared = is_shared and dist.get_world_size(self._process_group) > 1
-        if discard is False and not is_shared:
-            for _, _, group in self._groups:
-                group.update()
-            return
-
-        amaxes = self._gather(discard)
-        if is_shared:
-            dist.all_reduce(amaxes, dist.ReduceOp.MAX, self._process_group)
-        amaxes = amaxes[:-1].masked_fill(amaxes[-1] != 0, 0)
-        for device, places, group in self._groups:
-            group.update(amaxes[places].to(device))
+        if torch.compiler.is_compiling():
+            # Here and not as a decorator, which would load the compiler for everyone.
+            torch.compiler.disable(self._update)(discard)
+        else:
+            self._update(discard)
 
     def reset(self) -> None:
         """Forgets every history, as is right after changing weights other than by loading them."""
@@ -96,6 +80,29 @@ class Scalers:
         ]
         for scaler, saved in restored:
             scaler.restore(saved)
+
+    def _update(self, discard: bool | torch.Tensor) -> None:
+        if not isinstance(discard, torch.Tensor):
+            discard = flag("discard", discard)
+        elif discard.numel() != 1:
+            raise Error(f"discard has shape {list(discard.shape)}, but must have one element")
+        if self._products != self._current_products():
+            self._assemble()
+        if not self._groups:
+            return
+        is_shared = dist.is_available() and dist.is_initialized()
+        is_shared = is_shared and dist.get_world_size(self._process_group) > 1
+        if discard is False and not is_shared:
+            for _, _, group in self._groups:
+                group.update()
+            return
+
+        amaxes = self._gather(discard)
+        if is_shared:
+            dist.all_reduce(amaxes, dist.ReduceOp.MAX, self._process_group)
+        amaxes = amaxes[:-1].masked_fill(amaxes[-1] != 0, 0)
+        for device, places, group in self._groups:
+            group.update(amaxes[places].to(device))
 
     def _delayed(self) -> dict[str, tuple[TrainableLayer, Scaler]]:
         return {
