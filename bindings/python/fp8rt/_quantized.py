@@ -119,7 +119,7 @@ class Quantized:
         return Quantized(copy)
 
     def as_fnuz(self) -> Quantized:
-        """An e4m3fn matrix's exact values in e4m3fnuz, which MI300 multiplies: the scales double."""
+        """An e4m3fn matrix's exact values in e4m3fnuz, which MI300 multiplies. Scales double."""
         matrix, layout = self._matrix, self._matrix.layout
         if layout.dtype != _abi.E4M3FN:
             raise Error(f"the format is {self.format}, but only e4m3fn converts exactly to fnuz")
