@@ -4,6 +4,7 @@ project(fp8rt VERSION 1.0.0 LANGUAGES C CXX)
 option(FP8RT_BUILD_TESTS "Build the tests, which need CMocka" OFF)
 option(FP8RT_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(FP8RT_INSTALL "Install the headers, the libraries and their package files" ${PROJECT_IS_TOP_LEVEL})
+option(FP8RT_UNITY_BUILD "Compile each folder of the library as one file" ON)
 option(FP8RT_WARNINGS_AS_ERRORS "Fail on a compiler warning" OFF)
 set(FP8RT_JAXLIB_DIR "" CACHE PATH "jaxlib's folder, to build libfp8rt_xla against its headers")
 
@@ -29,10 +30,20 @@ set_target_properties(fp8rt_objects PROPERTIES
   VISIBILITY_INLINES_HIDDEN ON
   POSITION_INDEPENDENT_CODE ON)
 
-# Reading these takes most of each file's time. A compiler cache would stop working with them.
-if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  target_precompile_headers(fp8rt_objects PRIVATE <algorithm> <array> <atomic> <functional> <map>
-    <memory> <mutex> <optional> <span> <stdexcept> <string> <unordered_map> <variant> <vector>)
+# Headers take most of a file's time, so each folder compiles as one. In simd/, each file has an
+# instruction set of its own.
+if(FP8RT_UNITY_BUILD)
+  foreach(source ${fp8rt_sources})
+    file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR}/src ${source})
+    cmake_path(GET path PARENT_PATH folder)
+    if(NOT folder STREQUAL "cpu/simd")
+      string(MAKE_C_IDENTIFIER ${folder} group)
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+    endif()
+  endforeach()
+  set_target_properties(fp8rt_objects PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  # GCC takes each source for a header then.
+  target_compile_options(fp8rt_objects PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 endif()
 
 file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/kernels_src

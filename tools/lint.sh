@@ -19,8 +19,7 @@ clang_tidy() {
     say "tests/amd and tests/lanes are not checked, since their tools cannot be installed here"
     in_ci && return 1
   fi
-  # clang cannot read GCC's precompiled headers.
-  configure_tests build-lint -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON || return
+  configure_tests build-lint -DFP8RT_UNITY_BUILD=OFF || return
   "$venv/bin/python" tools/clang_tidy.py "$venv/bin/clang-tidy" build-lint "$jobs"
 }
 

@@ -6,20 +6,20 @@
 namespace fp8rt::cpu {
 namespace {
 
-constexpr i64 kStripCols = 1 << 16;
+constexpr i64 kCopiedCols = 1 << 16;
 
 Copy oriented(const Copy& step) {
   return prefers_transpose(step.out) ? Copy{step.x.transposed(), step.out.transposed()} : step;
 }
 
 Tiling tiling_for(const Copy& step) {
-  return prefers_transpose(step.x) ? Tiling::squares(step.x) : Tiling::strips(step.x, kStripCols);
+  return prefers_transpose(step.x) ? Tiling::squares(step.x) : Tiling::strips(step.x, kCopiedCols);
 }
 
 template <class Element, class Change>
-void change_each(const Machine& machine, const Matrix& given, Change change) {
+void change_in_parallel(const Machine& machine, const Matrix& given, Change change) {
   const Matrix matrix = prefers_transpose(given) ? given.transposed() : given;
-  Tiling::strips(matrix, kStripCols).for_each(machine.pool, [&](const Tile& tile) {
+  Tiling::strips(matrix, kCopiedCols).for_each(machine.pool, [&](const Tile& tile) {
     const Matrix part = tile.of(matrix);
     for (i64 row = 0; row < part.rows; ++row) {
       auto* element = pointer<Element>(part.at(row, 0));
@@ -42,8 +42,10 @@ std::string explain(const Machine& machine, const Copy& step) {
 }
 
 void run(const Machine& machine, const ToFnuz& step) {
-  change_each<u8>(machine, step.x.codes, [](u8& code) { code = static_cast<u8>(as_fnuz(code)); });
-  change_each<float>(machine, step.x.scales, [](float& scale) { scale *= kFnuzScaleFactor; });
+  change_in_parallel<u8>(machine, step.x.codes,
+                         [](u8& code) { code = static_cast<u8>(as_fnuz(code)); });
+  change_in_parallel<float>(machine, step.x.scales,
+                            [](float& scale) { scale *= kFnuzScaleFactor; });
 }
 
 std::string explain(const Machine& /*machine*/, const ToFnuz& step) {

@@ -4,7 +4,7 @@
 namespace fp8rt::cpu {
 namespace {
 
-constexpr i64 kStripCols = 2048;
+constexpr i64 kDecodedCols = 2048;
 
 /// The output has the wider elements, so it is the codes that get transposed.
 Dequantize oriented(const Dequantize& step) {
@@ -15,12 +15,12 @@ Dequantize oriented(const Dequantize& step) {
 Tiling tiling_for(const Dequantize& step) {
   const bool in_strips = step.x.codes.has_contiguous_rows() && step.out.has_contiguous_rows() &&
                          !changes_along_rows(step.x.block);
-  return in_strips ? Tiling::strips(step.out, kStripCols) : Tiling::squares(step.out);
+  return in_strips ? Tiling::strips(step.out, kDecodedCols) : Tiling::squares(step.out);
 }
 
 void dequantize_tile(const Kernels& kernels, const Dequantize& step, const Tile& tile) {
   alignas(64) std::array<u8, Tiling::kSide * Tiling::kSide> gathered;
-  alignas(64) std::array<float, kStripCols> values;
+  alignas(64) std::array<float, kDecodedCols> values;
   const Matrix codes = with_contiguous_rows(tile.of(step.x.codes), gathered.data());
   const Matrix out = tile.of(step.out);
   const TileFactors scales(tile, step.x.scales, step.x.block);

@@ -8,7 +8,7 @@ namespace fp8rt::gpu::elementwise {
 namespace {
 
 constexpr std::array<std::string_view, 4> kKinds{"cluster", "resident", "reread", "split"};
-constexpr int kMostBlocks = 1 << 16;
+constexpr int kMostPinnedBlocks = 1 << 16;
 
 }  // namespace
 
@@ -26,7 +26,7 @@ Strategy parse_strategy(std::string_view line) {
       strategy.kind = static_cast<Strategy::Kind>(setting.index_in(kKinds));
       has_kind = true;
     } else if (setting.name() == "blocks") {
-      setting.read({&strategy.blocks}, 1, kMostBlocks);
+      setting.read({&strategy.blocks}, 1, kMostPinnedBlocks);
     } else if (setting.name() == "threads") {
       strategy.threads = setting.one_of({64, 128, 256, 512});
     } else {

@@ -12,24 +12,25 @@ namespace fp8rt::gpu {
 namespace matmul {
 namespace {
 
-using Kind = KernelOption::Kind;
+using OptionKind = KernelOption::Kind;
 
 constexpr std::array<std::string_view, 4> kSums{"fast", "promoted", "blocks", "rows"};
-constexpr std::array<std::string_view, 2> kSchedules{"cooperative", "pingpong"};
+constexpr std::array<std::string_view, 2> kPersistentSchedules{"cooperative", "pingpong"};
 constexpr std::array<std::string_view, 3> kEpilogues{"plain", "terms", "accumulate"};
 
-constexpr std::array<KernelOption, 9> kPersistentOptions{{{"lhs", Kind::dtype},
-                                                          {"rhs", Kind::dtype},
-                                                          {"sums", Kind::label, kSums},
-                                                          {"rows"},
-                                                          {"cols"},
-                                                          {"k"},
-                                                          {"schedule", Kind::label, kSchedules},
-                                                          {"epilogue", Kind::label, kEpilogues},
-                                                          {"out", Kind::dtype}}};
-constexpr std::array<KernelOption, 7> kSplitOptions{{{"lhs", Kind::dtype},
-                                                     {"rhs", Kind::dtype},
-                                                     {"sums", Kind::label, kSums},
+constexpr std::array<KernelOption, 9> kPersistentOptions{
+    {{"lhs", OptionKind::dtype},
+     {"rhs", OptionKind::dtype},
+     {"sums", OptionKind::label, kSums},
+     {"rows"},
+     {"cols"},
+     {"k"},
+     {"schedule", OptionKind::label, kPersistentSchedules},
+     {"epilogue", OptionKind::label, kEpilogues},
+     {"out", OptionKind::dtype}}};
+constexpr std::array<KernelOption, 7> kSplitOptions{{{"lhs", OptionKind::dtype},
+                                                     {"rhs", OptionKind::dtype},
+                                                     {"sums", OptionKind::label, kSums},
                                                      {"rows"},
                                                      {"cols"},
                                                      {"k"},

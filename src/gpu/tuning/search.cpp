@@ -25,7 +25,7 @@ constexpr std::array kRounds{Round{16, 1}, Round{4, 12}};
 /// slower than the leader.
 constexpr double kHopeless = 1.5;
 /// More than a first launch, or a host that is called away, adds to a single call.
-constexpr double kLaunchSeconds = 2e-3;
+constexpr double kDelaySeconds = 2e-3;
 
 struct Standing {
   size_t index;
@@ -40,7 +40,7 @@ double median(std::vector<double> samples) {
 /// On a large problem the worst candidates would take most of the search, so a check that was
 /// hopelessly slow counts as the timing too.
 double first_timing(const std::string& line, const Check& check, double leader, Trials& trials) {
-  if (check.seconds > kHopeless * leader + kLaunchSeconds) return check.seconds;
+  if (check.seconds > kHopeless * leader + kDelaySeconds) return check.seconds;
   // A disturbance only ever adds time.
   return std::ranges::min(trials.time(std::array{line, line}));
 }

@@ -11,16 +11,16 @@
 namespace fp8rt::gpu::matmul {
 namespace {
 
-using Kind = KernelOption::Kind;
+using OptionKind = KernelOption::Kind;
 
 constexpr std::array<std::string_view, 3> kSums{"direct", "promoted", "scaled"};
 
 constexpr size_t kAmdKnobs = 3;
-constexpr std::array<KernelOption, 15> kOptions{{{"lhs", Kind::dtype},
-                                                 {"rhs", Kind::dtype},
-                                                 {"mma", Kind::label, kInstructionNames},
-                                                 {"widen", Kind::label, kWideningNames},
-                                                 {"sums", Kind::label, kSums},
+constexpr std::array<KernelOption, 15> kOptions{{{"lhs", OptionKind::dtype},
+                                                 {"rhs", OptionKind::dtype},
+                                                 {"mma", OptionKind::label, kInstructionNames},
+                                                 {"widen", OptionKind::label, kWideningNames},
+                                                 {"sums", OptionKind::label, kSums},
                                                  {"rows"},
                                                  {"cols"},
                                                  {"k"},
