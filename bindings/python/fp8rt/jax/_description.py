@@ -1,4 +1,4 @@
-"""One call of the C ABI without its addresses, and the attribute that bindings/xla reads it from."""
+"""One call of the C ABI without its addresses, and the attribute that describes it to XLA."""
 
 from __future__ import annotations
 

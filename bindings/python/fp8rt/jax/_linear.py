@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 import jax
 
-from .._arguments import AnyArray, DTypeLike, choice, flag
+from .._arguments import AnyArray, DTypeLike, choice, flag, refuse
 from .._errors import Error
 from .._linear_recipe import RECIPES, LayerRecipe, encodings
 from .._matrix import matrix_shape
@@ -60,9 +60,7 @@ def _checked_scalers(scalers: Scalers | None) -> Scalers:
     if scalers is None:
         return Scalers()
     if not isinstance(scalers, Scalers):
-        raise Error(
-            f"scalers is of type {type(scalers).__name__}, but must be an fp8rt.jax.Scalers"
-        )
+        raise refuse("scalers", scalers, "an fp8rt.jax.Scalers, or None")
     for role, scaler in scalers._asdict().items():
         if scaler is not None:
             check_single(f"scalers.{role}", scaler)

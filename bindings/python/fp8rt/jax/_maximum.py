@@ -10,17 +10,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax._src import core, dtypes, earray
+from jax._src import ad_util, core, dtypes, earray
 from jax._src.interpreters import pxla
 
 
 def to_maximum(amax: Any) -> jax.Array:
-    return jax.lax.convert_element_type(amax, _MAXIMUM)
+    return jax.lax.convert_element_type(jnp.expand_dims(amax, -1), _MAXIMUM)
 
 
 def _to_float(amax: jax.Array) -> jax.Array:
-    return jax.lax.convert_element_type(amax, np.float32)
+    return jax.lax.convert_element_type(amax, np.float32).squeeze(-1)
 
 
 class _Rules:
@@ -28,7 +29,8 @@ class _Rules:
 
     @staticmethod
     def physical_element_aval(dtype: object) -> Any:
-        return core.ShapedArray((), np.dtype(np.float32))
+        # JAX cannot shard an array whose elements are stored without a dimension of their own.
+        return core.ShapedArray((1,), np.dtype(np.float32))
 
     @staticmethod
     def tangent_dtype(dtype: object) -> object:
@@ -70,3 +72,5 @@ class _Maximum(dtypes.ExtendedDType):
 
 
 _MAXIMUM = _Maximum()
+# Outside `jit`, JAX adds by Python type, and has no entry for arrays of extended dtypes.
+ad_util.raw_jaxval_adders.setdefault(earray.EArray, ad_util.raw_jaxval_adders[np.ndarray])

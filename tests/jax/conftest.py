@@ -1,0 +1,31 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path += [str(ROOT / "tests/python"), str(ROOT / "examples/jax")]
+# Several test processes may share a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 4)
+if (platforms := jax.config.jax_platforms) and "cpu" not in platforms:
+    jax.config.update("jax_platforms", f"{platforms},cpu")
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu_by_default():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request, _on_the_cpu_by_default):
+    """JAX's default device, for the length of the test."""
+    if request.param == "gpu" and jax.default_backend() == "cpu":
+        pytest.skip("needs a GPU, and a build of JAX for it")
+    with jax.default_device(chosen := jax.devices(request.param)[0]):
+        yield chosen

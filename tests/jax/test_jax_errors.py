@@ -1,0 +1,60 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fp8rt
+from fp8rt.jax import Quantized, Scaler, Scalers, linear, matmul, quantize, update
+
+X, W = np.ones((4, 8), np.float32), np.ones((8, 2), np.float32)
+
+
+def with_state(change):
+    return jax.tree.map(change, Scalers.delayed(2))
+
+
+CASES = {
+    r"x is \[4, 8\] and w is \[2, 8\]": lambda: linear(X, W.T),
+    r"x's dtype is .*int32": lambda: linear(X.astype(np.int32), W),
+    r"x is of type list": lambda: linear([1.0], W),
+    r"x is a scalar": lambda: quantize(jnp.float32(1)),
+    r"bias is \[8\], but must be \[2\]": lambda: linear(X, W, X[0]),
+    r"recipe is 'rows'": lambda: linear(X, W, recipe="rows"),
+    r"out_dtype is 'e5m2'": lambda: linear(X, W, out_dtype="e5m2"),
+    r"must be an fp8rt.jax.Scalers": lambda: linear(X, W, scalers=Scaler.dynamic()),
+    r"scalers.input is of type float": lambda: linear(X, W, scalers=Scalers(0.5)),
+    r"use the tensor recipe": lambda: linear(X, W, recipe="row", scalers=Scalers.delayed()),
+    r"all OCP or all fnuz": lambda: linear(
+        X, W, scalers=Scalers(Scaler.dynamic("e4m3fnuz"), Scaler.dynamic("e4m3fn"))
+    ),
+    r"state is bfloat16\[6\], but must be float32\[6\]": lambda: update(
+        with_state(lambda state: state.astype(jnp.bfloat16))
+    ),
+    r"a stack of \[1\] scalers": lambda: linear(X, W, scalers=with_state(lambda s: s[None])),
+    r"without fp8rt.jax.track": lambda: jax.grad(lambda s: linear(X, W, scalers=s).sum())(
+        Scalers.delayed()
+    ),
+    r"must be the gradient of scalers": lambda: update(Scalers.delayed(2), Scalers.delayed(3)),
+    r"reverse mode only": lambda: jax.jvp(linear, (X, W), (X, W)),
+    r"fp8rt_quantize has no derivative": lambda: jax.grad(lambda x: quantize(x).scales.sum())(X),
+    r"history is 0": lambda: Scaler.delayed(history=0),
+    r"scale is 0.0": lambda: Scaler.static("e5m2", 0.0),
+    r"a delayed scaler has one scale": lambda: Scaler.delayed().quantize(X, "row"),
+    r"a is of type ndarray": lambda: matmul(X, quantize(W)),
+    r"a is \[4, 8\] and b is \[4, 8\]": lambda: matmul(quantize(X), quantize(X)),
+    r"b has row blocks": lambda: matmul(quantize(X), quantize(W, block="row")),
+    r"need float32\[4, 1\]": lambda: Quantized(quantize(X).codes, X, "row").dequantize(),
+}
+
+
+@pytest.mark.parametrize("message", CASES)
+def test_the_error_names_the_cause(message):
+    with pytest.raises(fp8rt.Error, match=message):
+        jax.jit(CASES[message]).lower()
+
+
+@pytest.mark.parametrize(("words", "part"), [([1], "description"), ([99] + [0] * 9, "version")])
+def test_a_call_from_another_version_is_refused(device, words, part):
+    call = jax.ffi.ffi_call("fp8rt_quantize", jax.ShapeDtypeStruct((16,), np.uint8))
+    with pytest.raises(Exception, match=f"{part} does not suit libfp8rt_xla; compile the function"):
+        call(X, call=np.array(words, np.int64)).block_until_ready()

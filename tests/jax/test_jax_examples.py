@@ -1,0 +1,94 @@
+"""The example's transformer learns as well in FP8 as in bf16, and the benchmark runs."""
+
+import functools
+
+import benchmark
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import train
+from flax import nnx
+from layer_oracle import assert_all_close, expected
+from transformer import Config
+
+from fp8rt.jax.nnx import Linear
+
+STEPS = 300
+
+
+@functools.cache
+def bf16_run(device):
+    return train.train("bf16", STEPS)
+
+
+class Taps(nnx.Variable):
+    """Zeros whose gradients carry a layer's x, y, grad_x and grad_y out of the model."""
+
+
+@jax.custom_vjp
+def tap(value, taps):
+    return value
+
+
+tap.defvjp(lambda value, _: (value, value), lambda value, grad: (grad, jnp.stack([value, grad])))
+
+
+def tapped(call):
+    def tapped_call(layer, x):
+        before, after = layer.taps.get_value()
+        return tap(call(layer, tap(x, before)), after)
+
+    return tapped_call
+
+
+def assert_every_layer_matches_the_oracle(model, monkeypatch):
+    layers = {name: each for name, each in vars(model.blocks).items() if isinstance(each, Linear)}
+    assert len(layers) == 7
+    shape = (Config().depth, 2, train.BATCH, train.LENGTH)
+    for layer in layers.values():
+        sizes = layer.in_features, layer.out_features
+        layer.taps = Taps(tuple(np.zeros((*shape, size), jnp.bfloat16) for size in sizes))
+    monkeypatch.setattr(Linear, "__call__", tapped(Linear.__call__))
+    graph, watched, scalers = nnx.split(model, nnx.Any(nnx.Param, Taps), ...)
+    batch = train.load_batches(1)[0][0]
+
+    def loss(watched):
+        return train.cross_entropy(nnx.merge(graph, watched, scalers), batch)
+
+    grads = jax.jit(jax.grad(loss))(watched)["blocks"]
+    for name, layer in layers.items():
+        (before, after), grad_w = grads[name]["taps"].get_value(), grads[name]["kernel"][...]
+        for i, w in enumerate(layer.kernel[...]):
+            amaxes = [None] * 3
+            if layer.scalers is not None:
+                amaxes = [np.asarray(each.history)[i].max() for each in layer.scalers.get_value()]
+            (x, grad_x), (y, grad_y) = before[i], after[i]
+            exact = expected(x, w, grad_y, layer.recipe, amaxes=amaxes)
+            assert_all_close([y, grad_x, grad_w[i]], exact)
+
+
+@pytest.mark.parametrize("layer", ["tensor", "delayed", "row", "block"])
+def test_training_follows_bf16(device, layer, monkeypatch):
+    baseline, run = bf16_run(device), train.train(layer, STEPS)
+    assert baseline.held_out_loss < baseline.first_loss * 2 / 3
+    assert run.held_out_loss == pytest.approx(baseline.held_out_loss, rel=0.01)
+    assert_every_layer_matches_the_oracle(run.model, monkeypatch)
+
+
+def test_the_benchmark_prints_a_row_for_each_program(capsys, monkeypatch):
+    # Each of a block's programs takes seconds to compile, and they differ only in their layer.
+    kept = {name: benchmark.LAYERS[name] for name in ("bf16", "delayed")}
+    monkeypatch.setattr(benchmark, "LAYERS", kept)
+    benchmark.main(["--shapes", "24x40x32", "--block", "128x32x1x8", "--rounds", "2"])
+    rows = [line.rsplit(maxsplit=4) for line in capsys.readouterr().out.splitlines()]
+    names = [row[0].strip() for row in rows if row[0].startswith("  ") and row[-1].isdigit()]
+    assert names == ["bf16", "Flax FP8", "tensor", "delayed", "row", "block", *kept]
+
+
+def test_the_benchmark_times_no_wrong_answer():
+    def doubling(factor):
+        return benchmark.Program(lambda state, x: (state, x * factor))
+
+    with pytest.raises(SystemExit, match=r"row differs from bf16 by 0\.5"):
+        benchmark.compare({"bf16": doubling(2), "row": doubling(3)}, (np.ones(3),), 0.1, 1, 1)

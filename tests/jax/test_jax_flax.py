@@ -1,0 +1,65 @@
+"""The Flax layers stand in for Flax's own."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx, serialization
+from layer_oracle import amaxes_of, assert_all_close, assert_close, assert_same, expected, passes
+
+import fp8rt
+from fp8rt.jax import Scalers
+from fp8rt.jax.linen import Dense
+from fp8rt.jax.nnx import Linear, ScalerState
+from oracle import sample
+
+X, GRAD_Y = sample(2, 8, 32), sample(2, 8, 16)
+DELAYED = functools.partial(Scalers.delayed, history=2)
+# Any random values will do, and uniform ones compile soonest.
+INIT = {"kernel_init": linen.initializers.uniform(1), "bias_init": linen.initializers.uniform(1)}
+
+
+def test_nnx_layer_trains_its_parameters_and_scalers(device):
+    layer = Linear(32, 16, scalers_init=DELAYED, rngs=nnx.Rngs(0), **INIT)
+    graph, params, scalers = nnx.split(layer, nnx.Param, ScalerState)
+    assert_same(params, nnx.state(nnx.Linear(32, 16, rngs=nnx.Rngs(0), **INIT)))
+
+    def apply(x, params, scalers):
+        return nnx.merge(graph, params, scalers)(x)
+
+    y, grad_x, grads, seen = jax.jit(passes(apply))(GRAD_Y, X, params, scalers)
+    w, bias = layer.kernel[...], layer.bias[...]
+    assert_all_close([y, grad_x, grads["kernel"][...]], expected(X, w, GRAD_Y, bias=bias))
+    assert_close(grads["bias"][...], GRAD_Y.sum((0, 1)))
+    nnx.update(layer, fp8rt.jax.update(scalers, seen))
+    assert [each.history[0] for each in layer.scalers.get_value()] == amaxes_of(X, w, GRAD_Y)
+
+
+def test_a_dynamic_nnx_layer_needs_nothing_but_nnx(device):
+    layer = Linear(32, 16, recipe="row", use_bias=False, rngs=nnx.Rngs(0), **INIT)
+    grads = nnx.jit(nnx.grad(lambda layer: jnp.sum(layer(X) * GRAD_Y)))(layer)
+    assert_close(grads["kernel"][...], expected(X, layer.kernel[...], GRAD_Y, "row")[2])
+
+
+def test_track_refuses_to_copy_a_module():
+    layer = Linear(32, 16, scalers_init=DELAYED, rngs=nnx.Rngs(0), **INIT)
+    with pytest.raises(fp8rt.Error, match=r"pass the states from nnx\.split"):
+        fp8rt.jax.track(lambda layer: layer(X))(layer)
+
+
+def test_linen_layer_trains_and_is_saved(device):
+    layer = Dense(16, scalers_init=DELAYED, dtype=jnp.bfloat16, **INIT)
+    x, grad_y = X.astype(jnp.bfloat16), GRAD_Y.astype(jnp.bfloat16)
+    fresh = layer.init(jax.random.key(0), X)
+    assert_same(fresh["params"], linen.Dense(16, **INIT).init(jax.random.key(0), X)["params"])
+
+    y, grads, grad_x = jax.jit(passes(layer.apply))(grad_y, fresh, x)
+    w, bias = fresh["params"]["kernel"], fresh["params"]["bias"]
+    assert (y.dtype, grads["params"]["kernel"].dtype) == (jnp.bfloat16, np.float32)
+    assert_all_close([y, grad_x, grads["params"]["kernel"]], expected(x, w, grad_y, bias=bias))
+
+    variables = fp8rt.jax.update(fresh, grads)
+    assert [each.history[0] for each in variables["scalers"]["scalers"]] == amaxes_of(x, w, grad_y)
+    assert_same(serialization.from_bytes(fresh, serialization.to_bytes(variables)), variables)

@@ -1,0 +1,86 @@
+"""quantize and matmul against the oracle."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from layer_oracle import assert_close, assert_same
+
+import fp8rt.jax
+import oracle
+from oracle import sample
+
+
+def codes_and_scales(q):
+    return np.asarray(q.codes).view(np.uint8), np.asarray(q.scales)
+
+
+def exact(q):
+    return oracle.decode(*codes_and_scales(q), q.codes.dtype.name.removeprefix("float8_"), q.block)
+
+
+@pytest.mark.parametrize(
+    ("block", "format"), list(zip(oracle.BLOCKS, oracle.FORMATS * 2, strict=False)), ids=str
+)
+def test_quantize_gives_the_oracles_bytes(device, block, format):
+    x = sample(2, 67, 141, dtype=jnp.bfloat16)
+
+    @jax.jit
+    def there_and_back(x):
+        q = fp8rt.jax.quantize(x, format, block)
+        return q, q.dequantize()
+
+    q, values = there_and_back(x)
+    assert (q.codes.dtype, q.block) == (oracle.fp8_dtype(format), block)
+    assert q.codes.devices() == {device}
+    assert_same(codes_and_scales(q), oracle.quantize(x, format, block))
+    assert_same(values, exact(q).astype(np.float32))
+
+
+def test_options_and_bad_values_outside_jit(device):
+    x = sample(5, 40)
+    x[1, 2], x[3] = np.inf, np.nan
+    q = fp8rt.jax.quantize(x, "e4m3fn", "row", margin=2, power_of_two=True)
+    assert_same(codes_and_scales(q), oracle.quantize(x, "e4m3fn", "row", 2, True))
+
+
+def test_xlas_threads_do_not_flush_subnormals(device):
+    x = np.float32([[1e-39, -7e-39, 3e-41, 0]])
+    q = fp8rt.jax.quantize(x, "e4m3fn")
+    assert_same(codes_and_scales(q), oracle.quantize(x))
+    assert codes_and_scales(q)[0][0, 0] != 0
+
+
+@pytest.mark.parametrize(
+    ("a_block", "b_block"),
+    [("tensor", "tensor"), ("row", "column"), ((1, 128), (128, 128))],
+    ids=str,
+)
+def test_matmul_of_ragged_operands(device, a_block, b_block):
+    @jax.jit
+    def product(x, w, bias):
+        a, b = fp8rt.jax.quantize(x, block=a_block), fp8rt.jax.quantize(w, block=b_block)
+        return a, b, fp8rt.jax.matmul(a, b, bias)
+
+    a, b, y = product(sample(3, 13, 150), sample(150, 131), bias := sample(131))
+    assert y.dtype == np.float32
+    assert_close(y, exact(a) @ exact(b) + bias)
+
+
+def test_a_checkpoints_weight_is_used_as_it_is(device):
+    codes, scales = oracle.quantize(sample(48, 32), block="row")
+    w = fp8rt.jax.Quantized(codes.view(jnp.float8_e4m3fn), scales, "row")
+    a = fp8rt.jax.quantize(sample(32), "e4m3fn")
+    y = fp8rt.jax.matmul(a, w.T, out_dtype=jnp.bfloat16, fast_accum=True)
+    assert y.dtype == jnp.bfloat16
+    assert_close(y, exact(a) @ exact(w).T)
+
+
+def test_vmap_scales_each_member_alone(device):
+    x, w = sample(8, 3, 32) * np.float32([[1], [100], [1e-3]]), fp8rt.jax.quantize(sample(32, 16))
+
+    def product(x):
+        return fp8rt.jax.matmul(fp8rt.jax.quantize(x), w)
+
+    loop = np.stack([product(x[:, i]) for i in range(3)])
+    assert_same(jax.jit(jax.vmap(product, in_axes=1))(x), loop)

@@ -1,0 +1,99 @@
+"""Loading, contexts and caches: what takes a fresh process."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+from layer_oracle import assert_close, expected
+
+import fp8rt
+import fp8rt.jax
+from fp8rt.jax._contexts import default_context
+from oracle import sample
+
+
+def python(source, **environment):
+    command, variables = [sys.executable, "-c", source], {**os.environ, **environment}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def loaded_libraries():
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return sorted({line.split(maxsplit=5)[-1] for line in lines if "/libfp8rt" in line})
+
+
+def import_failure(setup, **environment):
+    source = f"""
+import sys
+{setup}
+try:
+    import fp8rt.jax
+except ImportError as error:
+    assert "jax" not in sys.modules, "something may have been registered"
+    print(error.status.name, error)
+"""
+    return python(source, **environment)
+
+
+@pytest.mark.parametrize(
+    ("setup", "found"),
+    [
+        ("import jaxlib.version; jaxlib.version.__version__ = '0.9.0'", "0.9.0"),
+        ("sys.modules['jaxlib'] = None", "none"),
+    ],
+)
+def test_an_old_jaxlib_is_refused_before_anything_is_registered(setup, found):
+    message = f"UNAVAILABLE fp8rt.jax needs jaxlib 0.10.2 or later, but {found} is installed"
+    assert import_failure(setup).startswith(message)
+
+
+def test_a_build_without_handlers_says_how_to_get_them(tmp_path):
+    core = shutil.copy(loaded_libraries()[0], tmp_path)
+    assert "--no-build-isolation" in import_failure("", FP8RT_LIBRARY=core)
+
+
+def test_python_and_the_handlers_share_one_copy_of_the_library():
+    names = [Path(path).name.partition(".")[0] for path in loaded_libraries()]
+    assert names == ["libfp8rt", "libfp8rt_xla"]
+
+
+def test_the_persistent_cache_serves_another_process(tmp_path):
+    source = """
+import jax, numpy as np, fp8rt.jax
+jax.monitoring.register_event_listener(lambda event, **_: event.endswith("hits") and print("hit"))
+gradient = jax.jit(jax.grad(lambda w, x: fp8rt.jax.linear(x, w).sum()))
+print(gradient(np.ones((2, 1), np.float32), np.float32([[448, 2]])).tolist())
+"""
+    cache = {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    first, second = python(source, **cache), python(source, **cache)
+    assert json.loads(first) == [[pytest.approx(448)], [pytest.approx(2)]]
+    assert second == "hit\n" + first
+
+
+def test_a_default_context_serves_compiled_functions(device):
+    name = default_context().device
+    x, w = sample(256, 256), sample(256, 512)
+    usual, ours = fp8rt.Context.current(name), fp8rt.Context(name, threads=64)
+    # Its workspace is sized for the usual context's threads, and must do for the next one's too.
+    earlier = jax.jit(fp8rt.jax.linear).lower(x, w).compile()
+    ours.make_default()
+    try:
+        # Lowering is what hands the defaults to the handlers.
+        jax.jit(lambda x: fp8rt.jax.quantize(x)).lower(x[:3, :5])
+        assert_close(earlier(x, w), expected(x, w, sample(256, 512))[0])
+    finally:
+        usual.make_default()
+        jax.jit(lambda x: fp8rt.jax.quantize(x)).lower(x[:5, :3])
+    info = ours.info
+    assert name == "cpu" or info.kernels_compiled + info.kernels_from_cache > 0
