@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
+from .._arguments import refuse
 from .._errors import Error, Status
 from ._custom_call import custom_call
 from ._description import SCALER_UPDATE, Description
@@ -45,11 +46,9 @@ def update(scalers: T, seen: Any = None) -> T:
     `seen` is that pytree's gradient under `track`. A scaler that saw nothing stays as it is.
     """
     leaves, structure = jax.tree.flatten(scalers, is_leaf=_is_scaler)
-    gradients, seen_structure = jax.tree.flatten(seen, is_leaf=_is_scaler)
-    if seen is None:
-        gradients = [None] * len(leaves)
-    elif seen_structure != structure or [*map(is_delayed, gradients)] != [*map(is_delayed, leaves)]:
-        raise Error(f"seen is {seen_structure}, but must be the gradient of scalers, {structure}")
+    gradients = [None] * len(leaves) if seen is None else jax.tree.leaves(seen, is_leaf=_is_scaler)
+    if seen is not None and jax.tree.structure(seen) != jax.tree.structure(scalers):
+        raise refuse("seen", seen, "the gradient of scalers, and so a pytree of the same structure")
     pairs = zip(leaves, gradients, strict=True)
     updated: T = structure.unflatten(
         [_updated(each, gradient) if is_delayed(each) else each for each, gradient in pairs]
