@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
-from torch_support import assert_near, assert_same, host, rounded, sample
+from torch_support import assert_near, assert_same, host, misaligned, rounded, sample
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import fp8rt
@@ -159,8 +159,10 @@ def test_a_sharded_llama_with_a_tied_head_loads_into_meta_weights(device, tmp_pa
     assert_same(model(tokens).logits, reference(tokens).logits)
 
 
-def test_a_layer_made_from_tensors_names_a_bad_one():
-    weight, scale = fp8_tensors(oracle.sample(N, K), "row")
+def test_a_layer_may_be_made_from_tensors():
+    tensors, values = checkpoint("block")
+    weight, scale = tensors["0.weight"], misaligned(tensors["0.weight_scale_inv"])
+    assert_computes(QuantizedLinear(weight, scale, tensors["0.bias"]), values, (1, 128))
     with pytest.raises(fp8rt.Error, match="weight_scale is of type float"):
         QuantizedLinear(weight, 0.5)
     with pytest.raises(fp8rt.Error, match=r"bias has shape \[200\], but must have \[131\]"):

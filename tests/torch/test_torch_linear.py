@@ -8,6 +8,7 @@ from torch_support import (
     assert_same,
     check_layer,
     expected_products,
+    misaligned,
     peak,
     pending,
     sample,
@@ -33,6 +34,13 @@ def test_a_vector_and_an_input_that_does_not_fold(device):
     layer = Linear(40, 24, bias=False, device=device)
     assert check_layer(layer, "tensor", sample(40, device=device))[0].shape == (24,)
     check_layer(layer, "tensor", sample(5, 3, 40, device=device).transpose(0, 1))
+
+
+def test_weights_may_start_at_any_byte():
+    layer = Linear(40, 24)
+    for parameter in layer.parameters():
+        parameter.data = misaligned(parameter)
+    check_layer(layer, "tensor", sample(9, 40, device="cpu"))
 
 
 def test_the_gradient_of_a_sum_has_no_strides(device):

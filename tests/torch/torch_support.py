@@ -26,6 +26,13 @@ def sample(*shape, device, seed=0, dtype=torch.float32):
     return torch.from_numpy(oracle.sample(*shape, seed=seed)).to(device, dtype)
 
 
+def misaligned(tensor):
+    """A copy at an odd address, as in a mapped file whose header has an odd length."""
+    memory = bytearray(1 + tensor.nbytes)
+    memory[1:] = tensor.detach().numpy().tobytes()
+    return torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+
 def rounded(x, format, block, amax=None):
     return oracle.decode(*oracle.quantize(x, format, block, given=amax), format, block)
 

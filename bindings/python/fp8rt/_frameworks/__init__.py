@@ -98,7 +98,8 @@ def as_matrix(name: str, array: AnyArray, column: bool = False) -> Matrix:
             return Matrix(place, shape, layout, address, 0, owner, writable)
     if (place.device, place.stream()) in recordings:
         raise Error(f"{name} needs a copy to fold into rows, and a graph cannot record that")
-    copy = array.contiguous() if hasattr(array, "contiguous") else array.copy(order="C")
+    is_torch = hasattr(array, "new_empty")
+    copy = array.new_empty(shape).copy_(array) if is_torch else array.copy(order="C")
     matrix = as_matrix(name, copy, column)
     matrix.writable = writable
     return matrix

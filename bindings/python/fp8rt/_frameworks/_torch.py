@@ -98,5 +98,6 @@ def read(tensor: Any) -> Strided:
     if not address and tensor.numel():
         raise BufferError(f"this {type(tensor).__name__} has no memory of its own")
     writable = not (tensor.requires_grad and torch.is_grad_enabled())
-    shape = tuple(tensor.shape)
-    return place, _CODES.get(tensor.dtype), shape, tensor.stride(), address, tensor, writable
+    # A tensor that maps a file, as transformers' weights do, may start at any byte.
+    strides = None if address % 4 and address % tensor.itemsize else tensor.stride()
+    return place, _CODES.get(tensor.dtype), tuple(tensor.shape), strides, address, tensor, writable

@@ -118,6 +118,8 @@ class QuantizedLinear(torch.nn.Module):
         """Takes a checkpoint's tensors, into the form that their device reads in place."""
         weight, device = tensors.weight.detach(), tensors.weight.device
         scale = tensors.weight_scale.detach().to(device, torch.float32)
+        if scale.data_ptr() % scale.itemsize:
+            scale = scale.clone()  # It maps a file, where it may start at any byte.
         input_scale = tensors.input_scale
         if input_scale is not None:
             input_scale = input_scale.detach().to(device, torch.float32)
