@@ -1,6 +1,7 @@
 #include "call.hpp"
 
 #include <cstring>
+#include <utility>
 
 namespace fp8rt::ffi {
 namespace {
@@ -49,7 +50,7 @@ class Addresses {
   uint64_t next(Role role, int64_t least_bytes) {
     if (!are_real_) return 0;
     std::span<const Buffer>& list = role == Role::result ? left_.results : left_.arguments;
-    if (list.empty() || list.front().bytes < static_cast<uint64_t>(least_bytes)) {
+    if (list.empty() || std::cmp_less(list.front().bytes, least_bytes)) {
       mismatch("list of buffers");
     }
     const uint64_t address = list.front().address;

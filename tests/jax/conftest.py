@@ -11,6 +11,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax  # noqa: E402
 
+# Compiling for the CPU is most of the suite's time, and these halve it. An unknown flag ends the
+# process, so only the pinned version gets them.
+if jax.__version__ == "0.10.2":
+    QUICK = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1"
+    os.environ.setdefault("XLA_FLAGS", f"{QUICK} --xla_cpu_parallel_codegen_split_count=1")
 jax.config.update("jax_num_cpu_devices", 4)
 if (platforms := jax.config.jax_platforms) and "cpu" not in platforms:
     jax.config.update("jax_platforms", f"{platforms},cpu")

@@ -48,7 +48,7 @@ def linear(
     layer_recipe = LayerRecipe(
         choice("recipe", recipe, RECIPES),
         flag("fast_accum", fast_accum),
-        tuple(each and each._recipe for each in scalers),
+        tuple(None if each is None else each._recipe for each in scalers),
     )
     dtype = x.dtype if out_dtype is None else float_dtype("out_dtype", out_dtype)
     layer = Layer(layer_recipe, *encodings(default_context(), layer_recipe), dtype)
