@@ -1,0 +1,67 @@
+package fp8rt
+
+// #include <fp8rt.h>
+import "C"
+
+import "unsafe"
+
+// Element is a type that holds a tensor's elements on the host: float32, the bits of a float16
+// or a bfloat16, or bytes. Bytes suit every [DType], in the machine's byte order.
+type Element interface{ ~float32 | ~uint16 | ~byte }
+
+// Upload fills t, whatever its layout, from a dense row-major slice of exactly its size. Of an FP8
+// tensor it writes the codes; [Tensor.Scales] gives the rest. It waits for the stream, and is done
+// with the slice when it returns.
+func Upload[E Element](run Run, t *Tensor, from []E) error {
+	host, size := asBytes(from)
+	return upload(run, t, host, size)
+}
+
+// Download is the reverse of [Upload].
+func Download[E Element](run Run, t *Tensor, into []E) error {
+	host, size := asBytes(into)
+	return download(run, t, host, size)
+}
+
+func asBytes[E Element](s []E) (bytes []byte, elementSize int) {
+	elementSize = int(unsafe.Sizeof(E(0)))
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(s))), len(s)*elementSize), elementSize
+}
+
+func upload(run Run, t *Tensor, host []byte, elementSize int) error {
+	c := begin("Upload")
+	defer c.end()
+	self := c.transferred(t, len(host), elementSize)
+	c.setRun(run)
+	if c.err != nil {
+		return c.err
+	}
+	// Spelled so, cgo checks the slice alone for Go pointers, and not a struct that it lies in.
+	return c.check(C.fp8rt_tensor_upload(self, unsafe.Pointer(unsafe.SliceData(host)), C.uint64_t(len(host)), &c.run, &c.failure))
+}
+
+func download(run Run, t *Tensor, host []byte, elementSize int) error {
+	c := begin("Download")
+	defer c.end()
+	self := c.transferred(t, len(host), elementSize)
+	c.setRun(run)
+	if c.err != nil {
+		return c.err
+	}
+	return c.check(C.fp8rt_tensor_download(self, unsafe.Pointer(unsafe.SliceData(host)), C.uint64_t(len(host)), &c.run, &c.failure))
+}
+
+// transferred holds t and checks a slice against it. C only counts bytes, and would take two
+// bfloat16 values for a float32.
+func (c *call) transferred(t *Tensor, bytes, elementSize int) *C.fp8rt_tensor {
+	self := c.tensor("the tensor", t)
+	d := c.describe(self)
+	if elementSize != 1 && elementSize != d.DType.Size() {
+		c.refuse(nil, "the slice has %d-byte elements, but the tensor is %v", elementSize, d.DType)
+	}
+	if needed := d.Rows * d.Cols * d.DType.Size(); bytes != needed {
+		c.refuse(nil, "the slice has %d elements, but a %dx%d %v tensor needs %d",
+			bytes/elementSize, d.Rows, d.Cols, d.DType, needed/elementSize)
+	}
+	return self
+}
