@@ -89,9 +89,9 @@ func (s *Scaler) Save(run Run) ([]byte, error) {
 func (ctx *Context) LoadScaler(saved []byte) (*Scaler, error) {
 	c := begin("Context.LoadScaler")
 	defer c.end()
-	self := c.context(ctx)
+	self, from := c.context(ctx), indexable(saved)
 	return c.newScaler(func(made **C.fp8rt_scaler) C.fp8rt_status {
-		return C.fp8rt_scaler_load(self, unsafe.Pointer(unsafe.SliceData(saved)), C.uint64_t(len(saved)), made, &c.failure)
+		return C.fp8rt_scaler_load(self, unsafe.Pointer(&from[0]), C.uint64_t(len(saved)), made, &c.failure)
 	})
 }
 
@@ -105,5 +105,6 @@ func (s *Scaler) Restore(run Run, saved []byte) error {
 	if c.err != nil {
 		return c.err
 	}
-	return c.check(C.fp8rt_scaler_restore(self, unsafe.Pointer(unsafe.SliceData(saved)), C.uint64_t(len(saved)), &c.run, &c.failure))
+	from := indexable(saved)
+	return c.check(C.fp8rt_scaler_restore(self, unsafe.Pointer(&from[0]), C.uint64_t(len(saved)), &c.run, &c.failure))
 }

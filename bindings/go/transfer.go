@@ -36,8 +36,8 @@ func upload(run Run, t *Tensor, host []byte, elementSize int) error {
 	if c.err != nil {
 		return c.err
 	}
-	// Spelled so, cgo checks the slice alone for Go pointers, and not a struct that it lies in.
-	return c.check(C.fp8rt_tensor_upload(self, unsafe.Pointer(unsafe.SliceData(host)), C.uint64_t(len(host)), &c.run, &c.failure))
+	from := indexable(host)
+	return c.check(C.fp8rt_tensor_upload(self, unsafe.Pointer(&from[0]), C.uint64_t(len(host)), &c.run, &c.failure))
 }
 
 func download(run Run, t *Tensor, host []byte, elementSize int) error {
@@ -48,7 +48,8 @@ func download(run Run, t *Tensor, host []byte, elementSize int) error {
 	if c.err != nil {
 		return c.err
 	}
-	return c.check(C.fp8rt_tensor_download(self, unsafe.Pointer(unsafe.SliceData(host)), C.uint64_t(len(host)), &c.run, &c.failure))
+	into := indexable(host)
+	return c.check(C.fp8rt_tensor_download(self, unsafe.Pointer(&into[0]), C.uint64_t(len(host)), &c.run, &c.failure))
 }
 
 // transferred holds t and checks a slice against it. C only counts bytes, and would take two
@@ -64,4 +65,13 @@ func (c *call) transferred(t *Tensor, bytes, elementSize int) *C.fp8rt_tensor {
 			bytes/elementSize, d.Rows, d.Cols, d.DType, needed/elementSize)
 	}
 	return self
+}
+
+// indexable returns b, or a stand-in if b is empty, so that a call of C can say &b[0]. Given a
+// pointer in any other form, cgo searches the whole struct that b may lie in for Go pointers.
+func indexable(b []byte) []byte {
+	if len(b) == 0 {
+		return make([]byte, 1)
+	}
+	return b
 }
