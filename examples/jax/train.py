@@ -29,7 +29,7 @@ class Run(NamedTuple):
 
 
 def load_batches(steps: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    """Batches to train on, and others to hold out. No two share a character of the text."""
+    """Batches to train on, and others to hold out. The two sets are cut from different places."""
     words = " ".join(dict.fromkeys(topics.values())).split()
     text = np.frombuffer(" ".join(words).encode("ascii", "ignore"), np.uint8).astype(np.int32)
     lines = text[: len(text) - len(text) % (LENGTH + 1)].reshape(-1, LENGTH + 1)

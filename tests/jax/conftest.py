@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
-sys.path += [str(ROOT / "tests/python"), str(ROOT / "examples/jax")]
+# For the oracle.
+sys.path.append(str(Path(__file__).resolve().parents[1] / "python"))
 # Several test processes may share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-import jax  # noqa: E402
+import jax
 
 # Compiling for the CPU is most of the suite's time, and these halve it. An unknown flag ends the
 # process, so only the pinned version gets them.

@@ -1,20 +1,35 @@
-"""The example's transformer learns as well in FP8 as in bf16, and the benchmark runs."""
+"""The transformer learns as well in FP8 as in bf16, and the benchmark and the manual run."""
 
 import functools
+import importlib.util
+import re
+from pathlib import Path
 
-import benchmark
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import train
 from flax import nnx
 from layer_oracle import assert_all_close, expected
-from transformer import Config
 
 from fp8rt.jax.nnx import Linear
 
+ROOT = Path(__file__).resolve().parents[2]
 STEPS = 300
+
+
+def load_example(name):
+    """Under a name of its own, since other frameworks' examples are called the same."""
+    folder = ROOT / "examples/jax"
+    spec = importlib.util.spec_from_file_location(f"jax_{name}", folder / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        spec.loader.exec_module(module)
+    return module
+
+
+train, benchmark = load_example("train"), load_example("benchmark")
 
 
 @functools.cache
@@ -45,7 +60,7 @@ def tapped(call):
 def assert_every_layer_matches_the_oracle(model, monkeypatch):
     layers = {name: each for name, each in vars(model.blocks).items() if isinstance(each, Linear)}
     assert len(layers) == 7
-    shape = (Config().depth, 2, train.BATCH, train.LENGTH)
+    shape = (train.Config().depth, 2, train.BATCH, train.LENGTH)
     for layer in layers.values():
         sizes = layer.in_features, layer.out_features
         layer.taps = Taps(tuple(np.zeros((*shape, size), jnp.bfloat16) for size in sizes))
@@ -92,3 +107,11 @@ def test_the_benchmark_times_no_wrong_answer():
 
     with pytest.raises(SystemExit, match=r"row differs from bf16 by 0\.5"):
         benchmark.compare({"bf16": doubling(2), "row": doubling(3)}, (np.ones(3),), 0.1, 1, 1)
+
+
+def test_the_manuals_code_runs():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/jax.md").read_text(), re.DOTALL)
+    names = {}
+    exec("\n".join(blocks), names)
+    assert names["y"].shape == (8, 37, 50)
+    assert all(each.scale > 0 for each in names["model"].scalers.get_value())

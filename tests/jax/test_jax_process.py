@@ -83,7 +83,7 @@ print(gradient(np.ones((2, 1), np.float32), np.float32([[448, 2]])).tolist())
 
 def test_a_default_context_serves_compiled_functions(device):
     name = default_context().device
-    x, w = sample(256, 256), sample(256, 512)
+    x, w = sample(512, 512), sample(512, 1024)
     usual, ours = fp8rt.Context.current(name), fp8rt.Context(name, threads=64)
     # Its workspace is sized for the usual context's threads, and must do for the next one's too.
     earlier = jax.jit(fp8rt.jax.linear).lower(x, w).compile()
@@ -91,9 +91,12 @@ def test_a_default_context_serves_compiled_functions(device):
     try:
         # Lowering is what hands the defaults to the handlers.
         jax.jit(lambda x: fp8rt.jax.quantize(x)).lower(x[:3, :5])
-        assert_close(earlier(x, w), expected(x, w, sample(256, 512))[0])
+        threads = set(os.listdir("/proc/self/task"))
+        assert_close(earlier(x, w), expected(x, w, sample(512, 1024))[0])
     finally:
         usual.make_default()
         jax.jit(lambda x: fp8rt.jax.quantize(x)).lower(x[:5, :3])
-    info = ours.info
-    assert name == "cpu" or info.kernels_compiled + info.kernels_from_cache > 0
+    if name == "cpu":
+        assert len(set(os.listdir("/proc/self/task")) - threads) > 4
+    else:
+        assert ours.info.kernels_compiled + ours.info.kernels_from_cache > 0
