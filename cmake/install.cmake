@@ -4,7 +4,8 @@ include(GNUInstallDirs)
 
 install(TARGETS fp8rt fp8rt_static EXPORT fp8rt-targets
         INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(FILES include/fp8rt.h TYPE INCLUDE)
+install(FILES include/fp8rt.h include/fp8rt.hpp TYPE INCLUDE)
+install(DIRECTORY include/fp8rt TYPE INCLUDE)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/fp8rt)
 install(EXPORT fp8rt-targets NAMESPACE fp8rt:: DESTINATION ${package_folder})

@@ -1,0 +1,81 @@
+// Each operation takes any sizes, strides and alignment. Its outputs may overlap nothing.
+#pragma once
+
+#include "scaler.hpp"
+
+namespace fp8rt::inline v1 {
+
+struct QuantizeOptions {
+  /// Gets exactly what quantizing x's transpose would give, from the same reads.
+  TensorOut out_transposed = {};
+  /// These stand in for x's own amaxes, and are shaped like the scales of their outputs.
+  TensorIn amax = {};
+  TensorIn amax_transposed = {};
+  /// Pins one of Plan::configs().
+  const char* config = nullptr;
+};
+
+struct MatmulOptions {
+  /// 1 x N.
+  TensorIn bias = {};
+  /// Required when `out` is FP8.
+  ScalerRef out_scaler = {};
+  /// Adds the product to what `out` holds.
+  bool accumulate = false;
+  /// A little faster on a GPU, and much less exact on long sums of one sign.
+  bool fast_accum = false;
+  /// Pins one of Plan::configs().
+  const char* config = nullptr;
+};
+
+namespace detail {
+
+inline fp8rt_quantize_options to_c(const QuantizeOptions& options) noexcept {
+  return {.struct_size = sizeof(fp8rt_quantize_options),
+          .reserved = 0,
+          .amax = options.amax.get(),
+          .amax_transposed = options.amax_transposed.get(),
+          .config = options.config};
+}
+
+inline fp8rt_matmul_options to_c(const MatmulOptions& options) noexcept {
+  return {.struct_size = sizeof(fp8rt_matmul_options),
+          .accumulate = options.accumulate,
+          .fast_accum = options.fast_accum,
+          .reserved = 0,
+          .bias = options.bias.get(),
+          .out_scaler = options.out_scaler.get(),
+          .config = options.config};
+}
+
+}  // namespace detail
+
+/// Quantizes x in the blocks of `out`. With no output at all, the scaler only observes x.
+inline void quantize(ScalerRef scaler, TensorIn x, TensorOut out,
+                     const QuantizeOptions& options = {}, const Run& run = {}) {
+  detail::call(fp8rt_quantize, scaler.get(), x.get(), out.get(), options.out_transposed.get(),
+               detail::to_c(options), detail::to_c(run));
+}
+
+/// out = code * scale.
+inline void dequantize(TensorIn x, TensorOut out, const Run& run = {}) {
+  detail::call(fp8rt_dequantize, x.get(), out.get(), detail::to_c(run));
+}
+
+/// The largest finite magnitude in each block of x, as float32 [blocks down, blocks across].
+inline void amax(TensorIn x, Block block, TensorOut out, const Run& run = {}) {
+  detail::call(fp8rt_amax, x.get(), detail::to_c(block), out.get(), detail::to_c(run));
+}
+
+/// Copies bytes and scales between layouts, or converts e4m3fn to e4m3fnuz.
+inline void copy(TensorIn x, TensorOut out, const Run& run = {}) {
+  detail::call(fp8rt_copy, x.get(), out.get(), detail::to_c(run));
+}
+
+/// out[M, N] = a[M, K] @ b[K, N] + bias. It is fastest if b is the transposed view of an [N, K].
+inline void matmul(TensorIn a, TensorIn b, TensorOut out, const MatmulOptions& options = {},
+                   const Run& run = {}) {
+  detail::call(fp8rt_matmul, a.get(), b.get(), out.get(), detail::to_c(options), detail::to_c(run));
+}
+
+}  // namespace fp8rt::inline v1
