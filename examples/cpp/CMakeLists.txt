@@ -1,0 +1,6 @@
+add_executable(fp8rt_example_search search.cpp)
+target_compile_features(fp8rt_example_search PRIVATE cxx_std_20)
+target_link_libraries(fp8rt_example_search PRIVATE fp8rt::fp8rt)
+
+add_test(NAME example_search COMMAND fp8rt_example_search)
+set_tests_properties(example_search PROPERTIES LABELS example)

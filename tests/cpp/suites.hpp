@@ -1,0 +1,8 @@
+#pragma once
+
+// Each runs one file's tests, from the root of the checkout, and returns how many failed.
+int test_callbacks();
+int test_calls();
+int test_coverage();
+int test_owners();
+int test_vectors();
