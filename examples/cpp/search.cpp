@@ -15,7 +15,7 @@ using Floats = std::vector<float>;
 constexpr int kCalibrationBatches = 4;
 constexpr int kServedBatches = 8;
 
-// Rounding to e4m3 costs about 2.7%, and four independent roundings cost twice that.
+// Rounding to e4m3 costs under 3%, and four independent roundings cost twice that.
 constexpr double kTolerance = 0.06;
 
 /// Uniform in [-1, 1), and the same with every standard library.

@@ -11,6 +11,8 @@
 
 namespace fp8rt::inline v1 {
 
+// NOLINTBEGIN(readability-redundant-member-init): -Wextra lets callers omit fields with defaults.
+
 /// Zero or empty means the default.
 struct ContextOptions {
   /// "cpu", "cuda", "cuda:N", "hip" or "hip:N". Default: $FP8RT_DEVICE, else the first GPU, else
@@ -30,6 +32,8 @@ struct ContextOptions {
   /// Copied, and kept until the context and all that was made from it are destroyed.
   LogFunction log = {};
 };
+
+// NOLINTEND(readability-redundant-member-init)
 
 struct ContextInfo {
   std::string device;

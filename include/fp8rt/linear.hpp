@@ -15,6 +15,8 @@ enum class Recipe : fp8rt_recipe {
   block = FP8RT_RECIPE_BLOCK,
 };
 
+// NOLINTBEGIN(readability-redundant-member-init): -Wextra lets callers omit fields with defaults.
+
 /// One can serve every call of a layer. A scaler left out is a dynamic one.
 struct LinearOptions {
   Recipe recipe = Recipe::tensor;
@@ -46,6 +48,8 @@ struct BackwardTensors {
   TensorOut grad_weight = {};
   TensorOut grad_bias = {};
 };
+
+// NOLINTEND(readability-redundant-member-init)
 
 namespace detail {
 

@@ -5,6 +5,8 @@
 
 namespace fp8rt::inline v1 {
 
+// NOLINTBEGIN(readability-redundant-member-init): -Wextra lets callers omit fields with defaults.
+
 struct QuantizeOptions {
   /// Gets exactly what quantizing x's transpose would give, from the same reads.
   TensorOut out_transposed = {};
@@ -27,6 +29,8 @@ struct MatmulOptions {
   /// Pins one of Plan::configs().
   const char* config = nullptr;
 };
+
+// NOLINTEND(readability-redundant-member-init)
 
 namespace detail {
 

@@ -111,6 +111,8 @@ concept Lends = std::derived_from<std::remove_cvref_t<T>, Owner<std::remove_cons
 
 }  // namespace detail
 
+// NOLINTBEGIN(misc-explicit-constructor): converting is what it is for.
+
 /// An argument: an owner, a handle from C, or {} for none. Like a std::string_view, it keeps
 /// nothing alive. It refers to the handle, so the owner may move meanwhile.
 template <class Handle>
@@ -127,6 +129,8 @@ class Ref {
  private:
   Handle* handle_ = nullptr;
 };
+
+// NOLINTEND(misc-explicit-constructor)
 
 using TensorIn = Ref<const fp8rt_tensor>;
 using TensorOut = Ref<fp8rt_tensor>;

@@ -20,11 +20,15 @@ struct TuneProgress {
   double seconds = 0;
 };
 
+// NOLINTBEGIN(readability-redundant-member-init): -Wextra lets callers omit fields with defaults.
+
 struct TuneOptions {
   Space space = Space::default_;
   /// Returns whether to go on. If it throws, the search stops likewise, and tune then rethrows.
   std::function<bool(const TuneProgress&)> progress = {};
 };
+
+// NOLINTEND(readability-redundant-member-init)
 
 /// Sums over the plan's tunable calls. Dropped configurations are never compiled.
 struct TuneResult {
@@ -92,6 +96,7 @@ inline fp8rt_tune_options to_c(const TuneOptions& options, ProgressRelay* progre
 /// Run; their tensors and scalers may be placeholders. One thread at a time may use a plan.
 class Plan : public detail::Owner<fp8rt_plan> {
  public:
+  Plan() = default;
   using Owner::Owner;
 
   explicit Plan(const Context& context) { create_from(context, fp8rt_plan_create); }

@@ -12,6 +12,8 @@ struct ihipStream_t;
 
 namespace fp8rt::inline v1 {
 
+// NOLINTBEGIN(misc-explicit-constructor): converting is what these are for.
+
 /// Memory on a context's device, from a pointer or an integer.
 class Address {
  public:
@@ -47,6 +49,10 @@ class StreamRef {
   std::uint64_t value_ = 0;
 };
 
+// NOLINTEND(misc-explicit-constructor)
+
+// NOLINTBEGIN(readability-redundant-member-init): -Wextra lets callers omit fields with defaults.
+
 /// On a GPU, a call that takes a Run is asynchronous on its stream unless it says that it waits.
 struct Run {
   StreamRef stream = {};
@@ -56,6 +62,8 @@ struct Run {
   /// If set, the call is checked and added to this plan, and does not run.
   PlanRef plan = {};
 };
+
+// NOLINTEND(readability-redundant-member-init)
 
 namespace detail {
 

@@ -83,6 +83,7 @@ inline ScalerDesc from_c(const fp8rt_scaler_desc& desc) noexcept {
 /// another stream quantizes with it.
 class Scaler : public detail::Owner<fp8rt_scaler> {
  public:
+  Scaler() = default;
   using Owner::Owner;
 
   Scaler(const Context& context, const ScalerDesc& desc) {
@@ -163,6 +164,7 @@ class Scaler : public detail::Owner<fp8rt_scaler> {
 /// Scalers that end their step together, in one launch. It keeps them alive.
 class Group : public detail::Owner<fp8rt_group> {
  public:
+  Group() = default;
   using Owner::Owner;
 
   /// The default type lets `scalers` be a list in braces.

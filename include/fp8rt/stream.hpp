@@ -13,6 +13,7 @@ namespace fp8rt::inline v1 {
 /// It does not synchronize with the default stream.
 class Stream : public detail::Owner<fp8rt_stream> {
  public:
+  Stream() = default;
   using Owner::Owner;
 
   explicit Stream(const Context& context) { create_from(context, fp8rt_stream_create); }
@@ -23,6 +24,7 @@ class Stream : public detail::Owner<fp8rt_stream> {
 
 class Event : public detail::Owner<fp8rt_event> {
  public:
+  Event() = default;
   using Owner::Owner;
 
   explicit Event(const Context& context) { create_from(context, fp8rt_event_create); }
@@ -50,6 +52,7 @@ class Event : public detail::Owner<fp8rt_event> {
 /// Calls recorded with their addresses. It keeps alive the memory of theirs that the library owns.
 class Graph : public detail::Owner<fp8rt_graph> {
  public:
+  Graph() = default;
   using Owner::Owner;
 
   /// Records, instead of running, what `calls` puts on `stream`, which is not the default one. If

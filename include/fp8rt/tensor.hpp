@@ -29,6 +29,8 @@ enum class Layout : fp8rt_layout {
   column_major = FP8RT_LAYOUT_COLUMN_MAJOR,
 };
 
+// NOLINTBEGIN(readability-redundant-member-init): -Wextra lets callers omit fields with defaults.
+
 /// Strides count elements. The fields from `block` on are for FP8 alone.
 struct TensorDesc {
   DType dtype = DType::float32;
@@ -48,6 +50,8 @@ struct TensorDesc {
 
   bool operator==(const TensorDesc&) const = default;
 };
+
+// NOLINTEND(readability-redundant-member-init)
 
 /// A description with its strides filled in, and the bytes to allocate at a multiple of 256.
 struct LaidOut {
@@ -120,6 +124,7 @@ std::uint64_t bytes_in(R& host) {
 /// A matrix, or an FP8 matrix with its scales. Views share its memory, and keep it alive.
 class Tensor : public detail::Owner<fp8rt_tensor> {
  public:
+  Tensor() = default;
   using Owner::Owner;
 
   /// Allocates uninitialized memory, laid out by lay_out.

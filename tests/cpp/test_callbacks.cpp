@@ -141,7 +141,7 @@ void kernels_enter_and_leave_the_cache() {
   assert_true(cache_entries(cache.path()).empty());
 }
 
-struct Interrupt {};
+struct Interrupt : std::exception {};
 
 /// Whether tuning gives back the very exception that its callback throws at the first step.
 bool rethrows(const Plan& plan) {

@@ -181,7 +181,7 @@ void a_graph_runs_when_launched() {
   Event start(device());
   Event end(device());
   start.record(stream);
-  assert_refused(end.since(start), "end");
+  assert_refused(end.since(start), "end has no time");
   graph.launch(stream);
   end.record(stream);
   end.make_wait(other);

@@ -49,8 +49,7 @@ Tokens binding() {
 
 /// Where `words` first follow one another, or the size of `tokens`.
 std::size_t find(View tokens, std::initializer_list<std::string_view> words) {
-  return static_cast<std::size_t>(
-      std::search(tokens.begin(), tokens.end(), words.begin(), words.end()) - tokens.begin());
+  return static_cast<std::size_t>(std::ranges::search(tokens, words).begin() - tokens.begin());
 }
 
 bool has_words(View tokens, std::initializer_list<std::string_view> words) {
