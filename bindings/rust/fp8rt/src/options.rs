@@ -1,0 +1,62 @@
+use crate::{Scaler, Tensor};
+
+/// The outputs and options of [`Queue::quantize_with`](crate::Queue::quantize_with). With no
+/// output, the scaler only observes.
+#[derive(Debug, Default)]
+pub struct QuantizeOptions<'a> {
+    pub(crate) out: Option<&'a mut Tensor>,
+    pub(crate) out_transposed: Option<&'a mut Tensor>,
+    pub(crate) amax: Option<&'a Tensor>,
+    pub(crate) amax_transposed: Option<&'a Tensor>,
+    pub(crate) config: Option<&'a str>,
+}
+
+impl<'a> QuantizeOptions<'a> {
+    /// No output and no option.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        /// Gets `x` in the scaler's format.
+        out: &'a mut Tensor,
+        /// Gets exactly what quantizing `x`'s transpose would give, with the same block as `out`.
+        out_transposed: &'a mut Tensor,
+        /// Stands in for `x`'s own amaxes: `f32`, shaped like `out`'s scales.
+        amax: &'a Tensor,
+        /// The same for `out_transposed`, unless blocks are the whole tensor or 128x128.
+        amax_transposed: &'a Tensor,
+        /// Pins one of [`Plan::configs`](crate::Plan::configs).
+        config: &'a str,
+    }
+}
+
+/// The options of [`Queue::matmul_with`](crate::Queue::matmul_with).
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MatmulOptions<'a> {
+    pub(crate) bias: Option<&'a Tensor>,
+    pub(crate) accumulate: bool,
+    pub(crate) fast_accum: bool,
+    pub(crate) out_scaler: Option<&'a Scaler>,
+    pub(crate) config: Option<&'a str>,
+}
+
+impl<'a> MatmulOptions<'a> {
+    /// The plain product.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        /// Adds `[1, N]` values to each row.
+        bias: &'a Tensor,
+        /// Adds the product to what `out` holds.
+        accumulate: bool,
+        /// Lets a GPU keep sums in its short accumulator: a little faster, and less exact.
+        fast_accum: bool,
+        /// Quantizes the result. Required when `out` is FP8.
+        out_scaler: &'a Scaler,
+        /// Pins one of [`Plan::configs`](crate::Plan::configs).
+        config: &'a str,
+    }
+}

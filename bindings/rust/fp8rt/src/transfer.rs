@@ -1,0 +1,114 @@
+//! Filling tensors from the host, and reading them back.
+
+use crate::call::Destination;
+use crate::ffi::check;
+use crate::{DType, Element, Error, ErrorKind, Result, Stream, Tensor, TensorDesc, sys};
+
+impl Tensor {
+    /// Allocates a tensor on `stream`, with zeros for its elements and its scales. Waits.
+    pub fn zeros(stream: &mut Stream, desc: TensorDesc) -> Result<Self> {
+        let footprint = desc.lay_out()?;
+        // SAFETY: the library allocates by the same footprint, all of which is filled here.
+        unsafe {
+            let tensor = Self::uninitialized(stream, desc)?;
+            clear(stream, tensor.address(), footprint.bytes)?;
+            clear(stream, tensor.scales_address(), footprint.scales_bytes)?;
+            Ok(tensor)
+        }
+    }
+
+    /// Allocates a tensor on `stream`, with a copy of row-major `values`. Waits.
+    pub fn from_slice<T: Element>(
+        stream: &mut Stream,
+        shape: [usize; 2],
+        values: &[T],
+    ) -> Result<Self> {
+        // SAFETY: the upload fills it or fails, and no `Element` has scales.
+        let mut tensor = unsafe { Self::uninitialized(stream, TensorDesc::new(T::DTYPE, shape)) }?;
+        stream.upload(&mut tensor, values)?;
+        Ok(tensor)
+    }
+
+    /// Allocates an FP8 tensor on `stream`, with a copy of row-major `codes` and `scales`. Waits.
+    pub fn from_codes(
+        stream: &mut Stream,
+        desc: TensorDesc,
+        codes: &[u8],
+        scales: &[f32],
+    ) -> Result<Self> {
+        // SAFETY: the two uploads fill it or fail.
+        let mut tensor = unsafe { Self::uninitialized(stream, desc) }?;
+        let mut scales_view = tensor.scales()?;
+        check_slice("scales", &scales_view, scales)?;
+        stream.upload(&mut tensor, codes)?;
+        stream.upload(&mut scales_view, scales)?;
+        Ok(tensor)
+    }
+}
+
+impl Stream {
+    /// Copies row-major `values`, or an FP8 tensor's codes, into a tensor of any layout. Waits.
+    pub fn upload<T: Element>(&mut self, tensor: &mut Tensor, values: &[T]) -> Result<()> {
+        let bytes = check_slice("the slice", tensor, values)?;
+        let mut call = self.begin();
+        let tensor = call.write("the tensor", tensor)?;
+        // SAFETY: `call` admitted the tensor, and the library is done with the slice on return.
+        check(|error| unsafe {
+            sys::fp8rt_tensor_upload(tensor, values.as_ptr().cast(), bytes, &call.run, error)
+        })
+    }
+
+    /// Gives the elements, or an FP8 tensor's codes, in row-major order. Waits.
+    pub fn download<T: Element>(&mut self, tensor: &Tensor) -> Result<Vec<T>> {
+        let [rows, cols] = tensor.shape();
+        let mut values = Vec::new();
+        values.try_reserve_exact(rows * cols).map_err(|_| {
+            Error::new(ErrorKind::OutOfMemory, format!("the host cannot hold {rows}x{cols} values"))
+        })?;
+        values.resize(rows * cols, T::default());
+        self.download_into(tensor, &mut values)?;
+        Ok(values)
+    }
+
+    /// As [`download`](Self::download), into a slice of exactly the tensor's size.
+    pub fn download_into<T: Element>(&mut self, tensor: &Tensor, values: &mut [T]) -> Result<()> {
+        let bytes = check_slice("the slice", tensor, values)?;
+        let mut call = self.begin();
+        let tensor = call.read("the tensor", tensor)?;
+        // SAFETY: `call` admitted the tensor, any bits are a `T`, and the library is done with the
+        // slice on return.
+        check(|error| unsafe {
+            sys::fp8rt_tensor_download(tensor, values.as_mut_ptr().cast(), bytes, &call.run, error)
+        })
+    }
+}
+
+/// Gives the slice's size in bytes. The library checks only that, and would take `f16` for `bf16`.
+fn check_slice<T: Element>(name: &str, tensor: &Tensor, slice: &[T]) -> Result<u64> {
+    let (dtype, [rows, cols], length) = (tensor.dtype(), tensor.shape(), slice.len());
+    let wanted = if dtype.is_fp8() { DType::U8 } else { dtype };
+    if (T::DTYPE, length) != (wanted, rows * cols) {
+        return Err(Error::invalid(format!(
+            "{name} holds {length} of {:?}, but must hold {rows}x{cols} of {wanted:?}",
+            T::DTYPE
+        )));
+    }
+    Ok(size_of_val(slice) as u64)
+}
+
+/// Uploads zeros as plain bytes, which takes no kernel and covers the padding too.
+///
+/// # Safety
+/// The bytes are memory of `stream`'s device that nothing else uses.
+unsafe fn clear(stream: &mut Stream, address: u64, bytes: usize) -> Result<()> {
+    const PIECE: usize = 16 << 20;
+    let zeros = vec![0u8; bytes.min(PIECE)];
+    for offset in (0..bytes).step_by(PIECE) {
+        let length = (bytes - offset).min(PIECE);
+        let desc = TensorDesc::new(DType::U8, [1, length]);
+        // SAFETY: the caller's promise. The piece is only written, and the upload waits.
+        let mut piece = unsafe { Tensor::from_raw(stream, desc, address + offset as u64, 0) }?;
+        stream.upload(&mut piece, &zeros[..length])?;
+    }
+    Ok(())
+}

@@ -1,0 +1,65 @@
+use crate::support::*;
+
+#[test]
+fn each_element_type_goes_in_and_out() -> Result<()> {
+    fn round_trip<T: Element + PartialEq + std::fmt::Debug>(values: [T; 6]) -> Result<()> {
+        let mut stream = stream();
+        let tensor = Tensor::from_slice(&mut stream, [2, 3], &values)?;
+        assert_eq!((tensor.dtype(), tensor.shape()), (T::DTYPE, [2, 3]));
+        assert_eq!(stream.download::<T>(&tensor)?, values);
+        Ok(())
+    }
+    round_trip(X)?;
+    round_trip(X.map(f16::from_f32))?;
+    round_trip(X.map(bf16::from_f32))?;
+    round_trip([1u8, 2, 3, 4, 5, 255])
+}
+
+#[test]
+fn a_slice_must_have_the_tensors_type_and_size() {
+    let mut stream = stream();
+    let mut tensor = zeros(&mut stream, Bf16, [2, 3]);
+    assert_fails(stream.upload(&mut tensor, &[f16::ONE; 6]), ErrorKind::Invalid, "6 of F16");
+    assert_fails(stream.download_into(&tensor, &mut [bf16::ONE; 5]), ErrorKind::Invalid, "2x3");
+    let desc = TensorDesc::new(E4M3Fn, [2, 1]).block(Block::Row);
+    let short = Tensor::from_codes(&mut stream, desc, &[0; 2], &[1.0]);
+    assert_fails(short, ErrorKind::Invalid, "scales holds 1 of F32, but must hold 2x1");
+}
+
+#[test]
+fn new_tensors_hold_zeros_where_others_were_freed() -> Result<()> {
+    let mut stream = stream();
+    for layout in [Layout::RowMajor, Layout::ColumnMajor].repeat(4) {
+        let desc = TensorDesc::new(E5M2, [5, 300]).block(Block::Tile1x128).layout(layout);
+        drop(Tensor::from_codes(&mut stream, desc, &[0xFF; 1500], &[9.0; 15])?);
+        let tensor = Tensor::zeros(&mut stream, desc)?;
+        assert_eq!(stream.download::<u8>(&tensor)?, [0; 1500]);
+        assert_holds(&mut stream, &tensor.scales()?, &[0.0; 15]);
+    }
+    let empty = zeros(&mut stream, F32, [0, 3]);
+    assert_holds(&mut stream, &empty, &[]);
+    Ok(())
+}
+
+#[test]
+fn views_alias_their_source_and_outlive_it() -> Result<()> {
+    let mut stream = stream();
+    let x = floats(&mut stream, [2, 3], &X);
+    stream.upload(&mut x.rows(1..=1)?, &[7.0f32, 8.0, 9.0])?;
+    let view = x.transposed()?.rows(1..)?;
+    drop(x);
+    assert_holds(&mut stream, &view, &[2.0, 8.0, 4.0, 9.0]);
+    Ok(())
+}
+
+#[test]
+fn bad_shapes_and_ranges_are_named() {
+    let mut stream = stream();
+    let x = zeros(&mut stream, F32, [2, 3]);
+    assert_fails(x.rows(1..3), ErrorKind::Invalid, "within the 2 rows");
+    assert_fails(x.rows(3..), ErrorKind::Invalid, "3..2 end before they start");
+    assert_fails(x.rows(..=usize::MAX), ErrorKind::Invalid, "too large");
+    assert_fails(x.scales(), ErrorKind::Invalid, "only FP8 tensors have scales");
+    let huge = TensorDesc::new(F32, [1 << 40, 1 << 40]);
+    assert_fails(Tensor::zeros(&mut stream, huge), ErrorKind::Invalid, "too large");
+}
