@@ -13,7 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import fp8rt
 import oracle
-from fp8rt.torch import QuantizedLinear, convert, load_checkpoint
+from fp8rt.torch import QuantizedLinear, Scalers, convert, load_checkpoint
 
 N, K = 131, 200
 # The block, the scales' name, their shape and their dtype.
@@ -240,3 +240,11 @@ def test_without_strict_the_leftovers_are_returned(tmp_path):
     leftovers = load_checkpoint(model, save_shards(tensors, tmp_path), strict=False)
     assert (leftovers.missing_keys, leftovers.unexpected_keys) == (["1.weight"], ["0.k_scale"])
     assert_computes(model[0], weight, "row")
+
+
+def test_scalers_let_go_of_a_layer_whose_weight_became_fp8(tmp_path):
+    model = convert(make_model("cpu"), "delayed")
+    scalers = Scalers(model)
+    loaded(model, checkpoint()[0], tmp_path)
+    scalers.update()
+    assert list(scalers.state_dict()) == ["1.input", "1.weight", "1.gradient"]

@@ -140,3 +140,15 @@ def test_a_failure_leaves_the_model_as_it_was():
     with pytest.raises(fp8rt.Error, match="model is of type OrderedDict"):
         convert(model.state_dict())
     assert_same(model(batch(0, "cpu")), mlp("cpu")(batch(0, "cpu")))
+
+
+def test_scalers_serve_layers_that_are_converted_after_them(device):
+    model = mlp(device)
+    scalers = Scalers(model)
+    convert(model, "delayed")
+    assert_same(train(model, range(2), scalers=scalers), train(mlp(device, "delayed"), range(2)))
+
+
+def test_a_process_group_is_checked_at_once():
+    with pytest.raises(fp8rt.Error, match="process_group is 'data', but must be a ProcessGroup"):
+        Scalers(mlp("cpu"), "data")

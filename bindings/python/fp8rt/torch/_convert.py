@@ -40,7 +40,7 @@ def convert(
     # All that can fail comes first, so that an error leaves the model as it was.
     bypassed, changes, left = bypassed_layers(model), [], []
     for name, layer in model.named_modules():
-        base = _linear_base(type(layer))
+        base = linear_base(type(layer))
         if base is None or layer in bypassed or (filter is not None and not filter(layer, name)):
             continue
         if obstacle := _obstacle(layer, base):
@@ -63,7 +63,7 @@ def check_model(model: object) -> None:
         raise Error(f"model is of type {type(model).__name__}, but must be a torch.nn.Module")
 
 
-def _linear_base(kind: type) -> Any:
+def linear_base(kind: type) -> Any:
     """The class whose `forward` fp8rt can stand in for, found without importing transformers."""
     for base in kind.__mro__:
         is_conv1d = (base.__module__, base.__name__) == ("transformers.pytorch_utils", "Conv1D")

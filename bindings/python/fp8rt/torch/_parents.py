@@ -4,6 +4,9 @@ from collections.abc import Set
 
 import torch
 
+# What checkpoint_wrapper adds to a module's name, but not to the keys of its state_dict.
+CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module"
+
 
 def bypassed_layers(model: torch.nn.Module) -> set[torch.nn.Module]:
     """Those that are never called, so that converting them would change nothing but their name."""

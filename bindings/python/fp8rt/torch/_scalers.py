@@ -13,12 +13,13 @@ from .._errors import Error
 from .._group import Group
 from .._linear import Linear as Products
 from .._scaler import Scaler
-from ._convert import check_model
+from ._convert import check_model, linear_base
 from ._formats import in_family
 from ._layers import TrainableLayer
+from ._parents import CHECKPOINT_WRAPPER
 
 # What torch.compile and checkpoint_wrapper add to names.
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+_WRAPPERS = ("_orig_mod", CHECKPOINT_WRAPPER)
 
 
 class Scalers:
@@ -31,12 +32,17 @@ class Scalers:
 
     def __init__(self, model: torch.nn.Module, process_group: Any = None) -> None:
         check_model(model)
+        if process_group is not None and not (
+            dist.is_available() and isinstance(process_group, dist.ProcessGroup)
+        ):
+            raise refuse("process_group", process_group, "a ProcessGroup that has this rank")
         while isinstance(model := getattr(model, "_orig_mod", model), DistributedDataParallel):
             model = model.module
-        self._layers = {
+        # Those not in FP8 too, since they may be converted later.
+        self._linears = {
             tuple(part for part in name.split(".") if part and part not in _WRAPPERS): layer
             for name, layer in model.named_modules()
-            if isinstance(layer, TrainableLayer)
+            if linear_base(type(layer))
         }
         self._process_group = process_group
         for layer in self._layers.values():
@@ -104,6 +110,10 @@ class Scalers:
         for device, places, group in self._groups:
             group.update(amaxes[places].to(device))
 
+    @property
+    def _layers(self) -> dict[tuple[str, ...], TrainableLayer]:
+        return {path: it for path, it in self._linears.items() if isinstance(it, TrainableLayer)}
+
     def _delayed(self) -> dict[str, tuple[TrainableLayer, Scaler]]:
         return {
             ".".join([*path, role]): (layer, scaler)
@@ -114,7 +124,7 @@ class Scalers:
 
     def _current_products(self) -> list[Products]:
         """A layer gets new ones when it moves or is converted again."""
-        return [layer._fp8.products for layer in self._layers.values()]
+        return [it._fp8.products for it in self._linears.values() if isinstance(it, TrainableLayer)]
 
     def _assemble(self) -> None:
         """Makes a group for each run of scalers on one device, so that all ranks keep one order."""
