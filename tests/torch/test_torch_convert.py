@@ -152,3 +152,10 @@ def test_scalers_serve_layers_that_are_converted_after_them(device):
 def test_a_process_group_is_checked_at_once():
     with pytest.raises(fp8rt.Error, match="process_group is 'data', but must be a ProcessGroup"):
         Scalers(mlp("cpu"), "data")
+
+
+def test_converting_nothing_is_not_silent():
+    with pytest.warns(UserWarning, match="no linear layer to convert: the filter accepted none"):
+        convert(mlp("cpu"), filter=lambda layer, _: layer.weight.numel() >= 2**22)
+    with pytest.warns(UserWarning, match="no linear layer to convert: the model has none"):
+        convert(nn.Conv1d(4, 4, 1))

@@ -50,6 +50,9 @@ def convert(
             changes.append((layer, _class_for(layer), state))
     if left:
         warnings.warn(f"fp8rt left these layers as they were: {'; '.join(left)}", stacklevel=2)
+    elif not changes:
+        cause = "the model has none" if filter is None else "the filter accepted none"
+        warnings.warn(f"fp8rt found no linear layer to convert: {cause}", stacklevel=2)
 
     for layer, fp8_class, state in changes:
         layer.__class__ = fp8_class
