@@ -1,6 +1,8 @@
 """torch.compile and the custom operators. Inductor is slow to start, so most use aot_eager."""
 
 import itertools
+import runpy
+import weakref
 
 import pytest
 import torch
@@ -10,11 +12,13 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 from torch_support import assert_same, batch, check_layer, mlp, pending, sample, steps_seen, train
 
+import fp8rt
 from fp8rt import _abi
 from fp8rt._matrix import aligned_layout
-from fp8rt.torch import Linear, QuantizedLinear, Scalers
+from fp8rt.torch import Linear, QuantizedLinear, Scalers, _state
 from fp8rt.torch._storage import packed_bytes
 
 
@@ -114,6 +118,38 @@ def test_cuda_graphs_would_not_copy_a_ticket():
 
     compiled(layer, backend)(batch(0, "cpu"))
     assert layer._fp8.ticket.data_ptr() in static
+
+
+@pytest.mark.parametrize("is_capturing", [False, True])
+def test_only_a_captured_ticket_keeps_its_address_for_good(is_capturing, monkeypatch):
+    monkeypatch.setattr(_state, "_is_capturing", lambda _: is_capturing)
+    layer = Linear(40, 24, recipe="delayed")
+    with FlopCounterMode(display=False), torch.no_grad():  # Any mode takes the operator's path.
+        layer(batch(0, "cpu"))
+    memory = weakref.ref(layer._fp8.ticket.untyped_storage())
+    del layer
+    assert (memory() is not None) == is_capturing
+
+
+def test_inductors_cuda_graphs_follow_scalers_that_left_and_came_back(cuda):
+    def run(compile):
+        model = linear_layers(cuda, "delayed")
+        call = compile(model)
+        train(model, range(4), call)
+        return train(model.cpu().to(cuda), range(4), call)
+
+    found = run(lambda model: compiled(model, "inductor", mode="reduce-overhead"))
+    assert_same(found, run(lambda model: model))
+
+
+def test_a_ticket_of_another_process_finds_no_layer_of_this_one():
+    layer = Linear(40, 24, recipe="delayed")
+    other_process = runpy.run_path(_state.__file__, run_name="fp8rt.torch.again")
+    foreign = torch.tensor([next(other_process["_numbers"])])
+    assert abs(foreign - layer._fp8.ticket) > 2**20
+    inputs = (batch(0, "cpu"), layer.weight, None, None, foreign)
+    with pytest.raises(fp8rt.Error, match="or it is in another process"):
+        torch.ops.fp8rt.linear(*inputs, "tensor", False, torch.float32, False, False)
 
 
 def test_a_dynamic_recipe_exports(device):

@@ -11,7 +11,7 @@ from torch import nn
 from torch_support import assert_same, batch, check_layer, mlp, peak, pending, steps_seen, train
 
 import fp8rt
-from fp8rt.torch import Linear, Scalers, convert
+from fp8rt.torch import Linear, QuantizedLinear, Scalers, convert
 
 
 def reloaded(value, **options):
@@ -186,3 +186,20 @@ def test_scalers_take_the_native_formats_with_their_history(fnuz_cpu):
 
     Scalers(model).load_state_dict(foreign)
     assert_same(Scalers(model).state_dict(), state)
+
+
+def test_an_input_on_the_wrong_device_leaves_the_scalers_where_they_are(cuda):
+    layer = mlp(cuda, "delayed")[0]
+    before = layer.scalers
+    with pytest.raises(fp8rt.Error, match="cpu"):
+        layer(batch(0, "cpu"))
+    assert layer.scalers == before
+
+
+def test_data_parallel_refuses_only_layers_with_scalers():
+    fp8 = torch.ones(4, 4).to(torch.float8_e4m3fn), torch.ones(1)
+    for layer in (Linear(4, 4, recipe="row"), QuantizedLinear(*fp8)):
+        assert type(layer._replicate_for_data_parallel()) is type(layer)
+    for layer in (Linear(4, 4, recipe="delayed"), QuantizedLinear(*fp8, None, torch.ones(1))):
+        with pytest.raises(fp8rt.Error, match="use DistributedDataParallel"):
+            layer._replicate_for_data_parallel()

@@ -46,6 +46,10 @@ class TrainableLayer(torch.nn.Module):
         self._follow_weight()
         return self
 
+    def _replicate_for_data_parallel(self) -> Any:
+        self._fp8.check_replicable()
+        return super()._replicate_for_data_parallel()
+
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)
         self._follow_weight()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _passes
+from ._state import retire_if_captured
 from ._storage import packed_bytes
 
 Results = tuple[Tensor, Tensor, Tensor]
@@ -34,6 +35,7 @@ def linear(
     save_input: bool,
     save_weight: bool,
 ) -> Results:
+    retire_if_captured(ticket)
     tensors = x, weight, bias, weight_scale, ticket
     options = scales, fast_accum, out_dtype, save_input, save_weight
     return _results(x, *_passes.forward(*tensors, *options))

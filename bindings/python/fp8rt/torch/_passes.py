@@ -32,7 +32,8 @@ def forward(
     save_weight: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """y, and the transposes of x and the weight in FP8, if they are to be saved."""
-    y, saved = products_for(ticket, scales, fast_accum, x).forward(
+    # By the weight, so that an input on the wrong device does not move the scalers.
+    y, saved = products_for(ticket, scales, fast_accum, weight).forward(
         x,
         weight if weight_scale is None else borrow_weight(weight, weight_scale),
         bias,

@@ -163,6 +163,10 @@ class QuantizedLinear(torch.nn.Module):
             self._install(Fp8Weight(*(_moved(each, device) for each in self._portable())))
         return self
 
+    def _replicate_for_data_parallel(self) -> Any:
+        self._fp8.check_replicable()
+        return super()._replicate_for_data_parallel()
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *rest)
         weight, scale, _ = self._portable()

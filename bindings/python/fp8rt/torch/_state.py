@@ -6,6 +6,7 @@ DDP cannot broadcast over it, and a compiler cannot make an operator record into
 
 import functools
 import itertools
+import secrets
 import weakref
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
@@ -13,7 +14,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 from .._arguments import refuse
-from .._errors import Error
+from .._errors import Error, Status
 from .._frameworks._torch import place_on
 from .._linear import Linear as Products
 from .._scaler import Scaler
@@ -23,9 +24,11 @@ Recipe: TypeAlias = Literal["tensor", "row", "block", "delayed"] | Products
 
 _ROLES = ("input", "weight", "gradient")
 _CPU = torch.device("cpu")
-_numbers = itertools.count(1)
+# An exported program carries its tickets to other processes, where they must match no layer.
+_numbers = itertools.count(secrets.randbits(62))
 _by_number: "weakref.WeakValueDictionary[int, LayerState]" = weakref.WeakValueDictionary()
 _by_address: "weakref.WeakValueDictionary[int, LayerState]" = weakref.WeakValueDictionary()
+_captured: dict[int, torch.Tensor] = {}
 
 
 def template_of(recipe: Recipe) -> Products:
@@ -110,7 +113,7 @@ class LayerState:
 
     def on(self, device: torch.device) -> Products:
         """Moves the scalers if need be, since FSDP moves weights without telling their module."""
-        if device != self.device:
+        if device != self.device and (device := _usable(device)) != self.device:
             self.products = _with_scalers(self.products, functools.partial(_copy_on, device))
             self.device = device
         return self.products
@@ -127,6 +130,14 @@ class LayerState:
             if scaler.scaling == "delayed":
                 scaler.reset()
 
+    def check_replicable(self) -> None:
+        if self.ticket is not None:
+            raise Error(
+                "nn.DataParallel would share this layer's scalers between devices; use "
+                "DistributedDataParallel, or a recipe without scalers",
+                Status.UNSUPPORTED,
+            )
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Through the CPU, and with the ticket for a device, so that `map_location` applies.
         template = _with_scalers(self.products, lambda scaler: Scaler.load(scaler.save()))
@@ -141,8 +152,22 @@ def _unpickle(template: Products, ticket: torch.Tensor | None) -> LayerState:
     return LayerState(template, _CPU if ticket is None else ticket.device)
 
 
+def retire_if_captured(ticket: torch.Tensor | None) -> None:
+    """Keeps the address of a ticket in a CUDA graph from ever being another ticket's.
+
+    Inductor replays a graph whenever its inputs have the addresses that it recorded. For a new or
+    moved layer, that would run on scalers that are gone.
+    """
+    if ticket is not None and _is_capturing(ticket):
+        _captured[ticket.data_ptr()] = ticket
+
+
+def _is_capturing(tensor: torch.Tensor) -> bool:
+    return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def products_for(
-    ticket: torch.Tensor | None, scales: str, fast_accum: bool, input: torch.Tensor
+    ticket: torch.Tensor | None, scales: str, fast_accum: bool, operand: torch.Tensor
 ) -> Products:
     if ticket is None:
         return _without_scalers(scales, fast_accum)
@@ -150,6 +175,7 @@ def products_for(
     state = _by_address.get(ticket.data_ptr()) or _by_number.get(int(ticket.item()))
     if state is None:
         raise Error(
-            "this layer's scalers are gone: it was deleted or converted again since forward"
+            "this layer's scalers are gone: it was deleted or converted again since it was run or "
+            "exported, or it is in another process"
         )
-    return state.on(input.device)
+    return state.on(operand.device)
