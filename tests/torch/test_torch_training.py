@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch_support import (
     assert_near,
@@ -132,3 +133,24 @@ def test_offloading_saved_tensors_changes_no_bit(device):
         lambda saved: saved.to("cpu", copy=True), lambda saved: saved.to(device)
     ):
         assert_same(train(mlp(device, "delayed"), range(3)), expected)
+
+
+def _tangent(layer, x):
+    with forward_ad.dual_level():
+        layer(x)  # With no tangent there is nothing to lose.
+        return layer(forward_ad.make_dual(x, x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize(
+    ("name", "transform"),
+    [
+        ("torch.jit.trace", torch.jit.trace),
+        ("torch.func", lambda layer, x: torch.vmap(layer)(x)),
+        ("forward-mode", _tangent),
+    ],
+)
+def test_a_transform_that_cannot_work_is_named(name, transform, learns):
+    with torch.set_grad_enabled(learns), pytest.raises(fp8rt.Error, match=f"not work under {name}"):
+        transform(Linear(40, 24), batch(0, "cpu"))

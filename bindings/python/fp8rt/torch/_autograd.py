@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .._errors import Error, Status
 from . import _operators, _passes
@@ -12,6 +13,8 @@ from ._state import LayerState
 # A subclass may have no memory of its own, or want to see the operator.
 _PLAIN = (Tensor, torch.nn.Parameter)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+_is_in_torch_func = torch._C._are_functorch_transforms_active
 
 
 def _needs_operator(tensor: Tensor) -> bool:
@@ -21,6 +24,21 @@ def _needs_operator(tensor: Tensor) -> bool:
         or tensor.is_meta
         or _dispatch_modes()
     )
+
+
+def _check_transforms(*operands: Tensor | None) -> None:
+    """These cannot see into the library, and would fail obscurely or lose a derivative."""
+    if _is_jit_tracing():
+        transform = "torch.jit.trace"
+    elif _is_in_torch_func():
+        transform = "torch.func"
+    elif forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(each).tangent is not None for each in operands if each is not None
+    ):
+        transform = "forward-mode differentiation"
+    else:
+        return
+    raise Error(f"an FP8 layer does not work under {transform}", Status.UNSUPPORTED)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
@@ -85,6 +103,8 @@ def linear(
     """Under autocast only y's dtype changes: operands are quantized from whatever they are."""
     if not isinstance(x, Tensor):
         raise Error(f"the input is of type {type(x).__name__}, but must be a torch.Tensor")
+    if not torch.compiler.is_compiling():
+        _check_transforms(x, weight, bias)
     if x.dim() == 0 or x.is_nested:
         raise Error("the input is a scalar or a nested tensor, but must be [..., in_features]")
     kind = "cuda" if x.is_cuda else "cpu"
