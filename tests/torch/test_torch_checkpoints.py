@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch_support import assert_near, assert_same, host, misaligned, rounded, sample
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -110,7 +111,13 @@ def test_an_mi300_gets_the_same_values_in_its_own_format(fnuz_cpu, tmp_path):
     fnuz_cpu()
     layer = loaded(make_model("cpu"), tensors, tmp_path)[0]
     assert layer.weight.dtype == torch.float8_e4m3fnuz
-    layer.load_state_dict(layer.state_dict())
+    assert_computes(layer, weight, "tensor", 240 * 2**-2)
+
+    # A graph would go on reading these.
+    held, (other, weight) = (layer.weight, layer.weight_scale), checkpoint(seed=1)
+    nn.Sequential(layer).load_state_dict(other, strict=False)
+    assert layer.weight.data_ptr() == held[0].data_ptr()
+    assert layer.weight_scale.data_ptr() == held[1].data_ptr()
     assert_computes(layer, weight, "tensor", 240 * 2**-2)
     state = layer.state_dict()
     assert state["weight"].dtype == torch.float8_e4m3fn
@@ -129,7 +136,6 @@ def test_a_loaded_layer_survives_casts_moves_copies_and_saves(device, tmp_path):
     assert_computes(again[0], weight, "tensor", 448 * 2**-5)
 
     other, weight = checkpoint("block", seed=1)
-    other["0.weight_scale"] = other.pop("0.weight_scale_inv")
     for target in (again, model.to("meta").to_empty(device=device)):
         target.load_state_dict({**other, "0.input_scale": torch.tensor(2**-6)})
         assert_computes(target[0], weight, "tensor", 448 * 2**-6)
@@ -248,3 +254,43 @@ def test_scalers_let_go_of_a_layer_whose_weight_became_fp8(tmp_path):
     loaded(model, checkpoint()[0], tmp_path)
     scalers.update()
     assert list(scalers.state_dict()) == ["1.input", "1.weight", "1.gradient"]
+
+
+def test_a_trainable_layer_does_not_take_codes_for_values():
+    model = convert(make_model("cpu"), "row")
+    before = model[0].weight.detach().clone()
+    with pytest.raises(RuntimeError, match=r"0.weight is FP8, so it needs .*load_checkpoint"):
+        model.load_state_dict(checkpoint()[0], strict=False)
+    assert_same(model[0].weight.detach(), before)
+
+
+def test_a_layer_is_found_inside_a_checkpoint_wrapper(tmp_path):
+    (tensors, weight), model = checkpoint(), make_model("cpu")
+    layer, model[0] = model[0], checkpoint_wrapper(model[0])
+    loaded(checkpoint_wrapper(model), tensors, tmp_path)
+    assert_computes(layer, weight, "row")
+
+
+def test_a_layer_with_a_patched_forward_is_refused(tmp_path):
+    model = make_model("cpu")
+    model[0].forward = model[0].forward
+    assert_refused(model, save_shards(checkpoint()[0], tmp_path), "0.weight .* forward of its own")
+
+
+def test_an_input_cast_to_the_weights_dtype_is_explained(tmp_path):
+    layer = loaded(make_model("cpu"), checkpoint()[0], tmp_path)[0]
+    with pytest.raises(fp8rt.Error, match="casts it to the dtype of this layer's weight"):
+        layer(torch.ones(2, K).to(layer.weight.dtype))
+
+
+def test_buffers_that_stay_on_the_meta_device_are_named(tmp_path):
+    model = make_model("meta")
+    model[1].register_buffer("frequencies", torch.ones(4, device="meta"), persistent=False)
+    with pytest.warns(UserWarning, match=r"no checkpoint holds 1.frequencies"):
+        loaded(model, checkpoint()[0], tmp_path)
+
+
+@pytest.mark.parametrize("name", ["gpu", "meta", None])
+def test_a_device_that_cannot_hold_weights_is_refused(name, tmp_path):
+    with pytest.raises(fp8rt.Error, match=f"device is {name!r}, but must be a CPU or a GPU"):
+        loaded(make_model("meta"), checkpoint()[0], tmp_path, device=name)

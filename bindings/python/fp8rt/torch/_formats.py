@@ -19,6 +19,10 @@ _COUNTERPARTS = {
 }
 
 
+def is_fp8(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize == 1
+
+
 def is_fnuz(device: torch.device) -> bool:
     if device.type not in ("cpu", "cuda"):
         return False

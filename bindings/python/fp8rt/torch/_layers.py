@@ -8,6 +8,7 @@ import torch
 from .._arguments import flag
 from .._scaler import Scaler
 from ._autograd import linear
+from ._formats import is_fp8
 from ._state import LayerState, Recipe, template_of
 
 
@@ -50,8 +51,13 @@ class TrainableLayer(torch.nn.Module):
         self._fp8.check_replicable()
         return super()._replicate_for_data_parallel()
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        super()._load_from_state_dict(*arguments)
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        *_, errors = rest
+        if is_fp8(state_dict.get(f"{prefix}weight")):
+            # `copy_` would take the codes for values.
+            errors.append(f"{prefix}weight is FP8, so it needs fp8rt.torch.load_checkpoint")
+            return
+        super()._load_from_state_dict(state_dict, prefix, *rest)
         self._follow_weight()
         # Even without a key of its own: its weight may be tied, and its input comes from others.
         self._fp8.reset()

@@ -1,15 +1,18 @@
 """Loads a checkpoint whose linear weights are FP8 into a model that was built for real ones."""
 
+import contextlib
+import warnings
 from typing import Any, NamedTuple
 
 import torch
 
-from .._arguments import PathLike, flag
+from .._arguments import PathLike, flag, refuse
 from .._errors import Error, Status
 from ._checkpoint_files import read_checkpoint
 from ._convert import check_model
+from ._formats import is_fp8
 from ._layers import Linear
-from ._parents import bypassed_layers, disable_fused_paths
+from ._parents import CHECKPOINT_WRAPPER, bypassed_layers, disable_fused_paths
 from ._quantized_linear import Fp8Weight, QuantizedLinear
 
 Tensors = dict[str, torch.Tensor]
@@ -33,7 +36,7 @@ def load_checkpoint(
     the model has on the meta device arrives on `device`. A refused checkpoint changes nothing.
     """
     check_model(model)
-    strict, device = flag("strict", strict), torch.device(device)
+    strict, device = flag("strict", strict), _real_device(device)
     tensors = read_checkpoint(path)
     slots: Tensors = model.state_dict(keep_vars=True)
     fp8_weights = _take_fp8_weights(model, tensors, slots)
@@ -55,30 +58,52 @@ def load_checkpoint(
     _materialize(model, made)
     model.load_state_dict(loaded, strict=False)
     disable_fused_paths(model, donors.keys())
+    _warn_of_meta_buffers(model, leftovers)
     return leftovers
 
 
-def _is_fp8(tensor: torch.Tensor) -> bool:
-    return bool(tensor.is_floating_point() and tensor.itemsize == 1)
+def _real_device(device: Any) -> torch.device:
+    with contextlib.suppress(RuntimeError, TypeError):
+        if (found := torch.device(device)).type in ("cpu", "cuda"):
+            return found
+    raise refuse("device", device, "a CPU or a GPU, such as 'cuda:0'")
+
+
+def _warn_of_meta_buffers(model: torch.nn.Module, leftovers: Leftovers) -> None:
+    names = [name for name, buffer in model.named_buffers() if buffer.is_meta]
+    if names := [name for name in names if name not in leftovers.missing_keys]:
+        warnings.warn(
+            f"no checkpoint holds {_some(names)}, so they are still on the meta device; build "
+            "the modules that own them on a real one",
+            stacklevel=3,
+        )
 
 
 def _take_fp8_weights(
     model: torch.nn.Module, tensors: Tensors, slots: Tensors
 ) -> dict[torch.nn.Module, Fp8Weight]:
     """Removes the FP8 weights and their scales from `tensors`, and their places from `slots`."""
-    layers, bypassed = dict(model.named_modules(remove_duplicate=False)), bypassed_layers(model)
-    weights = {}
-    for name in [name for name, tensor in tensors.items() if _is_fp8(tensor) and name in slots]:
+    # A wrapper comes before the module that it wraps, which then takes over its name.
+    layers = {
+        ".".join(part for part in name.split(".") if part != CHECKPOINT_WRAPPER): module
+        for name, module in model.named_modules(remove_duplicate=False)
+    }
+    bypassed, weights = bypassed_layers(model), {}
+    for name in [name for name, tensor in tensors.items() if is_fp8(tensor) and name in slots]:
         path, _, leaf = name.rpartition(".")
         if leaf in _SCALE_NAMES or name not in tensors:
             continue
-        layer = layers[path]
-        if layer in bypassed:
+        layer = layers.get(path)
+        if layer is None:
+            reason = f"the model has no module named {path}"
+        elif layer in bypassed:
             reason = "MultiheadAttention would read it without its scale"
         elif leaf != "weight":
             reason = "only the weight of a linear layer may be"
         elif type(layer) not in (torch.nn.Linear, Linear, QuantizedLinear):
             reason = f"it belongs to a {type(layer).__name__}, not to a plain linear layer"
+        elif "forward" in vars(layer):
+            reason = "its layer has a forward of its own, which would read it without its scale"
         else:
             _check_shape(name, tensors[name], slots[name])
             weights[layer] = _take_fp8_weight(tensors, name.removesuffix("weight"))
@@ -130,7 +155,7 @@ def _match(tensors: Tensors, slots: Tensors) -> Leftovers:
         scale = next(
             (name + end for end in ("_scale", "_scale_inv") if name + end in tensors), None
         )
-        if _is_fp8(slot) or (scale and scale not in slots):
+        if is_fp8(slot) or (scale and scale not in slots):
             why = f"it comes with {scale}" if scale else "the model's is FP8"
             raise Error(f"{name} is {tensor.dtype}, but must be torch.float8_e4m3fn, since {why}")
         if tensor.is_floating_point() != slot.is_floating_point():
@@ -142,13 +167,14 @@ def _match(tensors: Tensors, slots: Tensors) -> Leftovers:
     return Leftovers(missing, [name for name in tensors if name not in slots])
 
 
-def _describe(leftovers: Leftovers) -> str:
-    def some(names: list[str]) -> str:
-        return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
+
+def _describe(leftovers: Leftovers) -> str:
     missing, unexpected = leftovers
-    parts = [f"it lacks {some(missing)}"] if missing else []
-    parts += [f"the model has no place for {some(unexpected)}"] if unexpected else []
+    parts = [f"it lacks {_some(missing)}"] if missing else []
+    parts += [f"the model has no place for {_some(unexpected)}"] if unexpected else []
     return "; ".join([*parts, "strict=False loads the rest"])
 
 

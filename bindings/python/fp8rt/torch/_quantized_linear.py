@@ -106,6 +106,11 @@ class QuantizedLinear(torch.nn.Module):
         self._install(tensors)
 
     def forward(self, input: Tensor) -> Tensor:
+        if _formats.is_fp8(input):
+            raise Error(
+                f"the input is {input.dtype}, but must hold real values. If the model casts it to "
+                "the dtype of this layer's weight, as T5 does, that weight cannot be FP8"
+            )
         return linear(input, self.weight, self.bias, self._fp8, weight_scale=self.weight_scale)
 
     def extra_repr(self) -> str:
@@ -177,7 +182,10 @@ class QuantizedLinear(torch.nn.Module):
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
         *_, errors = rest
-        current = self._portable()
+        if f"{prefix}weight_scale_inv" in state_dict and f"{prefix}weight_scale" not in state_dict:
+            # Otherwise `strict=False` would put new codes under the old scales.
+            state_dict[f"{prefix}weight_scale"] = state_dict.pop(f"{prefix}weight_scale_inv")
+        held, current = (self.weight, self.weight_scale), self._portable()
         tensors = Fp8Weight(
             *(state_dict.get(prefix + name, each) for name, each in current._asdict().items())
         )
@@ -194,6 +202,14 @@ class QuantizedLinear(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
         if is_given:
             self._install(self._portable())
+            if held[0].dtype == self.weight.dtype == torch.float8_e4m3fnuz:
+                self._return_to(*held)
+
+    def _return_to(self, weight: Tensor, scale: Tensor) -> None:
+        """Undoes the move that a change of format makes, since a graph may hold the addresses."""
+        if weight.device == self.weight.device:
+            self.weight = weight.copy_(self.weight)
+            self.weight_scale = scale.copy_(self.weight_scale)
 
 
 def _moved(tensor: Any, device: torch.device) -> Any:
