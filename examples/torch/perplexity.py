@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import fp8rt.torch
 
@@ -31,7 +31,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     if min(options.tokens, options.context) < 2:
         parser.error("--tokens and --context must be at least 2")
     try:
-        options.text = options.text.read_text(encoding="utf-8")
+        options.text = options.text.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as problem:
         parser.error(f"cannot read {options.text}: {problem}")
     return options
@@ -48,6 +48,12 @@ def perplexity(model: Any, windows: Sequence[Tensor]) -> float:
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
     device = torch.device(options.device)
+    try:
+        config = AutoConfig.from_pretrained(options.model)
+    except (OSError, ValueError) as problem:
+        raise SystemExit(f"cannot load {options.model}: {problem}") from None
+    if options.context > getattr(config, "max_position_embeddings", options.context):
+        raise SystemExit(f"--context must be at most {config.max_position_embeddings} here")
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     tokens = tokenizer(options.text, truncation=True, max_length=options.tokens).input_ids
     if len(tokens) < 2:

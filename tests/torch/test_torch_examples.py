@@ -9,6 +9,7 @@ import pytest
 import torch
 import train
 from torch_support import assert_near, expected_products
+from transformers import GPT2Config
 
 import fp8rt.torch
 
@@ -60,6 +61,18 @@ def test_a_pretrained_models_perplexity_rises_by_under_3_percent(tmp_path, capsy
     assert len(set(found.values())) == 3
     assert found["float32"] < 50
     assert max(found["row"], found["block"]) < 1.03 * found["float32"]
+
+
+def test_perplexity_checks_its_input_before_it_loads_weights(tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text("Saved by Notepad", encoding="utf-8-sig")
+    arguments = [str(tmp_path), str(text)]
+    assert perplexity.parse(arguments).text == "Saved by Notepad"
+    with pytest.raises(SystemExit, match="cannot load"):
+        perplexity.main(arguments)
+    GPT2Config(n_positions=128).save_pretrained(tmp_path)
+    with pytest.raises(SystemExit, match="--context must be at most 128"):
+        perplexity.main(arguments)
 
 
 TINY = ["--layers", "24x136x40", "--block=1x16x256x136", "--rounds=1", "--turn=0", "--device=cpu"]
