@@ -91,7 +91,15 @@ func (h *handle) release() {
 }
 
 func (h *handle) close() error {
-	if h != nil && h.state.Or(closed) == 0 {
+	if h == nil {
+		return nil
+	}
+	// Not state.Or, which Go 1.24.0 miscompiles here on amd64.
+	state := h.state.Load()
+	for !h.state.CompareAndSwap(state, state|closed) {
+		state = h.state.Load()
+	}
+	if state == 0 {
 		h.finish()
 	}
 	return nil
