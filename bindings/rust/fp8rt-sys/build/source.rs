@@ -1,6 +1,7 @@
 //! Builds the C library from the repository that holds this crate.
 //!
-//! CMake reads the compiler, its launcher, the generator and the toolchain file from the environment.
+//! CMake reads the compiler, its launcher, the generator and the toolchain file from the
+//! environment.
 
 use std::env;
 use std::path::{Path, PathBuf};

@@ -55,7 +55,8 @@ pub fn clear(folder: Option<&Path>, part: Part) -> Result<()> {
 }
 
 unsafe extern "C" fn collect(user: *mut c_void, entry: *const sys::fp8rt_cache_entry) {
-    // SAFETY: `user` is the vector in `entries`, and `entry` with its strings lasts until this returns.
+    // SAFETY: `user` is the vector in `entries`, and `entry` with its strings lasts until this
+    // returns.
     unsafe {
         let entry = &*entry;
         (*user.cast::<Vec<Entry>>()).push(Entry {

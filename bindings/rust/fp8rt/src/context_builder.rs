@@ -43,7 +43,8 @@ impl ContextBuilder {
         Self { device: Some(device.into()), ..self }
     }
 
-    /// An architecture such as `sm_90`, in place of a device. The context can only plan and compile.
+    /// An architecture such as `sm_90`, in place of a device. The context can only plan and
+    /// compile.
     #[must_use]
     pub fn offline(self, architecture: impl Into<String>) -> Self {
         Self { offline: Some(architecture.into()), ..self }
@@ -157,6 +158,7 @@ unsafe extern "C" fn forward_message(user: *mut c_void, level: i32, message: *co
     // SAFETY: `user` is the logger that the builder or the context holds, and `message` a string.
     let (logger, message) = unsafe { (&*user.cast::<Logger>(), ffi::string(message)) };
     let level = level.try_into().unwrap_or(LogLevel::Debug);
-    // This may be a thread of the library's, with no caller to hand a panic to. The hook has shown it.
+    // This may be a thread of the library's, with no caller to hand a panic to. The hook has shown
+    // it.
     let _ = callback::run(|| (logger.write)(level, &message));
 }

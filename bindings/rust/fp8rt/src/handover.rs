@@ -34,7 +34,8 @@ pub struct Parcel<T> {
 }
 
 impl Stream {
-    /// Waits for this stream, then lets every stream of the context read `tensor` and none write it.
+    /// Waits for this stream, then lets every stream of the context read `tensor` and none write
+    /// it.
     ///
     /// This is for good, and covers all of the memory, in every view of it.
     pub fn share(&mut self, tensor: &Tensor) -> Result<()> {

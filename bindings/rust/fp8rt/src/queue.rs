@@ -47,7 +47,8 @@ pub trait Queue: Destination {
         check(|error| unsafe { sys::fp8rt_dequantize(x, out, &call.run, error) })
     }
 
-    /// The largest finite magnitude in each block, as `f32` of shape `[blocks down, blocks across]`.
+    /// The largest finite magnitude in each block, as `f32` of shape `[blocks down, blocks
+    /// across]`.
     fn amax(&mut self, x: &Tensor, block: Block, out: &mut Tensor) -> Result<()> {
         let mut call = self.begin();
         let (x, out) = (call.read("x", x)?, call.write("out", out)?);

@@ -24,7 +24,8 @@ impl Scaler {
         }
     }
 
-    /// Makes a scaler on `stream` from what [`Stream::save`] gave, on any device or in any language.
+    /// Makes a scaler on `stream` from what [`Stream::save`] gave, on any device or in any
+    /// language.
     pub fn load(stream: &Stream, saved: &[u8]) -> Result<Self> {
         let (context, size) = (stream.context(), saved.len() as u64);
         // SAFETY: as in `new`, and the library is done with the slice on return.

@@ -32,7 +32,8 @@ c_enum! {
     }
 }
 
-/// How a [`Scaler`](crate::Scaler) chooses scales. Setting what does not apply to its kind is an error.
+/// How a [`Scaler`](crate::Scaler) chooses scales. Setting what does not apply to its kind is an
+/// error.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ScalerDesc {

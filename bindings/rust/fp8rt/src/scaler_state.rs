@@ -50,7 +50,8 @@ impl Stream {
         })
     }
 
-    /// Fills a scaler of the same description from `saved`, so that its groups and graphs go on. Waits.
+    /// Fills a scaler of the same description from `saved`, so that its groups and graphs go on.
+    /// Waits.
     pub fn restore(&mut self, scaler: &mut Scaler, saved: &[u8]) -> Result<()> {
         let mut call = self.begin();
         let (scaler, size) = (call.scaler("the scaler", &*scaler)?, saved.len() as u64);

@@ -59,7 +59,8 @@ impl Stream {
         check(|error| unsafe { sys::fp8rt_synchronize(self.context.get(), self.value, error) })
     }
 
-    /// Keeps `bytes` for temporaries, as from [`Plan::workspace_bytes`](crate::Plan::workspace_bytes).
+    /// Keeps `bytes` for temporaries, as from
+    /// [`Plan::workspace_bytes`](crate::Plan::workspace_bytes).
     ///
     /// A call that needs more is then refused. With 0, the default, each call takes stream-ordered
     /// scratch from the library.

@@ -43,7 +43,8 @@ impl<'a> Layer<'a> {
             shape if shape == tiles => Block::Tile128x128,
             shape => {
                 return Err(format!(
-                    "{name} has shape {shape:?}, but a {n}x{k} weight takes [], [1], [{n}, 1] or {tiles:?}"
+                    "{name} has shape {shape:?}, but a {n}x{k} weight takes \
+                     [], [1], [{n}, 1] or {tiles:?}"
                 ));
             }
         };

@@ -5,7 +5,8 @@ use crate::support::*;
 #[test]
 fn every_operand_of_every_call_is_checked() -> Result<()> {
     type Attempt = fn(&mut Stream, [&mut Tensor; 4], &Scaler) -> Result<()>;
-    // Each with how many of the tensors it reads, how many more it writes, and if it takes the scaler.
+    // Each with how many of the tensors it reads, how many more it writes, and if it takes the
+    // scaler.
     let attempts: &[(usize, usize, bool, Attempt)] = &[
         (0, 1, false, |s, [a, ..], _| s.upload(a, &[0f32])),
         (1, 0, false, |s, [a, ..], _| s.download_into(a, &mut [0f32])),
