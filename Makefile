@@ -2,10 +2,10 @@
 # make test        installs what the tests need, under .tools/, and runs them all
 # make test-NAME   runs the suite in tests/NAME alone (or test-example)
 # make check-gpu   runs the conformance suite on this machine's GPU, and fails without one
-# make lint        checks the format, and runs clang-tidy, ruff and mypy
+# make lint        checks the format, and runs each language's linter
 # make format      rewrites the sources in the project's format
 
-FOLDERS := $(sort $(dir $(wildcard tests/*/CMakeLists.txt tests/*/test_*.py)))
+FOLDERS := $(sort $(dir $(wildcard tests/*/CMakeLists.txt tests/*/test_*.py tests/*/run)))
 SUITES := $(FOLDERS:tests/%/=%) example
 
 .PHONY: demo test check-gpu lint format clean $(SUITES:%=test-%)

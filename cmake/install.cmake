@@ -2,6 +2,8 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME fp8rt)
+
 install(TARGETS fp8rt fp8rt_static EXPORT fp8rt-targets
         INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(FILES include/fp8rt.h include/fp8rt.hpp TYPE INCLUDE)

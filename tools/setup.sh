@@ -135,6 +135,32 @@ wheel.extractall(sys.argv[2], [name for name in wheel.namelist() if "/amd/includ
 # About 2 GB, which only the suites amd and lanes use.
 need_amd_tools() { need_rocm && need_llvm && need_hip_headers; }
 
+# PyPI's PyTorch for Linux brings gigabytes of CUDA libraries, so conda-forge's comes first.
+need_test_env() {
+  [[ -x $test_env/bin/pip ]] || conda_create "$test_env" --file tools/requirements/conda.txt ||
+    need_venv "$test_env" || return
+  need_requirements "$test_env" test
+}
+
+need_jax() { need_requirements "$test_env" jax; }
+
+need_torch() {
+  compgen -G "$test_env/lib/python*/site-packages/torch" >/dev/null ||
+    need_requirements "$test_env" torch || return
+  need_requirements "$test_env" torch-tests
+}
+
+# from_conda PROGRAM PACKAGE
+from_conda() {
+  have "$1" && return
+  [[ -d $tools/$2 ]] || conda_create "$tools/$2" "$2" || return
+  PATH=$PATH:$tools/$2/bin
+}
+
+need_pkg_config() { have pkg-config || apt_install pkg-config || from_conda pkg-config pkg-config; }
+need_rust() { from_conda cargo rust; }
+need_go() { from_conda go go; }
+
 if_installed() { [[ ! -d $tools/$1 ]] || echo "$tools/$1"; }
 
 # configure FOLDER OPTION...

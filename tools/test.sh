@@ -1,15 +1,15 @@
 #!/usr/bin/env bash
-# Runs the suites named as arguments: the CTest tests or the pytest files of each tests/NAME.
+# Runs the suites named as arguments. A suite is a folder tests/NAME, which holds CTest tests, pytest
+# files or a script called `run`. All are prepared first, and then run side by side.
 set -uo pipefail
 source "$(dirname "$0")/setup.sh"
 
-results=()
-status=0
+scratch=$(mktemp -d) || exit
+export FP8RT_CACHE_DIR=$scratch/cache FP8RT_PREFIX=$scratch/prefix
+trap 'rm -rf "$scratch"' EXIT
+trap 'kill $(jobs -p) 2>/dev/null; exit 130' INT
 
-record() {
-  results+=("$(printf '%-8s %s' "$1" "$2")")
-  [[ $1 != FAILED ]] || status=1
-}
+record() { printf '%-8s %s\n' "$1" "$2" >>"$scratch/results"; }
 
 skip() {
   if in_ci; then record FAILED "$1 (CI may not skip it)"; else record skipped "$1"; fi
@@ -25,26 +25,15 @@ once() {
   return "${answers[$1]}"
 }
 
-run_suite() {
-  local start=$SECONDS outcome=passed
-  say "testing $1"
-  "${@:2}" || outcome=FAILED
-  record "$outcome" "$1 ($((SECONDS - start)) s)"
-}
-
 build_tests() {
   configure_tests && cmake --build build -j "$jobs"
 }
 
-# PyPI's PyTorch for Linux brings gigabytes of CUDA libraries, so conda-forge's comes first.
-create_test_env() {
-  [[ -x $test_env/bin/pip ]] ||
-    conda_create "$test_env" --file tools/requirements/conda.txt ||
-    need_venv "$test_env" || return
-  need_requirements "$test_env" test || return
-  need_requirements "$test_env" jax || skip "the tests with JAX: pip cannot install it here"
-  "$test_env/bin/python" -c 'import torch' 2>/dev/null || need_requirements "$test_env" torch ||
-    skip "the tests with PyTorch: neither micromamba nor pip can install it here"
+# It is moved after installing, so that a suite fails if anything remembers where that was.
+install_prefix() {
+  configure build && cmake --build build -j "$jobs" --target fp8rt fp8rt_static &&
+    cmake --install build --component fp8rt --prefix "$scratch/installed" >/dev/null &&
+    mv "$scratch/installed" "$FP8RT_PREFIX"
 }
 
 # pip builds in the C suites' folder, so the library is compiled once for both.
@@ -58,8 +47,9 @@ install_package() {
 
 uses_amd_tools() { [[ $1 == amd || $1 == lanes ]]; }
 
-# c_suite NAME FOLDER. Going by the folder, a test cannot be left out for want of a label.
-c_suite() {
+# Each kind of suite has a function that prepares it or records why it cannot, and one that runs it.
+
+prepare_ctest() {
   if ! once need_cmocka; then
     skip "$1: CMocka is missing"
   elif uses_amd_tools "$1" && ! once need_amd_tools; then
@@ -68,36 +58,96 @@ c_suite() {
     record FAILED "$1: the build failed"
   else
     [[ $1 != jit || -n $cuda_include ]] || skip "the tests against cuda.h: pip cannot install it here"
-    run_suite "$1" ctest --test-dir "build/$2" -j "$jobs" --no-tests=error --output-on-failure
+    ready+=("run_ctest $1")
   fi
 }
 
-python_suite() {
-  if ! once create_test_env; then
+# Going by the folder, a test cannot be left out for want of a label.
+run_ctest() {
+  local folder=tests/$1
+  [[ $1 != example ]] || folder=examples/c
+  ctest --test-dir "build/$folder" -j "$jobs" --no-tests=error --output-on-failure
+}
+
+prepare_pytest() {
+  if ! once need_test_env; then
     skip "$1: there is no Python environment"
-  elif ! once install_package; then
+    return
+  fi
+  # The integrations' suites need their framework. The others use each where it is there.
+  if ! once need_jax; then
+    skip "$1 with JAX: pip cannot install it here"
+    [[ $1 != jax ]] || return
+  fi
+  if ! once need_torch; then
+    skip "$1 with PyTorch: neither micromamba nor pip can install it here"
+    [[ $1 != torch ]] || return
+  fi
+  if [[ $1 == packaging ]] && ! once need_pkg_config; then
+    skip "$1: pkg-config is missing"
+  elif ! once install_package || ! once install_prefix; then
     record FAILED "$1: the package did not build"
   else
-    run_suite "$1" env -u PYTHONPATH -u FP8RT_LIBRARY "$test_env/bin/python" -m pytest -q -ra "tests/$1"
+    ready+=("run_pytest $1")
   fi
 }
 
-FP8RT_CACHE_DIR=$(mktemp -d) || exit
-export FP8RT_CACHE_DIR
-trap 'rm -rf "$FP8RT_CACHE_DIR"' EXIT
-trap 'exit 130' INT
+run_pytest() {
+  env -u PYTHONPATH -u FP8RT_LIBRARY "$test_env/bin/python" -m pytest -q -p no:cacheprovider "tests/$1"
+}
+
+prepare_script() {
+  if ! once need_pkg_config || ! "need_$1"; then
+    skip "$1: its toolchain or pkg-config is missing"
+  elif ! once install_prefix; then
+    record FAILED "$1: the library did not build"
+  else
+    ready+=("run_script $1")
+  fi
+}
+
+run_script() { "tests/$1/run"; }
+
+# run_suite FUNCTION NAME
+run_suite() {
+  local start=$SECONDS outcome=passed
+  say "testing $2"
+  "$@" || outcome=FAILED
+  record "$outcome" "$2 ($((SECONDS - start)) s)"
+}
+
+# Side by side, each suite's output is held back until it ends.
+run_held_back() {
+  run_suite "$@" >"$scratch/$1.$2" 2>&1
+  flock "$scratch" cat "$scratch/$1.$2"
+}
 
 need_cmake || exit
 need_nvrtc || skip "the tests that compile kernels: pip cannot install NVRTC here"
-# All suites are built together, so each one's tools must be there before the first.
+# All C suites are built together, so each one's tools must be there before the first.
 for suite in "$@"; do
   if uses_amd_tools "$suite"; then once need_amd_tools; fi
 done
+ready=()
 for suite in "$@"; do
-  if [[ $suite == example ]]; then c_suite example examples/c; fi
-  if [[ -f tests/$suite/CMakeLists.txt ]]; then c_suite "$suite" "tests/$suite"; fi
-  if compgen -G "tests/$suite/test_*.py" >/dev/null; then python_suite "$suite"; fi
+  if [[ $suite == example || -f tests/$suite/CMakeLists.txt ]]; then prepare_ctest "$suite"; fi
+  if compgen -G "tests/$suite/test_*.py" >/dev/null; then prepare_pytest "$suite"; fi
+  if [[ -x tests/$suite/run ]]; then prepare_script "$suite"; fi
 done
+
+# On a GPU, suites would run out of each other's memory.
+at_once=$jobs
+[[ ! -e /dev/nvidiactl && ! -e /dev/kfd ]] || at_once=1
+for entry in "${ready[@]}"; do
+  read -ra call <<<"$entry"
+  if ((at_once == 1 || ${#ready[@]} == 1)); then
+    run_suite "${call[@]}"
+  else
+    while (($(jobs -rp | wc -l) >= at_once)); do wait -n; done
+    run_held_back "${call[@]}" &
+  fi
+done
+wait
+
 printf '\n'
-printf '%s\n' "${results[@]}"
-exit "$status"
+sort -k 2 "$scratch/results" && ! grep -q '^FAILED' "$scratch/results"

@@ -7,6 +7,9 @@
 The device, the stream and the kind of array returned follow the input.
 """
 
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+
 from . import _abi
 from ._array import Array
 from ._cache import CacheEntry, cache_entries, clear_cache
@@ -56,6 +59,14 @@ __all__ = [
     "system_report",
     "update",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """Imports an integration when it is first named, since its framework is optional."""
+    if name not in ("jax", "torch"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _import_module(f".{name}", __name__)
+
 
 # Tracebacks and pickles then use the public names.
 for _name in __all__:
