@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-FOLDERS = ("src", "tests", "examples", "tools")
+FOLDERS = ("src", "tests", "examples", "tools", "bindings")
 # The check for a repeated #include starts afresh after a macro.
 SEPARATOR = "#define FP8RT_NEXT_FILE\n#undef FP8RT_NEXT_FILE\n"
 

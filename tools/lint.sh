@@ -19,8 +19,19 @@ clang_tidy() {
     say "tests/amd and tests/lanes are not checked, since their tools cannot be installed here"
     in_ci && return 1
   fi
-  configure_tests build-lint -DFP8RT_UNITY_BUILD=OFF || return
+  local jaxlib=
+  if need_test_env && need_jax; then
+    jaxlib=$(compgen -G "$test_env/lib/python*/site-packages/jaxlib" | head -n 1)
+  else
+    say "bindings/xla is not checked, since jaxlib cannot be installed here"
+    in_ci && return 1
+  fi
+  configure_tests build-lint -DFP8RT_UNITY_BUILD=OFF -DFP8RT_JAXLIB_DIR="$jaxlib" || return
   "$venv/bin/python" tools/clang_tidy.py "$venv/bin/clang-tidy" build-lint "$jobs"
+}
+
+lint_binding() {
+  need_pkg_config && "need_$1" && FP8RT_PREFIX=${FP8RT_PREFIX:-} "tests/$1/run" lint
 }
 
 failed=()
@@ -33,7 +44,13 @@ check clang-format "$venv/bin/clang-format" --dry-run --Werror "${sources[@]}"
 check "ruff check" "$venv/bin/ruff" check .
 check "ruff format" "$venv/bin/ruff" format --check .
 check mypy "$venv/bin/mypy" --strict bindings/python/fp8rt tools
+# Each framework's examples have the same file names.
+for folder in examples/jax examples/torch; do
+  check "mypy $folder" env MYPYPATH=bindings/python "$venv/bin/mypy" --strict "$folder"
+done
 check clang-tidy clang_tidy
+check rust lint_binding rust
+check go lint_binding go
 
 if ((${#failed[@]})); then
   printf 'FAILED   %s\n' "${failed[@]}"

@@ -142,7 +142,11 @@ need_test_env() {
   need_requirements "$test_env" test
 }
 
-need_jax() { need_requirements "$test_env" jax; }
+# The integration needs a jaxlib that Python 3.10 does not have.
+need_jax() {
+  "$test_env/bin/python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' &&
+    need_requirements "$test_env" jax
+}
 
 need_torch() {
   compgen -G "$test_env/lib/python*/site-packages/torch" >/dev/null ||
