@@ -44,6 +44,12 @@ CASES = {
     r"a is \[4, 8\] and b is \[4, 8\]": lambda: matmul(quantize(X), quantize(X)),
     r"b has row blocks": lambda: matmul(quantize(X), quantize(W, block="row")),
     r"need float32\[4, 1\]": lambda: Quantized(quantize(X).codes, X, "row").dequantize(),
+    r"seen has bfloat16\[6\] for a scaler": lambda: update(
+        Scalers.delayed(2), with_state(lambda state: state.astype(jnp.bfloat16))
+    ),
+    r"seen has float32\[6\] for a scaler whose state is float32\[1, 6\]": lambda: update(
+        with_state(lambda state: state[None]), Scalers.delayed(2)
+    ),
 }
 
 

@@ -43,10 +43,12 @@ def test_a_dynamic_nnx_layer_needs_nothing_but_nnx(device):
     assert_close(grads["kernel"][...], expected(X, layer.kernel[...], GRAD_Y, "row")[2])
 
 
-def test_track_refuses_to_copy_a_module():
+@pytest.mark.parametrize("call", [fp8rt.jax.track(id), fp8rt.jax.update], ids=["track", "update"])
+def test_a_module_is_never_copied(call):
     layer = Linear(32, 16, scalers_init=DELAYED, rngs=nnx.Rngs(0), **INIT)
-    with pytest.raises(fp8rt.Error, match=r"pass the states from nnx\.split"):
-        fp8rt.jax.track(lambda layer: layer(X))(layer)
+    for argument in (layer, {"model": layer}):
+        with pytest.raises(fp8rt.Error, match=r"pass the states from nnx\.split"):
+            call(argument)
 
 
 def test_linen_layer_trains_and_is_saved(device):

@@ -136,3 +136,16 @@ def test_a_traced_static_scale(device, overflow, large):
         return Scaler.static("e4m3fn", scale, overflow=overflow).quantize(x)[0].dequantize()
 
     assert_same(there_and_back(jnp.float32([3, -1000]), 0.5), np.float32([3, large]))
+
+
+def test_scalers_leave_track_as_they_came(device):
+    grad_y, x, w = batch(0)
+
+    def loss(scalers):
+        # An inner `track` must leave the outer one's scalers tracked.
+        scalers = fp8rt.jax.track(lambda same: same)(scalers)
+        return jnp.sum(scaled_linear(x, w, scalers) * grad_y), scalers
+
+    seen, returned = jax.jit(jax.grad(fp8rt.jax.track(loss), has_aux=True))(Scalers.delayed(3))
+    assert_same(returned, Scalers.delayed(3))
+    assert pending_of(seen) == amaxes_of(x, w, grad_y)
