@@ -119,3 +119,12 @@ def test_remat_changes_no_bit_of_two_steps(device):
 
     run = jax.jit(two_steps, static_argnums=0)
     assert_same(run(jax.checkpoint(scaled_linear)), run(scaled_linear))
+
+
+def test_debug_nans_finds_a_nan_and_nothing_else(device):
+    step, scalers = passes(scaled_linear), Scalers.delayed(2)
+    spoiled = np.full_like(X[0], np.nan)
+    with jax.debug_nans(True):
+        assert pending_of(step(GRAD_Y[0], X[0], W, scalers)[-1]) == amaxes_of(X[0], W, GRAD_Y[0])
+        with pytest.raises(FloatingPointError):
+            step(GRAD_Y[0], spoiled, W, scalers)

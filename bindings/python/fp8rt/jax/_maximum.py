@@ -74,3 +74,7 @@ class _Maximum(dtypes.ExtendedDType):
 _MAXIMUM = _Maximum()
 # Outside `jit`, JAX adds by Python type, and has no entry for arrays of extended dtypes.
 ad_util.raw_jaxval_adders.setdefault(earray.EArray, ad_util.raw_jaxval_adders[np.ndarray])
+# `jax_debug_nans` reads the shards of every result, and these arrays raise when asked for theirs.
+earray.EArray.addressable_shards = property(  # type: ignore[method-assign, assignment]
+    lambda array: array._data.addressable_shards
+)
