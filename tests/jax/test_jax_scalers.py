@@ -136,6 +136,8 @@ def test_a_traced_static_scale(device, overflow, large):
         return Scaler.static("e4m3fn", scale, overflow=overflow).quantize(x)[0].dequantize()
 
     assert_same(there_and_back(jnp.float32([3, -1000]), 0.5), np.float32([3, large]))
+    for unsound in (0.0, -0.5, 2.0**127):
+        assert np.isnan(there_and_back(jnp.float32([3, -1000]), unsound)).all()
 
 
 def test_scalers_leave_track_as_they_came(device):

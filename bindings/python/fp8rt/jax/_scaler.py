@@ -77,8 +77,10 @@ class Scaler:
         """Scales whole tensors by `scale`, which may be traced: `real = code * scale`."""
         if isinstance(scale, jax.core.Tracer):
             is_sound = scale.size == 1
+            # Its value cannot be refused, and 0 would zero every result in silence.
+            scale = jnp.where(_is_in_range(jnp.asarray(scale, FLOAT32)), scale, jnp.nan)
         else:
-            is_sound = 2.0**-126 <= real("scale", scale) <= 2.0**126
+            is_sound = _is_in_range(real("scale", scale))
         if not is_sound:
             raise refuse("scale", scale, "one number from 2^-126 to 2^126")
         # The scale is state, so that a new one compiles nothing. The recipe's is a stand-in.
@@ -88,8 +90,10 @@ class Scaler:
             overflow=choice("overflow", overflow, _OVERFLOWS),
             scale=1.0,
         )
-        state = jnp.zeros(_abi.STATE_HISTORY, FLOAT32)
-        return Scaler(state.at[_abi.STATE_SCALE].set(jnp.asarray(scale, FLOAT32).sum()), recipe)
+        scale = jnp.asarray(scale, FLOAT32).sum()
+        return Scaler(
+            jnp.zeros(_abi.STATE_HISTORY, FLOAT32).at[_abi.STATE_SCALE].set(scale), recipe
+        )
 
     @property
     def scale(self) -> jax.Array:
@@ -144,6 +148,10 @@ class Scalers(NamedTuple):
         e4m3, e5m2, _ = default_context().native_formats
         formats = (e4m3, e4m3, e5m2)
         return Scalers(*[Scaler.delayed(each, history, algorithm, margin) for each in formats])
+
+
+def _is_in_range(scale: AnyArray) -> AnyArray:
+    return (scale >= 2.0**-126) & (scale <= 2.0**126)
 
 
 def is_delayed(value: object) -> bool:
