@@ -50,6 +50,11 @@ CASES = {
     r"seen has float32\[6\] for a scaler whose state is float32\[1, 6\]": lambda: update(
         with_state(lambda state: state[None]), Scalers.delayed(2)
     ),
+    r"it has no second": lambda: jax.hessian(lambda x: linear(x, W).sum())(X),
+    r"a.scales is of type float": lambda: matmul(Quantized(quantize(X).codes, 1.0), quantize(W)),
+    r"x has the symbolic shape \[b, 8\]": lambda: jax.eval_shape(
+        linear, jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8"), np.float32), W
+    ),
 }
 
 

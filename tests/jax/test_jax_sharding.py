@@ -150,3 +150,18 @@ def test_outside_shard_map():
     assert_close(jax.jit(fp8rt.jax.linear)(automatic, W), expected(X, W, GRAD_Y)[0])
     with pytest.raises(fp8rt.Error, match=r"x is sharded as .*data.*inside jax\.shard_map"):
         fp8rt.jax.linear(explicit, W)
+
+
+@pytest.mark.parametrize(
+    ("layer", "spec", "message"),
+    [
+        (jax.vmap(fp8rt.jax.linear, (0, None)), P("data"), "vmap's batch is sharded as"),
+        (fp8rt.jax.linear, P(reduced={"data"}), "x is sharded as"),
+        (fp8rt.jax.linear, P(unreduced={"data"}), "x is an unreduced sum"),
+    ],
+)
+def test_other_explicit_shardings_are_refused(layer, spec, message):
+    mesh = make_mesh(AxisType.Explicit, data=4)
+    x = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=NamedSharding(mesh, spec))
+    with jax.set_mesh(mesh), pytest.raises(fp8rt.Error, match=message):
+        jax.jit(layer).trace(x, W)

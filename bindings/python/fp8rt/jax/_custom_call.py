@@ -70,8 +70,8 @@ def _drop_unused(used: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
 
 def _refuse_derivative(*_: Any, call: Description) -> NoReturn:
     raise Error(
-        f"{call.target} has no derivative. Use fp8rt.jax.linear, which has a first one, "
-        "or put the inputs through jax.lax.stop_gradient",
+        f"{call.target} has no derivative. Only fp8rt.jax.linear has one, and it has no second; "
+        "to differentiate around a call, put its inputs through jax.lax.stop_gradient",
         Status.UNSUPPORTED,
     )
 

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ._sharding import check_not_split
+
 
 def loop_over_batch(
     primitive: Any, arrays: Sequence[jax.Array], axes: Sequence[int | None], **params: Any
@@ -20,5 +22,7 @@ def loop_over_batch(
         for i, (array, axis) in enumerate(zip(arrays, axes, strict=True))
         if axis is not None
     }
+    for array in batched.values():
+        check_not_split("vmap's batch", array)
     results = jax.lax.map(apply, batched)
     return results, [0] * len(results) if primitive.multiple_results else 0

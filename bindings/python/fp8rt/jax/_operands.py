@@ -8,16 +8,26 @@ import numpy as np
 
 from .. import _abi
 from .._arguments import FLOATS, NUMPY_CODES, NUMPY_DTYPES, AnyArray, DTypeLike, dtype_code
-from .._errors import Error
+from .._errors import Error, Status
 from .._matrix import aligned_layout, dense_layout, matrix_shape, scales_shape
 from ._description import ArrayType, Operand
 
 FLOAT32 = NUMPY_DTYPES[_abi.FLOAT32]
 
 
-def floats(name: str, value: AnyArray) -> jax.Array:
-    if not isinstance(value, (jax.Array, np.ndarray)):
+def check_array(name: str, value: object) -> None:
+    if not isinstance(value, (jax.Array, np.ndarray, np.generic)):
         raise Error(f"{name} is of type {type(value).__name__}, but must be an array")
+    if any(map(jax.export.is_symbolic_dim, value.shape)):
+        raise Error(
+            f"{name} has the symbolic shape {list(value.shape)}, but kernels are chosen by size; "
+            "export one function for each",
+            Status.UNSUPPORTED,
+        )
+
+
+def floats(name: str, value: AnyArray) -> jax.Array:
+    check_array(name, value)
     array = jnp.asarray(value)
     dtype_code(f"{name}'s dtype", array.dtype, FLOATS)
     if array.ndim == 0:

@@ -14,7 +14,7 @@ from .._matrix import _BLOCK_SIZES, _BLOCK_TRANSPOSES, matrix_shape, scales_shap
 from .._quantize import Recipe, dynamic_recipe
 from ._contexts import default_context
 from ._description import Operand
-from ._operands import FLOAT32, dense_fp8, float_dtype, floats
+from ._operands import FLOAT32, check_array, dense_fp8, float_dtype, floats
 from ._sharding import check_not_split
 from ._steps import run_quantize
 
@@ -55,6 +55,8 @@ def operand_of(name: str, array: object) -> Operand:
     """Checks at each use, since JAX's transformations rebuild pytrees around any leaves."""
     if not isinstance(array, Quantized):
         raise Error(f"{name} is of type {type(array).__name__}, but must be an fp8rt.jax.Quantized")
+    check_array(f"{name}.codes", array.codes)
+    check_array(f"{name}.scales", array.scales)
     shape, block = array.codes.shape, block_code(f"{name}'s block", array.block)
     format = dtype_code(f"the dtype of {name}'s codes", array.codes.dtype, FORMATS)
     grid = scales_shape(*matrix_shape(shape), block)

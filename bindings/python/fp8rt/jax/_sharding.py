@@ -47,9 +47,13 @@ def is_unchecked(axis: Hashable) -> bool:
 
 
 def check_not_split(name: str, array: jax.Array) -> None:
-    if any(spec := jax.typeof(array).sharding.spec):
+    aval = jax.typeof(array)
+    spec = aval.sharding.spec
+    if spec.unreduced or aval.manual_axis_type.unreduced:
+        raise Error(f"{name} is an unreduced sum; reduce it first", Status.UNSUPPORTED)
+    if spec.reduced or any(spec.partitions):
         raise Error(
-            f"{name} is sharded as {spec}, and would have to be gathered; "
+            f"{name} is sharded as {spec}, but a call knows only one device's arrays; "
             "call fp8rt.jax inside jax.shard_map",
             Status.UNSUPPORTED,
         )
