@@ -65,3 +65,29 @@ def test_linen_layer_trains_and_is_saved(device):
     variables = fp8rt.jax.update(fresh, grads)
     assert [each.history[0] for each in variables["scalers"]["scalers"]] == amaxes_of(x, w, grad_y)
     assert_same(serialization.from_bytes(fresh, serialization.to_bytes(variables)), variables)
+
+
+def test_nnx_layer_gives_the_type_that_flaxs_does():
+    mesh = jax.make_mesh(
+        (2,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2]
+    )
+    options = {"dtype": jnp.bfloat16, "preferred_element_type": jnp.float32, **INIT}
+
+    def type_of(kind):
+        def apply(x):
+            return kind(32, 16, rngs=nnx.Rngs(0), **options)(x, out_sharding=jax.P("data"))
+
+        with jax.set_mesh(mesh):
+            return jax.make_jaxpr(apply)(X).out_avals
+
+    assert type_of(Linear) == type_of(nnx.Linear)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("dot_general", print), ("promote_dtype", print), ("scalers_init", ())]
+)
+def test_an_option_that_cannot_be_honoured_is_refused(name, value):
+    with pytest.raises(fp8rt.Error, match=name):
+        Linear(32, 16, rngs=nnx.Rngs(0), **INIT, **{name: value})
+    with pytest.raises(fp8rt.Error, match=name):
+        Dense(16, **{name: value}).init(jax.random.key(0), X)

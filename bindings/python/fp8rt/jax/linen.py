@@ -2,8 +2,9 @@
 
 import jax
 from flax import linen
+from flax.linen.dtypes import promote_dtype
 
-from ._flax import ScalersInit, apply_dense
+from ._flax import ScalersInit, apply_dense, check_options
 from ._linear import RecipeName
 
 __all__ = ["Dense"]
@@ -22,6 +23,8 @@ class Dense(linen.Dense):
 
     @linen.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
+        hooks = {"dot_general": None, "dot_general_cls": None, "promote_dtype": promote_dtype}
+        check_options(self, self.scalers_init, **hooks)
         shape = (inputs.shape[-1], self.features)
         kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
         bias = scalers = None

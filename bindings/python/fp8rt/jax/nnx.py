@@ -4,10 +4,11 @@ from typing import Any
 
 import jax
 from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
 
 from .._arguments import choice
 from .._linear_recipe import RECIPES
-from ._flax import ScalersInit, apply_dense
+from ._flax import ScalersInit, apply_dense, check_options
 from ._linear import RecipeName
 
 __all__ = ["Linear", "ScalerState"]
@@ -34,12 +35,16 @@ class Linear(nnx.Linear):
         **options: Any,
     ) -> None:
         super().__init__(in_features, out_features, **options)
+        check_options(
+            self, scalers_init, dot_general=jax.lax.dot_general, promote_dtype=promote_dtype
+        )
         choice("recipe", recipe, RECIPES)
         self.recipe = recipe
         self.fast_accum = fast_accum
         self.scalers = nnx.data(None if scalers_init is None else ScalerState(scalers_init()))
 
-    def __call__(self, inputs: jax.Array) -> jax.Array:
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         bias = None if self.bias is None else self.bias[...]
         scalers = None if self.scalers is None else self.scalers.get_value()
-        return apply_dense(self, inputs, self.kernel[...], bias, scalers)
+        y = apply_dense(self, inputs, self.kernel[...], bias, scalers, self.preferred_element_type)
+        return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
