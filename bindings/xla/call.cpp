@@ -1,7 +1,7 @@
 #include "call.hpp"
 
+#include <cmath>
 #include <cstring>
-#include <utility>
 
 namespace fp8rt::ffi {
 namespace {
@@ -47,10 +47,10 @@ class Addresses {
   explicit Addresses(const Buffers* buffers)
       : are_real_(buffers != nullptr), left_(are_real_ ? *buffers : Buffers{}) {}
 
-  uint64_t next(Role role, int64_t least_bytes) {
+  uint64_t next(Role role, double least_bytes) {
     if (!are_real_) return 0;
     std::span<const Buffer>& list = role == Role::result ? left_.results : left_.arguments;
-    if (list.empty() || std::cmp_less(list.front().bytes, least_bytes)) {
+    if (list.empty() || static_cast<double>(list.front().bytes) < least_bytes) {
       mismatch("list of buffers");
     }
     const uint64_t address = list.front().address;
@@ -67,12 +67,31 @@ int32_t narrow(int64_t word) { return static_cast<int32_t>(word); }
 
 bool is_fp8(const Record& record) { return record.dtype >= FP8RT_E4M3FN; }
 
-int64_t bytes_spanned(const Record& record) {
-  if (record.rows == 0 || record.cols == 0) return 0;
-  const int64_t elements =
-      (record.rows - 1) * record.row_stride + (record.cols - 1) * record.col_stride + 1;
-  if (is_fp8(record)) return elements;
-  return elements * (record.dtype == FP8RT_FLOAT32 ? 4 : 2);
+/// In doubles, since no word has been checked yet and integers could overflow.
+double elements_spanned(double rows, double cols, int64_t row_stride, int64_t col_stride) {
+  if (rows == 0 || cols == 0) return 0;
+  return (rows - 1) * static_cast<double>(row_stride) +
+         (cols - 1) * static_cast<double>(col_stride) + 1;
+}
+
+double bytes_of_values(const Record& record) {
+  const int element = is_fp8(record) ? 1 : record.dtype == FP8RT_FLOAT32 ? 4 : 2;
+  return element * elements_spanned(static_cast<double>(record.rows),
+                                    static_cast<double>(record.cols), record.row_stride,
+                                    record.col_stride);
+}
+
+double bytes_of_scales(const Record& record) {
+  // Each fp8rt_block's rows and columns. 0 is the whole extent.
+  static constexpr std::array<std::array<int, 2>, 6> kBlocks{
+      {{0, 0}, {1, 0}, {0, 1}, {1, 128}, {128, 1}, {128, 128}}};
+  if (static_cast<uint64_t>(record.block) >= kBlocks.size()) mismatch("description");
+  const auto count = [](int64_t extent, int size) {
+    return size == 0 ? 1 : std::ceil(static_cast<double>(extent) / size);
+  };
+  const auto [down, across] = kBlocks[static_cast<size_t>(record.block)];
+  return sizeof(float) * elements_spanned(count(record.rows, down), count(record.cols, across),
+                                          record.scales_row_stride, record.scales_col_stride);
 }
 
 Owner<fp8rt_tensor> wrap_tensor(fp8rt_context* context, const Record& record,
@@ -86,11 +105,11 @@ Owner<fp8rt_tensor> wrap_tensor(fp8rt_context* context, const Record& record,
       .alignment = kAlignment,
       .row_stride = record.row_stride,
       .col_stride = record.col_stride,
-      .address = addresses.next(record.role, bytes_spanned(record)),
+      .address = addresses.next(record.role, bytes_of_values(record)),
       .block = narrow(record.block),
       .scales_row_stride = record.scales_row_stride,
       .scales_col_stride = record.scales_col_stride,
-      .scales_address = is_fp8(record) ? addresses.next(record.role, 0) : 0};
+      .scales_address = is_fp8(record) ? addresses.next(record.role, bytes_of_scales(record)) : 0};
   return create<fp8rt_tensor>(fp8rt_tensor_wrap, context, &desc);
 }
 
@@ -110,8 +129,9 @@ Owner<fp8rt_scaler> wrap_scaler(fp8rt_context* context, const Header& header,
                                .scale = is_static ? 1.0F : 0.0F};
   uint64_t state = 0;
   if (header.scaling != FP8RT_SCALING_DYNAMIC && header.operation != Operation::scaler_update) {
-    state = addresses.next(is_static ? Role::argument : Role::result,
-                           (FP8RT_STATE_HISTORY + header.history) * int64_t{sizeof(float)});
+    state = addresses.next(
+        is_static ? Role::argument : Role::result,
+        (static_cast<double>(desc.history) + double{FP8RT_STATE_HISTORY}) * sizeof(float));
   }
   return create<fp8rt_scaler>(fp8rt_scaler_wrap, context, &desc, state);
 }
@@ -127,6 +147,7 @@ Call::Call(fp8rt_context* context, Description description, const Buffers* buffe
   for (Owner<fp8rt_tensor>& tensor : tensors_) {
     if (!description.empty()) tensor = wrap_tensor(context, take<Record>(description), addresses);
   }
+  state_length_ = int64_t{FP8RT_STATE_HISTORY} + narrow(header.history);
   scaler_ = wrap_scaler(context, header, addresses);
 }
 
@@ -160,6 +181,8 @@ void Call::submit(const fp8rt_run& run) const {
 void Call::update_each_row(const fp8rt_run& run) const {
   fp8rt_tensor_desc states{.struct_size = sizeof states};
   checked(fp8rt_tensor_describe, tensors_[0].get(), &states);
+  if (states.dtype != FP8RT_FLOAT32 || states.cols != state_length_ || states.col_stride != 1)
+    mismatch("description");
   const uint64_t pitch = states.address == 0 ? 0 : states.row_stride * sizeof(float);
   for (int64_t row = 0; row < states.rows; ++row) {
     checked(fp8rt_scaler_set_address, scaler_.get(), states.address + row * pitch);

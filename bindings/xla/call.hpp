@@ -41,6 +41,7 @@ class Call {
 
   Operation operation_;
   int32_t option_;
+  int64_t state_length_;
   std::array<Owner<fp8rt_tensor>, kMostTensors> tensors_;
   Owner<fp8rt_scaler> scaler_;
 };

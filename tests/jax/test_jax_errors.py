@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import fp8rt
+from fp8rt import _abi
 from fp8rt.jax import Quantized, Scaler, Scalers, linear, matmul, quantize, update
+from fp8rt.jax._description import QUANTIZE, SCALER_UPDATE, Description
+from fp8rt.jax._operands import dense_fp8, reading, writing
 
 X, W = np.ones((4, 8), np.float32), np.ones((8, 2), np.float32)
 
@@ -69,3 +72,23 @@ def test_a_call_from_another_version_is_refused(device, words, part):
     call = jax.ffi.ffi_call("fp8rt_quantize", jax.ShapeDtypeStruct((16,), np.uint8))
     with pytest.raises(Exception, match=f"{part} does not suit libfp8rt_xla; compile the function"):
         call(X, call=np.array(words, np.int64)).block_until_ready()
+
+
+@pytest.mark.parametrize("short", range(2), ids=["codes", "scales"])
+def test_a_buffer_that_is_too_short_is_refused(device, short):
+    out = dense_fp8(X.shape, _abi.E4M3FN, _abi.BLOCK_ROW)
+    words = Description(QUANTIZE, (reading(X), out, None), Scaler.dynamic("e4m3fn")._recipe).words()
+    sizes = [X.size, 4 * len(X), 0]
+    sizes[short] -= 1
+    call = jax.ffi.ffi_call(QUANTIZE, [jax.ShapeDtypeStruct((n,), np.uint8) for n in sizes])
+    with pytest.raises(Exception, match="list of buffers does not suit"):
+        jax.block_until_ready(call(X, call=words))
+
+
+def test_a_state_shorter_than_its_history_is_refused(device):
+    words = Description(
+        SCALER_UPDATE, (writing(X.shape, X.dtype),), Scaler.delayed(history=5)._recipe
+    ).words()
+    call = jax.ffi.ffi_call(SCALER_UPDATE, [X, np.empty(0, np.uint8)])
+    with pytest.raises(Exception, match="description does not suit"):
+        jax.block_until_ready(call(X, call=words))
