@@ -75,6 +75,4 @@ _MAXIMUM = _Maximum()
 # Outside `jit`, JAX adds by Python type, and has no entry for arrays of extended dtypes.
 ad_util.raw_jaxval_adders.setdefault(earray.EArray, ad_util.raw_jaxval_adders[np.ndarray])
 # `jax_debug_nans` reads the shards of every result, and these arrays raise when asked for theirs.
-earray.EArray.addressable_shards = property(  # type: ignore[method-assign, assignment]
-    lambda array: array._data.addressable_shards
-)
+earray.EArray.addressable_shards = property(lambda array: array._data.addressable_shards)

@@ -77,7 +77,7 @@ def _is_scaler(value: object) -> bool:
 
 
 def _leaves(tree: Any) -> list[Any]:
-    return jax.tree.leaves(tree, is_leaf=_is_scaler)
+    return list(jax.tree.leaves(tree, is_leaf=_is_scaler))
 
 
 def _lacks_probe(leaf: Any) -> bool:
