@@ -31,7 +31,7 @@ clang_tidy() {
 }
 
 lint_binding() {
-  need_pkg_config && "need_$1" && FP8RT_PREFIX=${FP8RT_PREFIX:-} "tests/$1/run" lint
+  need_pkg_config && "need_$1" && need_prefix && "tests/$1/run" lint
 }
 
 failed=()

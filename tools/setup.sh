@@ -187,3 +187,13 @@ configure_tests() {
     -DFP8RT_ROCM_DIR="$(if_installed rocm)" -DFP8RT_LLVM_DIR="$(if_installed llvm)" \
     -DFP8RT_HIP_INCLUDE_DIR="$(if_installed hip-headers)"
 }
+
+# Sets FP8RT_PREFIX to an installed copy of the library, unless it names one already. The copy is
+# moved after installing, so that a suite fails if anything remembers where that was.
+need_prefix() {
+  [[ -z ${FP8RT_PREFIX:-} ]] || return 0
+  need_cmake && configure build && cmake --build build -j "$jobs" --target fp8rt fp8rt_static &&
+    rm -rf build/installed build/prefix &&
+    cmake --install build --component fp8rt --prefix "$PWD/build/installed" >/dev/null &&
+    mv build/installed build/prefix && export FP8RT_PREFIX=$PWD/build/prefix
+}

@@ -5,7 +5,7 @@ set -uo pipefail
 source "$(dirname "$0")/setup.sh"
 
 scratch=$(mktemp -d) || exit
-export FP8RT_CACHE_DIR=$scratch/cache FP8RT_PREFIX=$scratch/prefix
+export FP8RT_CACHE_DIR=$scratch/cache
 trap 'rm -rf "$scratch"' EXIT
 trap 'kill $(jobs -p) 2>/dev/null; exit 130' INT
 
@@ -27,13 +27,6 @@ once() {
 
 build_tests() {
   configure_tests && cmake --build build -j "$jobs"
-}
-
-# It is moved after installing, so that a suite fails if anything remembers where that was.
-install_prefix() {
-  configure build && cmake --build build -j "$jobs" --target fp8rt fp8rt_static &&
-    cmake --install build --component fp8rt --prefix "$scratch/installed" >/dev/null &&
-    mv "$scratch/installed" "$FP8RT_PREFIX"
 }
 
 # pip builds in the C suites' folder, so the library is compiled once for both.
@@ -85,7 +78,7 @@ prepare_pytest() {
   fi
   if [[ $1 == packaging ]] && ! once need_pkg_config; then
     skip "$1: pkg-config is missing"
-  elif ! once install_package || ! once install_prefix; then
+  elif ! once need_prefix || ! once install_package; then
     record FAILED "$1: the package did not build"
   else
     ready+=("run_pytest $1")
@@ -99,7 +92,7 @@ run_pytest() {
 prepare_script() {
   if ! once need_pkg_config || ! "need_$1"; then
     skip "$1: its toolchain or pkg-config is missing"
-  elif ! once install_prefix; then
+  elif ! once need_prefix; then
     record FAILED "$1: the library did not build"
   else
     ready+=("run_script $1")
