@@ -49,6 +49,8 @@ impl Stream {
     }
 
     /// Gives up all of the memory of `contents`, in every view of it. Does not wait.
+    ///
+    /// A failure drops `contents`, and leaves its other views as they were.
     pub fn send<T: Resident>(&mut self, contents: T) -> Result<Parcel<T>> {
         self.check("what is sent", contents.memory(), Access::Write)?;
         let mut sent = Event::new(self.context())?;
@@ -59,6 +61,9 @@ impl Stream {
     }
 
     /// Takes over a parcel's memory. Later work here follows what the sender had queued.
+    ///
+    /// The streams must be of one context. A failure drops the parcel, and no stream can use its
+    /// memory again.
     pub fn receive<T: Resident>(&mut self, parcel: Parcel<T>) -> Result<T> {
         self.context().check_same("the parcel", &parcel.contents.memory().context)?;
         self.wait_for(&parcel.sent)?;
