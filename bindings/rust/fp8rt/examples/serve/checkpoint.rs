@@ -33,18 +33,25 @@ impl<'a> Layer<'a> {
         };
 
         // In spite of its name, `weight_scale_inv` multiplies the codes too.
-        let (name, scales) = find("weight_scale_inv").or_else(|| find("weight_scale")).ok_or(
-            format!("{name} has neither {layer}.weight_scale_inv nor {layer}.weight_scale"),
-        )?;
+        let (name, scales) = match (find("weight_scale_inv"), find("weight_scale")) {
+            (Some(scales), None) | (None, Some(scales)) => scales,
+            (found, _) => {
+                let (both, and) =
+                    if found.is_some() { ("both", "and") } else { ("neither", "nor") };
+                return Err(format!(
+                    "{name} has {both} {layer}.weight_scale_inv {and} {layer}.weight_scale"
+                ));
+            }
+        };
         let tiles = [n.div_ceil(128), k.div_ceil(128)];
         let block = match scales.shape() {
-            [] | [1] => Block::Tensor,
-            shape if shape == [n, 1] => Block::Row,
+            [] | [1] | [1, 1] => Block::Tensor,
+            shape if shape == [n] || shape == [n, 1] => Block::Row,
             shape if shape == tiles => Block::Tile128x128,
             shape => {
                 return Err(format!(
                     "{name} has shape {shape:?}, but a {n}x{k} weight takes \
-                     [], [1], [{n}, 1] or {tiles:?}"
+                     [], [1], [1, 1], [{n}], [{n}, 1] or {tiles:?}"
                 ));
             }
         };
@@ -64,7 +71,9 @@ fn floats(name: &str, tensor: &TensorView<'_>) -> Result<Vec<f32>, String> {
         Dtype::F32 => (4, |b| f32::from_le_bytes([b[0], b[1], b[2], b[3]])),
         Dtype::F16 => (2, |b| f16::from_le_bytes([b[0], b[1]]).into()),
         Dtype::BF16 => (2, |b| bf16::from_le_bytes([b[0], b[1]]).into()),
-        other => return Err(format!("{name} is {other:?}, but must be F32, F16 or BF16")),
+        // A bare exponent. Its NaN, 0xFF, becomes an infinity, which is refused as well.
+        Dtype::F8_E8M0 => (1, |b| f64::from_bits((u64::from(b[0]) + 1023 - 127) << 52) as f32),
+        other => return Err(format!("{name} is {other:?}, but must be F32, F16, BF16 or F8_E8M0")),
     };
     let values: Vec<f32> = tensor.data().chunks_exact(size).map(decode).collect();
     match values.iter().find(|value| !value.is_finite()) {
@@ -91,6 +100,13 @@ mod tests {
                 &[3.0][..],
             ),
             (("l.weight_scale", Dtype::F16, &[2, 1], &halves), Block::Row, &[2.0, 1.0]),
+            (("l.weight_scale", Dtype::F16, &[2], &halves), Block::Row, &[2.0, 1.0]),
+            (("l.weight_scale", Dtype::F16, &[1, 1], &halves[..2]), Block::Tensor, &[2.0]),
+            (
+                ("l.weight_scale_inv", Dtype::F8_E8M0, &[1, 2], &[128, 125]),
+                Block::Tile128x128,
+                &[2.0, 0.25],
+            ),
             (
                 ("l.weight_scale_inv", Dtype::BF16, &[1, 2], &halves),
                 Block::Tile128x128,
@@ -114,6 +130,8 @@ mod tests {
         for (tensors, expected) in [
             (&[scale][..], "no tensor l.weight"),
             (&[WEIGHT], "neither l.weight_scale_inv nor l.weight_scale"),
+            (&[WEIGHT, scale, ("l.weight_scale_inv", Dtype::F16, &[1], &[0; 2])], "has both"),
+            (&[WEIGHT, ("l.weight_scale", Dtype::F8_E8M0, &[1], &[0xff])], "must be finite"),
             (&[("l.weight", Dtype::F16, &[1, 1], &[0; 2])], "l.weight is F16"),
             (&[("l.weight", Dtype::F8_E4M3, &[2], &[0; 2])], "l.weight has shape [2]"),
             (
