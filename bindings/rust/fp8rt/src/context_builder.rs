@@ -2,7 +2,7 @@ use std::ffi::{OsString, c_char, c_void};
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::{fmt, ptr};
+use std::{fmt, mem, ptr};
 
 use crate::ffi::{self, Handle, Text};
 use crate::{Context, Result, callback, sys};
@@ -160,5 +160,33 @@ unsafe extern "C" fn forward_message(user: *mut c_void, level: i32, message: *co
     let level = level.try_into().unwrap_or(LogLevel::Debug);
     // This may be a thread of the library's, with no caller to hand a panic to. The hook has shown
     // it.
-    let _ = callback::run(|| (logger.write)(level, &message));
+    if let Err(panic) = callback::run(|| (logger.write)(level, &message)) {
+        // Its payload's destructor is the user's code too, and may call fp8rt or panic again.
+        mem::forget(callback::run(|| drop(panic)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::panic::resume_unwind;
+    use std::sync::mpsc::{Sender, channel};
+
+    use super::*;
+
+    #[test]
+    fn what_a_logger_panics_with_neither_enters_nor_unwinds_into_the_library() {
+        struct Payload(Sender<bool>);
+        impl Drop for Payload {
+            fn drop(&mut self) {
+                self.0.send(Context::builder().device("cpu").build().is_err()).unwrap();
+                resume_unwind(Box::new(()));
+            }
+        }
+        let (sender, was_refused) = channel();
+        let write = Box::new(move |_, _: &str| resume_unwind(Box::new(Payload(sender.clone()))));
+        let mut logger = Logger { level: LogLevel::Info, write };
+        // SAFETY: both outlive the call.
+        unsafe { forward_message((&raw mut logger).cast(), 0, c"text".as_ptr()) };
+        assert_eq!(was_refused.try_recv(), Ok(true));
+    }
 }
