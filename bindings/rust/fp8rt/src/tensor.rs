@@ -75,7 +75,8 @@ impl Tensor {
         self.desc.shape
     }
 
-    /// The whole description, whose layout is always [`Layout::Strided`].
+    /// The whole description, whose layout is always [`Layout::Strided`]. To allocate a tensor like
+    /// this one, give it an order with [`TensorDesc::layout()`].
     pub fn desc(&self) -> TensorDesc {
         self.desc
     }
@@ -141,7 +142,7 @@ impl Tensor {
     /// # Safety
     /// Every element and scale is written before safe code can read it.
     pub(crate) unsafe fn uninitialized(stream: &Stream, desc: TensorDesc) -> Result<Self> {
-        let (context, raw) = (stream.context(), desc.to_raw()?);
+        let (context, raw) = (stream.context(), desc.to_allocate()?);
         // SAFETY: the context is live, and the memory is new.
         unsafe {
             Self::new(Ownership::new(context, stream.id), |tensor, error| {

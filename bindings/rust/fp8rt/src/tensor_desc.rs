@@ -1,5 +1,5 @@
 use crate::ffi::{self, check};
-use crate::{DType, Result, sys};
+use crate::{DType, Error, Result, sys};
 
 c_enum! {
     /// The rectangle that one scale covers. Blocks at the edges may be partial.
@@ -85,13 +85,23 @@ impl TensorDesc {
 
     /// Chooses the strides that kernels read fastest, for memory from another allocator.
     pub fn lay_out(self) -> Result<Footprint> {
-        let (mut raw, mut bytes, mut scales_bytes) = (self.to_raw()?, 0, 0);
+        let (mut raw, mut bytes, mut scales_bytes) = (self.to_allocate()?, 0, 0);
         // SAFETY: it writes only these locals.
         check(|error| unsafe {
             sys::fp8rt_tensor_lay_out(&mut raw, &mut bytes, &mut scales_bytes, error)
         })?;
         let desc = Self::from_raw(&raw)?;
         Ok(Footprint { desc, bytes: bytes as usize, scales_bytes: scales_bytes as usize })
+    }
+
+    pub(crate) fn to_allocate(self) -> Result<sys::fp8rt_tensor_desc> {
+        if let Layout::Strided { .. } = self.layout {
+            return Err(Error::invalid(
+                "layout is Strided, but fp8rt chooses the strides of new memory; \
+                 name an order, as in desc.layout(Layout::RowMajor)",
+            ));
+        }
+        self.to_raw()
     }
 
     /// With a named order, the layout of the scales is left to the library.

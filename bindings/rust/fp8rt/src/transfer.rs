@@ -2,6 +2,7 @@
 
 use crate::call::Destination;
 use crate::ffi::check;
+use crate::ownership::Access;
 use crate::{DType, Element, Error, ErrorKind, Result, Stream, Tensor, TensorDesc, sys};
 
 impl Tensor {
@@ -23,8 +24,10 @@ impl Tensor {
         shape: [usize; 2],
         values: &[T],
     ) -> Result<Self> {
+        let desc = TensorDesc::new(T::DTYPE, shape);
+        check_slice::<T>("the slice", desc, values.len())?;
         // SAFETY: the upload fills it or fails, and no `Element` has scales.
-        let mut tensor = unsafe { Self::uninitialized(stream, TensorDesc::new(T::DTYPE, shape)) }?;
+        let mut tensor = unsafe { Self::uninitialized(stream, desc) }?;
         stream.upload(&mut tensor, values)?;
         Ok(tensor)
     }
@@ -36,10 +39,14 @@ impl Tensor {
         codes: &[u8],
         scales: &[f32],
     ) -> Result<Self> {
+        if !desc.dtype.is_fp8() {
+            return Err(Error::invalid(format!("dtype is {:?}, but codes are FP8", desc.dtype)));
+        }
+        check_slice::<u8>("codes", desc, codes.len())?;
         // SAFETY: the two uploads fill it or fail.
         let mut tensor = unsafe { Self::uninitialized(stream, desc) }?;
         let mut scales_view = tensor.scales()?;
-        check_slice("scales", &scales_view, scales)?;
+        check_slice::<f32>("scales", scales_view.desc(), scales.len())?;
         stream.upload(&mut tensor, codes)?;
         stream.upload(&mut scales_view, scales)?;
         Ok(tensor)
@@ -49,7 +56,8 @@ impl Tensor {
 impl Stream {
     /// Copies row-major `values`, or an FP8 tensor's codes, into a tensor of any layout. Waits.
     pub fn upload<T: Element>(&mut self, tensor: &mut Tensor, values: &[T]) -> Result<()> {
-        let bytes = check_slice("the slice", tensor, values)?;
+        check_slice::<T>("the slice", tensor.desc(), values.len())?;
+        let bytes = size_of_val(values) as u64;
         let mut call = self.begin();
         let tensor = call.write("the tensor", tensor)?;
         // SAFETY: `call` admitted the tensor, and the library is done with the slice on return.
@@ -61,6 +69,9 @@ impl Stream {
     /// Gives the elements, or an FP8 tensor's codes, in row-major order. Waits.
     pub fn download<T: Element>(&mut self, tensor: &Tensor) -> Result<Vec<T>> {
         let [rows, cols] = tensor.shape();
+        // Before the host's memory is filled, since a placeholder can be of any size.
+        self.check("the tensor", &tensor.memory, Access::Read)?;
+        check_slice::<T>("the result", tensor.desc(), rows * cols)?;
         let mut values = Vec::new();
         values.try_reserve_exact(rows * cols).map_err(|_| {
             Error::new(ErrorKind::OutOfMemory, format!("the host cannot hold {rows}x{cols} values"))
@@ -72,7 +83,8 @@ impl Stream {
 
     /// As [`download`](Self::download), into a slice of exactly the tensor's size.
     pub fn download_into<T: Element>(&mut self, tensor: &Tensor, values: &mut [T]) -> Result<()> {
-        let bytes = check_slice("the slice", tensor, values)?;
+        check_slice::<T>("the slice", tensor.desc(), values.len())?;
+        let bytes = size_of_val(values) as u64;
         let mut call = self.begin();
         let tensor = call.read("the tensor", tensor)?;
         // SAFETY: `call` admitted the tensor, any bits are a `T`, and the library is done with the
@@ -83,17 +95,17 @@ impl Stream {
     }
 }
 
-/// Gives the slice's size in bytes. The library checks only that, and would take `f16` for `bf16`.
-fn check_slice<T: Element>(name: &str, tensor: &Tensor, slice: &[T]) -> Result<u64> {
-    let (dtype, [rows, cols], length) = (tensor.dtype(), tensor.shape(), slice.len());
+/// The library checks only the size in bytes, and would take `f16` for `bf16`.
+fn check_slice<T: Element>(name: &str, desc: TensorDesc, length: usize) -> Result<()> {
+    let (dtype, [rows, cols]) = (desc.dtype, desc.shape);
     let wanted = if dtype.is_fp8() { DType::U8 } else { dtype };
-    if (T::DTYPE, length) != (wanted, rows * cols) {
+    if (T::DTYPE, Some(length)) != (wanted, rows.checked_mul(cols)) {
         return Err(Error::invalid(format!(
             "{name} holds {length} of {:?}, but must hold {rows}x{cols} of {wanted:?}",
             T::DTYPE
         )));
     }
-    Ok(size_of_val(slice) as u64)
+    Ok(())
 }
 
 /// Uploads zeros as plain bytes, which takes no kernel and covers the padding too.

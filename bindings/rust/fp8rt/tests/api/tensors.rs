@@ -27,6 +27,38 @@ fn a_slice_must_have_the_tensors_type_and_size() {
 }
 
 #[test]
+fn a_call_is_refused_before_it_allocates() -> Result<()> {
+    let (mut stream, vast) = (stream(), [1 << 23; 2]);
+    for shape in [vast, [usize::MAX; 2]] {
+        let from_slice = Tensor::from_slice(&mut stream, shape, &[0f32]);
+        assert_fails(from_slice, ErrorKind::Invalid, "the slice holds 1 of F32");
+    }
+    for (dtype, words) in [(E4M3Fn, "codes holds 1 of U8"), (U8, "dtype is U8")] {
+        let from_codes = Tensor::from_codes(&mut stream, TensorDesc::new(dtype, vast), &[0], &[]);
+        assert_fails(from_codes, ErrorKind::Invalid, words);
+    }
+    let placeholder = Tensor::placeholder(stream.context(), TensorDesc::new(F32, vast))?;
+    assert_fails(stream.download::<f32>(&placeholder), ErrorKind::NotOwner, "placeholder");
+    let x = zeros(&mut stream, F32, [2, 3]);
+    assert_fails(stream.download::<f16>(&x), ErrorKind::Invalid, "the result holds 6 of F16");
+    Ok(())
+}
+
+#[test]
+fn new_memory_takes_an_order_and_no_strides() -> Result<()> {
+    let mut stream = stream();
+    let desc = quantized_x(&mut stream).desc();
+    let repeating = desc.layout(Layout::Strided { strides: [0; 2], scales_strides: [0; 2] });
+    for desc in [desc, repeating] {
+        assert_fails(Tensor::zeros(&mut stream, desc), ErrorKind::Invalid, "Layout::RowMajor");
+        let from_codes = Tensor::from_codes(&mut stream, desc, &[0; 6], &[1.0]);
+        assert_fails(from_codes, ErrorKind::Invalid, "Layout::RowMajor");
+    }
+    assert_eq!(Tensor::zeros(&mut stream, desc.layout(Layout::RowMajor))?.desc(), desc);
+    Ok(())
+}
+
+#[test]
 fn new_tensors_hold_zeros_where_others_were_freed() -> Result<()> {
     let mut stream = stream();
     for layout in [Layout::RowMajor, Layout::ColumnMajor].repeat(4) {
