@@ -28,14 +28,11 @@ func (s *Stream) Capture(record func() error) (*Graph, error) {
 	if err := c.check(C.fp8rt_graph_begin(s.context(), self, &made, &c.failure)); err != nil {
 		return nil, err
 	}
-	kept := captures.add(s.stream.parent)
 	graph := c.adopt(unsafe.Pointer(made), func(p unsafe.Pointer) {
 		C.fp8rt_graph_destroy((*C.fp8rt_graph)(p))
-		kept.release()
 	})
 	ended := false
 	defer func() {
-		captures.remove(kept)
 		if !ended {
 			graph.close()
 		}

@@ -42,7 +42,7 @@ const (
 // newHandle takes ownership of r. The caller must be a user of r's parent.
 func newHandle(r resource) *handle {
 	if r.parent != nil {
-		r.parent.retain()
+		r.parent.state.Add(oneUser) // Not acquire: a closed context's tensors still make views.
 	}
 	h := &handle{resource: r}
 	h.cleanup = runtime.AddCleanup(h, resource.free, r)
@@ -78,9 +78,6 @@ func (h *handle) acquire(how access) error {
 		}
 	}
 }
-
-// retain adds a user, even after a close. The caller must already share h.
-func (h *handle) retain() { h.state.Add(oneUser) }
 
 func (h *handle) release() {
 	// If the bit is set, the caller is the only user, and so the one that set it.

@@ -11,7 +11,7 @@ type Run struct {
 	Stream *Stream
 	// Workspace is a [Uint8] tensor of one row for temporaries, sized by [Plan.WorkspaceBytes].
 	// Streams must not use one at the same time. Without it, the library takes its own scratch.
-	// A graph that may have recorded it counts as using it until the graph is closed.
+	// A graph that recorded it keeps it alive, and uses it at each launch.
 	Workspace *Tensor
 	// Plan, if set, checks and collects the operation, which does not run.
 	Plan *Plan
@@ -38,6 +38,5 @@ func (c *call) setWorkspace(workspace *Tensor) {
 	}
 	if c.err == nil {
 		c.run.workspace, c.run.workspace_bytes = C.uint64_t(d.Address), C.uint64_t(d.Cols)
-		captures.keep(workspace.tensor)
 	}
 }

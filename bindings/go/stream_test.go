@@ -46,19 +46,18 @@ func TestGraphReplays(t *testing.T) {
 }
 
 func TestGraphKeepsItsWorkspace(t *testing.T) {
-	f := onDefaultDevice(t)
-	run := Run{Stream: must(f.NewStream())(t), Workspace: f.empty(Uint8, 1, 1<<20, BlockTensor)}
+	f := fixture{must(NewContext(&ContextOptions{CheckAddresses: true}))(t), t}
+	// So large that freeing it unmaps it, which CheckAddresses can see.
+	run := Run{Stream: must(f.NewStream())(t), Workspace: f.empty(Uint8, 1, 1<<26, BlockTensor)}
 	x, y := f.floats(2, 3, 1, 2, 4, 0, -1, 2), f.zeros(2, 2)
 	graph := must(run.Stream.Capture(func() error { return Linear{}.Forward(run, x, x, nil, y, Saved{}) }))(t)
+	borrowed := must(f.WrapTensor(must(run.Workspace.Describe())(t)))(t)
 	run.Workspace.Close()
-	state := &run.Workspace.tensor.state
-	wantEqual(t, "the workspace's state", state.Load(), closed+oneUser)
+	check(t, Linear{}.Forward(Run{Stream: run.Stream, Workspace: borrowed}, x, x, nil, f.zeros(2, 2), Saved{}))
 
 	check(t, graph.Launch(run.Stream))
 	check(t, run.Stream.Synchronize())
 	wantNear(t, "y", f.values(y), []float32{21, 6, 6, 5})
-	graph.Close()
-	wantEqual(t, "its state without the graph", state.Load(), closed)
 }
 
 func TestFailedCaptureIsAbandoned(t *testing.T) {
@@ -74,7 +73,6 @@ func TestFailedCaptureIsAbandoned(t *testing.T) {
 	standard := must(f.WrapStream(0))(t)
 	wantError(t, errorOf(standard.Capture(upload)), ErrInvalid, "default stream")
 	check(t, errors.Join(standard.Synchronize(), standard.Close()))
-	wantEqual(t, "the captures in progress", captures.active.Load(), 0)
 }
 
 func panicOf(f func()) (value any) {
