@@ -25,5 +25,6 @@
 // # Errors
 //
 // Every error is an [*Error], and a refused call changes nothing. A nil, zero or closed handle is
-// refused. A nil pointer to options means every default.
+// refused, unless the argument is optional and nil. A nil pointer to options means every default,
+// and a nil stream as an argument is the default stream.
 package fp8rt

@@ -31,11 +31,11 @@ func (ctx *Context) NewEvent() (*Event, error) {
 // Close releases the event.
 func (e *Event) Close() error { return e.handle().close() }
 
-// Record puts the event after all that is queued on the stream.
+// Record puts the event after all that is queued on the stream. Nil is the default stream.
 func (e *Event) Record(stream *Stream) error {
 	c := begin("Event.Record")
 	defer c.end()
-	self, cStream := c.event("the event", e), c.stream(stream)
+	self, cStream := c.event("the event", e), c.streamOrDefault(stream)
 	if c.err != nil {
 		return c.err
 	}

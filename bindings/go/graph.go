@@ -51,11 +51,11 @@ func (s *Stream) Capture(record func() error) (*Graph, error) {
 // Close releases the graph.
 func (g *Graph) Close() error { return g.handle().close() }
 
-// Launch queues the graph's work on a stream.
+// Launch queues the graph's work on a stream. Nil is the default stream.
 func (g *Graph) Launch(stream *Stream) error {
 	c := begin("Graph.Launch")
 	defer c.end()
-	self, cStream := (*C.fp8rt_graph)(c.hold("the graph", g.handle(), shared)), c.stream(stream)
+	self, cStream := (*C.fp8rt_graph)(c.hold("the graph", g.handle(), shared)), c.streamOrDefault(stream)
 	if c.err != nil {
 		return c.err
 	}

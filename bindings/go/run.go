@@ -19,9 +19,7 @@ type Run struct {
 
 func (c *call) setRun(run Run) {
 	c.run.struct_size = C.sizeof_fp8rt_run
-	if run.Stream != nil {
-		c.run.stream = c.stream(run.Stream)
-	}
+	c.run.stream = c.streamOrDefault(run.Stream)
 	if run.Plan != nil {
 		c.run.plan = c.plan(run.Plan)
 	}

@@ -89,4 +89,12 @@ func (c *call) stream(s *Stream) C.uint64_t {
 	return C.uint64_t(s.value)
 }
 
+// streamOrDefault reads nil as a [Run] does.
+func (c *call) streamOrDefault(s *Stream) C.uint64_t {
+	if s == nil {
+		return 0
+	}
+	return c.stream(s)
+}
+
 func destroyStream(p unsafe.Pointer) { C.fp8rt_stream_destroy((*C.fp8rt_stream)(p)) }

@@ -45,6 +45,16 @@ func TestGraphReplays(t *testing.T) {
 	wantSlice(t, "y after it", f.values(y), 5, 6)
 }
 
+func TestANilStreamIsTheDefaultOne(t *testing.T) {
+	f := onDefaultDevice(t)
+	stream, done := must(f.NewStream())(t), must(f.NewEvent())(t)
+	x, y := f.floats(1, 2, 3, 4), f.zeros(1, 2)
+	graph := must(stream.Capture(func() error { return Copy(Run{Stream: stream}, x, y) }))(t)
+	check(t, errors.Join(graph.Launch(nil), done.Record(nil), done.Synchronize()))
+	wantSlice(t, "y", f.values(y), 3, 4)
+	wantError(t, graph.Launch(new(Stream)), ErrInvalid, "the stream is nil or a zero value")
+}
+
 func TestGraphKeepsItsWorkspace(t *testing.T) {
 	f := fixture{must(NewContext(&ContextOptions{CheckAddresses: true}))(t), t}
 	// So large that freeing it unmaps it, which CheckAddresses can see.
