@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"os"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -23,6 +24,43 @@ func TestDescriptions(t *testing.T) {
 		t.Errorf("the report does not name the cache:\n%s", report)
 	}
 	wantError(t, errorOf(NewContext(&ContextOptions{Device: "cuda:999"})), ErrUnavailable, "")
+}
+
+// Most have no effect that shows without a GPU, so this reads what C is given.
+func TestEachContextOptionSetsItsOwnField(t *testing.T) {
+	for field, options := range map[string]ContextOptions{
+		"device":               {Device: "cpu"},
+		"offline_architecture": {OfflineArchitecture: "sm_90"},
+		"compiler_path":        {CompilerPath: "folder"},
+		"cache_dir":            {CacheDir: "folder"},
+		"cache_limit_bytes":    {CacheLimitBytes: 1 << 40},
+		"bake_cache":           {BakeCache: true},
+		"cpu_threads":          {CPUThreads: 3},
+		"max_multiprocessors":  {MaxMultiprocessors: 3},
+		"ignore_tuning":        {IgnoreTuning: true},
+		"check_addresses":      {CheckAddresses: true},
+	} {
+		c := begin("a test")
+		c.setContextOptions(&options)
+		given := reflect.ValueOf(c.contextOptions)
+		var set []string
+		for i := range given.NumField() {
+			if !given.Field(i).IsZero() {
+				set = append(set, given.Type().Field(i).Name)
+			}
+		}
+		wantSlice(t, "what is set", set, "struct_size", field)
+		c.end()
+	}
+}
+
+func TestContextOptionsTakeEffect(t *testing.T) {
+	limited := must(NewContext(&ContextOptions{OfflineArchitecture: "sm_90", MaxMultiprocessors: 7}))(t)
+	wantEqual(t, "the multiprocessors", must(limited.Describe())(t).Processors, 7)
+
+	f := fixture{must(NewContext(&ContextOptions{CheckAddresses: true}))(t), t}
+	stray := must(f.WrapTensor(TensorDesc{DType: Float32, Rows: 1, Cols: 1, Address: 256}))(t)
+	wantError(t, Copy(Run{}, stray, f.zeros(1, 1)), ErrInvalid, "x has address 0x100")
 }
 
 // privateFolder returns one that a cache trusts, whatever the umask.

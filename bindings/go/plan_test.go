@@ -41,6 +41,26 @@ func TestPlanExplainsAPinnedConfig(t *testing.T) {
 	}
 }
 
+func TestFastAccumChoosesAnotherKernel(t *testing.T) {
+	f := fixture{must(NewContext(&ContextOptions{OfflineArchitecture: "sm_90"}))(t), t}
+	placeholder := func(dtype DType) *Tensor {
+		return must(f.WrapTensor(TensorDesc{DType: dtype, Rows: 256, Cols: 256, Layout: RowMajor}))(t)
+	}
+	x, q, y := placeholder(Float32), placeholder(E4M3FN), placeholder(Float32)
+	for name, operation := range map[string]func(Run, bool) error{
+		"Matmul":  func(run Run, fast bool) error { return Matmul(run, q, q, y, &MatmulOptions{FastAccum: fast}) },
+		"Forward": func(run Run, fast bool) error { return Linear{FastAccum: fast}.Forward(run, x, q, nil, y, Saved{}) },
+	} {
+		for _, fast := range []bool{false, true} {
+			plan := must(f.NewPlan())(t)
+			check(t, operation(Run{Plan: plan}, fast))
+			if text := must(plan.Explain())(t); strings.Contains(text, "fast") != fast {
+				t.Errorf("with FastAccum %v, %s would run:\n%s", fast, name, text)
+			}
+		}
+	}
+}
+
 func TestTuneRefusesADoneContext(t *testing.T) {
 	plan := must(onCPU(t).planMatmul(nil))(t)
 	wantEqual(t, "the CPU's result", must(plan.Tune(t.Context(), nil))(t), TuneResult{})
