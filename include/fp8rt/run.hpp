@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <type_traits>
 
 #include "owner.hpp"
 
@@ -12,9 +13,21 @@ struct ihipStream_t;
 
 namespace fp8rt::inline v1 {
 
+namespace detail {
+
+template <class Handle>
+void takes_owner(const Owner<Handle>*);
+
+/// A handle or its owner. A pointer to one is not the address of the memory that it stands for.
+template <class T>
+concept Opaque = requires(std::remove_cv_t<T>* pointer) { detail::kind_of(pointer); } ||
+                 requires(T* pointer) { detail::takes_owner(pointer); };
+
+}  // namespace detail
+
 // NOLINTBEGIN(misc-explicit-constructor): converting is what these are for.
 
-/// Memory on a context's device, from a pointer or an integer.
+/// Memory on a context's device, from a pointer or an integer. A Tensor's is desc().address.
 class Address {
  public:
   Address() = default;
@@ -22,6 +35,7 @@ class Address {
 
   // A template, so that a literal 0 is an integer.
   template <class T>
+    requires(!detail::Opaque<T>)
   Address(T* pointer) noexcept : value_(reinterpret_cast<std::uintptr_t>(pointer)) {}
 
   [[nodiscard]] constexpr std::uint64_t value() const noexcept { return value_; }

@@ -6,6 +6,7 @@
 #include <initializer_list>
 #include <ranges>
 #include <span>
+#include <type_traits>
 #include <vector>
 
 #include "tensor.hpp"
@@ -167,9 +168,11 @@ class Group : public detail::Owner<fp8rt_group> {
   Group() = default;
   using Owner::Owner;
 
-  /// The default type lets `scalers` be a list in braces.
+  /// The default type lets `scalers` be a list in braces. A range that makes each Scaler as it is
+  /// read is refused, since each would be gone before the next.
   template <std::ranges::input_range R = std::initializer_list<ScalerRef>>
-    requires std::convertible_to<std::ranges::range_reference_t<R>, ScalerRef>
+    requires std::convertible_to<std::ranges::range_reference_t<R>, ScalerRef> &&
+             std::is_trivially_destructible_v<std::ranges::range_reference_t<R>>
   Group(const Context& context, R&& scalers) {
     std::vector<fp8rt_scaler*> handles;
     for (const ScalerRef scaler : scalers) handles.push_back(scaler.get());

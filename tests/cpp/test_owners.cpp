@@ -23,6 +23,18 @@ static_assert(!std::convertible_to<const Tensor&, TensorOut>);
 static_assert(!std::convertible_to<Scaler&, TensorIn>);
 static_assert(std::convertible_to<CUstream_st*, StreamRef>);
 static_assert(!std::convertible_to<fp8rt_stream*, StreamRef>, "its address is not its value");
+static_assert(std::convertible_to<void*, Address> && std::convertible_to<const float*, Address> &&
+              std::convertible_to<struct Incomplete*, Address>);
+static_assert(!std::convertible_to<fp8rt_tensor*, Address> &&
+              !std::convertible_to<const fp8rt_scaler*, Address> &&
+              !std::convertible_to<Tensor*, Address> &&
+              !std::convertible_to<const Scaler*, Address>);
+
+template <class Element>
+constexpr bool kGroupsRangeOf = std::constructible_from<
+    Group, Context&, std::ranges::transform_view<std::span<int>, Element (*)(int)>>;
+static_assert(kGroupsRangeOf<Scaler&> && kGroupsRangeOf<fp8rt_scaler*> && !kGroupsRangeOf<Scaler>);
+
 static_assert(HostRange<const Floats&> && !WritableHostRange<const Floats&>);
 static_assert(!HostRange<std::vector<Floats>>);
 
