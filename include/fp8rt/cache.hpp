@@ -58,15 +58,16 @@ struct EntryCollector {
 /// Reads and verifies every file.
 [[nodiscard]] inline std::vector<CacheEntry> cache_entries(const std::string& cache_dir = {}) {
   detail::EntryCollector collector;
-  detail::call(fp8rt_cache_visit, detail::null_if_empty(cache_dir), &detail::EntryCollector::add,
-               &collector);
+  detail::call(fp8rt_cache_visit, detail::null_if_empty("cache_dir", cache_dir),
+               &detail::EntryCollector::add, &collector);
   if (collector.thrown) std::rethrow_exception(collector.thrown);
   return std::move(collector.entries);
 }
 
 /// Deletes the cache's own files of one part, and nothing else in the folder.
 inline void clear_cache(CachePart part, const std::string& cache_dir = {}) {
-  detail::call(fp8rt_cache_clear, detail::null_if_empty(cache_dir), detail::to_c(part));
+  detail::call(fp8rt_cache_clear, detail::null_if_empty("cache_dir", cache_dir),
+               detail::to_c(part));
 }
 
 }  // namespace fp8rt::inline v1

@@ -17,8 +17,16 @@ constexpr std::int32_t to_c(Enum value) noexcept {
   return static_cast<std::int32_t>(value);
 }
 
-inline const char* null_if_empty(const std::string& text) noexcept {
-  return text.empty() ? nullptr : text.c_str();
+/// C would stop at a NUL, and so open another device or clear another folder.
+inline const char* c_string(const char* name, const std::string& text) {
+  if (const std::size_t at = text.find('\0'); at != std::string::npos) {
+    throw Error(Status::invalid, std::string(name) + " has a NUL at byte " + std::to_string(at));
+  }
+  return text.c_str();
+}
+
+inline const char* null_if_empty(const char* name, const std::string& text) {
+  return text.empty() ? nullptr : c_string(name, text);
 }
 
 /// A C struct for the library to fill.

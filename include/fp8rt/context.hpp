@@ -60,22 +60,23 @@ enum class Space : fp8rt_space {
 
 namespace detail {
 
-inline fp8rt_context_options to_c(const ContextOptions& options, WeakLog* log_user) noexcept {
-  return {.struct_size = sizeof(fp8rt_context_options),
-          .log_level = to_c(options.log_level),
-          .log = options.log ? forward_log : nullptr,
-          .log_user = log_user,
-          .device = null_if_empty(options.device),
-          .offline_architecture = null_if_empty(options.offline_architecture),
-          .cache_dir = null_if_empty(options.cache_dir),
-          .compiler_path = null_if_empty(options.compiler_path),
-          .cache_limit_bytes = options.cache_limit_bytes,
-          .bake_cache = options.bake_cache,
-          .cpu_threads = options.cpu_threads,
-          .max_multiprocessors = options.max_multiprocessors,
-          .ignore_tuning = options.ignore_tuning,
-          .check_addresses = options.check_addresses,
-          .reserved = 0};
+inline fp8rt_context_options to_c(const ContextOptions& options, WeakLog* log_user) {
+  return {
+      .struct_size = sizeof(fp8rt_context_options),
+      .log_level = to_c(options.log_level),
+      .log = options.log ? forward_log : nullptr,
+      .log_user = log_user,
+      .device = null_if_empty("device", options.device),
+      .offline_architecture = null_if_empty("offline_architecture", options.offline_architecture),
+      .cache_dir = null_if_empty("cache_dir", options.cache_dir),
+      .compiler_path = null_if_empty("compiler_path", options.compiler_path),
+      .cache_limit_bytes = options.cache_limit_bytes,
+      .bake_cache = options.bake_cache,
+      .cpu_threads = options.cpu_threads,
+      .max_multiprocessors = options.max_multiprocessors,
+      .ignore_tuning = options.ignore_tuning,
+      .check_addresses = options.check_addresses,
+      .reserved = 0};
 }
 
 inline ContextInfo from_c(const fp8rt_context_info& info) {
@@ -141,7 +142,7 @@ class Context : public detail::Owner<fp8rt_context> {
   void compile(std::span<const std::string> lines) const {
     std::string text;
     for (const std::string& line : lines) text.append(line).push_back('\n');
-    detail::call(fp8rt_kernels_compile, checked(*this), text.c_str());
+    detail::call(fp8rt_kernels_compile, checked(*this), detail::c_string("lines", text));
   }
 };
 

@@ -197,7 +197,14 @@ class Tensor : public detail::Owner<fp8rt_tensor> {
   template <class T>
   void check_element() const {
     using Element = std::remove_all_extents_t<T>;
-    const std::size_t width = size_of(desc().dtype);
+    const DType dtype = desc().dtype;
+    const std::size_t width = size_of(dtype);
+    // As from std::array{1, 2, 4}. Whoever means the bits has an unsigned type.
+    if (std::signed_integral<Element> && dtype == DType::float32) {
+      throw Error(Status::invalid,
+                  "the host's elements are signed integers and the tensor's float32, but a "
+                  "transfer converts nothing");
+    }
     if (std::same_as<Element, std::byte> || sizeof(Element) == width) return;
     throw Error(Status::invalid, "the host's elements are " + std::to_string(8 * sizeof(Element)) +
                                      " bits wide and the tensor's " + std::to_string(8 * width) +

@@ -100,7 +100,9 @@ void every_constant_defines_its_namesake() {
 /// Whether a conversion's body has `.field = ...field...`, so that two cannot be swapped.
 bool converts(View body, const std::string& field) {
   const std::size_t at = find(body, {".", field, "="});
-  return at < body.size() && has_words(until(body.subspan(at + 3), ","), {field});
+  if (at == body.size()) return false;
+  const View rest = body.subspan(at + 3);
+  return has_words(rest.first(find(rest, {",", "."})), {field});
 }
 
 void check_conversions(View code, const std::string& name, const Tokens& fields) {

@@ -31,8 +31,9 @@ static_assert(!std::convertible_to<fp8rt_tensor*, Address> &&
               !std::convertible_to<const Scaler*, Address>);
 
 template <class Element>
-constexpr bool kGroupsRangeOf = std::constructible_from<
-    Group, Context&, std::ranges::transform_view<std::span<int>, Element (*)(int)>>;
+constexpr bool kGroupsRangeOf =
+    std::constructible_from<Group, Context&,
+                            std::ranges::transform_view<std::span<int>, Element (*)(int)>>;
 static_assert(kGroupsRangeOf<Scaler&> && kGroupsRangeOf<fp8rt_scaler*> && !kGroupsRangeOf<Scaler>);
 
 static_assert(HostRange<const Floats&> && !WritableHostRange<const Floats&>);
@@ -48,6 +49,17 @@ void an_error_has_the_librarys_status_and_text() {
   assert_refused(matmul(fp8(2, 3), fp8(4, 5), floats(2, 5)), "invalid: fp8rt_matmul: a is 2x3");
   assert_refused(matmul(fp8(2, 3, Block::column), fp8(3, 5), floats(2, 5)), "unsupported: ");
   assert_refused(Context({.device = "abacus"}), "abacus");
+}
+
+void text_is_not_cut_at_a_nul() {
+  const std::string cut("cpu\0:1", 6);
+  assert_refused(Context({.device = cut}), "invalid: device has a NUL at byte 3");
+  assert_refused(Context({.offline_architecture = cut}), "offline_architecture has a NUL");
+  assert_refused(Context({.cache_dir = cut}), "cache_dir has a NUL");
+  assert_refused(describe_system({.compiler_path = cut}), "compiler_path has a NUL");
+  assert_refused(device().compile(std::array{cut}), "lines has a NUL");
+  assert_refused(cache_entries(cut), "cache_dir has a NUL");
+  assert_refused(clear_cache(CachePart::kernels, cut), "cache_dir has a NUL");
 }
 
 void an_empty_owner_throws() {
@@ -123,6 +135,9 @@ void transfers_check_the_hosts_elements() {
 
   assert_refused(x.upload(longer), "bytes is 20");
   assert_refused(x.upload(std::array{1.0, 2.0}), "64 bits wide and the tensor's 32");
+  assert_refused(x.upload(std::array{1, 2, 3, 4}), "signed integers");
+  assert_refused(x.to_vector<int>(), "signed integers");
+  assert_int_equal(x.to_vector<std::uint32_t>()[0], 0x3F800000);
   assert_refused(fp8(2, 2).to_vector<float>(), "32 bits wide and the tensor's 8");
 }
 
@@ -176,6 +191,7 @@ void operator delete(void* memory, std::size_t) noexcept { operator delete(memor
 
 int test_owners() {
   const CMUnitTest tests[] = {TEST(an_error_has_the_librarys_status_and_text),
+                              TEST(text_is_not_cut_at_a_nul),
                               TEST(an_empty_owner_throws),
                               TEST(an_empty_owner_is_not_an_argument_left_out),
                               TEST(each_handle_is_destroyed_once),
