@@ -222,6 +222,29 @@ void a_plan_sizes_the_workspace() {
   assert_true(holds(y, {14}));
 }
 
+void a_graph_keeps_a_workspace_that_a_tensor_owns() {
+  const Context context({.check_addresses = true});
+  const Stream stream(context);
+  Tensor x(context, {.rows = 1, .cols = 3});
+  Tensor y(context, {.rows = 1, .cols = 1});
+  x.upload(Floats{1, 2, 4});
+  // So large that freeing it unmaps it, which check_addresses can see.
+  constexpr int kBytes = 1 << 26;
+  Tensor workspace(context, {.dtype = DType::uint8, .rows = 1, .cols = kBytes});
+  const Run run{.stream = stream, .workspace = workspace.desc().address, .workspace_bytes = kBytes};
+  Scaler scaler(context, kExact);
+  const auto forward = [&] {
+    linear_forward({.x = x, .weight = x, .y = y}, {.input_scaler = scaler, .weight_scaler = scaler},
+                   run);
+  };
+  Graph graph = Graph::record(context, stream, forward);
+  workspace = {};
+  forward();
+  y.upload(Floats{0}, run);
+  graph.launch(stream);
+  assert_true(holds(y, {21}, run));
+}
+
 void a_listed_config_can_be_pinned() {
   const Context hopper({.offline_architecture = "sm_90"});
   const Tensor a = Tensor::wrap(
@@ -266,6 +289,7 @@ int test_calls() {
                               TEST(a_graph_runs_when_launched),
                               TEST(a_recording_that_throws_is_abandoned),
                               TEST(a_plan_sizes_the_workspace),
+                              TEST(a_graph_keeps_a_workspace_that_a_tensor_owns),
                               TEST(a_listed_config_can_be_pinned),
                               TEST(text_may_grow_while_it_is_fetched)};
   return cmocka_run_group_tests_name("calls", tests, nullptr, nullptr);
