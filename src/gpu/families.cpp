@@ -9,14 +9,15 @@
 namespace fp8rt::gpu {
 
 std::span<const KernelFamily* const> kernel_families() {
-  static const std::vector<const KernelFamily*> kFamilies = [] {
-    std::vector<const KernelFamily*> all;
+  // Never destroyed, since another thread may be in a call while the process exits.
+  static const auto* const kFamilies = [] {
+    auto* all = new std::vector<const KernelFamily*>;
     for (const auto part : {elementwise_families(), matmul_families(), tuning_families()}) {
-      all.insert(all.end(), part.begin(), part.end());
+      all->insert(all->end(), part.begin(), part.end());
     }
     return all;
   }();
-  return kFamilies;
+  return *kFamilies;
 }
 
 }  // namespace fp8rt::gpu

@@ -68,3 +68,9 @@ def test_the_library_is_small_and_needs_only_the_runtimes(run, libraries, tmp_pa
     names = needed(run, stripped)
     assert names
     assert [name for name in names if not re.fullmatch(RUNTIMES, name)] == []
+
+
+def test_nothing_is_destroyed_at_exit_under_a_thread_that_is_still_in_a_call(run, libraries):
+    imports = run("nm", "-D", "--undefined-only", libraries / "libfp8rt.so")
+    assert "dlopen" in imports
+    assert "__cxa_atexit" not in imports

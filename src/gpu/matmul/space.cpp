@@ -67,8 +67,9 @@ void vary(const Config& config, const Problem& problem, const Traits& traits, Ar
 }  // namespace
 
 std::span<const Config> kernel_shapes(Space space) {
-  static const std::vector<Config> kEvery = every_shape();
-  return space == Space::exhaustive ? std::span<const Config>(kEvery) : heuristic_shapes();
+  // Never destroyed, since another thread may be in a call while the process exits.
+  static const auto* const kEvery = new std::vector<Config>(every_shape());
+  return space == Space::exhaustive ? std::span<const Config>(*kEvery) : heuristic_shapes();
 }
 
 Arrangements candidates(const Problem& problem, const Traits& traits, Space space) {
