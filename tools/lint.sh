@@ -44,9 +44,10 @@ check clang-format "$venv/bin/clang-format" --dry-run --Werror "${sources[@]}"
 check "ruff check" "$venv/bin/ruff" check .
 check "ruff format" "$venv/bin/ruff" format --check .
 check mypy "$venv/bin/mypy" --strict bindings/python/fp8rt tools
-# Each framework's examples have the same file names.
+# Each framework's examples have the same file names. The frameworks themselves are opaque.
 for folder in examples/jax examples/torch; do
-  check "mypy $folder" env MYPYPATH=bindings/python "$venv/bin/mypy" --strict "$folder"
+  check "mypy $folder" env MYPYPATH=bindings/python "$venv/bin/mypy" --strict \
+    --allow-subclassing-any --allow-untyped-decorators "$folder"
 done
 check clang-tidy clang_tidy
 check rust lint_binding rust

@@ -75,7 +75,8 @@ double elements_spanned(double rows, double cols, int64_t row_stride, int64_t co
 }
 
 double bytes_of_values(const Record& record) {
-  const int element = is_fp8(record) ? 1 : record.dtype == FP8RT_FLOAT32 ? 4 : 2;
+  const int real_element = record.dtype == FP8RT_FLOAT32 ? 4 : 2;
+  const int element = is_fp8(record) ? 1 : real_element;
   return element * elements_spanned(static_cast<double>(record.rows),
                                     static_cast<double>(record.cols), record.row_stride,
                                     record.col_stride);

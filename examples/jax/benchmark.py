@@ -199,12 +199,13 @@ def main(argv: list[str] | None = None) -> None:
 
     device = jax.devices()[0]
     print(f"{device.device_kind}, JAX {jax.__version__}, fp8rt {fp8rt.__version__}")
-    for shape in arguments.shapes:
-        time_layer(*shape, arguments.rounds, arguments.calls)
+    for m, n, k in arguments.shapes:
+        time_layer(m, n, k, arguments.rounds, arguments.calls)
     attention = arguments.attention or ("cudnn" if "NVIDIA" in device.device_kind else "xla")
-    for block in arguments.block:
+    for width, hidden, batch, length in arguments.block:
         # A block has seven layers, so fewer calls fill a round.
-        time_block(*block, attention, arguments.rounds, -(-arguments.calls // 4))
+        calls = -(-arguments.calls // 4)
+        time_block(width, hidden, batch, length, attention, arguments.rounds, calls)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ struct ShortListStorage {
 /// A vector whose first `Capacity` elements need no allocation, which would be a good part of a
 /// warm call's time. It cannot be copied or moved.
 template <class T, size_t Capacity>
+// NOLINTNEXTLINE(misc-multiple-inheritance): only a base is constructed before the vector.
 class ShortList : private detail::ShortListStorage<T, Capacity>, public std::pmr::vector<T> {
  public:
   ShortList() : std::pmr::vector<T>(&this->arena) { this->reserve(Capacity); }
