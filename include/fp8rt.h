@@ -48,7 +48,8 @@
  * - Each call makes its device current and restores what was there. GPUs run in their primary
  *   context, so addresses and streams from PyTorch, JAX or the CUDA runtime are valid here.
  * - Calls that give text or bytes take (buffer, capacity, size). They set *size to the bytes
- *   needed, the text's final zero included. Pass a NULL buffer to ask for the size alone.
+ *   needed, the text's final zero included, even if they refuse a buffer as too short. Pass a NULL
+ *   buffer to ask for the size alone.
  */
 #ifndef FP8RT_H
 #define FP8RT_H
@@ -107,12 +108,17 @@ enum {
  * destroyed. It must not call fp8rt. */
 typedef void (*fp8rt_log_fn)(void* user, fp8rt_log_level level, const char* message);
 
+typedef void (*fp8rt_release_fn)(void* user);
+
 typedef struct fp8rt_context_options {
   uint32_t struct_size;
   /* The most detailed level that `log` receives. */
   fp8rt_log_level log_level;
   fp8rt_log_fn log;
   void* log_user;
+  /* If fp8rt_context_create succeeds, this gets `log_user` once, when the context and all its
+   * children are gone. It must not call fp8rt. */
+  fp8rt_release_fn log_release;
   /* "cpu", "cuda", "cuda:N", "hip" or "hip:N". Default: $FP8RT_DEVICE, else the first GPU, else the
    * CPU. A GPU that is present but unusable is an error, never a silent fall to the CPU. */
   const char* device;
@@ -122,7 +128,7 @@ typedef struct fp8rt_context_options {
   /* Default: $FP8RT_CACHE_DIR, else $XDG_CACHE_HOME/fp8rt, else ~/.cache/fp8rt. */
   const char* cache_dir;
   /* The run-time compiler's library, or folders to search for it, separated by ':'. They are tried
-   * after $FP8RT_NVRTC or $FP8RT_HIPRTC, and before the usual places. */
+   * before the usual places, unless $FP8RT_NVRTC or $FP8RT_HIPRTC names the compiler. */
   const char* compiler_path;
   /* The oldest kernels leave the cache when it passes this size. Default: 1 GiB. */
   uint64_t cache_limit_bytes;
@@ -176,10 +182,12 @@ typedef struct fp8rt_plan fp8rt_plan;
 typedef struct fp8rt_run {
   uint32_t struct_size;
   int32_t reserved;
-  /* A CUstream, a hipStream_t or fp8rt_stream_value's answer. 0 is the default stream. */
+  /* A CUstream or hipStream_t of the context's device, or the value of one of the context's own
+   * streams. Nothing checks that. 0 is the default stream. */
   uint64_t stream;
   /* Device memory for temporaries, in any state and at any alignment; fp8rt_plan_workspace gives
-   * the size. Without it, the library takes stream-ordered scratch of its own. */
+   * the size. Without it, the library takes stream-ordered scratch of its own. If it lies in a
+   * tensor that the library owns, an fp8rt graph keeps that alive too. */
   uint64_t workspace;
   uint64_t workspace_bytes;
   /* If set, the call is checked and added to this plan, and does not run. */
@@ -292,7 +300,8 @@ fp8rt_status fp8rt_tensor_view_scales(const fp8rt_tensor* tensor, fp8rt_tensor**
 
 /* Transfers between a tensor of any layout and dense row-major host memory of exactly its size. Of
  * an FP8 tensor they move the codes. They wait for the stream and are done with `host` when they
- * return, so a graph cannot capture them. */
+ * return, so a graph cannot capture them. On a GPU, a tensor that is not dense passes through a
+ * kernel and the workspace. To plan for that, `host` may be NULL. */
 fp8rt_status fp8rt_tensor_upload(fp8rt_tensor* tensor, const void* host, uint64_t bytes,
                                  const fp8rt_run* run, fp8rt_error* error);
 fp8rt_status fp8rt_tensor_download(const fp8rt_tensor* tensor, void* host, uint64_t bytes,
@@ -517,7 +526,7 @@ typedef struct fp8rt_linear_options {
 } fp8rt_linear_options;
 
 /* Describes, for fp8rt_tensor_create or fp8rt_tensor_lay_out, what forward saves: x^T [K, M] and
- * weight^T [K, N] in FP8. Either may be NULL. */
+ * weight^T [K, N] in FP8. Either description may be NULL. */
 fp8rt_status fp8rt_linear_describe_saved(const fp8rt_tensor* x, const fp8rt_tensor* weight,
                                          fp8rt_tensor_desc* saved_input,
                                          fp8rt_tensor_desc* saved_weight,
@@ -579,6 +588,7 @@ void fp8rt_event_destroy(fp8rt_event* event);
 fp8rt_status fp8rt_graph_begin(fp8rt_context* context, uint64_t stream, fp8rt_graph** graph,
                                fp8rt_error* error);
 fp8rt_status fp8rt_graph_end(fp8rt_graph* graph, fp8rt_error* error);
+/* On a GPU, `stream` may not be recording. */
 fp8rt_status fp8rt_graph_launch(fp8rt_graph* graph, uint64_t stream, fp8rt_error* error);
 /* Destroying a graph that is still recording abandons the recording. */
 void fp8rt_graph_destroy(fp8rt_graph* graph);
@@ -622,7 +632,8 @@ typedef struct fp8rt_tune_progress {
   double seconds;      /* its time, or 0 */
 } fp8rt_tune_progress;
 
-/* Called on the tuning thread. Nonzero cancels the search, which keeps the best so far. */
+/* Called on the tuning thread, and must not call fp8rt. Nonzero cancels the search, which keeps the
+ * best so far. */
 typedef int32_t (*fp8rt_tune_fn)(void* user, const fp8rt_tune_progress* progress);
 
 typedef struct fp8rt_tune_options {
@@ -675,6 +686,7 @@ typedef struct fp8rt_cache_entry {
   const char* damage; /* what is wrong with the file, or "" */
 } fp8rt_cache_entry;
 
+/* It must not call fp8rt. */
 typedef void (*fp8rt_cache_fn)(void* user, const fp8rt_cache_entry* entry);
 
 /* Reads and verifies every file of a cache. A NULL `cache_dir` is the default one. */

@@ -4,6 +4,7 @@ package fp8rt
 // #include <fp8rt.h>
 //
 // void fp8rtGoLog(void*, fp8rt_log_level, char*);
+// void fp8rtGoRelease(void*);
 // int32_t fp8rtGoTuneStep(void*, fp8rt_tune_progress*);
 // void fp8rtGoCacheEntry(void*, fp8rt_cache_entry*);
 import "C"
@@ -16,9 +17,10 @@ import (
 
 // The functions that C calls. None may panic, which would skip the destructors of C++ frames.
 var (
-	logCallback   = C.fp8rt_log_fn(C.fp8rtGoLog)
-	tuneCallback  = C.fp8rt_tune_fn(C.fp8rtGoTuneStep)
-	cacheCallback = C.fp8rt_cache_fn(C.fp8rtGoCacheEntry)
+	logCallback     = C.fp8rt_log_fn(C.fp8rtGoLog)
+	releaseCallback = C.fp8rt_release_fn(C.fp8rtGoRelease)
+	tuneCallback    = C.fp8rt_tune_fn(C.fp8rtGoTuneStep)
+	cacheCallback   = C.fp8rt_cache_fn(C.fp8rtGoCacheEntry)
 )
 
 // newUser returns a callback's user argument, which stands for value until freeUser. C may not
@@ -42,6 +44,9 @@ func freeUser(user unsafe.Pointer) {
 func fp8rtGoLog(user unsafe.Pointer, level C.fp8rt_log_level, message *C.char) {
 	writeLog(userValue(user).(*slog.Logger), int32(level), C.GoString(message))
 }
+
+//export fp8rtGoRelease
+func fp8rtGoRelease(user unsafe.Pointer) { freeUser(user) }
 
 //export fp8rtGoTuneStep
 func fp8rtGoTuneStep(user unsafe.Pointer, progress *C.fp8rt_tune_progress) C.int32_t {

@@ -58,7 +58,6 @@ func NewContext(options *ContextOptions) (*Context, error) {
 	}
 	return &Context{newHandle(resource{pointer: unsafe.Pointer(made), destroy: func(p unsafe.Pointer) {
 		C.fp8rt_context_destroy((*C.fp8rt_context)(p))
-		freeUser(user)
 	}})}, nil
 }
 
@@ -127,7 +126,8 @@ func DescribeSystem(options *ContextOptions) (string, error) {
 	})
 }
 
-// setContextOptions returns the logger's user argument, if it made one, for the caller to free.
+// setContextOptions returns the logger's user argument, if it made one. The caller frees it, unless
+// a context takes it.
 func (c *call) setContextOptions(o *ContextOptions) unsafe.Pointer {
 	if o == nil {
 		o = &ContextOptions{}
@@ -152,6 +152,7 @@ func (c *call) setContextOptions(o *ContextOptions) unsafe.Pointer {
 		c.contextOptions.log_level = C.fp8rt_log_level(logLevel(o.Logger))
 		c.contextOptions.log = logCallback
 		c.contextOptions.log_user = newUser(o.Logger)
+		c.contextOptions.log_release = releaseCallback
 	}
 	return c.contextOptions.log_user
 }

@@ -11,7 +11,7 @@ type resource struct {
 	pointer unsafe.Pointer
 	destroy func(unsafe.Pointer)
 	// parent is the handle of the object's context, or nil in a context. Children count as its
-	// users, because they can log, and synchronize through it, after it is closed.
+	// users, because they can synchronize through it after it is closed.
 	parent *handle
 }
 

@@ -4,9 +4,11 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "dtype.hpp"
+#include "log.hpp"
 #include "run.hpp"
 
 namespace fp8rt::inline v1 {
@@ -60,12 +62,13 @@ enum class Space : fp8rt_space {
 
 namespace detail {
 
-inline fp8rt_context_options to_c(const ContextOptions& options, WeakLog* log_user) {
+inline fp8rt_context_options to_c(const ContextOptions& options, LogFunction* log_user) {
   return {
       .struct_size = sizeof(fp8rt_context_options),
       .log_level = to_c(options.log_level),
       .log = options.log ? forward_log : nullptr,
       .log_user = log_user,
+      .log_release = log_release,
       .device = null_if_empty("device", options.device),
       .offline_architecture = null_if_empty("offline_architecture", options.offline_architecture),
       .cache_dir = null_if_empty("cache_dir", options.cache_dir),
@@ -95,10 +98,6 @@ inline Formats from_c(const fp8rt_formats& formats) noexcept {
           .in_hardware = formats.in_hardware != 0};
 }
 
-inline SharedLog share(const LogFunction& log) {
-  return log ? std::make_shared<const LogFunction>(log) : nullptr;
-}
-
 }  // namespace detail
 
 /// One device with its kernels. What is made from it may outlive it.
@@ -110,9 +109,9 @@ class Context : public detail::Owner<fp8rt_context> {
   Context() : Context(ContextOptions{}) {}
 
   explicit Context(const ContextOptions& options) {
-    const detail::SharedLog log = detail::share(options.log);
-    detail::WeakLog* log_user = log ? &detail::keep_forever<detail::WeakLog>(log) : nullptr;
-    create(log, fp8rt_context_create, detail::to_c(options, log_user));
+    auto log = std::make_unique<LogFunction>(options.log);
+    create(fp8rt_context_create, detail::to_c(options, log.get()));
+    std::ignore = log.release();  // The library hands it to log_release.
   }
 
   [[nodiscard]] ContextInfo info() const {
@@ -148,9 +147,8 @@ class Context : public detail::Owner<fp8rt_context> {
 
 /// Text for people: the devices, the libraries found or tried, and the cache.
 [[nodiscard]] inline std::string describe_system(const ContextOptions& options = {}) {
-  const detail::SharedLog log = detail::share(options.log);
-  detail::WeakLog log_user = log;
-  return detail::call_for_text(fp8rt_system_describe, detail::to_c(options, &log_user));
+  LogFunction log = options.log;
+  return detail::call_for_text(fp8rt_system_describe, detail::to_c(options, &log));
 }
 
 }  // namespace fp8rt::inline v1

@@ -1,10 +1,7 @@
 #pragma once
 
-#include <atomic>
 #include <functional>
-#include <memory>
 #include <string_view>
-#include <utility>
 
 #include "../fp8rt.h"
 
@@ -22,31 +19,14 @@ using LogFunction = std::function<void(LogLevel level, std::string_view message)
 
 namespace detail {
 
-/// The owners of a context and of all its children share its callback.
-using SharedLog = std::shared_ptr<const LogFunction>;
-
-/// What C is given. Children made in C may outlive every owner, and C never says when it has logged
-/// for the last time, so this has to stay valid after the callback is gone.
-using WeakLog = std::weak_ptr<const LogFunction>;
-
-template <class T>
-T& keep_forever(T value) {
-  struct Node {
-    T value;
-    Node* older;
-  };
-  static std::atomic<Node*> newest;  // Leak checkers accept what a global can reach.
-  auto* node = new Node{std::move(value), nullptr};
-  node->older = newest.exchange(node);
-  return node->value;
-}
-
 inline void forward_log(void* user, fp8rt_log_level level, const char* message) noexcept {
   try {
-    if (const SharedLog log = static_cast<WeakLog*>(user)->lock()) (*log)(LogLevel{level}, message);
+    (*static_cast<const LogFunction*>(user))(LogLevel{level}, message);
   } catch (...) {  // NOLINT(bugprone-empty-catch): see LogFunction.
   }
 }
+
+inline void log_release(void* user) noexcept { delete static_cast<LogFunction*>(user); }
 
 }  // namespace detail
 }  // namespace fp8rt::inline v1

@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "call.hpp"
-#include "log.hpp"
 
 namespace fp8rt::inline v1 {
 
@@ -59,11 +58,8 @@ class Owner {
   /// The handle for calls to C, or null if empty.
   [[nodiscard]] Handle* get() const noexcept { return handle_; }
 
-  /// Leaves the handle to the caller. Its context's log callback then lasts as long as the process.
-  [[nodiscard]] Handle* release() {
-    if (log_) keep_forever(std::move(log_));
-    return std::exchange(handle_, nullptr);
-  }
+  /// Leaves the handle to the caller.
+  [[nodiscard]] Handle* release() noexcept { return std::exchange(handle_, nullptr); }
 
  protected:
   ~Owner() {
@@ -72,21 +68,17 @@ class Owner {
 
   /// Fills an empty owner from a C function that ends in (handle, error).
   template <class Function, class... Arguments>
-  void create(SharedLog log, Function function, const Arguments&... arguments) {
+  void create(Function function, const Arguments&... arguments) {
     detail::call(function, arguments..., &handle_);
-    log_ = std::move(log);
   }
 
   /// The same, for a function that begins with the handle of `parent`.
   template <class Parent, class Function, class... Arguments>
   void create_from(const Owner<Parent>& parent, Function function, const Arguments&... arguments) {
-    create(parent.log_, function, checked(parent), arguments...);
+    create(function, checked(parent), arguments...);
   }
 
  private:
-  template <class>
-  friend class Owner;
-
   /// C would take a null handle for an argument left out, or for the default stream.
   friend Handle* checked(const Owner& owner) {
     if (!owner.handle_) throw_empty(kind_of(owner.handle_).name);
@@ -96,12 +88,10 @@ class Owner {
   void swap_with(Owner& other) noexcept {
     std::swap(handle_, other.handle_);
     std::swap(ownership_, other.ownership_);
-    log_.swap(other.log_);
   }
 
   Handle* handle_ = nullptr;
   Ownership ownership_ = Ownership::adopt;
-  SharedLog log_;
 };
 
 /// As in C, a const owner can be a call's input but not its output.

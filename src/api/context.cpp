@@ -34,6 +34,8 @@ FP8RT_EXPORT fp8rt_status fp8rt_context_create(const fp8rt_context_options* opti
   return guard(__func__, error, [&] {
     create("context", context,
            [&] { return fp8rt_context{ops::open_context(settings_from(options))}; });
+    // Last, so that a failure leaves `log_user` with the caller.
+    context_of(*context)->settings().log->release_with(read_struct("options", options).log_release);
   });
 }
 

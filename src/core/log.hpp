@@ -13,6 +13,11 @@ class Log {
   Log() = default;
   Log(fp8rt_log_fn callback, void* user, fp8rt_log_level level)
       : callback_(callback), user_(user), level_(level) {}
+  ~Log() {
+    if (release_ != nullptr) release_(user_);
+  }
+
+  void release_with(fp8rt_release_fn release) { release_ = release; }
 
   bool wants(fp8rt_log_level level) const { return callback_ != nullptr && level <= level_; }
 
@@ -26,6 +31,7 @@ class Log {
 
  private:
   fp8rt_log_fn callback_ = nullptr;
+  fp8rt_release_fn release_ = nullptr;
   void* user_ = nullptr;
   fp8rt_log_level level_ = FP8RT_LOG_WARNING;
   mutable std::mutex mutex_;

@@ -10,7 +10,7 @@ namespace fp8rt {
 
 /// fp8rt_context_options, checked and owning its strings. Empty and zero mean the default.
 struct Settings {
-  std::shared_ptr<const Log> log = std::make_shared<Log>();
+  std::shared_ptr<Log> log = std::make_shared<Log>();
   std::string device;
   std::string offline_architecture;
   std::string cache_dir;

@@ -146,6 +146,28 @@ TEST(abi, destroying_null_does_nothing) {
 
 #define NAMES_NULL(argument, ...) INVALID(argument " is NULL", __VA_ARGS__)
 
+static void count_release(void* user) { ++*(int*)user; }
+
+TEST(abi, the_log_is_released_once_after_the_last_child) {
+  int releases = 0;
+  fp8rt_context_options options =
+      SIZED(fp8rt_context_options, .log_user = &releases, .log_release = count_release);
+  fp8rt_context* made = NULL;
+  fp8rt_stream* child = NULL;
+  uint64_t size = 0;
+  OK(fp8rt_system_describe, &options, NULL, 0, &size);
+  OK(fp8rt_context_create, &options, &made);
+  OK(fp8rt_stream_create, made, &child);
+  fp8rt_context_destroy(made);
+  EXPECT(releases == 0);
+  fp8rt_stream_destroy(child);
+  EXPECT(releases == 1);
+
+  options.device = "tpu";
+  INVALID("device|tpu", fp8rt_context_create, &options, &made);
+  EXPECT(releases == 1);
+}
+
 TEST(abi, a_null_handle_or_result_is_named_when_making_things) {
   fp8rt_tensor_desc tensor_desc = SIZED(fp8rt_tensor_desc, .dtype = FP8RT_FLOAT32);
   const fp8rt_scaler_desc scaler_desc = dynamic_desc(FP8RT_E4M3FN);

@@ -94,17 +94,15 @@ void a_released_child_still_logs() {
   assert_true(has(*lines, "compiled fill"));
 }
 
-void a_child_made_in_c_may_outlive_the_log() {
+void a_child_made_in_c_keeps_the_log() {
   skip_without_nvrtc();
   const Folder cache;
   const auto lines = std::make_shared<std::string>();
   // A borrowed handle knows nothing of the callback, just as C does not.
   const Plan plan =
       plan_to_fill(Context(offline(cache, appending_to(lines)).get(), Ownership::borrow));
-  assert_int_equal(lines.use_count(), 1);
   plan.prepare();
-  assert_int_equal(cache_entries(cache.path()).size(), 1);
-  assert_false(has(*lines, "compiled"));
+  assert_true(has(*lines, "compiled fill"));
 }
 
 void a_log_that_throws_fails_nothing() {
@@ -202,7 +200,7 @@ fp8rt_status tune_or_play(const fp8rt_plan* plan, const fp8rt_tune_options* opti
 int test_callbacks() {
   const CMUnitTest tests[] = {
       TEST(each_kind_of_child_keeps_the_log),  TEST(a_child_logs_after_its_context_is_gone),
-      TEST(a_released_child_still_logs),       TEST(a_child_made_in_c_may_outlive_the_log),
+      TEST(a_released_child_still_logs),       TEST(a_child_made_in_c_keeps_the_log),
       TEST(a_log_that_throws_fails_nothing),   TEST(kernels_enter_and_leave_the_cache),
       TEST(progress_can_stop_a_played_search), TEST(progress_can_stop_the_devices_search)};
   return cmocka_run_group_tests_name("callbacks", tests, nullptr, nullptr);

@@ -39,6 +39,7 @@ class ErrorRecord(Struct):
 
 
 LogFn = ctypes.CFUNCTYPE(None, c_void_p, i32, c_char_p)
+ReleaseFn = ctypes.CFUNCTYPE(None, c_void_p)
 
 
 class ContextOptions(Struct):
@@ -46,6 +47,7 @@ class ContextOptions(Struct):
         log_level=i32,
         log=LogFn,
         log_user=c_void_p,
+        log_release=ReleaseFn,
         device=c_char_p,
         offline_architecture=c_char_p,
         cache_dir=c_char_p,

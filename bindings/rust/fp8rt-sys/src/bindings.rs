@@ -52,6 +52,8 @@ pub type fp8rt_log_fn = ::core::option::Option<
         message: *const ::core::ffi::c_char,
     ),
 >;
+pub type fp8rt_release_fn =
+    ::core::option::Option<unsafe extern "C" fn(user: *mut ::core::ffi::c_void)>;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct fp8rt_context_options {
@@ -59,6 +61,7 @@ pub struct fp8rt_context_options {
     pub log_level: fp8rt_log_level,
     pub log: fp8rt_log_fn,
     pub log_user: *mut ::core::ffi::c_void,
+    pub log_release: fp8rt_release_fn,
     pub device: *const ::core::ffi::c_char,
     pub offline_architecture: *const ::core::ffi::c_char,
     pub cache_dir: *const ::core::ffi::c_char,
