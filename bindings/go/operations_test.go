@@ -45,7 +45,7 @@ func TestLinear(t *testing.T) {
 			Input:  must(f.NewTensor(must(layer.DescribeSavedInput(input, weight))(t)))(t),
 			Weight: must(f.NewTensor(savedWeight))(t),
 		}
-		y, out := f.zeros(m, n), Gradients{f.zeros(m, k), f.zeros(n, k), f.zeros(1, n)}
+		y, out := f.zeros(m, n), Gradients{Input: f.zeros(m, k), Weight: f.zeros(n, k), Bias: f.zeros(1, n)}
 		check(t, layer.Forward(Run{}, input, weight, nil, y, saved))
 		check(t, layer.Backward(Run{}, f.floats(m, n, g...), saved, out))
 		wantNear(t, "y", f.values(y), product(x, transpose(w, n, k), m, n, k))

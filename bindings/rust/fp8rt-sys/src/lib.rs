@@ -2,7 +2,8 @@
 //! wraps them safely.
 //!
 //! Enumerations are `i32` constants, because a newer library may give values that this crate does
-//! not know. A struct's `Default` is all zeros, so its `struct_size` remains to be set.
+//! not know. Structs grow, so end each literal with `..Default::default()`. That is all zeros, so
+//! `struct_size` remains to be set.
 
 #![no_std]
 

@@ -46,7 +46,7 @@ pub struct ContextInfo {
 /// The two FP8 formats that a device multiplies best. All four work on every device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct NativeFormats {
+pub struct Formats {
     /// The one with more precision.
     pub e4m3: DType,
     /// The one with more range.
@@ -85,12 +85,12 @@ impl Context {
     }
 
     /// The formats that this device multiplies best.
-    pub fn native_formats(&self) -> Result<NativeFormats> {
+    pub fn native_formats(&self) -> Result<Formats> {
         let mut raw = c_struct!(fp8rt_formats {});
         // SAFETY: the handle is live.
         check(|error| unsafe { sys::fp8rt_context_native_formats(self.get(), &mut raw, error) })?;
         let (e4m3, e5m2) = (raw.e4m3.try_into()?, raw.e5m2.try_into()?);
-        Ok(NativeFormats { e4m3, e5m2, in_hardware: raw.in_hardware != 0 })
+        Ok(Formats { e4m3, e5m2, in_hardware: raw.in_hardware != 0 })
     }
 
     /// Every kernel that the heuristics, or the tuner, can choose here. The CPU has none.

@@ -50,10 +50,10 @@ mod tensor_desc;
 mod transfer;
 mod tuning;
 
-pub use fp8rt_sys as sys;
+use fp8rt_sys as sys;
 pub use half::{bf16, f16};
 
-pub use context::{Context, ContextInfo, NativeFormats, version};
+pub use context::{Context, ContextInfo, Formats, version};
 pub use context_builder::{ContextBuilder, LogLevel};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
@@ -71,7 +71,7 @@ pub use scaler_state::ScalerState;
 pub use stream::Stream;
 pub use tensor::Tensor;
 pub use tensor_desc::{Block, Footprint, Layout, TensorDesc};
-pub use tuning::{Space, TuneProgress, TuneReport};
+pub use tuning::{Space, TuneProgress, TuneResult};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../../docs/rust.md")]

@@ -38,7 +38,7 @@ pub struct TuneProgress {
 /// Sums over a plan's tunable calls. Dropped configurations are never compiled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct TuneReport {
+pub struct TuneResult {
     /// Whether the callback ended the search early.
     pub cancelled: bool,
     /// Configurations timed.
@@ -70,7 +70,7 @@ impl Plan {
         &self,
         space: Space,
         mut progress: impl FnMut(TuneProgress) -> ControlFlow<()>,
-    ) -> Result<TuneReport> {
+    ) -> Result<TuneResult> {
         let mut observer = Observer { progress: &mut progress, panic: None };
         let options = c_struct!(fp8rt_tune_options {
             space: space as i32,
@@ -89,7 +89,7 @@ impl Plan {
             Err(error) if error.kind() == ErrorKind::Cancelled => true,
             Err(error) => return Err(error),
         };
-        Ok(TuneReport {
+        Ok(TuneResult {
             cancelled,
             timed: raw.timed as usize,
             rejected: raw.rejected as usize,
