@@ -58,17 +58,20 @@ add_custom_command(
   VERBATIM)
 target_sources(fp8rt_objects PRIVATE ${PROJECT_BINARY_DIR}/embedded_kernels.cpp)
 
-# Named, so that a C program's linker gets them with the static library.
-set(runtime_libraries ${CMAKE_CXX_IMPLICIT_LINK_LIBRARIES})
-list(FILTER runtime_libraries INCLUDE REGEX "^(stdc\\+\\+|c\\+\\+)$")
-list(APPEND runtime_libraries m pthread ${CMAKE_DL_LIBS})
+# Named, so that a C program's linker gets them with the static library. A C++ program's knows its
+# own, and naming that would undo -static-libstdc++.
+set(cxx_library ${CMAKE_CXX_IMPLICIT_LINK_LIBRARIES})
+list(FILTER cxx_library INCLUDE REGEX "^(stdc\\+\\+|c\\+\\+)$")
+set(system_libraries m pthread ${CMAKE_DL_LIBS})
+set(runtime_libraries ${cxx_library} ${system_libraries})
 
 add_library(fp8rt SHARED $<TARGET_OBJECTS:fp8rt_objects>)
 add_library(fp8rt_static STATIC $<TARGET_OBJECTS:fp8rt_objects>)
 foreach(library fp8rt fp8rt_static)
   add_library(fp8rt::${library} ALIAS ${library})
   target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-  target_link_libraries(${library} PRIVATE ${runtime_libraries})
+  target_link_libraries(${library} PRIVATE
+    "$<$<NOT:$<LINK_LANGUAGE:CXX>>:${cxx_library}>" ${system_libraries})
   set_target_properties(${library} PROPERTIES OUTPUT_NAME fp8rt LINKER_LANGUAGE CXX)
 endforeach()
 set_target_properties(fp8rt PROPERTIES
