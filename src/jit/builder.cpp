@@ -62,8 +62,9 @@ std::optional<Record> Builder::find(const RecordKey& key) {
     const std::string loaded = compiler_->identity();
     return loaded == expected ? std::nullopt : cache_.find(Part::kernels, key, loaded);
   }
-  for (Record& record : cache_.find_all(Part::kernels, key)) {
-    if (compiler_->can_run_output_of(record.compiler)) return std::move(record);
+  for (const std::string& compiler : cache_.compilers_of(Part::kernels, key)) {
+    if (!compiler_->can_run_output_of(compiler)) continue;
+    if (std::optional<Record> record = cache_.find(Part::kernels, key, compiler)) return record;
   }
   fail(FP8RT_UNAVAILABLE, "the kernel \"", key.subject, "\" is not in the cache, ",
        cache_.describe(), ", and ", compiler_->describe());

@@ -23,50 +23,63 @@ Cache::Cache(const Settings& settings)
                                                    : kDefaultLimitBytes),
       audience_(settings.bake_cache ? Audience::everyone : Audience::owner) {}
 
-std::optional<Record> Cache::find(Part part, const RecordKey& key, std::string_view compiler) {
-  const std::optional<RecordFolder> folder = open_trusted(part);
-  if (!folder) return std::nullopt;
-  const std::string name = folder->name_of(key, compiler);
-  std::optional<Record> record = read(*folder, name);
-  if (!record || record->key != key || record->compiler != compiler) return std::nullopt;
-  // What an earlier, ordinary run left here belongs in the baked cache too.
-  if (audience_ == Audience::everyone && !folder->is_baked(name)) store(part, *record);
-  return record;
-}
-
-std::vector<Record> Cache::find_all(Part part, const RecordKey& key) {
-  std::vector<Record> records;
-  if (const std::optional<RecordFolder> folder = open_trusted(part)) {
-    for (const std::string& name : folder->names(key)) {
-      std::optional<Record> record = read(*folder, name);
-      if (record && record->key == key) records.push_back(std::move(*record));
-    }
-  }
-  return records;
-}
-
-std::vector<Record> Cache::read_all(Part part) {
-  std::vector<Record> records;
-  if (const std::optional<RecordFolder> folder = open_trusted(part)) {
-    for (const std::string& name : folder->names()) {
-      if (std::optional<Record> record = read(*folder, name)) records.push_back(std::move(*record));
-    }
-  }
-  return records;
-}
-
-void Cache::store(Part part, const Record& record) {
+template <class Body>
+void Cache::tolerate(Body body) {
   try {
-    const RecordFolder folder = RecordFolder::create(root_, part, audience_);
-    folder.sweep();
-    folder.write(record, audience_);
-    if (part == Part::kernels && audience_ == Audience::owner) folder.trim(limit_bytes_);
+    body();
   } catch (const Error& error) {
     if (audience_ == Audience::everyone) {
       fail(FP8RT_FILE_FAILED, "the cache cannot be baked: ", error.what());
     }
     warn_once(error.what());
   }
+}
+
+template <class Body>
+void Cache::if_trusted(Part part, Body body) {
+  tolerate([&] {
+    const std::optional<RecordFolder> folder = RecordFolder::open(root_, part);
+    if (folder && !folder->distrust().empty()) fail(FP8RT_FILE_FAILED, folder->distrust());
+    if (folder) body(*folder);
+  });
+}
+
+std::optional<Record> Cache::find(Part part, const RecordKey& key, std::string_view compiler) {
+  std::optional<Record> found;
+  if_trusted(part, [&](const RecordFolder& folder) {
+    const std::string name = folder.name_of(key, compiler);
+    std::optional<Record> record = read(folder, name);
+    if (!record || record->key != key || record->compiler != compiler) return;
+    // What an earlier, ordinary run left here belongs in the baked cache too.
+    if (audience_ == Audience::everyone && !folder.is_baked(name)) write(part, *record);
+    found = std::move(record);
+  });
+  return found;
+}
+
+std::vector<std::string> Cache::compilers_of(Part part, const RecordKey& key) {
+  std::vector<std::string> compilers;
+  if_trusted(part, [&](const RecordFolder& folder) {
+    for (const std::string& name : folder.names(key)) {
+      std::optional<Record> record = read(folder, name);
+      if (record && record->key == key) compilers.push_back(std::move(record->compiler));
+    }
+  });
+  return compilers;
+}
+
+std::vector<Record> Cache::read_all(Part part) {
+  std::vector<Record> records;
+  if_trusted(part, [&](const RecordFolder& folder) {
+    for (const std::string& name : folder.names()) {
+      if (std::optional<Record> record = read(folder, name)) records.push_back(std::move(*record));
+    }
+  });
+  return records;
+}
+
+void Cache::store(Part part, const Record& record) {
+  tolerate([&] { write(part, record); });
 }
 
 std::string Cache::describe() const {
@@ -84,15 +97,10 @@ std::string Cache::describe() const {
   }
 }
 
-std::optional<RecordFolder> Cache::open_trusted(Part part) {
-  try {
-    std::optional<RecordFolder> folder = RecordFolder::open(root_, part);
-    if (!folder || folder->distrust().empty()) return folder;
-    warn_once(folder->distrust());
-  } catch (const Error& error) {
-    warn_once(error.what());
-  }
-  return std::nullopt;
+void Cache::write(Part part, const Record& record) const {
+  const RecordFolder folder = RecordFolder::create(root_, part, audience_);
+  folder.sweep();
+  folder.write(record, audience_, limit_bytes_);
 }
 
 std::optional<Record> Cache::read(const RecordFolder& folder, const std::string& name) const {

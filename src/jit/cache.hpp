@@ -20,8 +20,8 @@ class Cache {
 
   /// A damaged record is a miss.
   std::optional<Record> find(Part part, const RecordKey& key, std::string_view compiler = "");
-  /// The sound records of that key, from every compiler.
-  std::vector<Record> find_all(Part part, const RecordKey& key);
+  /// Those for which there is a sound record of that key.
+  std::vector<std::string> compilers_of(Part part, const RecordKey& key);
   /// Every sound record of a part.
   std::vector<Record> read_all(Part part);
 
@@ -32,7 +32,11 @@ class Cache {
   std::string describe() const;
 
  private:
-  std::optional<RecordFolder> open_trusted(Part part);
+  template <class Body>
+  void tolerate(Body body);
+  template <class Body>
+  void if_trusted(Part part, Body body);
+  void write(Part part, const Record& record) const;
   std::optional<Record> read(const RecordFolder& folder, const std::string& name) const;
   void warn_once(std::string_view reason);
 

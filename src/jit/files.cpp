@@ -6,11 +6,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
 #include <climits>
 #include <cstdlib>
 #include <memory>
 #include <system_error>
+
+#include "core/error.hpp"
 
 namespace fp8rt::jit {
 namespace {
@@ -30,16 +31,23 @@ File::~File() {
   errno = reason;
 }
 
-File File::open(const std::string& path) { return File(::open(path.c_str(), kReadFlags)); }
-
-File File::open_inside(const std::string& name) const {
-  return File(openat(descriptor_, name.c_str(), kReadFlags));
+File File::open(const std::string& path) {
+  return File(retrying(::open, path.c_str(), kReadFlags));
 }
 
-struct stat File::status() const {
+File File::open_inside(const std::string& name) const {
+  return File(retrying(openat, descriptor_, name.c_str(), kReadFlags));
+}
+
+std::optional<struct stat> File::status() const {
   struct stat status{};
-  if (fstat(descriptor_, &status) != 0) return {};
+  if (retrying(fstat, descriptor_, &status) != 0) return std::nullopt;
   return status;
+}
+
+u64 File::size() const {
+  const std::optional<struct stat> known = status();
+  return known ? static_cast<u64>(known->st_size) : 0;
 }
 
 std::optional<std::string> File::read(u64 offset, u64 bytes) const {
@@ -58,23 +66,48 @@ std::optional<std::string> File::read(u64 offset, u64 bytes) const {
 
 bool File::write(std::string_view bytes) const {
   while (!bytes.empty()) {
-    const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
-    if (count < 0 && errno != EINTR) return false;
-    if (count > 0) bytes.remove_prefix(static_cast<size_t>(count));
+    const ssize_t count = retrying(::write, descriptor_, bytes.data(), bytes.size());
+    if (count == 0) errno = ENOSPC;
+    if (count <= 0) return false;
+    bytes.remove_prefix(static_cast<size_t>(count));
   }
   return true;
 }
 
-std::vector<std::string> File::names() const {
+std::optional<std::vector<std::string>> File::names() const {
   // The listing takes over its descriptor and moves its position, so it gets one of its own.
   File again = open_inside(".");
-  const std::unique_ptr<DIR, CloseListing> listing(again ? fdopendir(again.descriptor_) : nullptr);
-  if (!listing) return {};
+  if (!again) return std::nullopt;
+  std::unique_ptr<DIR, CloseListing> listing;
+  while (!listing) {
+    listing.reset(fdopendir(again.descriptor_));
+    if (!listing && errno != EINTR) return std::nullopt;
+  }
   again.descriptor_ = -1;
   std::vector<std::string> names;
-  while (const dirent* entry = readdir(listing.get())) names.emplace_back(entry->d_name);
-  std::ranges::sort(names);
-  return names;
+  while (true) {
+    errno = 0;
+    if (const dirent* entry = readdir(listing.get())) {
+      names.emplace_back(entry->d_name);
+    } else if (errno == 0) {
+      std::ranges::sort(names);
+      return names;
+    } else if (errno != EINTR) {
+      return std::nullopt;
+    }
+  }
+}
+
+std::optional<struct stat> File::status_of(const std::string& name) const {
+  struct stat status{};
+  if (retrying(fstatat, descriptor_, name.c_str(), &status, AT_SYMLINK_NOFOLLOW) != 0) {
+    return std::nullopt;
+  }
+  return status;
+}
+
+bool File::remove(const std::string& name) const {
+  return retrying(unlinkat, descriptor_, name.c_str(), 0) == 0 || errno == ENOENT;
 }
 
 std::string real_path(const std::string& path) {
@@ -89,6 +122,11 @@ std::string parent_of(std::string_view path) {
 }
 
 std::string last_error() { return std::generic_category().message(errno); }
+
+void fail_on_file(const char* action, std::string_view path, int reason) {
+  fail(FP8RT_FILE_FAILED, "cannot ", action, ' ', path, ": ",
+       std::generic_category().message(reason));
+}
 
 std::string hex_digits(u64 value) {
   std::string digits;

@@ -3,6 +3,7 @@
 
 #include <sys/stat.h>
 
+#include <cerrno>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -12,6 +13,14 @@
 #include "common/types.h"
 
 namespace fp8rt::jit {
+
+/// Makes a system call again for as long as signals interrupt it.
+template <class Function, class... Arguments>
+auto retrying(Function* function, Arguments... arguments) {
+  auto result = function(arguments...);
+  while (result == -1 && errno == EINTR) result = function(arguments...);
+  return result;
+}
 
 /// An open file or folder. A call that fails leaves its reason in errno.
 class File {
@@ -31,13 +40,19 @@ class File {
   explicit operator bool() const { return descriptor_ >= 0; }
   int descriptor() const { return descriptor_; }
 
-  /// All zeros on failure.
-  struct stat status() const;
+  std::optional<struct stat> status() const;
+  /// 0 on failure.
+  u64 size() const;
   /// Fewer bytes than asked for only at the end of the file.
   std::optional<std::string> read(u64 offset, u64 bytes) const;
   bool write(std::string_view bytes) const;
+
   /// The names in a folder, sorted.
-  std::vector<std::string> names() const;
+  std::optional<std::vector<std::string>> names() const;
+  /// Of a name in a folder. A symbolic link is not followed.
+  std::optional<struct stat> status_of(const std::string& name) const;
+  /// It succeeds if there is no such name.
+  bool remove(const std::string& name) const;
 
  private:
   int descriptor_;
@@ -49,6 +64,8 @@ std::string parent_of(std::string_view path);
 
 /// errno, in words.
 std::string last_error();
+/// FP8RT_FILE_FAILED, with "cannot ACTION PATH: REASON".
+[[noreturn]] void fail_on_file(const char* action, std::string_view path, int reason = errno);
 
 /// Sixteen hexadecimal digits.
 std::string hex_digits(u64 value);

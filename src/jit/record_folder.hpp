@@ -1,4 +1,4 @@
-// One part of the cache on disk: which files are ours, whom to trust, and how to write safely.
+// One part of the cache on disk: which files are ours, and which of them stay.
 #pragma once
 
 #include <optional>
@@ -7,14 +7,12 @@
 #include <vector>
 
 #include "fp8rt.h"
-#include "jit/files.hpp"
+#include "jit/folders.hpp"
 #include "jit/record.hpp"
 
 namespace fp8rt::jit {
 
 enum class Part : i32 { kernels = FP8RT_CACHE_KERNELS, tuning = FP8RT_CACHE_TUNING };
-
-enum class Audience : u8 { owner, everyone };
 
 /// `chosen`, or else the default; "" if the environment names no place for one.
 std::string cache_root(std::string_view chosen);
@@ -42,13 +40,12 @@ class RecordFolder {
 
   /// Nothing if there is no such file. One that cannot be read or trusted counts as damaged.
   std::optional<Contents> read(const std::string& name) const;
-  /// Others see the old file or the new one, and never a part of it.
-  void write(const Record& record, Audience audience) const;
+  /// A baked file is replaced by a baked one. Kernels that are not baked are kept within the limit
+  /// by deleting the oldest, and one that exceeds it alone is not written.
+  void write(const Record& record, Audience audience, u64 limit_bytes) const;
   /// Whether every user can read the file, which is what marks it as baked.
   bool is_baked(const std::string& name) const;
 
-  /// Deletes the oldest records that are not baked, until those left fit.
-  void trim(u64 limit_bytes) const;
   /// Deletes the temporary files of writers that died.
   void sweep() const;
   void clear() const;
@@ -56,8 +53,11 @@ class RecordFolder {
  private:
   RecordFolder(const std::string& root, Part part, const File& root_folder, File folder);
 
+  std::vector<std::string> all_names() const;
+  /// Nothing unless it is a plain file.
   std::optional<struct stat> status_of(const std::string& name) const;
-  bool remove(const std::string& name) const;
+  void remove(const std::string& name) const;
+  void trim(u64 limit_bytes) const;
 
   Part part_;
   std::string path_;

@@ -34,7 +34,7 @@ class Searcher {
   void look_in_loader_cache() {
     const std::string cache_path = "/etc/ld.so.cache";
     const File cache = File::open(cache_path);
-    const std::string bytes = cache.read(0, static_cast<u64>(cache.status().st_size)).value_or("");
+    const std::string bytes = cache.read(0, cache.size()).value_or("");
     bool found = false;
     for (const int major : sought_.majors) {
       const std::string ending = concat('/', file_name(major), '\0');
@@ -49,7 +49,9 @@ class Searcher {
 
   void look_in_python_environment(const std::string& prefix) {
     if (prefix.empty()) return;
-    for (const std::string& name : File::open(prefix + "/lib").names()) {
+    const auto names = File::open(prefix + "/lib").names();
+    if (!names) return;
+    for (const std::string& name : *names) {
       if (name.starts_with("python3"))
         look_in_wheels(concat(prefix, "/lib/", name, "/site-packages"));
     }
@@ -82,7 +84,8 @@ class Searcher {
 
   bool add_file(const std::string& path) {
     const std::string real = real_path(path);
-    if (real.empty() || !S_ISREG(File::open(real).status().st_mode)) return false;
+    const std::optional<struct stat> status = File::open(real).status();
+    if (!status || !S_ISREG(status->st_mode)) return false;
     if (std::ranges::find(search_.files, real, &FoundFile::path) == search_.files.end()) {
       search_.files.push_back({real, std::max(major_in_name(real), major_in_name(path))});
     }
@@ -138,7 +141,7 @@ std::string fingerprint(const std::string& path) {
   // exported function. The build id alone would not do, since NVRTC 12.1 has none.
   constexpr u64 kEndBytes = u64{64} << 10;
   const File file = File::open(path);
-  const auto size = static_cast<u64>(file.status().st_size);
+  const u64 size = file.size();
   const auto head = file.read(0, kEndBytes);
   const auto tail = file.read(size - std::min(size, kEndBytes), kEndBytes);
   return head && tail ? hex_digits(checksum(concat(size, ' ', *head, *tail))) : "";

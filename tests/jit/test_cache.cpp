@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <chrono>
-#include <csignal>
 #include <thread>
 
 #include "support.hpp"
@@ -115,8 +114,7 @@ void a_full_disk_leaves_no_partial_file(void** /*state*/) {
   const Session session;
   assert_true(in_child([&] {
     const rlimit small{512, 512};
-    return std::signal(SIGXFSZ, SIG_IGN) != SIG_ERR && setrlimit(RLIMIT_FSIZE, &small) == 0 &&
-           session.compile("fill\ngather") == FP8RT_OK &&
+    return setrlimit(RLIMIT_FSIZE, &small) == 0 && session.compile("fill\ngather") == FP8RT_OK &&
            session.log(FP8RT_LOG_WARNING).size() == 1;
   }));
   assert_int_equal(count_files(), 0);
@@ -200,17 +198,14 @@ void the_oldest_kernels_leave_and_foreign_files_stay(void** /*state*/) {
     if (entry.contents == "gather") age(oldest = entry.path, 2h);
   }
   const fs::path foreign = oldest.parent_path() / "notes.kernel";
-  const fs::path stale = oldest.string() + ".0000000000000001.tmp";
-  const fs::path fresh = oldest.string() + ".0000000000000002.tmp";
-  for (const fs::path& path : {foreign, stale, fresh}) write_file(path, "x");
+  write_file(foreign, "x");
   age(foreign, 100h);
-  age(stale, 2h);
 
   assert_ok(Session({.cache_limit_bytes = total - 1}).compile("update"));
   assert_int_equal(cache_entries().size(), 2);
-  assert_false(fs::exists(oldest) || fs::exists(stale));
+  assert_false(fs::exists(oldest));
   assert_ok(fp8rt_cache_clear(nullptr, FP8RT_CACHE_KERNELS, &error));
-  assert_true(cache_entries().empty() && fs::exists(foreign) && fs::exists(fresh));
+  assert_true(cache_entries().empty() && fs::exists(foreign));
 }
 
 void the_option_outranks_the_variables_in_their_order(void** /*state*/) {
