@@ -142,29 +142,28 @@ void GpuBackend::run(Steps steps, Stream stream, Scratch& scratch) {
   driver()->check_usable();
   const u64 taken = scratch.taken_bytes();
   try {
-    launch(steps, stream, scratch);
+    launch(steps, stream, scratch, traits());
   } catch (const RefusedGrid& refusal) {
     // A green context, say, has fewer multiprocessors than the GPU. The call can start over, since
     // every step that adds to its output comes after the quantizing.
-    const bool is_news = !grids_refused_.exchange(true);
     scratch.rewind(taken);
-    launch(steps, stream, scratch);
-    if (is_news) {
+    launch(steps, stream, scratch, without_grids_);
+    if (!grids_refused_.exchange(true)) {
       log_->write(FP8RT_LOG_WARNING, refusal.what(),
                   ". Quantizing now takes two launches; max_multiprocessors may avoid that");
     }
   }
 }
 
-void GpuBackend::launch(Steps steps, Stream stream, Scratch& scratch) {
-  Sequence sequence = begin(Purpose::run, scratch);
+void GpuBackend::launch(Steps steps, Stream stream, Scratch& scratch, const Traits& traits) {
+  Sequence sequence = begin(Purpose::run, traits, scratch);
   lower_all(steps, sequence);
   scratch.check_fits();
   kernels_.launch(sequence, stream);
 }
 
 std::string GpuBackend::explain(Steps steps, Scratch& scratch) {
-  Sequence sequence = begin(Purpose::explain, scratch);
+  Sequence sequence = begin(Purpose::explain, traits(), scratch);
   lower_all(steps, sequence);
   std::string text;
   for (const Launch& launch : sequence.launches()) text += line_of(launch) + '\n';
@@ -174,7 +173,7 @@ std::string GpuBackend::explain(Steps steps, Scratch& scratch) {
 void GpuBackend::prepare(Steps steps) {
   if (driver_) driver_->check_usable();
   Scratch scratch;
-  Sequence sequence = begin(Purpose::prepare, scratch);
+  Sequence sequence = begin(Purpose::prepare, traits(), scratch);
   lower_all(steps, sequence);
   std::vector<Kernel> kernels = sequence.alternatives();
   for (const Launch& launch : sequence.launches()) kernels.push_back(launch.kernel);
@@ -234,8 +233,7 @@ Driver& GpuBackend::driver_to_wait_for(Stream stream) const {
   return *driver_;
 }
 
-Sequence GpuBackend::begin(Purpose purpose, Scratch& scratch) {
-  const Traits& traits = grids_refused_ ? without_grids_ : device_.traits;
+Sequence GpuBackend::begin(Purpose purpose, const Traits& traits, Scratch& scratch) {
   return {purpose, traits, scratch, driver_.get(), ignore_tuning_ ? nullptr : &winners_};
 }
 

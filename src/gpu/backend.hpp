@@ -53,8 +53,9 @@ class GpuBackend final : public Backend {
   const std::shared_ptr<Driver>& driver() const;
   /// The driver, once it is known that waiting for `stream` would not ruin a capture.
   Driver& driver_to_wait_for(Stream stream) const;
-  Sequence begin(Purpose purpose, Scratch& scratch);
-  void launch(Steps steps, Stream stream, Scratch& scratch);
+  const Traits& traits() const { return grids_refused_ ? without_grids_ : device_.traits; }
+  Sequence begin(Purpose purpose, const Traits& traits, Scratch& scratch);
+  void launch(Steps steps, Stream stream, Scratch& scratch, const Traits& traits);
 
   std::shared_ptr<Driver> driver_;
   Device device_;  ///< Its traits are within the caller's limit.

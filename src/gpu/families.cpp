@@ -11,11 +11,11 @@ namespace fp8rt::gpu {
 std::span<const KernelFamily* const> kernel_families() {
   // Never destroyed, since another thread may be in a call while the process exits.
   static const auto* const kFamilies = [] {
-    auto* all = new std::vector<const KernelFamily*>;
+    std::vector<const KernelFamily*> all;
     for (const auto part : {elementwise_families(), matmul_families(), tuning_families()}) {
-      all->insert(all->end(), part.begin(), part.end());
+      all.insert(all.end(), part.begin(), part.end());
     }
-    return all;
+    return new std::vector(std::move(all));
   }();
   return *kFamilies;
 }

@@ -72,7 +72,12 @@ class GpuGraph final : public Graph {
     const std::scoped_lock lock(mutex_);
     if (handle_ != nullptr) invalid("the graph has already ended");
     if (!stop_recording()) invalid("the graph's recording failed, or its stream was destroyed");
-    handle_ = driver_->end_capture(origin_);
+    try {
+      handle_ = driver_->end_capture(origin_);
+    } catch (...) {
+      driver_->abandon_capture(origin_);  // It may have failed before it reached the stream.
+      throw;
+    }
   }
 
   void launch(Stream stream) override {

@@ -42,6 +42,7 @@ void FoundCompiler::choose(bool must_load) {
       log_->write(FP8RT_LOG_INFO, "found ", presence());
       return;
     } catch (const Error& error) {
+      if (error.status() == FP8RT_OUT_OF_MEMORY) throw;
       rejected_.push_back(concat(files.front().path, ": ", error.what()));
       files.erase(files.begin());
       identity_.clear();

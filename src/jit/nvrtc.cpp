@@ -91,6 +91,9 @@ class Nvrtc final : public FoundCompiler {
     if (target_.capability == 89 && std::pair(major, minor) < std::pair(12, 4)) {
       fail(FP8RT_UNAVAILABLE, library.name, " lacks sm_89's FP8 instructions, which came in 12.4");
     }
+    if (target_.capability == 90 && std::pair(major, minor) < std::pair(12, 1)) {
+      fail(FP8RT_UNAVAILABLE, library.name, " lacks sm_90's st.async, which came in 12.1");
+    }
     library.identity = identity_prefix(major) + fingerprint(file.path);
     library.own_options = {"--ptxas-options=-v"};
     // NVRTC's own cache would skip ptxas, and with it the report.

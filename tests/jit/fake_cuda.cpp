@@ -81,7 +81,7 @@ CUresult destroy() {
 CUdeviceptr real_memory(size_t bytes) {
   void* memory = nullptr;
   if (posix_memalign(&memory, 256, bytes) != 0) std::abort();
-  return reinterpret_cast<CUdeviceptr>(std::memset(memory, 0xFF, bytes));
+  return reinterpret_cast<CUdeviceptr>(std::memset(memory, 0xFF, state.poisons ? bytes : 0));
 }
 
 CUresult copy(void* to, const void* from, size_t bytes, CUstream stream) {
@@ -121,7 +121,6 @@ CUresult cuDeviceGetName(char* name, int capacity, CUdevice) {
 }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
   static const std::map<CUdevice_attribute, int> kValues{
-      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 9},
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 0},
       {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 132},
       {CU_DEVICE_ATTRIBUTE_WARP_SIZE, 32},
@@ -131,6 +130,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       {CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH, 1},
       {CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 1},
       {CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH, 1}};
+  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return give(value, state.major);
   return give(value, kValues.at(attribute));
 }
 
@@ -227,6 +227,7 @@ CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
   return in_context();
 }
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  if (!state.captures.contains(stream)) return CUDA_ERROR_ILLEGAL_STATE;
   const uint64_t id = state.captures.at(stream);
   std::erase_if(state.captures, [&](const auto& capture) { return capture.second == id; });
   const CUresult result = create(graph);

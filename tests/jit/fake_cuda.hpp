@@ -39,8 +39,10 @@ struct FakeCuda : FakeThread {
   // Set by tests.
   CUresult init_result = CUDA_SUCCESS;
   int version = 13000;
+  int major = 9;  ///< Of the compute capability.
   bool compiles_ptx = true;
   bool refuses_grids = false;
+  bool poisons = true;
   CUresult sticky_error = CUDA_SUCCESS;
   bool global_capture = false;   ///< Another library is capturing in global mode.
   FakeDevice* device = nullptr;  ///< With one, memory is real and events tell its time.

@@ -78,6 +78,11 @@ void an_absent_gpu_gives_the_cpu_and_a_broken_one_an_error(void** /*state*/) {
     return fp8rt_context_create(nullptr, &context, &error) == FP8RT_UNAVAILABLE &&
            says("CUDA 11.8") && says("525");
   }));
+  assert_true(in_child([&] {
+    cuda->major = 7;
+    return fp8rt_context_create(nullptr, &context, &error) == FP8RT_UNAVAILABLE && says("sm_70") &&
+           says("FP8RT_DEVICE=cpu");
+  }));
   for (const char* device : {"cuda:1", "hip:0"}) {
     const fp8rt_context_options options{.struct_size = sizeof options, .device = device};
     assert_status(fp8rt_context_create(&options, &context, &error), FP8RT_UNAVAILABLE);
@@ -183,6 +188,14 @@ void a_refused_grid_is_quantized_in_two_launches(void** /*state*/) {
     return cuda->launches.size();
   };
 
+  assert_int_equal(launches(), 1);
+  // Another failure is no reason to give up grids.
+  cuda->sticky_error = CUDA_ERROR_UNKNOWN;
+  const fp8rt_run with_workspace{sizeof with_workspace, 0, bench.run.stream, 4 * desc.address,
+                                 1 << 20};
+  assert_status(fp8rt_quantize(scaler, x, codes, nullptr, nullptr, &with_workspace, &error),
+                FP8RT_DEVICE_FAILED);
+  cuda->sticky_error = CUDA_SUCCESS;
   assert_int_equal(launches(), 1);
   cuda->refuses_grids = true;
   assert_int_equal(launches(), 3);

@@ -27,12 +27,15 @@ struct LaunchConfig {
 #define FP8RT_CUDA_CONSTANTS(X)                                                             \
   X(kNotInitialized, CUDA_ERROR_NOT_INITIALIZED, 3)                                         \
   X(kStubLibrary, CUDA_ERROR_STUB_LIBRARY, 34)                                              \
+  X(kContained, CUDA_ERROR_CONTAINED, 226)                                                  \
   X(kHardwareStackError, CUDA_ERROR_HARDWARE_STACK_ERROR, 714)                              \
   X(kIllegalInstruction, CUDA_ERROR_ILLEGAL_INSTRUCTION, 715)                               \
   X(kMisalignedAddress, CUDA_ERROR_MISALIGNED_ADDRESS, 716)                                 \
   X(kInvalidAddressSpace, CUDA_ERROR_INVALID_ADDRESS_SPACE, 717)                            \
   X(kInvalidProgramCounter, CUDA_ERROR_INVALID_PC, 718)                                     \
   X(kLaunchFailed, CUDA_ERROR_LAUNCH_FAILED, 719)                                           \
+  X(kTensorMemoryLeak, CUDA_ERROR_TENSOR_MEMORY_LEAK, 721)                                  \
+  X(kClientTerminated, CUDA_ERROR_MPS_CLIENT_TERMINATED, 810)                               \
   X(kWarpSize, CU_DEVICE_ATTRIBUTE_WARP_SIZE, 10)                                           \
   X(kMultiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)                         \
   X(kL2Bytes, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 38)                                        \

@@ -12,6 +12,8 @@
 namespace fp8rt::gpu::cuda {
 namespace {
 
+constexpr int kOldestCapability = 80;
+
 /// Graphs hold dependent launches from this version on.
 constexpr int kDependentGraphsVersion = 12030;
 
@@ -100,6 +102,11 @@ class CudaDriver final : public RuntimeDriver {
 }  // namespace
 
 std::shared_ptr<Driver> open_driver(int ordinal, const Log& log) {
+  const Traits traits = library().describe_device(ordinal).traits;
+  if (traits.capability < kOldestCapability) {
+    fail(FP8RT_UNAVAILABLE, "the ", traits.name, " is ", traits.architecture,
+         ", but fp8rt needs sm_80 or later. To run without the GPU, set FP8RT_DEVICE=cpu");
+  }
   return std::make_shared<CudaDriver>(ordinal, log);
 }
 

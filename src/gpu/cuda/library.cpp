@@ -104,7 +104,8 @@ void Library::leave(Context /*previous*/) const noexcept {
 
 bool Library::is_fatal(Result result) const {
   constexpr std::array kOwn{kHardwareStackError,  kIllegalInstruction, kMisalignedAddress,
-                            kInvalidAddressSpace, kLaunchFailed,       kInvalidProgramCounter};
+                            kInvalidAddressSpace, kLaunchFailed,       kInvalidProgramCounter,
+                            kContained,           kTensorMemoryLeak,   kClientTerminated};
   return runtime::Library::is_fatal(result) || std::ranges::find(kOwn, result) != kOwn.end();
 }
 

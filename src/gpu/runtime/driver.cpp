@@ -22,15 +22,18 @@ void RuntimeDriver::call(const char* action, Result (*function)(Parameters...),
 }
 
 /// For destructors. They fail only after a fork, a fatal error or the driver's own exit, and in
-/// each case there is nothing left to free.
+/// each case there is nothing left to free. Making the GPU current can also fail for want of
+/// memory, which may pass, so that gets a second try.
 template <class... Parameters, class... Arguments>
 void RuntimeDriver::quietly(Result (*function)(Parameters...),
                             Arguments... arguments) const noexcept {
-  if (is_forked()) return;
-  try {
-    const RelaxedContext scope(library_, context_);
-    if (function(arguments...) != kSuccess) library_.forget_failure();
-  } catch (...) {  // NOLINT(bugprone-empty-catch)
+  for (int attempt = 0; attempt < 2 && !is_forked(); ++attempt) {
+    try {
+      const RelaxedContext scope(library_, context_);
+      if (function(arguments...) != kSuccess) library_.forget_failure();
+      return;
+    } catch (...) {  // NOLINT(bugprone-empty-catch)
+    }
   }
 }
 
@@ -83,8 +86,10 @@ Address RuntimeDriver::allocate_scratch(u64 bytes, Stream stream) {
   const RelaxedContext scope(library_, context_);
   Address address = 0;
   const Result result = library_.allocate_async(&address, bytes, pool_, handle_of(stream));
-  if (result != kSuccess) {
-    library_.report(result, concat("allocate ", bytes, " bytes of scratch on ", device_.label));
+  // Early releases of HIP report success for a pool that is out of memory.
+  if (result != kSuccess || address == 0) {
+    library_.report(result != kSuccess ? result : kOutOfMemory,
+                    concat("allocate ", bytes, " bytes of scratch on ", device_.label));
   }
   return address;
 }

@@ -1,0 +1,18 @@
+// A driver and a compiler whose every call can fail. Their GPU runs no kernel, but counts them.
+#pragma once
+
+#include <cstdint>
+
+namespace fp8rt::test {
+
+/// Once for the process, before fp8rt meets a GPU.
+void install_stand_ins();
+
+/// The kernels that were launched, and not just recorded.
+int64_t kernels_run();
+int modules_loaded();
+
+/// What is wrong once every handle is destroyed, or null.
+const char* stand_ins_complaint();
+
+}  // namespace fp8rt::test
