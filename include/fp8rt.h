@@ -36,10 +36,13 @@
  *
  * - A scale means real = fp8 * scale. docs/numerics.md defines every bit that is written.
  * - A call returns a status and, on failure, fills `error` unless that is NULL. A refused call
- *   changes nothing.
+ *   changes nothing, and nor does one that finds no memory or compiler. If the driver fails between
+ *   two launches, outputs are undefined and a pending amax may hold the inputs': repeat the call.
  * - Zero every struct, then set its `struct_size` to its sizeof. A zero field means the default,
  *   and so does NULL in place of an options struct or an fp8rt_run. A longer struct from a newer
- *   header is accepted if the part that this library does not know is zero.
+ *   header is accepted if the part that this library does not know is zero. Of a struct that a call
+ *   fills, set only `struct_size`; a callback checks it before it reads a field newer than 1.0.
+ * - Later releases add statuses and other enumerators: see docs/compatibility.md.
  * - Destroying NULL does nothing. Handles may be destroyed in any order and on any thread: each
  *   keeps alive what it needs, and memory that the library owns outlives the queued work and the
  *   fp8rt graphs that use it.
@@ -275,8 +278,8 @@ fp8rt_status fp8rt_tensor_create(fp8rt_context* context, const fp8rt_tensor_desc
                                  fp8rt_tensor** tensor, fp8rt_error* error);
 
 /* Fills in the strides that kernels read fastest, and gives the bytes to allocate at a multiple of
- * 256. It reads dtype, rows, cols, block and layout: the matrix is row-major unless that says
- * COLUMN_MAJOR, and its pitch may be padded. Strides and addresses must arrive zero. */
+ * 256. The matrix is row-major unless `layout` says COLUMN_MAJOR, and its pitch may be padded. A
+ * `scales_layout` makes the scales dense in that order. Strides and addresses must arrive zero. */
 fp8rt_status fp8rt_tensor_lay_out(fp8rt_tensor_desc* desc, uint64_t* bytes, uint64_t* scales_bytes,
                                   fp8rt_error* error);
 

@@ -18,7 +18,7 @@
 //       for (float value : y.to_vector<float>()) std::cout << value << '\n';
 //     }
 //
-// fp8rt.h gives the rules of each call and field, under the same names; docs/cpp.md gives what C++
+// fp8rt.h gives the rules of each call and field; docs/cpp.md gives their names here, and what C++
 // adds. Include this header alone: its parts may move.
 //
 // Every name is in the inline namespace v1. The library's own classes, such as its Tensor, are in

@@ -45,8 +45,8 @@ fp8rt_status report_exception(const char* function, fp8rt_error* error) noexcept
   }
 }
 
-void check_struct_size(const char* name, u32 given, size_t known) {
-  if (given < 2 * sizeof(u32) || given > kLongestStruct || given % sizeof(u32) != 0) {
+void check_struct_size(const char* name, u32 given, size_t first, size_t known) {
+  if (given < first || given > kLongestStruct || given % sizeof(u32) != 0) {
     invalid(name, "->struct_size is ", given, ", but must be the struct's sizeof, ", known);
   }
 }

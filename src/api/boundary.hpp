@@ -34,8 +34,19 @@ T& required(const char* name, T* pointer) {
   return *pointer;
 }
 
-/// Invalid unless `given` is a size that some version of the struct could have.
-void check_struct_size(const char* name, u32 given, size_t known);
+/// A struct's size in the release that brought it. One that grows gets a specialization.
+template <class T>
+constexpr size_t kFirstSize = sizeof(T);
+
+void check_struct_size(const char* name, u32 given, size_t first, size_t known);
+
+/// Invalid unless some release could have a struct of that size. To accept a shorter one would let
+/// the size of a pointer pass, and drop the caller's options in silence.
+template <class T>
+void check_struct_size(const char* name, const T& given) {
+  check_struct_size(name, given.struct_size, kFirstSize<T>, sizeof(T));
+}
+
 void check_zero_tail(const char* name, const void* given, size_t known, size_t size);
 
 /// A copy in which what the caller's version lacks is zero. NULL gives all zeros.
@@ -45,7 +56,7 @@ T read_struct(const char* name, const T* given) {
   if (given == nullptr) return copy;
   const u32 size = given->struct_size;
   if (size != sizeof(T)) {
-    check_struct_size(name, size, sizeof(T));
+    check_struct_size(name, *given);
     check_zero_tail(name, given, sizeof(T), size);
   }
   std::memcpy(&copy, given, std::min<size_t>(size, sizeof(T)));
@@ -64,7 +75,7 @@ T read_required_struct(const char* name, const T* given) {
 template <class T>
 void write_struct(const char* name, T* out, T value) {
   const u32 size = value.struct_size = required(name, out).struct_size;
-  check_struct_size(name, size, sizeof(T));
+  check_struct_size(name, *out);
   std::memset(out, 0, size);
   std::memcpy(out, &value, std::min<size_t>(size, sizeof(T)));
 }

@@ -35,7 +35,7 @@ FP8RT_EXPORT fp8rt_status fp8rt_linear_describe_saved(
     const Quantized input =
         ops::saved_input_of(required("x", x), required("weight", weight), given);
     if (saved_input != nullptr) {
-      check_struct_size("saved_input", saved_input->struct_size, sizeof *saved_input);
+      check_struct_size("saved_input", *saved_input);
     }
     if (saved_weight != nullptr) {
       write_struct("saved_weight", saved_weight,

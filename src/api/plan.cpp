@@ -57,7 +57,7 @@ FP8RT_EXPORT fp8rt_status fp8rt_plan_tune(const fp8rt_plan* plan, const fp8rt_tu
   return guard(__func__, error, [&] {
     const Plan& self = required("plan", plan);
     Tuning tuning = tuning_from(options);
-    if (result != nullptr) check_struct_size("result", result->struct_size, sizeof *result);
+    if (result != nullptr) check_struct_size("result", *result);
     const auto give_result = [&] {
       if (result != nullptr) write_struct("result", result, tuning.result);
     };

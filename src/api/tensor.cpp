@@ -62,6 +62,10 @@ Quantized laid_out(const fp8rt_tensor_desc& desc) {
     invalid("a stride or an address is set, but the library chooses those here; ",
             "fp8rt_tensor_wrap takes the caller's");
   }
+  if (promised_alignment(desc, asked.codes.dtype) > Backend::kAlignment) {
+    unsupported("alignment is ", desc.alignment, ", but the library lays out and allocates for ",
+                Backend::kAlignment, "; fp8rt_tensor_wrap takes the caller's memory");
+  }
   const bool column_major = desc.layout == FP8RT_LAYOUT_COLUMN_MAJOR;
   const Quantized major = column_major ? asked.transposed() : asked;
   Quantized padded =

@@ -21,15 +21,13 @@ TEST(abi, the_version_and_status_names_match_the_header) {
   }
 }
 
-TEST(abi, a_shorter_struct_gets_defaults_for_what_it_lacks) {
-  fp8rt_scaler_desc older = delayed_desc(FP8RT_E5M2, 0);
-  older.struct_size = offsetof(fp8rt_scaler_desc, margin);
-  memset((char*)&older + older.struct_size, kUntouched, sizeof older - older.struct_size);
+TEST(abi, a_struct_shorter_than_any_releases_is_refused) {
+  fp8rt_scaler_desc desc = delayed_desc(FP8RT_E5M2, 0);
   fp8rt_scaler* scaler = NULL;
-  OK(fp8rt_scaler_create, context, &older, &scaler);
-  fp8rt_scaler_desc desc = SIZED(fp8rt_scaler_desc);
-  OK(fp8rt_scaler_describe, own_scaler(scaler), &desc);
-  EXPECT(desc.format == FP8RT_E5M2 && desc.margin == 0 && desc.history == 1024);
+  desc.struct_size = sizeof(void*);
+  INVALID("struct_size is 8", fp8rt_scaler_create, context, &desc, &scaler);
+  desc.struct_size = offsetof(fp8rt_scaler_desc, reserved);
+  INVALID("struct_size", fp8rt_scaler_create, context, &desc, &scaler);
 }
 
 TEST(abi, a_longer_struct_is_accepted_if_its_tail_is_zero) {
@@ -69,13 +67,19 @@ TEST(abi, a_forgotten_size_or_a_reserved_field_is_refused) {
 }
 
 TEST(abi, an_output_struct_is_written_only_as_far_as_its_size) {
-  fp8rt_context_info info;
-  memset(&info, kUntouched, sizeof info);
-  info.struct_size = offsetof(fp8rt_context_info, device);
-  OK(fp8rt_context_describe, context, &info);
-  EXPECT(info.struct_size == offsetof(fp8rt_context_info, device));
-  EXPECT(info.processors == context_info().processors && info.processors > 0);
-  EXPECT(is_untouched(&info, info.struct_size, sizeof info));
+  struct {
+    fp8rt_context_info known;
+    uint64_t unknown, beyond;
+  } newer;
+  memset(&newer, kUntouched, sizeof newer);
+  newer.known.struct_size = offsetof(fp8rt_context_info, device);
+  INVALID("struct_size", fp8rt_context_describe, context, &newer.known);
+  EXPECT(is_untouched(&newer, sizeof newer.known.struct_size, sizeof newer));
+
+  const uint32_t size = newer.known.struct_size = sizeof newer - sizeof newer.beyond;
+  OK(fp8rt_context_describe, context, &newer.known);
+  EXPECT(newer.known.struct_size == size && newer.known.processors > 0 && newer.unknown == 0);
+  EXPECT(is_untouched(&newer, size, sizeof newer));
 }
 
 TEST(abi, an_error_record_of_any_size_is_never_overrun) {

@@ -48,6 +48,8 @@ TEST(bad_handles, tensor_descriptions) {
   expect_no_tensor("scales_address|0x1001", TENSOR(.dtype = fp8, .scales_address = 0x1001));
 
   fp8rt_tensor* made = NULL;
+  UNSUPPORTED("alignment|512", fp8rt_tensor_create, context, TENSOR(.dtype = f32, .alignment = 512),
+              &made);
   INVALID("alignment|24", fp8rt_tensor_wrap, context, TENSOR(.dtype = f32, .alignment = 24), &made);
   INVALID("stride", fp8rt_tensor_create, context, TENSOR(.dtype = f32, .row_stride = 8), &made);
 }
