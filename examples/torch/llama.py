@@ -16,7 +16,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return (x * cos + torch.cat([-second, first], -1) * sin).to(x.dtype)
 
 
-class Block(nn.Module):  # type: ignore[misc]
+class Block(nn.Module):
     def __init__(self, width: int, hidden: int, heads: int, key_heads: int) -> None:
         super().__init__()
         self.head_width = width // heads

@@ -17,7 +17,7 @@ RECIPES: Final = ("tensor", "delayed", "row", "block")
 STEPS, BATCH, LENGTH, WIDTH, HEADS = 300, 8, 32, 64, 2
 
 
-class Model(nn.Module):  # type: ignore[misc]
+class Model(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.embedding = nn.Embedding(128, WIDTH)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import pytest
 
 import fp8rt
-from fp8rt.cli import main
+from fp8rt._cli import main
 
 
 @dataclass
@@ -46,12 +46,12 @@ def run(capsys):
 
 @pytest.fixture
 def few_copies(monkeypatch):
-    monkeypatch.setattr("fp8rt.cli.bench.operands.MAX_COPIES", 3)
+    monkeypatch.setattr("fp8rt._cli.bench.operands.MAX_COPIES", 3)
 
 
 @pytest.fixture
 def no_naps(monkeypatch):
-    monkeypatch.setattr("fp8rt.cli.bench.timing._wait_until_idle", lambda: None)
+    monkeypatch.setattr("fp8rt._cli.bench.timing._wait_until_idle", lambda: None)
 
 
 @pytest.fixture

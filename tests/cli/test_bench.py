@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fp8rt.cli.bench import device, report
+from fp8rt._cli.bench import device, report
 
 pytestmark = pytest.mark.usefixtures("few_copies")
 

@@ -11,8 +11,8 @@ torch = pytest.importorskip("torch")
 
 from test_bench_torch import scaled_mm_by_cudas_rules  # noqa: E402
 
-from fp8rt.cli.bench import workers  # noqa: E402
-from fp8rt.cli.bench.inductor import SETTINGS, Job, tuning_in_turns  # noqa: E402
+from fp8rt._cli.bench import workers  # noqa: E402
+from fp8rt._cli.bench.inductor import SETTINGS, Job, tuning_in_turns  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("few_copies", "no_naps")
 

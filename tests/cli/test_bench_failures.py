@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import fp8rt
-from fp8rt.cli.bench import command
-from fp8rt.cli.bench.device import Device
+from fp8rt._cli.bench import command
+from fp8rt._cli.bench.device import Device
 
 pytestmark = pytest.mark.usefixtures("few_copies")
 

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 import fp8rt
-from fp8rt.cli.bench import timing
-from fp8rt.cli.bench.accuracy import WrongAnswerError, relative_error, sample_rows
-from fp8rt.cli.bench.arrays import NumpyArrays
-from fp8rt.cli.bench.cases import CASES, RECIPES
-from fp8rt.cli.bench.device import Device
-from fp8rt.cli.bench.operands import Operands
-from fp8rt.cli.bench.rows import Row, summarize
-from fp8rt.cli.bench.timing import Contender, race
-from fp8rt.cli.calls import Layout, Matmul, Quantize, Step, kernel_lines, plan_of
-from fp8rt.cli.problems import Shape
+from fp8rt._cli.bench import timing
+from fp8rt._cli.bench.accuracy import WrongAnswerError, relative_error, sample_rows
+from fp8rt._cli.bench.arrays import NumpyArrays
+from fp8rt._cli.bench.cases import CASES, RECIPES
+from fp8rt._cli.bench.device import Device
+from fp8rt._cli.bench.operands import Operands
+from fp8rt._cli.bench.rows import Row, summarize
+from fp8rt._cli.bench.timing import Contender, race
+from fp8rt._cli.calls import Layout, Matmul, Quantize, Step, kernel_lines, plan_of
+from fp8rt._cli.problems import Shape
 
 
 class ThrottlingGpu:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from fp8rt._cli.bench import timing
+from fp8rt._cli.bench.cases import CASES, RECIPES
+from fp8rt._cli.bench.device import Device
+from fp8rt._cli.bench.scalers import Delayed
 from fp8rt._library import lib
-from fp8rt.cli.bench import timing
-from fp8rt.cli.bench.cases import CASES, RECIPES
-from fp8rt.cli.bench.device import Device
-from fp8rt.cli.bench.scalers import Delayed
 
 pytestmark = pytest.mark.usefixtures("few_copies", "no_naps")
 

@@ -19,13 +19,13 @@ def test_without_shapes_every_kernel_is_chosen(run):
 
 def test_filters_drop_other_dtypes_and_keep_the_rest(run):
     chosen = kernels(run, "--formats e4m3fn --in-dtypes bfloat16 --out-dtypes bfloat16")
-    others = ("=e5m2", "fnuz", "=float16", "=float32", "out=e4m3fn")
+    others = ("=e5m2", "=e4m3fnuz", "=float16", "=float32", "out=e4m3fn")
     assert chosen == {line for line in kernels(run) if not any(name in line for name in others)}
     assert any("matmul" in line for line in chosen)
 
 
 def test_formats_alone_keep_every_output_but_other_formats(run):
-    others = ("=e5m2", "fnuz")
+    others = ("=e5m2", "=e4m3fnuz")
     expected = {line for line in kernels(run) if not any(name in line for name in others)}
     assert kernels(run, "--formats e4m3fn") == expected
 

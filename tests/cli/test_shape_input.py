@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from fp8rt.cli.problems import CommandError
-from fp8rt.cli.shapes import resolve
+from fp8rt._cli.problems import CommandError
+from fp8rt._cli.shapes import resolve
 
 SIZES = [(8192, 6144, 4096), (1, 50257, 768)]
 PLAIN = "m,n,k\n8192,6144,4096\n1,50257,768\n"

@@ -36,17 +36,31 @@ def searches(monkeypatch):
             if index == searches.interrupt_at:
                 signal.raise_signal(signal.SIGINT)
             times += [seconds] * (seconds > 0)
-            if progress(fp8rt.TuneProgress(index + 1, 4, config, failure, seconds)) is False:
+            step = fp8rt.TuneProgress(
+                done=index + 1, total=4, config=config, failure=failure, seconds=seconds
+            )
+            if progress(step) is False:
                 break
         cancelled = index < len(STEPS) - 1
         searches.choice = "tile=64 (tuned)" if cancelled else "tile=128 (tuned)"
-        return fp8rt.TuneResult(len(times), 1, 5, 0, 7, 0, 0, times[0], min(times), cancelled)
+        return fp8rt.TuneResult(
+            timed=len(times),
+            rejected=1,
+            dropped_k_block=5,
+            dropped_transfer=0,
+            dropped_shared_memory=7,
+            dropped_registers=0,
+            dropped_unsuited=0,
+            default_seconds=times[0],
+            best_seconds=min(times),
+            cancelled=cancelled,
+        )
 
     def cache_entries(_):
         contents = f"m=1..8 -> {searches.choice.split()[0]}"
         return [SimpleNamespace(is_tuning=True, damage="", contents=contents)] * searches.can_save
 
-    monkeypatch.setattr("fp8rt.cli.tune.cache_entries", cache_entries)
+    monkeypatch.setattr("fp8rt._cli.tune.cache_entries", cache_entries)
     monkeypatch.setattr(fp8rt.Plan, "tune", tune)
     monkeypatch.setattr(fp8rt.Plan, "configs", lambda *_: ["tile=64"])
     monkeypatch.setattr(fp8rt.Plan, "explain", lambda _: f"  matmul | grid 1 | {searches.choice}\n")
@@ -73,9 +87,9 @@ def test_the_report_has_drops_rejections_and_the_gain(run, searches):
 def test_each_epilogue_gets_a_search_of_its_own(run, searches, monkeypatch):
     calls, matmul = [], fp8rt.Plan.matmul
 
-    def spy(plan, a, b, bias, out, **options):
+    def spy(plan, a, b, bias, **options):
         calls.append((bias is not None, options["accumulate"]))
-        return matmul(plan, a, b, bias, out, **options)
+        return matmul(plan, a, b, bias, **options)
 
     monkeypatch.setattr(fp8rt.Plan, "matmul", spy)
     outcome = run("tune 8x24x8 --epilogues plain,bias,accumulate,bias+accumulate")
@@ -98,7 +112,7 @@ def test_verbose_lists_every_candidate_with_the_quickest_first(run, searches):
 
 
 def test_only_a_terminal_gets_a_progress_bar(run, searches, monkeypatch):
-    monkeypatch.setattr("fp8rt.cli.tune.tqdm", functools.partial(tqdm, mininterval=0))
+    monkeypatch.setattr("fp8rt._cli.tune.tqdm", functools.partial(tqdm, mininterval=0))
     assert run("tune 8x8x8").err == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     bar = run("tune 8x8x8").err

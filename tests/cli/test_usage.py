@@ -34,6 +34,7 @@ import fp8rt
         ("bench matmul 1x1x1 --device tpu", 1, "tpu"),
         ("bench matmul 1x1x1 --config tile=1", 1, "the CPU has no configurations"),
         ("bench matmul 1x1x1 --bf16 --peers none", 1, "--bf16 times PyTorch"),
+        ("info --dev cpu", 2, "unrecognized arguments: --dev"),
         ("bench quantize --cases row,column", 2, "'column' is not one of static, dynamic,"),
         ("bench step --workers 0 --compile-limit 9", 1, "--workers is 0"),
         ("bench update 4x2000000", 1, "history"),

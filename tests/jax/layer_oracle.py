@@ -14,7 +14,8 @@ _BLOCKS = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ((1, 
 
 def expected(x, w, grad_y, recipe="tensor", bias=0, amaxes=(None, None, None), formats=None):
     """y, grad_x and grad_w in float64. Each of `amaxes` stands in for an operand's own."""
-    e4m3, e5m2 = formats or default_context().native_formats[:2]
+    native = default_context().native_formats
+    e4m3, e5m2 = formats or (native.e4m3, native.e5m2)
     block, weight_block = _BLOCKS[recipe]
     gradient_format = e5m2 if recipe == "tensor" else e4m3
 

@@ -75,7 +75,9 @@ def test_a_gpu_takes_its_fast_paths_in_the_workspace_that_was_lowered(recipe, m,
     assert kernels <= set(hopper.kernels("exhaustive"))
     for typical, other in (("sm_90", "sm_80"), ("sm_90", "sm_120"), ("gfx942", "gfx1201")):
         given, needed = fp8rt.Context(offline=typical), fp8rt.Context(offline=other)
-        assert all(call.plan(given).workspace >= call.plan(needed).workspace for call in calls)
+        assert all(
+            call.plan(given).workspace_bytes >= call.plan(needed).workspace_bytes for call in calls
+        )
 
 
 def test_xla_adds_no_work_to_a_layer():

@@ -84,7 +84,7 @@ print(gradient(np.ones((2, 1), np.float32), np.float32([[448, 2]])).tolist())
 def test_a_default_context_serves_compiled_functions(device):
     name = default_context().device
     x, w = sample(512, 512), sample(512, 1024)
-    usual, ours = fp8rt.Context.current(name), fp8rt.Context(name, threads=64)
+    usual, ours = fp8rt.Context.current(name), fp8rt.Context(name, cpu_threads=64)
     # Its workspace is sized for the usual context's threads, and must do for the next one's too.
     earlier = jax.jit(fp8rt.jax.linear).lower(x, w).compile()
     ours.make_default()

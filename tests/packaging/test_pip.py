@@ -12,7 +12,7 @@ COMPILE = """
 import fp8rt
 context = fp8rt.Context(offline="sm_90", cache_dir="cache")
 context.compile("fill")
-print(context.info.kernels_compiled, fp8rt.system_report())
+print(context.info.kernels_compiled, fp8rt.describe_system())
 """
 
 

@@ -353,7 +353,7 @@ def test_real_arrays_plan_as_placeholders_do_and_do_not_run(kind):
     stand_ins = [placeholder(each.shape, "float32") for each in (X, WEIGHT)]
     imagined = planned(fp8rt.Plan(real.context), layer, *stand_ins)
     assert "matmul" in real.explain()
-    assert (real.explain(), real.workspace) == (imagined.explain(), imagined.workspace)
+    assert (real.explain(), real.workspace_bytes) == (imagined.explain(), imagined.workspace_bytes)
     assert [(scaler.pending, scaler.device) for scaler in layer.scalers] == [(0, None)] * 3
 
 

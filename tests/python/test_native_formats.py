@@ -19,7 +19,8 @@ from oracle import sample
 )
 def test_a_layer_takes_the_formats_that_its_device_multiplies(architecture, expected):
     context = fp8rt.Context(offline=architecture)
-    assert context.native_formats == expected
+    native = context.native_formats
+    assert (native.e4m3, native.e5m2, native.in_hardware) == expected
     plan, layer = fp8rt.Plan(context), fp8rt.Linear()
     weight = placeholder((48, 32), "bfloat16")
     y, saved = plan.forward(layer, placeholder((16, 32), "bfloat16"), weight)

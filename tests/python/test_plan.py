@@ -23,7 +23,7 @@ def planned(context):
 
 
 def test_a_with_block_chooses_the_context():
-    default, limited = fp8rt.Context.current("cpu"), fp8rt.Context("cpu", threads=1)
+    default, limited = fp8rt.Context.current("cpu"), fp8rt.Context("cpu", cpu_threads=1)
     assert (limited.info.device, limited.info.processors) == ("cpu", 1)
     a = fp8rt.quantize(sample(8, 8))
     with limited:
@@ -54,7 +54,7 @@ def test_real_arrays_plan_as_placeholders_do_and_do_not_run(kind):
     imagined.matmul(a, placeholder((128, 256), "e4m3fn").T)
     assert real.context is imagined.context
     assert "matmul" in real.explain()
-    assert (real.explain(), real.workspace) == (imagined.explain(), imagined.workspace)
+    assert (real.explain(), real.workspace_bytes) == (imagined.explain(), imagined.workspace_bytes)
     assert scaler.pending == 0
 
 
@@ -104,8 +104,8 @@ def test_a_warning_reaches_logging(tmp_path, caplog):
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
 
 
-def test_the_system_report_names_the_cache(tmp_path):
-    assert str(tmp_path) in fp8rt.system_report(cache_dir=tmp_path)
+def test_the_system_description_names_the_cache(tmp_path):
+    assert str(tmp_path) in fp8rt.describe_system(cache_dir=tmp_path)
 
 
 def test_the_cpu_has_nothing_to_tune():

@@ -27,7 +27,9 @@ def saved(description, state, version=1):
 
 
 def delayed_in_mid_step(device):
-    scaler = Scaler.delayed("e5m2", 3, "most_recent", 2, power_of_two=True, device=device)
+    scaler = Scaler.delayed(
+        "e5m2", 3, algorithm="most_recent", margin=2, power_of_two=True, device=device
+    )
     for amax in (5, 7):
         fp8rt.update(scaler, amax)
     scaler.observe(fp8rt.Array.from_numpy(np.float32([-3]), device))

@@ -15,7 +15,7 @@ pytest.register_assert_rewrite("torch_support")
 
 # The tensors are small, and idle threads would spin on a core that other work could use.
 torch.set_num_threads(1)
-fp8rt.Context("cpu", threads=1).make_default()
+fp8rt.Context("cpu", cpu_threads=1).make_default()
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +48,10 @@ def fnuz_cpu(monkeypatch):
 
     def claim(fnuz=True):
         names = ("e4m3fnuz", "e5m2fnuz") if fnuz else ("e4m3fn", "e5m2")
-        monkeypatch.setattr(fp8rt.Context, "native_formats", fp8rt.Formats(*names, False))
+        monkeypatch.setattr(
+            fp8rt.Context,
+            "native_formats",
+            fp8rt.Formats(e4m3=names[0], e5m2=names[1], in_hardware=False),
+        )
 
     return claim

@@ -39,7 +39,8 @@ def rounded(x, format, block, amax=None):
 
 def expected_products(recipe, x, weight, grad_y, amaxes=(None, None, None)):
     """y without a bias, grad_x and grad_weight, in float64. Delayed scalers give `amaxes`."""
-    e4m3, e5m2, _ = fp8rt.Context.current(x.device).native_formats
+    native = fp8rt.Context.current(x.device).native_formats
+    e4m3, e5m2 = native.e4m3, native.e5m2
     block, weight_block, is_wide = _BLOCKS[recipe]
     x, w, g = (oracle.folded(host(each)) for each in (x, weight, grad_y))
     qx, qx_t = (rounded(each, e4m3, block, amaxes[0]) for each in (x, x.T))

@@ -13,7 +13,7 @@ from types import ModuleType as _ModuleType
 from . import _abi
 from ._array import Array
 from ._cache import CacheEntry, cache_entries, clear_cache
-from ._context import Context, ContextInfo, Formats, system_report
+from ._context import Context, ContextInfo, Formats, describe_system
 from ._errors import Error, Status
 from ._group import Group, update
 from ._linear import Linear
@@ -51,12 +51,12 @@ __all__ = [
     "amax",
     "cache_entries",
     "clear_cache",
+    "describe_system",
     "from_codes",
     "matmul",
     "placeholder",
     "quantize",
     "synchronize",
-    "system_report",
     "update",
 ]
 

@@ -16,7 +16,7 @@ _PARTS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class CacheEntry:
     """One file of a cache. `damage` says what is wrong with it, or is empty."""
 
@@ -52,8 +52,8 @@ def cache_entries(cache_dir: PathLike | None = None) -> list[CacheEntry]:
 
 
 def clear_cache(
-    cache_dir: PathLike | None = None, *, part: Literal["kernels", "tuning", "all"] = "all"
+    cache_dir: PathLike | None = None, *, part: Literal["kernels", "tuning", "all"] = "kernels"
 ) -> None:
-    """Deletes the cache's own files, and nothing else in its folder."""
+    """Deletes the cache's own files of one part, and nothing else in its folder."""
     for code in choice("part", part, _PARTS):
         call(lib.cache_clear, text("cache_dir", cache_dir), code)

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from . import _abi
 from ._arguments import DTYPE_NAMES, SPACES, PathLike, Space, choice, flag, integer, refuse, text
@@ -53,7 +53,7 @@ def _device_text(device: DeviceLike) -> bytes | None:
     return text("device", name)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ContextInfo:
     """A context's device, and how many kernels it has had to make or read so far."""
 
@@ -66,7 +66,8 @@ class ContextInfo:
     kernels_from_cache: int
 
 
-class Formats(NamedTuple):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Formats:
     """The two formats that a device multiplies best, and whether its hardware takes them."""
 
     e4m3: str
@@ -94,9 +95,9 @@ class Context:
         offline: str | None = None,
         cache_dir: PathLike | None = None,
         cache_limit_bytes: int | None = None,
-        bake: bool = False,
+        bake_cache: bool = False,
         compiler_path: PathLike | None = None,
-        threads: int | None = None,
+        cpu_threads: int | None = None,
         max_multiprocessors: int | None = None,
         ignore_tuning: bool = False,
         check_addresses: bool = False,
@@ -113,8 +114,8 @@ class Context:
             cache_dir=text("cache_dir", cache_dir),
             compiler_path=_compiler_path(compiler_path),
             cache_limit_bytes=limit("cache_limit_bytes", cache_limit_bytes, 2**64 - 1),
-            bake_cache=flag("bake", bake),
-            cpu_threads=limit("threads", threads),
+            bake_cache=flag("bake_cache", bake_cache),
+            cpu_threads=limit("cpu_threads", cpu_threads),
             max_multiprocessors=limit("max_multiprocessors", max_multiprocessors),
             ignore_tuning=flag("ignore_tuning", ignore_tuning),
             check_addresses=flag("check_addresses", check_addresses),
@@ -159,7 +160,7 @@ class Context:
         formats = _abi.Formats()
         call(lib.context_native_formats, self._handle, formats)
         e4m3, e5m2 = DTYPE_NAMES[formats.e4m3], DTYPE_NAMES[formats.e5m2]
-        return Formats(e4m3, e5m2, bool(formats.in_hardware))
+        return Formats(e4m3=e4m3, e5m2=e5m2, in_hardware=bool(formats.in_hardware))
 
     def kernels(self, space: Space = "default") -> list[str]:
         """Every kernel that the heuristics, or the "exhaustive" tuner, can choose."""
@@ -208,7 +209,7 @@ def context_of(device: str) -> Context:
     return _defaults.get(device) or _defaults.setdefault(device, Context(device))
 
 
-def system_report(
+def describe_system(
     device: DeviceLike = None,
     *,
     cache_dir: PathLike | None = None,

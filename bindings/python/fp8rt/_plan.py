@@ -136,11 +136,11 @@ class Plan:
         a: Quantized,
         b: Quantized,
         bias: AnyArray = None,
+        *,
         out: AnyArray = None,
         out_dtype: DTypeLike = None,
         accumulate: bool = False,
         fast_accum: bool = False,
-        *,
         out_scaler: Scaler | None = None,
         out_block: Block | None = None,
         config: str | None = None,
@@ -219,7 +219,7 @@ class Plan:
         return Gradients(*[each and Array(each) if out is None else out for each, out in results])
 
     @property
-    def workspace(self) -> int:
+    def workspace_bytes(self) -> int:
         """The bytes of scratch that serve each of the calls."""
         return workspace_of(self._handle())
 
@@ -237,7 +237,7 @@ class Plan:
         return read_text(lib.plan_configs, self._handle(), code).splitlines()
 
     def tune(
-        self, space: Space = "default", progress: Callable[[TuneProgress], object] | None = None
+        self, space: Space = "default", *, progress: Callable[[TuneProgress], object] | None = None
     ) -> TuneResult:
         """Times configurations on data of its own, and stores the winners in the cache.
 

@@ -91,9 +91,9 @@ class Scaler:
     def delayed(
         format: DTypeLike = "e4m3fn",
         history: int = 1024,
+        *,
         algorithm: Literal["max", "most_recent"] = "max",
         margin: int = 0,
-        *,
         power_of_two: bool = False,
         device: DeviceLike = None,
     ) -> Scaler:

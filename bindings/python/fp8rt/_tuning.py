@@ -11,7 +11,7 @@ from ._errors import Error, Status
 from ._library import Handle, call, decode, lib
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class TuneProgress:
     """One step of a search: a compile (`config` is empty), a timing or a rejection."""
 
@@ -22,7 +22,7 @@ class TuneProgress:
     seconds: float
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class TuneResult:
     """Sums over a plan's tunable calls. Dropped configurations were never compiled."""
 
@@ -72,8 +72,15 @@ class _Search(threading.Thread):
         if self.cancelled:
             return True
         step = pointer.contents
-        config, failure = decode(step.config), decode(step.failure)
-        self.steps.put(TuneProgress(step.done, step.total, config, failure, step.seconds))
+        self.steps.put(
+            TuneProgress(
+                done=step.done,
+                total=step.total,
+                config=decode(step.config),
+                failure=decode(step.failure),
+                seconds=step.seconds,
+            )
+        )
         return self.answers.get()
 
 

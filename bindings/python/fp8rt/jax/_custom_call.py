@@ -37,7 +37,7 @@ def _result_types(*arguments: Any, call: Description) -> list[Any]:
 
 
 def _lower(platform: str, context: Any, *arguments: Any, call: Description) -> Any:
-    size = call.plan(planning_context(platform)).workspace
+    size = call.plan(planning_context(platform)).workspace_bytes
     lend_default_contexts()
     workspace = aval_beside(context.avals_in[0], ArrayType((size,), np.dtype(np.uint8)))
     aliases = {len(arguments) - 1: len(context.avals_out) - 1} if call.writes_state else {}

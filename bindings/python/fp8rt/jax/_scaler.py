@@ -57,9 +57,9 @@ class Scaler:
     def delayed(
         format: DTypeLike = None,
         history: int = 1024,
+        *,
         algorithm: Literal["max", "most_recent"] = "max",
         margin: int = 0,
-        *,
         power_of_two: bool = False,
     ) -> Scaler:
         """Scales whole tensors by the amaxes of earlier steps. `update` ends a step."""
@@ -134,7 +134,7 @@ class Scaler:
 
 
 class Scalers(NamedTuple):
-    """A layer's three. One that is None is dynamic, in the device's native formats."""
+    """A layer's three. One that is None is dynamic, and OCP or fnuz as the others are."""
 
     input: Scaler | None = None
     weight: Scaler | None = None
@@ -142,12 +142,15 @@ class Scalers(NamedTuple):
 
     @staticmethod
     def delayed(
-        history: int = 1024, algorithm: Literal["max", "most_recent"] = "max", margin: int = 0
+        history: int = 1024, *, algorithm: Literal["max", "most_recent"] = "max", margin: int = 0
     ) -> Scalers:
         """Three delayed scalers: e4m3, e4m3 and e5m2, as the device has them."""
-        e4m3, e5m2, _ = default_context().native_formats
+        native = default_context().native_formats
+        e4m3, e5m2 = native.e4m3, native.e5m2
         formats = (e4m3, e4m3, e5m2)
-        return Scalers(*[Scaler.delayed(each, history, algorithm, margin) for each in formats])
+        return Scalers(
+            *[Scaler.delayed(each, history, algorithm=algorithm, margin=margin) for each in formats]
+        )
 
 
 def _is_in_range(scale: AnyArray) -> AnyArray:

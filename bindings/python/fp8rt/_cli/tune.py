@@ -143,7 +143,7 @@ def _search(
                 steps.append(step)
             return not interrupted.is_set()
 
-        return plan.tune(space, on_step), steps
+        return plan.tune(space, progress=on_step), steps
 
 
 def describe(result: TuneResult, steps: list[TuneProgress], verbose: bool) -> Iterator[str]:

@@ -6,7 +6,7 @@ import argparse
 import platform
 from importlib import metadata
 
-from .. import Context, system_report
+from .. import Context, describe_system
 from . import options as shared
 
 _PACKAGES = ("numpy", "ml_dtypes", "torch", "jax", "matplotlib")
@@ -18,7 +18,7 @@ def add_to(commands: shared.Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    print(system_report(options.device, cache_dir=options.cache_dir).rstrip())
+    print(describe_system(options.device, cache_dir=options.cache_dir).rstrip())
     print(f"Python {platform.python_version()}: {', '.join(map(_version, _PACKAGES))}", flush=True)
     if options.device:
         # Opening it turns a device that cannot be used into a failure with its cause.

@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> None:
         raise CommandError("--dry-run lists kernels by their options, so it takes no shapes")
     if not options.dry_run:
         check_cache_writable(options.cache_dir)
-    context = Context(offline=options.arch, cache_dir=options.cache_dir, bake=True)
+    context = Context(offline=options.arch, cache_dir=options.cache_dir, bake_cache=True)
     if shapes:
         plan = _plan(context, shapes, options)
         # Copies and scaler updates depend on no dtype, and any program may need them.

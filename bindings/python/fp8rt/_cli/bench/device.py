@@ -64,7 +64,7 @@ class Device:
         call(lib.tensor_download, memory, host.ctypes.data, host.nbytes, self.run())
 
     def workspace_bytes(self, operation: Operation) -> int:
-        return plan_of(self.context, operation).workspace
+        return plan_of(self.context, operation).workspace_bytes
 
     def bind(
         self,

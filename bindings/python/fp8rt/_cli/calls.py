@@ -81,7 +81,7 @@ class Matmul:
             a,
             w.T,
             bias,
-            out,
+            out=out,
             accumulate=self.accumulate,
             fast_accum=self.fast,
             out_scaler=out_scaler,

@@ -15,7 +15,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ... import __version__, system_report
+from ... import __version__, describe_system
 from .. import options as shared
 from ..files import check_output
 from ..problems import CommandError, Shape, pairings
@@ -205,7 +205,7 @@ def _about(kind: str, session: Session, cache_dir: str | None) -> dict[str, Any]
             "label": device.label,
             "architecture": device.info.architecture,
             "processors": device.info.processors,
-            "system": system_report(device.label, cache_dir=cache_dir).splitlines(),
+            "system": describe_system(device.label, cache_dir=cache_dir).splitlines(),
         },
         "versions": versions,
         "method": method,
