@@ -6,7 +6,8 @@ source "$(dirname "$0")/setup.sh"
 need_requirements "$venv" lint || exit
 mapfile -t sources < <(
   find include src kernels_src tests examples bindings tools -type f \
-    -regextype posix-extended -regex '.*\.(c|h|cpp|hpp|cu|cuh)' | sort
+    -regextype posix-extended -regex '.*\.(c|h|cpp|hpp|cu|cuh)' \
+    -not -path 'tests/compatibility/*/fp8rt.h' | sort
 )
 
 if [[ ${1:-} == --format ]]; then

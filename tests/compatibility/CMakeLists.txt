@@ -1,0 +1,11 @@
+# Each release's client is built against that release's header, and runs on today's library.
+file(GLOB clients CONFIGURE_DEPENDS */client.c)
+foreach(client ${clients})
+  cmake_path(GET client PARENT_PATH folder)
+  cmake_path(GET folder FILENAME release)
+  add_executable(client_${release} ${client})
+  set_target_properties(client_${release} PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+  target_compile_options(client_${release} PRIVATE -O0)
+  target_link_libraries(client_${release} PRIVATE fp8rt::fp8rt)
+  add_test(NAME compatibility.client_${release} COMMAND client_${release} WORKING_DIRECTORY ${folder})
+endforeach()
