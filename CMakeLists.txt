@@ -104,6 +104,7 @@ if(FP8RT_BUILD_TESTS)
     cmake_path(GET suite PARENT_PATH folder)
     add_subdirectory(${folder})
   endforeach()
+  add_subdirectory(tests/sanitizers/fuzz)
 endif()
 
 # A wheel holds no symbolic links, so the Python package gets the library under its plain name.

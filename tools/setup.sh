@@ -164,6 +164,8 @@ from_conda() {
 need_pkg_config() { have pkg-config || apt_install pkg-config || from_conda pkg-config pkg-config; }
 need_rust() { from_conda cargo rust; }
 need_go() { from_conda go go; }
+need_abidiff() { have abidiff || apt_install abigail-tools; }
+need_sanitizers() { need_llvm && need_cmocka && need_cuda_headers; }
 
 if_installed() { [[ ! -d $tools/$1 ]] || echo "$tools/$1"; }
 

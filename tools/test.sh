@@ -76,6 +76,7 @@ prepare_pytest() {
     skip "$1 with PyTorch: neither micromamba nor pip can install it here"
     [[ $1 != torch ]] || return
   fi
+  [[ $1 != compatibility ]] || once need_abidiff || skip "$1 with abidiff: it is missing"
   if [[ $1 == packaging ]] && ! once need_pkg_config; then
     skip "$1: pkg-config is missing"
   elif ! once need_prefix || ! once install_package; then

@@ -124,11 +124,6 @@ static int run_selected(const struct CMUnitTest* tests, size_t count) {
   return failures == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
-#ifdef __SANITIZE_ADDRESS__
-// One test asks for more memory than there is, which would otherwise end the run.
-const char* __asan_default_options(void) { return "allocator_may_return_null=1"; }
-#endif
-
 int main(int argc, char** argv) {
   (void)setvbuf(stdout, NULL, _IOLBF, 0);
   const bool list_only = argc > 1 && strcmp(argv[1], "--list") == 0;

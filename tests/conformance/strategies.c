@@ -235,8 +235,9 @@ TEST(strategies, a_line_that_cannot_run_is_refused) {
   };
   for (int i = 0; i < COUNT(cases); ++i) {
     const fp8rt_quantize_options options = SIZED(fp8rt_quantize_options, .config = cases[i].line);
-    INVALID(on_gpu() ? cases[i].words : "config|CPU", fp8rt_quantize, cases[i].scaler->handle,
-            x->tensor, out->tensor, NULL, &options, NULL);
+    const char* words = on_gpu() ? cases[i].words : "config|CPU";
+    INVALID(words, fp8rt_quantize, cases[i].scaler->handle, x->tensor, out->tensor, NULL, &options,
+            NULL);
   }
   expect_unchanged(out->codes);
 }

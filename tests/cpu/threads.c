@@ -33,6 +33,9 @@ static bool holds_in_child(bool (*body)(void*), void* argument) {
   return child > 0 && waitpid(child, &status, 0) == child && status == 0;
 }
 
+/* NOLINTNEXTLINE(bugprone-reserved-identifier): it is there under ThreadSanitizer alone. */
+__attribute__((weak)) void __tsan_init(void);
+
 /* It runs first, so that nothing but loading the library has happened. */
 static void threads_start_with_the_first_large_problem(void** state) {
   (void)state;
@@ -44,7 +47,8 @@ static void threads_start_with_the_first_large_problem(void** state) {
 
   Layer large = layer_create(context, kLarge);
   assert_int_not_equal(layer_run(&large, NULL), 0);
-  assert_int_equal(threads_in_process(), 3);
+  /* ThreadSanitizer starts a thread of its own beside the first. */
+  assert_int_equal(threads_in_process(), __tsan_init != NULL ? 4 : 3);
   layer_destroy(&small);
   layer_destroy(&large);
   fp8rt_context_destroy(context);

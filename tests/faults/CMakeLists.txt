@@ -17,4 +17,6 @@ target_compile_definitions(fp8rt_faults PRIVATE
   FAKE_CUDA_LIBRARY="$<TARGET_FILE:jit_fake_cuda>"
   FAKE_NVRTC_LIBRARY="$<TARGET_FILE:faults_nvrtc>")
 add_dependencies(fp8rt_faults jit_fake_cuda faults_nvrtc)
-add_test(NAME faults COMMAND fp8rt_faults)
+foreach(part cpu gpu driver compiler)
+  add_test(NAME faults.${part} COMMAND fp8rt_faults "*_${part}*")
+endforeach()

@@ -190,7 +190,7 @@ void each_call_of_the_driver_runs_out_of_memory(void** /*state*/) {
   fail_each_call({"cuda", {"CUDA_ERROR_OUT_OF_MEMORY", Source::driver, 2}, FP8RT_OUT_OF_MEMORY});
 }
 
-void the_gpu_is_lost_at_each_call_of_the_driver(void** /*state*/) {
+void the_device_is_lost_at_each_call_of_the_driver(void** /*state*/) {
   fail_each_call(
       {"cuda", {"CUDA_ERROR_ILLEGAL_ADDRESS", Source::driver, 700, true}, FP8RT_DEVICE_FAILED});
 }
@@ -215,7 +215,7 @@ int main(int argc, char** argv) {
       JIT_TEST(each_allocation_fails_on_a_gpu),
       JIT_TEST(each_call_of_the_driver_fails),
       JIT_TEST(each_call_of_the_driver_runs_out_of_memory),
-      JIT_TEST(the_gpu_is_lost_at_each_call_of_the_driver),
+      JIT_TEST(the_device_is_lost_at_each_call_of_the_driver),
       JIT_TEST(each_call_of_the_compiler_fails),
       JIT_TEST(each_call_of_the_compiler_runs_out_of_memory),
       JIT_TEST(each_allocation_fails_on_the_cpu),

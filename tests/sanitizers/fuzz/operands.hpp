@@ -1,0 +1,64 @@
+// Turns a fuzzer's bytes into descriptions. Most fit their call, so that checks are passed and
+// kernels are chosen, and any field may be wild.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "accepted.hpp"
+
+namespace fp8rt::fuzz {
+
+/// Gives zeros once the bytes run out, and zero is always the most ordinary choice.
+class Choices {
+ public:
+  explicit Choices(std::string_view bytes) : bytes_(bytes) {}
+
+  int below(int count);
+  bool rarely() { return below(256) >= 250; }
+  /// Near a power of two, up to 2^63, of either sign.
+  int64_t wild();
+  /// Up to about 300 if `small`, and else also around each limit.
+  int64_t size(bool small);
+
+  /// One of `count` values from `first` on.
+  template <class Enum>
+  Enum one_of(int count, Enum first = {}) {
+    if (rarely()) return Enum{static_cast<int32_t>(wild())};
+    return Enum{static_cast<int32_t>(first) + below(count)};
+  }
+
+  DType real() { return one_of(3, DType::float32); }
+  DType fp8() { return one_of(4, DType::e4m3fn); }
+  Block block() { return one_of<Block>(6); }
+
+ private:
+  std::string_view bytes_;
+};
+
+/// Makes placeholders or, `with_memory`, tensors that end exactly where their allocations do.
+class Operands {
+ public:
+  Operands(const Context& context, Choices& choices, bool with_memory)
+      : context_(context), choices_(choices), with_memory_(with_memory) {}
+
+  Tensor& tensor(DType dtype, int64_t rows, int64_t cols, Block block = Block::tensor);
+  Tensor& real(int64_t rows, int64_t cols) { return tensor(choices_.real(), rows, cols); }
+  /// Shaped like the scales of that block.
+  Tensor& amaxes(int64_t rows, int64_t cols, Block block);
+  Scaler& scaler(DType format);
+
+ private:
+  int64_t stride(int64_t across);
+  Address memory_for(const TensorDesc& desc);
+
+  const Context& context_;
+  Choices& choices_;
+  bool with_memory_;
+  std::vector<std::vector<std::byte>> memory_;
+  std::deque<Tensor> tensors_;
+  std::deque<Scaler> scalers_;
+};
+
+}  // namespace fp8rt::fuzz
