@@ -117,7 +117,8 @@ def main() -> None:
             usual, tenfold = (pool.apply(measure, (case, each)) for each in (size, 10 * size))
             print(
                 f"{case.__name__:20} {size:7}: {usual[0]:6.3f} s, {usual[1]:5.1f} MiB;",
-                f"tenfold: {tenfold[0]:6.3f} s ({tenfold[0] / usual[0]:4.1f}x), {tenfold[1]:.1f} MiB",
+                f"tenfold: {tenfold[0]:6.3f} s ({tenfold[0] / usual[0]:4.1f}x),",
+                f"{tenfold[1]:.1f} MiB",
             )
 
 
