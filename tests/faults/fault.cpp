@@ -19,7 +19,7 @@ bool is_in_first_two_turns(const void* caller, const void* frame) {
   const uint64_t path =
       (reinterpret_cast<uintptr_t>(caller) * kMixer + reinterpret_cast<uintptr_t>(frame)) * kMixer;
   std::atomic<uint8_t>& seen = turns.at(path >> 46);
-  return seen < 2 && ++seen <= 2;
+  return seen < 2 && seen.fetch_add(1) < 2;
 }
 
 }  // namespace

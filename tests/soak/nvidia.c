@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "gauges.h"
@@ -32,7 +33,11 @@ static struct {
   bool is_ready;
 } nvml;
 
-#define BIND(library, function, name) (*(void**)&(function) = dlsym(library, name))
+static bool find(void* library, void* function, const char* name) {
+  void* address = dlsym(library, name);
+  memcpy(function, (const void*)&address, sizeof address);
+  return address != NULL;
+}
 
 static void require(bool holds, const char* action) {
   if (holds) return;
@@ -42,13 +47,13 @@ static void require(bool holds, const char* action) {
 
 static void open_libraries(int ordinal) {
   void* driver = dlopen("libcuda.so.1", RTLD_NOW);
-  require(driver && BIND(driver, cuda.get_device, "cuDeviceGet") &&
-              BIND(driver, cuda.retain, "cuDevicePrimaryCtxRetain") &&
-              BIND(driver, cuda.set_current, "cuCtxSetCurrent") &&
-              BIND(driver, cuda.synchronize, "cuCtxSynchronize") &&
-              BIND(driver, cuda.memory, "cuMemGetInfo_v2") &&
-              BIND(driver, cuda.graph_memory, "cuDeviceGetGraphMemAttribute") &&
-              BIND(driver, cuda.trim_graph_memory, "cuDeviceGraphMemTrim"),
+  require(driver && find(driver, (void*)&cuda.get_device, "cuDeviceGet") &&
+              find(driver, (void*)&cuda.retain, "cuDevicePrimaryCtxRetain") &&
+              find(driver, (void*)&cuda.set_current, "cuCtxSetCurrent") &&
+              find(driver, (void*)&cuda.synchronize, "cuCtxSynchronize") &&
+              find(driver, (void*)&cuda.memory, "cuMemGetInfo_v2") &&
+              find(driver, (void*)&cuda.graph_memory, "cuDeviceGetGraphMemAttribute") &&
+              find(driver, (void*)&cuda.trim_graph_memory, "cuDeviceGraphMemTrim"),
           "find the driver's functions");
   void* context = NULL;
   require(cuda.get_device(&cuda.device, ordinal) == 0 && cuda.retain(&context, cuda.device) == 0 &&
@@ -56,10 +61,11 @@ static void open_libraries(int ordinal) {
           "enter the GPU's context");
 
   void* library = dlopen("libnvidia-ml.so.1", RTLD_NOW);
-  nvml.is_ready = library && BIND(library, nvml.initialize, "nvmlInit_v2") &&
-                  BIND(library, nvml.get_device, "nvmlDeviceGetHandleByIndex_v2") &&
-                  BIND(library, nvml.processes, "nvmlDeviceGetComputeRunningProcesses_v3") &&
-                  nvml.initialize() == 0;
+  nvml.is_ready =
+      library && find(library, (void*)&nvml.initialize, "nvmlInit_v2") &&
+      find(library, (void*)&nvml.get_device, "nvmlDeviceGetHandleByIndex_v2") &&
+      find(library, (void*)&nvml.processes, "nvmlDeviceGetComputeRunningProcesses_v3") &&
+      nvml.initialize() == 0;
 }
 
 // NVML orders GPUs in its own way, and in a container it may know this process by another number.

@@ -135,7 +135,7 @@ void writers_are_killed_inside_200_writes(void** /*state*/) {
   int by_timer = 0;
   int half_written = 0;
   std::set<fs::path> left;
-  std::mt19937 seeds(1);
+  std::mt19937 seeds(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   for (; inside < wanted && kills < 20 * wanted; ++kills) {
     const std::minstd_rand random(seeds());
     const bool uses_timer = kills % 2 == 0;
@@ -214,7 +214,7 @@ void eight_processes_race_while_others_are_killed(void** /*state*/) {
     racers.push_back(start_child([&] { return race(racer, rounds); }));
   }
   const auto ledger = shared_with_children<Ledger>();
-  std::mt19937 seeds(2);
+  std::mt19937 seeds(2);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   int killed = 0;
   for (int victim = 0; victim < rounds; ++victim) {
     const std::minstd_rand random(seeds());

@@ -92,12 +92,11 @@ Outcome act_under(const Fault& fault, int position, const Use& use, CacheUser& u
   Outcome outcome;
   int calls = 0;
   const Intercept intercept([&](Call call) {
-    if (fault.calls.empty() || fault.calls.contains(call)) {
-      if (calls++ == position || (fault.lasts && outcome.was_struck)) {
-        outcome.was_struck = true;
-        ++strikes.at(static_cast<size_t>(call));
-        return fault.answer;
-      }
+    const bool can_strike = fault.calls.empty() || fault.calls.contains(call);
+    if (can_strike && (calls++ == position || (fault.lasts && outcome.was_struck))) {
+      outcome.was_struck = true;
+      ++strikes.at(static_cast<size_t>(call));
+      return fault.answer;
     }
     return call == Call::sync ? kNothing : kProceed;  // The disk would take most of the time.
   });
