@@ -91,3 +91,23 @@ def test_a_weight_outlives_the_arrays_that_it_borrows(kind):
     litter = [kind.put(np.zeros_like(part)) for part in (codes, scales) * 4]
     assert_holds(w, (codes.T, scales.T))
     del litter
+
+
+@pytest.mark.parametrize(
+    ("codes", "scales", "block"),
+    [
+        ((2, 200, 256), (2, 2, 2), (128, 128)),
+        ((2, 200, 256), (2, 2, 2), None),
+        ((2, 100, 256), (2, 1, 256), None),
+        ((2, 100, 128), (2,), None),
+    ],
+)
+def test_a_stacked_matrix_never_gets_its_neighbours_scales(codes, scales, block):
+    with pytest.raises(fp8rt.Error, match="would span two of the stacked matrices"):
+        fp8rt.from_codes(np.zeros(codes, np.uint8), np.ones(scales, np.float32), "e4m3fn", block)
+
+
+def test_a_stack_of_whole_blocks_keeps_each_matrixs_scales():
+    codes = np.ones((2, 128, 200), ml_dtypes.float8_e4m3fn)
+    stack = fp8rt.from_codes(codes, np.array([[[1, 2]], [[3, 4]]], np.float32))
+    assert stack.dequantize()[:, -1, 127:129].tolist() == [[1, 2], [3, 4]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal
 
 import numpy as np
@@ -200,6 +201,16 @@ def _infer_block(rows: int, cols: int, shape: tuple[int, ...]) -> int:
     raise Error(f"scales has shape {list(shape)}, which fits no block of a {rows}x{cols} matrix")
 
 
+def _check_stack(codes: tuple[int, ...], scales: tuple[int, ...], block: int) -> None:
+    """Scales made for each matrix of a stack can, by chance, also fit the folded matrix."""
+    is_tall = block in (_abi.BLOCK_128X1, _abi.BLOCK_128X128)
+    if is_tall and len(scales) != 2 and math.prod(codes[:-2]) > 1 and codes[-2] % 128 != 0:
+        raise Error(
+            f"codes has shape {list(codes)} and scales {list(scales)}, but a block of 128 rows "
+            "would span two of the stacked matrices; import each matrix alone"
+        )
+
+
 def from_codes(
     codes: AnyArray,
     scales: AnyArray,
@@ -230,6 +241,7 @@ def from_codes(
         code = _infer_block(layout.rows, layout.cols, values.shape)
     else:
         code = block_code("block", block)
+    _check_stack(matrix.shape, values.shape, code)
     values = shaped("scales", values, scales_shape(layout.rows, layout.cols, code))
     borrowed = Matrix(
         place,
