@@ -36,6 +36,8 @@ FORMS = {
     "floats": "m,n,k\n8192.0,6144.00,4.096E+03\n1.0,50257,768\n",
     "exponents": "m,n,k\n8.192E+03,6.144e3,4096\n1E+00,5.0257E+04,768\n",
     "fenced CSV": f"```csv\n{PLAIN}```\n",
+    "Markdown": "| M | N | K |\n|--:|:-:| --- |\n| 8192 | 6144 | 4096 |\n| 1 | 50257 | 768 |\n",
+    "quotes": 'm,n,k,note\n8192,6144,4096,"two\nlines" \n1,50257,768,5" wide',
     "fenced JSON": "```json\n[[8192, 6144, 4096], [1, 50257, 768]]\n```\n",
     "English thousands": 'm,n,k\n"8,192","6,144.00",4096\n1,"50,257",768\n',
     "German thousands": "m;n;k\n8.192;6.144,00;4096,0\n1;50.257;768\n",
@@ -53,6 +55,10 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_a_file_is_read_as_it_was_saved(form):
     assert sizes_of(saved(FORMS[form])) == SIZES
+
+
+def test_json_lines_may_be_one_line():
+    assert sizes_of(saved("[8192, 6144, 4096]\n", "shapes.jsonl")) == SIZES[:1]
 
 
 def test_names_survive_a_legacy_encoding():
@@ -76,6 +82,9 @@ def test_names_survive_a_legacy_encoding():
         ("m,n,k\n1.43E+04,2,3\n", "line 2: .* may have lost digits"),
         ("m,n,k\n4E+03,2,3\n", "line 2: .* may have lost digits"),
         ("m,n,k\n4,096,512,512\n", "line 2: it has 4 cells"),
+        ("name,m,n,k,note\nup,8,4,096,512\n", "line 2: K is '096', .* split at its thousands"),
+        ('m,n,k,note\n1,2,3,"open\n4,5,6,\n', "line 2: a quote .* never closed"),
+        ('1,2,3\n# a,"open\n4,5,6\n', "line 2: a quote .* never closed"),
         ("m,n,k,M\n1,2,3,4\n", "'m' is given 2 times"),
         ("shape,m,n,k\n1x2x3,1,2,4\n", "line 2: .* disagrees"),
         ("name,m,n,k\na,1,2,3\nTotal,1,2,3\n", "line 3: 'Total' marks a sum"),

@@ -22,6 +22,7 @@ _DELIMITERS = ",;\t| "
 # "#1" may be a name and "#REF!" is a spreadsheet's error, so a comment has a space after its mark.
 _COMMENT = re.compile(r"#+( |$)")
 _FENCE = re.compile(r"^ *```.*", re.MULTILINE)
+_RULE = re.compile(r"[-:]+")
 _JSON_START = re.compile(r"""\s*(\{|\[\s*([\[\]{"\d]|$))""")
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
 
@@ -86,17 +87,30 @@ def _from_fields(fields: list[tuple[str, str]], thousands: str) -> tuple[list[in
     return sizes, tidy(name)
 
 
-def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are neither blank nor comments, each with the line that it starts on."""
+def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row, with the line that it starts on."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     line = 1
     for row in reader:
-        cells = [tidy(cell) for cell in row]
-        # "#" also heads a column of row numbers.
-        is_comment = bool(cells) and _COMMENT.match(cells[0])
-        if any(cells) and (not is_comment or _is_header(cells)):
-            yield line, cells
+        yield line, [tidy(cell) for cell in row]
         line = reader.line_num + 1
+
+
+def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, comments, or the rule under a Markdown table's header."""
+    for line, cells in _rows(text, delimiter):
+        if not any(cells) or (delimiter == "|" and _RULE.fullmatch("".join(cells))):
+            continue
+        # "#" also heads a column of row numbers.
+        if not _COMMENT.match(cells[0]) or _is_header(cells):
+            yield line, cells
+
+
+def _check_quotes(text: str, delimiter: str) -> None:
+    """A quote that is left open takes all later rows into its cell, and so a row added here."""
+    *_, (line, cells) = _rows(text + "\nend", delimiter)
+    if cells != ["end"]:
+        raise _LineError(line, 'a quote (") is never closed')
 
 
 def _is_header(cells: list[str]) -> bool:
@@ -122,11 +136,13 @@ def _read_table(text: str) -> Iterator[tuple[list[int], str]]:
         for index, (_, cells) in enumerate(rows):
             # Split at spaces, a title such as "One shape a row" would pass for a header.
             if _is_header(cells) and (mark != " " or "shape" not in map(str.lower, cells)):
+                _check_quotes(text, mark)
                 for line, above in rows[:index]:
                     if _is_data(above):
                         raise _LineError(line, "a row of sizes comes before the header")
                 return _read_under_header(cells, rows[index + 1 :], "." if mark == ";" else ",")
     mark = max(tables, key=lambda mark: sum(len(cells) == 3 for _, cells in tables[mark]))
+    _check_quotes(text, mark)
     return _read_bare(tables[mark])
 
 
@@ -224,7 +240,10 @@ def _json_items(text: str) -> list[tuple[int, Any]]:
         if len(lists) > 1:
             raise ValueError(f"'shapes' is given {len(lists)} times")
         top = lists[0] if lists else top
-    return top if isinstance(top, _Array) else values
+    if not isinstance(top, _Array):
+        return values
+    is_one_shape = len(top) == 3 and all(str(item).isdigit() for _, item in top)
+    return [(values[0][0], top)] if is_one_shape else top
 
 
 def _read_json(text: str) -> Iterator[tuple[list[int], str]]:

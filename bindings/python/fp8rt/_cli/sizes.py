@@ -27,6 +27,11 @@ def parse_size(text: str, what: str, thousands: str = ",") -> int:
     plain = "".join(str(unicodedata.decimal(char, char)) for char in plain)
     if not plain:
         raise ValueError(f"{what} is empty")
+    if re.fullmatch(r"0\d\d", plain):
+        raise ValueError(
+            f"{what} is {quoted(text)}, which looks like the end of a number that was split at its "
+            "thousands; write the digits alone"
+        )
     # An exponent is exact only if every digit is shown: 1.43E+04 was 14336 before it was saved.
     if power := re.fullmatch(r"([1-9])(?:[.,](\d+))?[eE]\+?(\d{1,2})", plain):
         exponent, decimals = int(power[3]), power[2] or ""
