@@ -2,9 +2,11 @@
 #include <algorithm>
 #include <cmath>
 #include <random>
+#include <thread>
 
 #include "gpu/matmul/families.hpp"
 #include "gpu/matmul/heuristic.hpp"
+#include "gpu/matmul/memo.hpp"
 #include "gpu/matmul/space.hpp"
 #include "gpu/tuning/winner.hpp"
 #include "tuning_support.hpp"
@@ -157,6 +159,20 @@ void a_tile_that_would_not_assemble_is_refused(void** /*state*/) {
   assert_contains(failure_of([&] { explain(*backend, step); }).what(), "halves");
 }
 
+void a_call_from_a_destructor_does_not_use_a_memo_that_is_gone(void** /*state*/) {
+  static int computed = 0;
+  static const auto kAsk = [] { gpu::matmul::remembered(1, 1, [] { return ++computed; }); };
+  struct AsksLast {
+    ~AsksLast() { kAsk(); }
+  };
+  std::thread([] {
+    thread_local const AsksLast kOutlivesTheMemo;
+    kAsk();
+    kAsk();
+  }).join();
+  assert_int_equal(computed, 2);
+}
+
 }  // namespace
 }  // namespace fp8rt::test
 
@@ -170,6 +186,7 @@ int main() {
       JIT_TEST(a_limit_on_multiprocessors_bounds_the_grid),
       JIT_TEST(the_spaces_start_with_the_choice_and_name_listed_kernels),
       JIT_TEST(a_tile_that_would_not_assemble_is_refused),
+      JIT_TEST(a_call_from_a_destructor_does_not_use_a_memo_that_is_gone),
   };
   return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

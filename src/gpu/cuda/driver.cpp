@@ -68,8 +68,7 @@ class CudaDriver final : public RuntimeDriver {
     // A loop's calls ask for the same few again and again.
     const std::tuple key{matrix.address, matrix.rows, matrix.cols, matrix.row_stride,
                          matrix.dtype,   box_rows,    box_bytes,   context_};
-    thread_local matmul::Memo<std::remove_const_t<decltype(key)>, TensorMap> memo;
-    return memo.get(key, matrix.address, [&] {
+    return matmul::remembered(key, matrix.address, [&] {
       const CurrentContext scope(cuda_, context_);
       return encode_tensor_map(cuda_, matrix, box_rows, box_bytes);
     });

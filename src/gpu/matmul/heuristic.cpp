@@ -30,8 +30,7 @@ Config cheapest(const Problem& problem, const Traits& traits) {
 Config heuristic_choice(const Problem& problem, const Traits& traits) {
   const std::tuple key{problem, traits.cluster_reach, traits.shared_bytes_per_block,
                        traits.limited};
-  thread_local Memo<std::remove_const_t<decltype(key)>, Config> memo;
-  return memo.get(key, hash_of(problem), [&] { return cheapest(problem, traits); });
+  return remembered(key, hash_of(problem), [&] { return cheapest(problem, traits); });
 }
 
 Config with_fp8_output(Config exact) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <optional>
 #include <utility>
 #include <vector>
 
@@ -30,5 +29,18 @@ class Memo {
   /// A prime, because sizes are often multiples of a power of two.
   std::array<std::vector<Entry>, 61> buckets_;
 };
+
+/// `compute()`, from a memo of this thread's. Each lambda has a type, and so a memo, of its own.
+template <class Key, class Compute>
+auto remembered(const Key& key, size_t hash, Compute compute) {
+  // A caller's destructors and exit handlers may run after the thread's memos are gone.
+  thread_local bool is_gone = false;
+  if (is_gone) return compute();
+  thread_local struct Own {
+    Memo<Key, decltype(compute())> memo;
+    ~Own() { is_gone = true; }
+  } own;
+  return own.memo.get(key, hash, compute);
+}
 
 }  // namespace fp8rt::gpu::matmul

@@ -111,8 +111,7 @@ std::vector<Config> shortlist(const Problem& problem) {
   weight.set_callers_m(0);
   // K is the batch in a weight's gradient, and so may change as often as M.
   weight.k = static_cast<i64>(std::bit_floor(static_cast<u64>(problem.k + problem.k / 2)));
-  thread_local Memo<Problem, std::vector<Config>> memo;
-  return memo.get(weight, hash_of(weight), [&] { return choose_greedily(weight); });
+  return remembered(weight, hash_of(weight), [&] { return choose_greedily(weight); });
 }
 
 }  // namespace fp8rt::gpu::matmul
