@@ -1,6 +1,7 @@
 #include "jit/record_folder.hpp"
 
 #include <algorithm>
+#include <exception>
 #include <tuple>
 
 #include "core/checksum.hpp"
@@ -123,6 +124,7 @@ void RecordFolder::write(const Record& record, Audience audience, u64 limit_byte
   if (is_baked(name)) audience = Audience::everyone;
   const bool is_capped = part_ == Part::kernels && audience == Audience::owner;
   if (is_capped && bytes.size() > limit_bytes) return;
+  if (!is_allowed_size(bytes.size())) fail_on_file("write", path_of(name), EFBIG);
   // Before, so that the limit holds if the process dies. After, for what others wrote meanwhile.
   if (is_capped) trim(limit_bytes - bytes.size());
   const Durability durability = is_capped ? Durability::disposable : Durability::lasting;
@@ -156,11 +158,17 @@ void RecordFolder::trim(u64 limit_bytes) const {
     total += bytes;
   }
   std::ranges::sort(candidates, {}, &Candidate::turn);
+  std::exception_ptr failure;
   for (const Candidate& next : candidates) {
     if (total <= limit_bytes) break;
-    remove(next.name);
-    total -= next.bytes;
+    try {
+      remove(next.name);
+      total -= next.bytes;
+    } catch (const Error&) {
+      failure = std::current_exception();  // Another user's, say. A younger one may make the room.
+    }
   }
+  if (failure && total > limit_bytes) std::rethrow_exception(failure);
 }
 
 void RecordFolder::sweep() const {

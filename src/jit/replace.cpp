@@ -27,12 +27,6 @@ std::string temporary_name(std::string_view name) {
   return concat(name, '.', hex_digits(checksum(concat(getpid(), ' ', now, ' ', ++count))), ".tmp");
 }
 
-/// Writing past `ulimit -f` would end the process with SIGXFSZ.
-bool is_allowed_size(u64 bytes) {
-  rlimit limit{};
-  return getrlimit(RLIMIT_FSIZE, &limit) != 0 || bytes <= limit.rlim_cur;
-}
-
 /// Some file systems have no fsync.
 bool make_lasting(const File& file) {
   return retrying(fsync, file.descriptor()) == 0 || errno == EINVAL;
@@ -66,9 +60,13 @@ int try_to_replace(const File& folder, const std::string& name, std::string_view
 
 }  // namespace
 
+bool is_allowed_size(u64 bytes) {
+  rlimit limit{};
+  return getrlimit(RLIMIT_FSIZE, &limit) != 0 || bytes <= limit.rlim_cur;
+}
+
 int replace_file(const File& folder, const std::string& name, std::string_view bytes,
                  Audience audience, Durability durability) {
-  if (!is_allowed_size(bytes.size())) return EFBIG;
   // Until it has its lock a writer looks dead, and another process may delete its file.
   int result = ENOENT;
   for (int attempt = 0; attempt < kAttempts && result == ENOENT; ++attempt) {

@@ -16,6 +16,9 @@ enum class Durability : u8 {
   lasting
 };
 
+/// Ask first, since writing past `ulimit -f` would end the process with SIGXFSZ.
+bool is_allowed_size(u64 bytes);
+
 /// Others see the old file or the new one, and never a part of it. Gives 0 or an errno.
 int replace_file(const File& folder, const std::string& name, std::string_view bytes,
                  Audience audience, Durability durability);

@@ -183,13 +183,28 @@ void baking_without_a_compiler_bakes_what_is_cached(void** /*state*/) {
   assert_int_equal(mode_of(kernel_file(0)), 0644);
 }
 
+void a_kernel_that_cannot_be_deleted_does_not_stop_the_caching(void** /*state*/) {
+  CacheUser user({.limit_bytes = CacheUser::room_for(2)});
+  assert_true(user.builds(0) && user.builds(1));
+  fs::last_write_time(kernel_file(0), fs::last_write_time(kernel_file(1)) - 1min);
+  {
+    int unlinks = 0;
+    const Intercept keeps_the_oldest(
+        [&](Call call) { return call == Call::unlink && unlinks++ == 0 ? EPERM : kProceed; });
+    user.builds(2);
+  }
+  assert_true(kernel_numbers() == std::set({0, 2}));
+}
+
 /// SIGXFSZ would end it.
-void a_limit_on_file_sizes_does_not_end_the_process(void** /*state*/) {
+void a_limit_on_file_sizes_ends_no_process_and_evicts_nothing(void** /*state*/) {
+  assert_true(CacheUser().builds(1));
   assert_true(in_child([] {
     const rlimit small{512, 512};
-    CacheUser user;
+    CacheUser user({.limit_bytes = CacheUser::room_for(1)});
     return setrlimit(RLIMIT_FSIZE, &small) == 0 && user.builds(0) && user.warnings().size() == 1;
   }));
+  assert_true(kernel_numbers() == std::set({1}));
   assert_true(temporary_files().empty());
 }
 
@@ -206,7 +221,8 @@ int main() {
       JIT_TEST(a_large_record_is_still_read),
       JIT_TEST(only_a_temporary_file_without_a_live_writer_is_deleted),
       JIT_TEST(baking_without_a_compiler_bakes_what_is_cached),
-      JIT_TEST(a_limit_on_file_sizes_does_not_end_the_process),
+      JIT_TEST(a_kernel_that_cannot_be_deleted_does_not_stop_the_caching),
+      JIT_TEST(a_limit_on_file_sizes_ends_no_process_and_evicts_nothing),
   };
   return cmocka_run_group_tests(tests, nullptr, nullptr);
 }
