@@ -36,8 +36,9 @@
  *
  * - A scale means real = fp8 * scale. docs/numerics.md defines every bit that is written.
  * - A call returns a status and, on failure, fills `error` unless that is NULL. A refused call
- *   changes nothing, and nor does one that finds no memory or compiler. If the driver fails between
- *   two launches, outputs are undefined and a pending amax may hold the inputs': repeat the call.
+ *   changes nothing, and nor does one that finds no memory or compiler. After FP8RT_DEVICE_FAILED a
+ *   part of the work may have run: outputs are undefined, even one that was added to, and a pending
+ *   amax may hold the inputs'. A scaler's scale and history are never left half changed.
  * - Zero every struct, then set its `struct_size` to its sizeof. A zero field means the default,
  *   and so does NULL in place of an options struct or an fp8rt_run. A longer struct from a newer
  *   header is accepted if the part that this library does not know is zero. Of a struct that a call

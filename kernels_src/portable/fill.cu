@@ -8,7 +8,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) fp8rt_fill(const FillPara
   follow_previous_kernel();
   const i64 step = i64{gridDim.x} * kThreads;
   for (i64 i = i64{blockIdx.x} * kThreads + threadIdx.x; i < params.out.cols; i += step) {
-    global<float>(params.out.at<sizeof(float)>(0, i)) = params.value;
+    if (i != params.kept) global<float>(params.out.at<sizeof(float)>(0, i)) = params.value;
   }
 }
 

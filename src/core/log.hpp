@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+#include <new>
 
 #include "core/text.hpp"
 #include "fp8rt.h"
@@ -24,7 +25,12 @@ class Log {
   template <class... Pieces>
   void write(fp8rt_log_level level, const Pieces&... pieces) const {
     if (!wants(level)) return;
-    const std::string message = concat(pieces...);
+    std::string message;
+    try {
+      message = concat(pieces...);
+    } catch (const std::bad_alloc&) {
+      return;  // The work that it tells of may be done, and must not seem to have failed.
+    }
     const std::scoped_lock lock(mutex_);
     callback_(user_, level, message.c_str());
   }

@@ -76,6 +76,7 @@ struct Fill {
   Address address = 0;
   i64 count = 0;
   float value = 0;
+  i64 kept = -1;  ///< The index of one that stays as it is.
 };
 
 /// `count` entries on the device, or `single` when there is no table.

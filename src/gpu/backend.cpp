@@ -100,19 +100,36 @@ void GpuBackend::release_scratch(Address address, Stream stream) noexcept {
 
 bool GpuBackend::can_reach(Extent extent) const { return !driver_ || driver_->can_reach(extent); }
 
+template <class Copy>
+void GpuBackend::wait_after(Stream stream, Copy copy) const {
+  try {
+    if (driver()->capture_of(stream).active) {
+      invalid("stream ", Hex{stream}, " is recording a graph, which cannot hold a call that waits");
+    }
+    copy();
+    driver_->synchronize(stream);
+  } catch (const Error& error) {
+    // A part of the call may have run, and a lack of memory would promise that none has.
+    if (error.status() != FP8RT_OUT_OF_MEMORY && error.status() != FP8RT_DEVICE_FAILED) throw;
+    fail(FP8RT_DEVICE_FAILED, error.what(), " (waiting for the stream)");
+  }
+}
+
 void GpuBackend::upload(Address to, const void* from, u64 bytes, Stream stream) {
-  Driver& device = driver_to_wait_for(stream);
-  if (bytes != 0) device.copy_to_device(to, from, bytes, stream);
-  device.synchronize(stream);
+  wait_after(stream, [&] {
+    if (bytes != 0) driver_->copy_to_device(to, from, bytes, stream);
+  });
 }
 
 void GpuBackend::download(void* to, Address from, u64 bytes, Stream stream) {
-  Driver& device = driver_to_wait_for(stream);
-  if (bytes != 0) device.copy_to_host(to, from, bytes, stream);
-  device.synchronize(stream);
+  wait_after(stream, [&] {
+    if (bytes != 0) driver_->copy_to_host(to, from, bytes, stream);
+  });
 }
 
-void GpuBackend::synchronize(Stream stream) { driver_to_wait_for(stream).synchronize(stream); }
+void GpuBackend::synchronize(Stream stream) {
+  wait_after(stream, [] {});
+}
 
 bool GpuBackend::is_recording(Stream stream) const {
   return driver_ && driver_->capture_of(stream).active;
@@ -224,13 +241,6 @@ const std::shared_ptr<Driver>& GpuBackend::driver() const {
             "), so it has no device and can only plan and compile");
   }
   return driver_;
-}
-
-Driver& GpuBackend::driver_to_wait_for(Stream stream) const {
-  if (driver()->capture_of(stream).active) {
-    invalid("stream ", Hex{stream}, " is recording a graph, which cannot hold a call that waits");
-  }
-  return *driver_;
 }
 
 Sequence GpuBackend::begin(Purpose purpose, const Traits& traits, Scratch& scratch) {

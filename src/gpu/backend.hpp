@@ -51,8 +51,9 @@ class GpuBackend final : public Backend {
  private:
   /// Invalid when offline.
   const std::shared_ptr<Driver>& driver() const;
-  /// The driver, once it is known that waiting for `stream` would not ruin a capture.
-  Driver& driver_to_wait_for(Stream stream) const;
+  /// Queues `copy()` and waits for `stream`, once it is known that this would not ruin a capture.
+  template <class Copy>
+  void wait_after(Stream stream, Copy copy) const;
   const Traits& traits() const { return grids_refused_ ? without_grids_ : device_.traits; }
   Sequence begin(Purpose purpose, const Traits& traits, Scratch& scratch);
   void launch(Steps steps, Stream stream, Scratch& scratch, const Traits& traits);

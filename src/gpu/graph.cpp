@@ -12,6 +12,9 @@ namespace {
 
 class GpuGraph;
 
+/// Apart from `recordings()`, whose first use allocates, so that destroying a stream never does.
+constinit std::atomic<bool> any_recording = false;
+
 /// Whoever removes a graph from here is the one to end its capture.
 struct Recordings {
   struct Entry {
@@ -23,12 +26,11 @@ struct Recordings {
 
   std::mutex mutex;
   std::vector<Entry> entries;
-  std::atomic<bool> any = false;
 
   template <class Predicate>
   bool remove(Predicate predicate) {
     const bool removed = std::erase_if(entries, predicate) != 0;
-    any = !entries.empty();
+    any_recording = !entries.empty();
     return removed;
   }
 };
@@ -59,7 +61,7 @@ class GpuGraph final : public Graph {
       driver_->abandon_capture(stream);
       throw;
     }
-    all.any = true;
+    any_recording = true;
   }
 
   ~GpuGraph() override {
@@ -124,14 +126,14 @@ std::unique_ptr<Graph> begin_recording(std::shared_ptr<Driver> driver, Stream st
 }
 
 Graph* find_recording(const Driver& driver, Stream stream) {
-  return recordings().any ? graph_of(driver.capture_of(stream).id) : nullptr;
+  return any_recording ? graph_of(driver.capture_of(stream).id) : nullptr;
 }
 
 bool is_our_recording(u64 capture) { return graph_of(capture) != nullptr; }
 
 void abandon_recording(Stream stream) noexcept {
+  if (!any_recording) return;
   Recordings& all = recordings();
-  if (!all.any) return;
   const std::scoped_lock lock(all.mutex);
   const auto found = std::ranges::find(all.entries, stream, &Recordings::Entry::origin);
   if (found == all.entries.end()) return;

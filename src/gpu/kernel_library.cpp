@@ -152,7 +152,9 @@ void KernelLibrary::launch(const Sequence& sequence, Stream stream) {
       if (launch.geometry.cooperative && error.status() == FP8RT_DEVICE_FAILED) {
         throw RefusedGrid(error.status(), message);
       }
-      throw Error(error.status(), message);
+      // A lack of memory would promise that nothing has changed.
+      const bool is_first = &launch == &*sequence.launches().begin();
+      throw Error(is_first ? error.status() : FP8RT_DEVICE_FAILED, message);
     }
   }
 }

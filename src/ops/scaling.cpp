@@ -49,8 +49,10 @@ void reset(const Scaler& scaler, const Run& run) {
   Call call("reset", scaler.context(), run);
   if (scaler.recipe().scaling == Scaling::delayed) {
     use_state(call, scaler);
-    call.add(fill(scaler, 0, kStateFrozen, 0));
-    call.add(fill(scaler, kStateHistory, scaler.recipe().history, 0));
+    // In one step, so that a failure cannot leave half of the state.
+    Fill step = fill(scaler, 0, scaler.recipe().state_length(), 0);
+    step.kept = kStateFrozen;
+    call.add(step);
   }
   call.submit();
 }

@@ -18,6 +18,10 @@ namespace fp8rt::test {
 namespace {
 
 constexpr int64_t kNever = INT64_MAX;
+/// No call of the step fails, but every allocation does while the handles are then destroyed.
+constexpr int64_t kWhileDestroying = kNever - 1;
+constexpr Fault kOneAllocation{"one failed allocation", Source::heap};
+constexpr Fault kAllAllocations{"no more memory", Source::heap, 0, true};
 constexpr unsigned kHangSeconds = 60;
 
 enum Outcome : uint8_t { kBroken = 1, kFailed, kRecovered, kNotStruck };
@@ -25,7 +29,7 @@ enum Outcome : uint8_t { kBroken = 1, kFailed, kRecovered, kNotStruck };
 /// How the step ends without a fault. Children share it with their parent.
 struct Usual {
   size_t state;
-  int free_descriptor;
+  int64_t descriptors;
   int modules;
   int64_t allocations;
 };
@@ -56,19 +60,18 @@ bool says(std::string_view part) {
   return std::string_view(error.message).find(part) != std::string_view::npos;
 }
 
-int free_descriptor() {
-  const int descriptor = dup(STDERR_FILENO);
-  close(descriptor);
-  return descriptor;
-}
+int64_t open_descriptors() { return std::distance(fs::directory_iterator("/proc/self/fd"), {}); }
 
 void check_failure(const Trial& trial, const TourStep& step, fp8rt_status status, size_t before) {
   const bool opens = std::string_view(step.name) == "fp8rt_context_create";
   const bool is_unavailable = opens && trial.fault.source == Source::driver;
-  require(status == (is_unavailable ? FP8RT_UNAVAILABLE : trial.status), "the status is wrong");
+  // A driver may refuse a launch or a wait when a part of the call is already queued.
+  const bool is_partial =
+      status == FP8RT_DEVICE_FAILED && (says("(launching") || says("(waiting") || trial.is_fatal());
+  require(is_partial || status == (is_unavailable ? FP8RT_UNAVAILABLE : trial.status),
+          "the status is wrong");
   require(error.status == status && says("fp8rt_"), "the error record is not filled");
-  // A driver may refuse the second launch of a call, when the first is already queued.
-  if (trial.fault.source != Source::driver && !step.is_search) {
+  if (!is_partial && !step.is_search) {
     require(trial.state() == before, "the failed call changed a tensor or a scaler");
   }
 }
@@ -108,14 +111,20 @@ void check_failure(const Trial& trial, const TourStep& step, fp8rt_status status
     require(step.call() == FP8RT_OK, "it fails again once the fault is over");
   }
   require(tour_wait() == FP8RT_OK, "the context is unusable");
-  const size_t state = trial.on_cpu() ? trial.state() : 0;
+  const size_t state = trial.state();
+  if (position == kWhileDestroying) arm(kAllAllocations, 0, Count::every_call);
   end_tour();
+  disarm();
   const char* complaint = stand_ins_complaint();
   require(complaint == nullptr, complaint);
 
-  if (position == kNever) *trial.usual = {state, free_descriptor(), modules_loaded()};
-  require(state == trial.usual->state, "the result differs from that of a run without a fault");
-  require(free_descriptor() == trial.usual->free_descriptor, "a descriptor is leaked");
+  if (position == kNever) *trial.usual = {state, open_descriptors(), modules_loaded()};
+  if (trial.on_cpu()) {
+    require(state == trial.usual->state, "the result differs from that of a run without a fault");
+  } else {
+    require(step.is_search || state >= trial.usual->state, "a kernel was never run");
+  }
+  require(open_descriptors() == trial.usual->descriptors, "a descriptor is leaked");
   const Outcome if_struck = status == FP8RT_OK ? kRecovered : kFailed;
   exit_unless_leaked(was_struck ? if_struck : kNotStruck, trial.usual, position == kNever);
 }
@@ -154,6 +163,10 @@ void fail_each_call(Trial trial) {
     const size_t before = trial.state();
     const std::set<fs::path> files(fs::recursive_directory_iterator(folder()), {});
     Outcome outcome = in_a_child(trial, step, kNever, before) == kBroken ? kBroken : kFailed;
+    if (trial.fault.source == Source::heap) {
+      remove_new_files(files);
+      if (in_a_child(trial, step, kWhileDestroying, before) == kBroken) outcome = kBroken;
+    }
     for (int64_t position = 0; outcome == kFailed || outcome == kRecovered; ++position) {
       remove_new_files(files);
       ++outcomes.at(outcome = in_a_child(trial, step, position, before));
@@ -169,9 +182,6 @@ void fail_each_call(Trial trial) {
                 outcomes[kRecovered]);
   assert_true(outcomes[kFailed] > 0);
 }
-
-constexpr Fault kOneAllocation{"one failed allocation", Source::heap};
-constexpr Fault kAllAllocations{"no more memory", Source::heap, 0, true};
 
 void each_allocation_fails_on_the_cpu(void** /*state*/) {
   fail_each_call({"cpu", kOneAllocation, FP8RT_OUT_OF_MEMORY});

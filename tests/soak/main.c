@@ -69,6 +69,8 @@ static void* work(void* worker) {
     const int scene = (self->index + i) % COUNT(kScenes);
     play(kScenes[scene].name, kScenes[scene].play);
   }
+  // Without a GPU, this is where threads meet in its back end.
+  play("offline_plan", play_offline_plan);
   for (int i = 0; self->index == 0 && i < kPlansToFillMemos; ++i) {
     play("offline_plan", play_offline_plan);
   }

@@ -35,7 +35,9 @@ void update(const ScalerEntry& scaler, std::optional<float> given) {
 }  // namespace
 
 void run(const Machine& /*machine*/, const Fill& step) {
-  std::fill_n(pointer<float>(step.address), step.count, step.value);
+  for (i64 i = 0; i < step.count; ++i) {
+    if (i != step.kept) pointer<float>(step.address)[i] = step.value;
+  }
 }
 
 void run(const Machine& /*machine*/, const Update& step) {

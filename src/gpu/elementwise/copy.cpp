@@ -67,7 +67,7 @@ void lower(const Fill& step, Sequence& sequence) {
   if (step.count == 0) return;
   const Matrix out = Matrix::dense(step.address, DType::float32, 1, step.count);
   sequence.launch(fill_kernel(), thread_for_each(step.count),
-                  portable::FillParams{view_of(out), step.value});
+                  portable::FillParams{view_of(out), step.value, step.kept});
   sequence.note("sets ", step.count, step.count == 1 ? " float" : " floats");
 }
 

@@ -30,15 +30,21 @@ std::optional<Matmul> step_of(const Key& key) {
   return step;
 }
 
-void test_winner(const std::string& architecture, const std::string& subject,
-                 const std::string& winner) {
+std::unique_ptr<Backend> open(const std::string& architecture) {
+  return test::open_stubbed({.offline_architecture = architecture, .cache_dir = cache_dir()});
+}
+
+PlantedFile plant(const jit::Record& record) {
   static const auto kFolder =
       jit::RecordFolder::create(cache_dir(), jit::Part::tuning, jit::Audience::owner);
-  const auto backend =
-      test::open_stubbed({.offline_architecture = architecture, .cache_dir = cache_dir()});
+  return {kFolder.path_of(kFolder.name_of(record.key, "")), jit::encode(record)};
+}
+
+void test_winner(const std::string& architecture, const std::string& subject,
+                 const std::string& winner) {
+  const auto backend = open(architecture);
   const char* format = subject.starts_with("quantize") ? "quantize tuning 1" : "matmul tuning 1";
-  const jit::Record record{{subject, backend->info().name, format}, "", winner};
-  const PlantedFile file(kFolder.path_of(kFolder.name_of(record.key, "")), jit::encode(record));
+  const PlantedFile file = plant({{subject, backend->info().name, format}, "", winner});
 
   const std::optional<Key> key = Key::parse(subject);
   Matmul step = (key ? step_of(*key) : std::nullopt).value_or(test::matmul_of(300, 500, 700));
@@ -48,7 +54,21 @@ void test_winner(const std::string& architecture, const std::string& subject,
   require(refusal.status() <= FP8RT_UNSUPPORTED, refusal.what());
 }
 
-void test_strategy(std::string_view line) {
+/// Stores the line as the winner of a quantizing, and explains that.
+std::string explain_with_strategy(const std::string& line) {
+  const Matmul operands = test::matmul_of(3072, 4096, 4096);
+  const Quantize step{
+      .scaler = {.recipe = {.format = DType::e4m3fn}}, .x = operands.out, .outs = {operands.a}};
+  const std::string subject = gpu::tuning::key_of(gpu::elementwise::Patches(step), test::traits());
+  const PlantedFile file = plant({{subject, test::traits().name, "quantize tuning 1"}, "", line});
+  return test::explain(*open("sm_90"), step);
+}
+
+void test_strategy(const std::string& line) {
+  static const bool kFindsWinners =
+      explain_with_strategy("strategy=split blocks=128").find("(tuned)") != std::string::npos;
+  require(kFindsWinners && !explain_with_strategy(line).empty());
+
   using gpu::elementwise::parse_strategy;
   gpu::elementwise::Strategy strategy;
   const Error refusal = test::failure_of([&] { strategy = parse_strategy(line); });
