@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import jax
+import jax.numpy as jnp
 
 from .. import _abi
 from .._quantize import Recipe
@@ -23,7 +24,8 @@ def run_with_scaler(
         if description.writes_state:
             # Quantizing never reads the history, so the call's copy of the state leaves it out.
             description = description._replace(scaler=description.scaler._replace(history=1))
-            state = state[: _abi.STATE_HISTORY + 1].at[_abi.STATE_PENDING].set(0)
+            # A checkpoint's state may be NumPy's.
+            state = jnp.asarray(state[: _abi.STATE_HISTORY + 1]).at[_abi.STATE_PENDING].set(0)
         arrays = [*arrays, state]
     results = iter(custom_call(description, *arrays))
     written = [
