@@ -1,4 +1,4 @@
-"""Reads the C ABI from a header and from a library. As a script, it freezes a release's:
+"""Reads the C ABI from a header and from a library. As a script, it freezes a release:
 
 FP8RT_PREFIX=build/prefix python tests/compatibility/surface.py tests/compatibility/1.1
 """
@@ -10,6 +10,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import python_surface
 
 ROOT = Path(__file__).resolve().parents[2]
 HEADER = ROOT / "include/fp8rt.h"
@@ -31,6 +33,12 @@ def without_comments(header):
 
 def functions_of(header):
     return set(re.findall(r"\b(fp8rt_\w+)\(", without_comments(header)))
+
+
+def prototypes_of(header):
+    """With their parameters' names, since nothing else shows a swap of two of one type."""
+    found = re.findall(r"\bfp8rt_\w+\([^;]*\);", without_comments(header))
+    return {"".join(each.split()) for each in found}
 
 
 def constants_of(header):
@@ -81,6 +89,8 @@ def freeze(release):
     (release / "fp8rt.h").write_text(f"/* Release {release.name}, without comments. */\n{bare}")
     (release / "exports.txt").write_text("".join(name + "\n" for name in exports()))
     write_abi(release / "libfp8rt.abi")
+    (release / "python.txt").write_text(python_surface.as_text(python_surface.python_names()))
+    (release / "command.txt").write_text(python_surface.as_text(python_surface.command_words()))
     (release / "SHA256SUMS").write_text(checksums_of(release))
 
 

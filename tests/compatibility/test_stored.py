@@ -1,5 +1,6 @@
 """What users stored with release 1.0 opens whole."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -42,7 +43,7 @@ def go_on(scaler):
     steps = []
     for _ in range(3):
         quantized = scaler.quantize(X)
-        steps.append((quantized.codes().tobytes(), quantized.scales().tobytes()))
+        steps.append([quantized.codes().tobytes().hex(), quantized.scales().tobytes().hex()])
         fp8rt.update([scaler])
     return steps, scaler.save()
 
@@ -50,7 +51,9 @@ def go_on(scaler):
 @pytest.mark.parametrize("make", [dynamic, static, delayed, frozen])
 def test_a_scaler_goes_on_as_one_that_was_never_saved(make):
     loaded = Scaler.load((STORED / "scalers" / make.__name__).read_bytes(), "cpu")
-    assert go_on(loaded) == go_on(make())
+    steps, saved = go_on(loaded)
+    assert (steps, saved) == go_on(make())
+    assert steps == json.loads((STORED / "scalers/steps.json").read_text())[make.__name__]
 
 
 @pytest.fixture
@@ -92,8 +95,9 @@ def test_a_tuning_result_is_used(cache, architecture, call):
     assert f"{stored.split(' -> ')[1]} (tuned)" in plan.explain()
 
 
-def test_a_baked_kernel_is_read_or_compiled_again(cache):
+def test_a_baked_kernel_serves_a_machine_without_a_compiler(cache, monkeypatch):
+    """Once the source of `fill` changes, this must show instead that it is compiled again."""
+    monkeypatch.setenv("FP8RT_NVRTC", "none")
     context = fp8rt.Context(offline="sm_90", cache_dir=cache)
     context.compile(["fill"])
-    assert context.info.kernels_compiled + context.info.kernels_from_cache == 1
-    assert not any(entry.damage for entry in fp8rt.cache_entries(cache))
+    assert (context.info.kernels_from_cache, context.info.kernels_compiled) == (1, 0)

@@ -52,6 +52,13 @@ def test_a_releases_client_calls_every_function(release):
 
 
 @each_release
+def test_functions_keep_their_parameters_in_order(release):
+    frozen = (release / "fp8rt.h").read_text()
+    assert len(surface.prototypes_of(frozen)) == len(surface.functions_of(frozen))
+    assert surface.prototypes_of(frozen) <= surface.prototypes_of(HEADER)
+
+
+@each_release
 def test_constants_keep_their_values_and_structs_their_fields(release):
     frozen = (release / "fp8rt.h").read_text()
     assert set() < surface.constants_of(frozen).items() <= surface.constants_of(HEADER).items()

@@ -96,8 +96,8 @@ static void borrow_and_view(void) {
   OK(fp8rt_tensor_set_address, *borrowed, (uintptr_t)second, 0);
   HOLDS(*borrowed, 3, 4);
   fp8rt_tensor** row = next_tensor();
-  OK(fp8rt_tensor_view_rows, floats(2, 3, kX), 1, 1, row);
-  HOLDS(*row, 0, -1, 2);
+  OK(fp8rt_tensor_view_rows, floats(3, 2, kX), 2, 1, row);
+  HOLDS(*row, -1, 2);
 }
 
 static void quantize_and_multiply(void) {
@@ -135,21 +135,22 @@ static void quantize_and_multiply(void) {
 static void train_a_layer(void) {
   const fp8rt_linear_options options = SIZED(fp8rt_linear_options, FP8RT_RECIPE_TENSOR);
   const fp8rt_tensor* x = floats(2, 3, kX);
+  const fp8rt_tensor* weight = floats(2, 3, (const float[]){7, 0, 1, 2, -4, 0});
   fp8rt_tensor_desc of_input = SIZED(fp8rt_tensor_desc);
   fp8rt_tensor_desc of_weight = SIZED(fp8rt_tensor_desc);
-  OK(fp8rt_linear_describe_saved, x, x, &of_input, &of_weight, &options);
+  OK(fp8rt_linear_describe_saved, x, weight, &of_input, &of_weight, &options);
   fp8rt_tensor* saved_input = create(of_input);
   fp8rt_tensor* saved_weight = create(of_weight);
   fp8rt_tensor* y = empty(FP8RT_FLOAT32, 2, 2);
-  OK(fp8rt_linear_forward, x, x, NULL, y, saved_input, saved_weight, &options, NULL);
-  HOLDS(y, 54, 12, 12, 5);
+  OK(fp8rt_linear_forward, x, weight, NULL, y, saved_input, saved_weight, &options, NULL);
+  HOLDS(y, 14, -6, 2, 4);
 
   fp8rt_tensor* grad_x = empty(FP8RT_FLOAT32, 2, 3);
   fp8rt_tensor* grad_weight = empty(FP8RT_FLOAT32, 2, 3);
   fp8rt_tensor* grad_bias = empty(FP8RT_FLOAT32, 1, 2);
   OK(fp8rt_linear_backward, floats(2, 2, (const float[]){7, 1, 0, 2}), saved_input, saved_weight,
      grad_x, grad_weight, grad_bias, &options, NULL);
-  HOLDS(grad_x, 7, 13, 51, 0, -2, 4);
+  HOLDS(grad_x, 51, -4, 7, 4, -8, 0);
   HOLDS(grad_weight, 7, 14, 49, 1, 0, 11);
   HOLDS(grad_bias, 7, 3);
 }

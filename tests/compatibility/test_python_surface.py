@@ -1,0 +1,47 @@
+"""Today's Python package and command offer all that each release's did."""
+
+import pytest
+import python_surface
+import surface
+
+each_release = pytest.mark.parametrize("release", surface.RELEASES, ids=lambda path: path.name)
+
+
+@each_release
+def test_every_name_takes_the_arguments_that_it_took(release):
+    pytest.importorskip("torch")
+    pytest.importorskip("flax")
+    today = python_surface.python_names()
+    frozen = python_surface.from_text((release / "python.txt").read_text())
+    assert set() < frozen.keys() <= today.keys()
+    for name, before in frozen.items():
+        assert python_surface.accepts(today[name], before), (name, before, today[name])
+
+
+@each_release
+def test_every_command_keeps_its_flags_and_their_choices(release):
+    today = python_surface.command_words()
+    frozen = python_surface.from_text((release / "command.txt").read_text())
+    assert set() < frozen.keys() <= today.keys()
+    for flag, choices in frozen.items():
+        assert set(choices) <= set(today[flag]), flag
+
+
+@pytest.mark.parametrize(
+    ("now", "is_kept"),
+    [
+        (lambda a, b=1, *, c=2: None, True),
+        (lambda a=0, b=1, new=0, *, newer=0, c=2: None, True),
+        (lambda a, b=1, c=2: None, True),
+        (lambda renamed, b=1, *, c=2: None, False),
+        (lambda a, b=1, *, renamed=2: None, False),
+        (lambda a, new=0, b=1, *, c=2: None, False),
+        (lambda a, b=5, *, c=2: None, False),
+        (lambda a, *, b=1, c=2: None, False),
+        (lambda a, b=1, *, c=2, required: None, False),
+        (lambda a: None, False),
+    ],
+)
+def test_the_check_tells_an_addition_from_a_break(now, is_kept):
+    before = python_surface.parameters_of(lambda a, b=1, *, c=2: None)
+    assert python_surface.accepts(python_surface.parameters_of(now), before) == is_kept
