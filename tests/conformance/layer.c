@@ -49,7 +49,7 @@ TEST(layer, every_recipe_at_random_sizes_and_layouts) {
 }
 
 TEST(layer, many_tokens_and_a_vocabulary_of_50257_become_reductions) {
-  check_once(delayed_layer(sized(16, 3), 50257, sized(24, 5)));
+  check_once(delayed_layer(sized(16, 3), sized(50257, 5003), sized(24, 5)));
   for (int recipe = 0; recipe < 3; ++recipe) {
     check_once((LayerSpec){sized(9001, 701), 300, 24, recipe, .accumulate = recipe == 1,
                            .out_type = kFloatTypes[recipe], .random_layouts = recipe == 2});
@@ -105,7 +105,16 @@ TEST(layer, default_scalers_follow_an_fnuz_one) {
                                        .weight_scaler = dynamic_desc(FP8RT_E4M3FNUZ),
                                        .gradient_scaler = dynamic_desc(FP8RT_E5M2FNUZ)});
   layer->options.weight_scaler = layer->options.gradient_scaler = NULL;
-  check_step(layer);
+  const fp8rt_run* planned = new_plan();
+  run_forward(layer, planned);
+  run_backward(layer, planned);
+  // Garbage shows a use of the bytes after a row. initcheck takes a partial cp.async to read them.
+  fp8rt_run run = SIZED(fp8rt_run);
+  add_workspace(&run, planned);
+  run_forward(layer, &run);
+  expect_forward(layer);
+  run_backward(layer, &run);
+  expect_backward(layer);
 }
 
 TEST(layer, saved_tensors_are_described_for_creating) {

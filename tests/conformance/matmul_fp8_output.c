@@ -11,7 +11,10 @@ static Quantized* check_fp8_output(const Product* product, Scaler* scaler, fp8rt
   const fp8rt_run* planned = new_plan();
   OK(fp8rt_matmul, product->a->tensor, product->b->tensor, out->tensor, &options, planned);
   note("plan with FP8 out: %s", explain(planned));
-  OK(fp8rt_matmul, product->a->tensor, product->b->tensor, out->tensor, &options, NULL);
+  // Garbage shows a read of scratch that was not written. initcheck cannot: it misses TMA's stores.
+  fp8rt_run run = SIZED(fp8rt_run);
+  add_workspace(&run, planned);
+  OK(fp8rt_matmul, product->a->tensor, product->b->tensor, out->tensor, &options, &run);
   expect_quantized(scaler, (Quantizing){product->out, out});
   expect_state(scaler);
   return out;

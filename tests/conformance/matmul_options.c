@@ -84,11 +84,15 @@ TEST(matmul_options, fast_accumulation) {
         with_scales((Problem){200, 264, 300, .fast_accum = true}, kScaleKinds[i]));
   }
   check_exact_and_normal((Problem){5, 200, 520, .fast_accum = true});
-  check_product((Problem){200, 264, 4096, .fast_accum = true});
-  check_product((Problem){200, 264, 4096, .fast_accum = true, .data = kPositive});
+  const Problem long_sums = {sized(200, 40), sized(264, 72), 4096, .fast_accum = true};
+  Problem of_one_sign = long_sums;
+  of_one_sign.data = kPositive;
+  check_product(long_sums);
+  check_product(of_one_sign);
 }
 
 TEST(matmul_options, scales_that_change_along_k_ignore_fast_accumulation) {
-  check_product(with_scales((Problem){200, 264, 4096, .fast_accum = true, .data = kPositive},
-                            kScaleKinds[2]));
+  check_product(with_scales(
+      (Problem){sized(200, 40), sized(264, 72), 4096, .fast_accum = true, .data = kPositive},
+      kScaleKinds[2]));
 }

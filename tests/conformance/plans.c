@@ -14,15 +14,6 @@ static fp8rt_tensor* placeholder_for(const fp8rt_tensor* tensor) {
   return wrap_tensor(desc);
 }
 
-// Gives `run` a workspace of just the planned size, at an odd address and full of garbage.
-static Matrix* add_workspace(fp8rt_run* run, const fp8rt_run* planned) {
-  OK(fp8rt_plan_workspace, planned->plan, &run->workspace_bytes);
-  Matrix* workspace = new_matrix("workspace", FP8RT_UINT8, 1, (int64_t)run->workspace_bytes,
-                                 (Layout){kDense, .offset = 1});
-  run->workspace = workspace->address;
-  return workspace;
-}
-
 TEST(plans, the_planned_workspace_serves_a_matmul) {
   const Problem problems[] = {
       kRepacked,

@@ -90,7 +90,7 @@ TEST(streams, calls_on_one_stream_keep_their_order) {
 }
 
 TEST(streams, an_event_orders_two_streams) {
-  const Product* product = new_product((Problem){sized(600, 200), 520, 2100});
+  const Product* product = new_product((Problem){sized(600, 200), 520, sized(2100, 300)});
   Matrix* copy = new_matrix("copy", FP8RT_FLOAT32, product->out->rows, 520, (Layout){kAligned});
   const fp8rt_run* producer = new_stream();
   const fp8rt_run* consumer = new_stream();

@@ -260,3 +260,11 @@ void expect_unchanged(const Matrix* matrix) {
   expect_image(matrix, bytes, "in or around");
   destroy_now(bytes);
 }
+
+Matrix* add_workspace(fp8rt_run* run, const fp8rt_run* planned) {
+  OK(fp8rt_plan_workspace, planned->plan, &run->workspace_bytes);
+  Matrix* workspace = new_matrix("workspace", FP8RT_UINT8, 1, (int64_t)run->workspace_bytes,
+                                 (Layout){kDense, .offset = 1});
+  run->workspace = workspace->address;
+  return workspace;
+}

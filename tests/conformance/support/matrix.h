@@ -84,6 +84,9 @@ void fill_normal(Matrix* matrix, float magnitude);
 void pull(Matrix* matrix);
 void pull_quantized(Quantized* quantized);
 
+// Gives `run` a workspace of just the planned size, at an odd address and full of garbage.
+Matrix* add_workspace(fp8rt_run* run, const fp8rt_run* planned);
+
 // Expects the device's buffer to equal the host's copy.
 void expect_unchanged(const Matrix* matrix);
 

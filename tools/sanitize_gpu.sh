@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# sanitize_gpu.sh PROGRAM TOOL [PATTERN...]: runs the conformance suite on an NVIDIA GPU under
+# compute-sanitizer's memcheck, racecheck or initcheck, shared among $JOBS processes.
+set -euo pipefail
+if (($# < 2)); then
+  echo "usage: $0 path/to/fp8rt_conformance memcheck|racecheck|initcheck [PATTERN...]" >&2
+  exit 2
+fi
+program=$1 tool=$2 jobs=${JOBS:-$(nproc)}
+export FP8RT_DEVICE=${FP8RT_DEVICE:-cuda} FP8RT_TEST_SIZE=${FP8RT_TEST_SIZE:-small}
+
+# Neighbouring tests take about as long, so they are dealt out in turn. Some tests mean the driver
+# to refuse them, which is no finding.
+"$program" --list "${@:3}" |
+  awk -v jobs="$jobs" '{ hand[NR % jobs] = hand[NR % jobs] " " $0 } END { for (i in hand) print hand[i] }' |
+  xargs -P "$jobs" -L 1 compute-sanitizer --tool "$tool" --report-api-errors no --print-limit 10 \
+    --error-exitcode 1 "$program"
