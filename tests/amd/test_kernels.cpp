@@ -1,6 +1,5 @@
-// The kernels that the tuner may choose compile for AMD's GPUs without scratch or a warning. It
-// takes a sample, or with FP8RT_TEST_ALL_KERNELS=1 every one.
-#include "../jit/pairs.hpp"
+// The kernels that the tuner may choose compile for AMD's GPUs without scratch or a warning.
+#include "../jit/sample.hpp"
 #include "gpu/hip/targets.hpp"
 #include "machine_code.hpp"
 
@@ -23,7 +22,7 @@ void the_check_notices_scratch(void** /*state*/) {
 void kernels_need_no_scratch(void** /*state*/) {
   const std::vector<std::string> all =
       Session({.offline_architecture = architecture}).kernels(FP8RT_SPACE_EXHAUSTIVE);
-  const std::vector<MachineCode> codes = compile_for_amd(architecture, sample_by_values(all));
+  const std::vector<MachineCode> codes = compile_for_amd(architecture, sample_of(all));
   print_message("%s: compiled %zu of %zu kernels\n", architecture, codes.size(), all.size());
   assert_false(codes.empty());
   int flawed = 0;

@@ -25,10 +25,10 @@ else()
   add_conformance_run(gpu FP8RT_DEVICE=cuda)
 endif()
 
-# The run above takes the best instruction set there is. Gigabytes are slow in the lesser ones, and
-# their offsets are computed by the same code.
+# The run above takes the best instruction set there is. The lesser ones leave out the slowest groups,
+# which are about offsets, a GPU's choices, and steps that the other groups test one by one.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   foreach(isa avx2 baseline)
-    add_conformance_run(cpu_${isa} "FP8RT_DEVICE=cpu;FP8RT_CPU_ISA=${isa}" -large)
+    add_conformance_run(cpu_${isa} "FP8RT_DEVICE=cpu;FP8RT_CPU_ISA=${isa}" -large -tuning -layer)
   endforeach()
 endif()

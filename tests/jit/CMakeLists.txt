@@ -14,7 +14,7 @@ target_compile_options(jit_internals INTERFACE -O0)  # Their time is all NVRTC's
 add_executable(jit_client client.cpp)
 target_link_libraries(jit_client PRIVATE jit_internals fp8rt_static ${CMAKE_DL_LIBS})
 
-add_library(jit_support STATIC support.cpp pairs.cpp tuning_support.cpp)
+add_library(jit_support STATIC support.cpp sample.cpp tuning_support.cpp)
 target_include_directories(jit_support SYSTEM PUBLIC ${CMOCKA_INCLUDE_DIR})
 target_link_libraries(jit_support PUBLIC jit_internals fp8rt_static ${CMOCKA_LIBRARY}
                                          Threads::Threads ${CMAKE_DL_LIBS})

@@ -1,11 +1,11 @@
 // Compiles the kernels for sm_90 and reads ptxas's report, since the mistakes that cost the most
-// speed compile with only a note. FP8RT_TEST_ALL_KERNELS=1 compiles every one.
+// speed compile with only a note.
 #include <algorithm>
 #include <set>
 
 #include "core/text.hpp"
 #include "jit/nvrtc.hpp"
-#include "pairs.hpp"
+#include "sample.hpp"
 #include "support.hpp"
 
 namespace fp8rt::test {
@@ -41,7 +41,7 @@ std::vector<std::string> without_mma_sync(std::vector<std::string> lines) {
 void kernels_compile_without_flaws(void** /*state*/) {
   const Session session;
   const std::vector<std::string> all = without_mma_sync(session.kernels(FP8RT_SPACE_EXHAUSTIVE));
-  const std::vector<std::string> chosen = sample_by_pairs(all);
+  const std::vector<std::string> chosen = sample_of(all);
   assert_false(chosen.empty());
   print_message("compiling %zu of %zu kernels\n", chosen.size(), all.size());
 

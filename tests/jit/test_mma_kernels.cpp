@@ -1,10 +1,10 @@
 // Compiles the mma.sync matmul for each NVIDIA architecture, and reads ptxas's report and the
-// disassembly. FP8RT_TEST_ALL_KERNELS=1 compiles every kernel.
+// disassembly.
 #include <cstdlib>
 
 #include "core/text.hpp"
 #include "jit/record.hpp"
-#include "pairs.hpp"
+#include "sample.hpp"
 #include "support.hpp"
 
 namespace fp8rt::test {
@@ -37,7 +37,7 @@ void check_kernels(const char* architecture, fp8rt_space space, bool has_fp8) {
   const Session session({.offline_architecture = architecture});
   std::vector<std::string> all = session.kernels(space);
   std::erase_if(all, [](const std::string& line) { return !line.starts_with("matmul_sm80 "); });
-  const std::vector<std::string> chosen = sample_by_values(all);
+  const std::vector<std::string> chosen = sample_of(all);
   print_message("%s: compiling %zu of %zu kernels\n", architecture, chosen.size(), all.size());
   std::string lines;
   for (const std::string& line : chosen) lines += line + '\n';

@@ -71,7 +71,9 @@ add_conformance_on(gfx942 -tuning)
 # A search runs each candidate once to check it, and hundreds of times in graphs to time it.
 add_test(NAME lanes.gfx942_tuning
          COMMAND env FP8RT_LANES_SKIP_REPLAYS=1 ${on_model} gfx942 ${conformance} tuning)
-add_conformance_on(gfx1201 -tuning)
+# Every kernel runs in waves of 32 too. The groups left out combine the same kernels.
+add_conformance_on(gfx1201 -tuning -layer -layer_fp8_weight -graphs -streams -threads -plans
+                   -matmul_fp8_output.with_several_tiles_for_each_multiprocessor)
 # Their waves are gfx942's. What differs is how they convert and multiply.
 add_conformance_on(gfx950 codes matmul_numerics matmul_options)
 add_conformance_on(gfx90a codes matmul_numerics matmul_options)

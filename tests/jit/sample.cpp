@@ -1,4 +1,4 @@
-#include "pairs.hpp"
+#include "sample.hpp"
 
 #include <algorithm>
 #include <map>
@@ -20,9 +20,13 @@ std::vector<std::string> features_of(const std::string& line, bool pairs) {
   return features;
 }
 
-/// Greedily takes the line with the most features that no line taken so far has.
-std::vector<std::string> cover(const std::vector<std::string>& lines, bool pairs) {
-  if (environment("FP8RT_TEST_ALL_KERNELS") == "1") return lines;
+}  // namespace
+
+// Greedily takes the line with the most features that no line taken so far has.
+std::vector<std::string> sample_of(const std::vector<std::string>& lines) {
+  const std::string wanted = environment("FP8RT_TEST_KERNELS");
+  if (wanted == "all") return lines;
+  const bool pairs = wanted == "pairs";
   std::map<std::string, std::vector<size_t>> lines_with;
   std::vector<size_t> uncovered(lines.size());
   for (size_t index = 0; index < lines.size(); ++index) {
@@ -41,16 +45,6 @@ std::vector<std::string> cover(const std::vector<std::string>& lines, bool pairs
     }
   }
   return chosen;
-}
-
-}  // namespace
-
-std::vector<std::string> sample_by_pairs(const std::vector<std::string>& lines) {
-  return cover(lines, true);
-}
-
-std::vector<std::string> sample_by_values(const std::vector<std::string>& lines) {
-  return cover(lines, false);
 }
 
 }  // namespace fp8rt::test
