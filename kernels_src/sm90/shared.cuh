@@ -55,6 +55,14 @@ FP8RT_DEVICE int sharing_blocks(const MatmulParams& params) {
   return kSplit ? 1 : params.lhs.sharers * params.rhs.sharers;
 }
 
+/// Scales are read from a stage by plain loads. racecheck does not let one lane's release stand for
+/// its warp's reads, even after __syncwarp, so there each lane releases the stage in its own block.
+constexpr bool kEveryLaneReleases = kScalesAlongK;
+
+FP8RT_DEVICE int releases_of_a_warp(const MatmulParams& params) {
+  return sharing_blocks(params) + (kEveryLaneReleases ? kWarpSize - 1 : 0);
+}
+
 /// A warp sets up one barrier at a time, so all the block's warps share the work.
 FP8RT_DEVICE void init_barriers(const MatmulParams& params, u32 warp) {
   constexpr int kWarps = kTile.threads() / kWarpSize;
@@ -63,7 +71,7 @@ FP8RT_DEVICE void init_barriers(const MatmulParams& params, u32 warp) {
 #pragma unroll 1
     for (u32 stage = warp; stage < params.layout.stages; stage += kWarps) {
       barrier_init(barriers.full(stage), params.fillers);
-      barrier_init(barriers.empty(stage), kTeamWarps * sharing_blocks(params));
+      barrier_init(barriers.empty(stage), kTeamWarps * releases_of_a_warp(params));
     }
     const u32 team = kWarps - 1 - warp;
     if (team < kTeams) {

@@ -13,10 +13,9 @@ class StageReader {
   FP8RT_DEVICE explicit StageReader(const MatmulParams& params)
       : layout_(params.layout),
         barriers_(params.layout),
-        // Lane r tells block r of the cluster, whose producer also writes here.
-        releases_(lane() < sharing_blocks(params)),
-        empty_(kSplit ? barriers_.empty(0) : in_block(barriers_.empty(0), releases_ ? lane() : 0)) {
-  }
+        tells_block_(speaks_for_warp(params)),
+        empty_(kSplit ? barriers_.empty(0)
+                      : in_block(barriers_.empty(0), tells_block_ ? lane() : 0)) {}
 
   FP8RT_DEVICE u32 current() const { return cursor_.stage; }
   FP8RT_DEVICE Descriptor descriptor() const {
@@ -34,7 +33,8 @@ class StageReader {
 
   FP8RT_DEVICE void release(u32 stage) const {
     if constexpr (kScalesAlongK) __syncwarp();
-    if (!releases_) return;
+    if constexpr (kEveryLaneReleases) barrier_arrive(barriers_.empty(stage));
+    if (!tells_block_) return;
     if constexpr (kSplit) {
       barrier_arrive(barriers_.empty(stage));
     } else {
@@ -43,9 +43,15 @@ class StageReader {
   }
 
  private:
+  /// Lane r tells block r of the cluster, whose producer also writes here.
+  static FP8RT_DEVICE bool speaks_for_warp(const MatmulParams& params) {
+    const bool told_by_all = kEveryLaneReleases && lane() == (kSplit ? 0 : cluster_rank());
+    return lane() < sharing_blocks(params) && !told_by_all;
+  }
+
   const Layout& layout_;
   Barriers barriers_;
-  bool releases_;
+  bool tells_block_;
   SharedAddress empty_;
   Cursor cursor_;
 };
