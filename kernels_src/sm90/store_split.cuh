@@ -63,10 +63,12 @@ class SplitStore {
     if (threadIdx.x == 0) {
       barrier_expect(inbox_barrier(), owned_ * kConsumerWarps * (split_ - 1) * kParcelBytes);
     }
-    if (split_ > 1) cluster_wait();
   }
 
   FP8RT_DEVICE void take(const Totals& totals, Origin origin) const {
+    // Not before the sum: racecheck holds a thread here until the producers come too, and they may
+    // be waiting for a stage.
+    if (split_ > 1) cluster_wait();
     deal_out(totals);
     if (split_ > 1) barrier_wait(inbox_barrier(), 0);
     const Output& out = params_.out;
