@@ -289,6 +289,24 @@ void timed_calls_take_turns_through_more_than_150_mb(void** /*state*/) {
   assert_true(search.result.timed == 1 && cuda->tensor_map_addresses.size() >= operands);
 }
 
+void slow_calls_are_repeated_less_often_and_timed_as_well(void** /*state*/) {
+  const std::vector<std::string> kernels = kernels_tried(ragged());
+  const auto launches_at = [&](double seconds) {
+    for (const std::string& kernel : kernels) played->roles[kernel].seconds = seconds;
+    played->roles[kernels.back()].seconds = 0.9 * seconds;
+    cuda->launches.clear();
+    const Search search(*open_gpu(), {ragged()});
+    assert_true(is_near(search.result.default_seconds, seconds));
+    assert_true(is_near(search.result.best_seconds, 0.9 * seconds));
+    return cuda->launches.size();
+  };
+  launches_at(5e-6);  // Every later search also times the winner that this one stores.
+  const size_t usual = launches_at(5e-6);
+  assert_true(launches_at(10e-6) == usual);
+  assert_true(launches_at(1e-3) < usual / 10);
+  assert_true(launches_at(1) < usual / 10);
+}
+
 void narrow_slices_are_copied_without_their_gaps(void** /*state*/) {
   Matmul step = matmul_of(16, 512, 512, DType::bfloat16, kLineScales, kSquareScales);
   step.a.codes.row_stride = step.a.scales.col_stride = 1 << 22;
@@ -317,6 +335,7 @@ int main() {
       TUNER_TEST(the_check_notices_small_mistakes_in_every_kind_of_problem),
       TUNER_TEST(the_check_follows_any_layout),
       TUNER_TEST(timed_calls_take_turns_through_more_than_150_mb),
+      TUNER_TEST(slow_calls_are_repeated_less_often_and_timed_as_well),
       TUNER_TEST(narrow_slices_are_copied_without_their_gaps),
   };
   return cmocka_run_group_tests(tests, nullptr, nullptr);

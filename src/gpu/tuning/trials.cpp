@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <optional>
 
 #include "core/error.hpp"
 #include "gpu/tuning/copies.hpp"
@@ -15,11 +16,18 @@ namespace {
 /// the GPU as steadily as real work does.
 constexpr double kReplaySeconds = 1e-3;
 
-/// Whole turns through the copies.
-i64 calls_per_replay(const Workload& workload) {
+/// Calls can be far slower than guessed, as under a sanitizer. The cache hardly matters to calls
+/// so slow, so a replay ends after this long even within a turn through the copies.
+constexpr double kLongReplaySeconds = 10e-3;
+
+/// Whole turns through the copies, unless the quickest call so far shows that to take too long.
+i64 calls_per_replay(const Workload& workload, std::optional<double> quickest) {
   constexpr double kLaunchSeconds = 4e-6;
-  const double calls = kReplaySeconds / (kLaunchSeconds + workload.rough_seconds());
-  return round_up(static_cast<i64>(std::ceil(calls)), workload.copies());
+  const double guess = kReplaySeconds / (kLaunchSeconds + workload.rough_seconds());
+  const i64 calls = round_up(static_cast<i64>(std::ceil(guess)), workload.copies());
+  if (!quickest || static_cast<double>(calls) * *quickest <= kLongReplaySeconds) return calls;
+  // With two, one call still follows another.
+  return std::max<i64>(static_cast<i64>(kLongReplaySeconds / *quickest), 2);
 }
 
 u64 workspace_bytes(Backend& backend, const Step& step) {
@@ -83,8 +91,7 @@ class DeviceTrials final : public Trials {
         workload_(std::move(workload)),
         workspace_(gpu.backend, workspace_bytes(gpu.backend, workload_->step("", 0))),
         stream_(gpu.backend),
-        comparer_(gpu, stream_.value()),
-        calls_(calls_per_replay(*workload_)) {
+        comparer_(gpu, stream_.value()) {
     launch(gpu_, stream_.value(), [&](Sequence& sequence) { workload_->generate(sequence); });
     gpu_.backend.synchronize(stream_.value());
   }
@@ -136,17 +143,18 @@ class DeviceTrials final : public Trials {
     }
   }
 
-  std::unique_ptr<Graph> record(const std::string& line) {
+  std::unique_ptr<Graph> record(const std::string& line, i64 calls) {
     std::unique_ptr<Graph> graph = gpu_.backend.begin_graph(stream_.value());
-    for (i64 call = 0; call < calls_; ++call) run(line, call % workload_->copies());
+    for (i64 call = 0; call < calls; ++call) run(line, call % workload_->copies());
     graph->end();
     return graph;
   }
 
   std::vector<double> replay(std::span<const std::string> lines) {
+    const i64 calls = calls_per_replay(*workload_, quickest_);
     std::map<std::string_view, std::unique_ptr<Graph>> graphs;
     for (const std::string& line : lines) {
-      if (!graphs.contains(line)) graphs.emplace(line, record(line));
+      if (!graphs.contains(line)) graphs.emplace(line, record(line, calls));
     }
 
     // A graph's first replay also uploads it. These let the host get ahead of the device too, and
@@ -159,7 +167,8 @@ class DeviceTrials final : public Trials {
     }
     std::vector<double> seconds(lines.size());
     for (size_t turn = 0; turn < lines.size(); ++turn) {
-      seconds[turn] = event(turn + 1).seconds_since(event(turn)) / static_cast<double>(calls_);
+      seconds[turn] = event(turn + 1).seconds_since(event(turn)) / static_cast<double>(calls);
+      quickest_ = std::min(quickest_.value_or(seconds[turn]), seconds[turn]);
     }
     return seconds;
   }
@@ -169,7 +178,7 @@ class DeviceTrials final : public Trials {
   Buffer workspace_;
   OwnedStream stream_;
   DeviceComparer comparer_;
-  i64 calls_;
+  std::optional<double> quickest_;
   std::vector<std::unique_ptr<Event>> events_;
 };
 
