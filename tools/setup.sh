@@ -70,7 +70,7 @@ need_cmocka() {
 # The major version of NVIDIA's driver, or nothing on a machine without its GPUs.
 driver_version() {
   nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null |
-    sed -n '1s/^\([0-9]\+\)\..*/\1/p'
+    sed -n '1s/^\([0-9]\+\)\..*/\1/p' || true
 }
 
 from_wheel() { compgen -G "$venv/lib/python*/site-packages/nvidia/$1" | head -n 1; }
