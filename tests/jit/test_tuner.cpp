@@ -219,23 +219,31 @@ void a_search_that_cannot_go_on_says_why_and_stores_nothing(void** /*state*/) {
   cuda->live_objects = 1;  // A lost device frees nothing. This is the pool of `backend`.
 }
 
+/// A problem's trials, without a search.
+struct Bench {
+  Bench(Backend& backend, const Matmul& step)
+      : trials(gpu::tuning::make_trials({backend, driver->device().traits, library},
+                                        gpu::tuning::make_matmul_workload(backend, step))) {}
+
+  std::shared_ptr<gpu::Driver> driver = gpu::cuda::open_driver(0, Log());
+  jit::Builder builder{std::make_unique<StubCompiler>(), "sm_90", {}};
+  gpu::KernelLibrary library{builder, driver.get()};
+  std::unique_ptr<gpu::tuning::Trials> trials;
+};
+
 /// The first configuration's check, as a right kernel and as one with each of `flaws`.
 void expect_check_to_notice(const Matmul& step, const std::vector<void (*)(MatmulParams&)>& flaws) {
-  const std::shared_ptr<gpu::Driver> driver = gpu::cuda::open_driver(0, Log());
   const auto backend = open_gpu();
-  jit::Builder builder(std::make_unique<StubCompiler>(), "sm_90", {});
-  gpu::KernelLibrary library(builder, driver.get());
-  const auto trials = gpu::tuning::make_trials({*backend, driver->device().traits, library},
-                                               gpu::tuning::make_matmul_workload(*backend, step));
+  const Bench bench(*backend, step);
   const std::string line = backend->configs(std::array<Step, 1>{step}, Space::standard).at(0);
   assert_true(played->typical_answer > 0.5 && played->typical_answer < 2);
 
   PlayedGpu::Role& role = played->roles[kernel_of(*backend, step)];
   for (const auto flaw : flaws) {
     role.flaw = flaw;
-    assert_contains(trials->check(line).failure, "its answer is wrong");
+    assert_contains(bench.trials->check(line).failure, "its answer is wrong");
     role.flaw = nullptr;
-    const gpu::tuning::Check check = trials->check(line);
+    const gpu::tuning::Check check = bench.trials->check(line);
     assert_string_equal(check.failure.c_str(), "");
     assert_true(is_near(check.seconds, role.seconds));
   }
@@ -307,6 +315,26 @@ void slow_calls_are_repeated_less_often_and_timed_as_well(void** /*state*/) {
   assert_true(launches_at(1) < usual / 10);
 }
 
+void the_quickest_candidate_sets_the_length_of_a_replay(void** /*state*/) {
+  const auto backend = open_gpu();
+  const Matmul step = ragged();
+  const std::string line = backend->configs(std::array<Step, 1>{step}, Space::standard).at(0);
+  const auto launches_after = [&](const std::vector<double>& earlier_seconds) {
+    const Bench bench(*backend, step);
+    for (const double seconds : earlier_seconds) {
+      played->roles[kernel_of(*backend, step)].seconds = seconds;
+      bench.trials->time({&line, 1});
+    }
+    cuda->launches.clear();
+    bench.trials->time({&line, 1});
+    return cuda->launches.size();
+  };
+  assert_int_equal(launches_after({1}), 2);
+  assert_int_equal(launches_after({1.1e-3}), 9);
+  assert_int_equal(launches_after({5e-6, 1}), launches_after({}));
+  assert_int_equal(launches_after({1, 5e-6}), launches_after({}));
+}
+
 void narrow_slices_are_copied_without_their_gaps(void** /*state*/) {
   Matmul step = matmul_of(16, 512, 512, DType::bfloat16, kLineScales, kSquareScales);
   step.a.codes.row_stride = step.a.scales.col_stride = 1 << 22;
@@ -336,6 +364,7 @@ int main() {
       TUNER_TEST(the_check_follows_any_layout),
       TUNER_TEST(timed_calls_take_turns_through_more_than_150_mb),
       TUNER_TEST(slow_calls_are_repeated_less_often_and_timed_as_well),
+      TUNER_TEST(the_quickest_candidate_sets_the_length_of_a_replay),
       TUNER_TEST(narrow_slices_are_copied_without_their_gaps),
   };
   return cmocka_run_group_tests(tests, nullptr, nullptr);

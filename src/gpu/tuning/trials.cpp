@@ -16,8 +16,8 @@ namespace {
 /// the GPU as steadily as real work does.
 constexpr double kReplaySeconds = 1e-3;
 
-/// Calls can be far slower than guessed, as under a sanitizer. The cache hardly matters to calls
-/// so slow, so a replay ends after this long even within a turn through the copies.
+/// A turn through the copies takes longer than this only if something other than reading them
+/// sets the pace: a large output, or a sanitizer. The replay then ends within the turn.
 constexpr double kLongReplaySeconds = 10e-3;
 
 /// Whole turns through the copies, unless the quickest call so far shows that to take too long.
