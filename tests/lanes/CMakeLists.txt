@@ -14,6 +14,8 @@ function(add_stand_in target name)
   add_library(${target} SHARED ${sources})
   target_compile_features(${target} PRIVATE cxx_std_20)
   target_compile_definitions(${target} PRIVATE __HIP_PLATFORM_AMD__)
+  # TSan cannot follow the model's switches of stack, and a real runtime is not instrumented either.
+  target_compile_options(${target} PRIVATE -fno-sanitize=thread)
   target_include_directories(${target} SYSTEM PRIVATE ${FP8RT_HIP_INCLUDE_DIR})
   set_target_properties(${target} PROPERTIES
     OUTPUT_NAME ${name} SOVERSION 7 LIBRARY_OUTPUT_DIRECTORY ${rocm})
