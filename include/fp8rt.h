@@ -48,7 +48,8 @@
  *   keeps alive what it needs, and memory that the library owns outlives the queued work and the
  *   fp8rt graphs that use it.
  * - Handles may be shared among threads. The exceptions are a plan, and the *_set_address and
- *   *_destroy calls, which must not race with another use of that handle.
+ *   *_destroy calls, which must not race with another use of that handle. Nor may a change to a
+ *   scaler run beside its use on another stream: see fp8rt_scaler_update.
  * - Each call makes its device current and restores what was there. GPUs run in their primary
  *   context, so addresses and streams from PyTorch, JAX or the CUDA runtime are valid here.
  * - Calls that give text or bytes take (buffer, capacity, size). They set *size to the bytes
