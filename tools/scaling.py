@@ -1,6 +1,7 @@
 """Measures how time and memory grow with ten times the work. Both should grow tenfold at most.
 
 Each size runs in a process of its own. Time is that process's CPU time, and memory its peak.
+The exit status is 1 if either grows far more than the work does.
 """
 
 from __future__ import annotations
@@ -19,6 +20,11 @@ import fp8rt
 from fp8rt import placeholder
 
 Work = Callable[[], object]
+
+# Caches and doubling containers account for up to twice the work's growth. A square gives 100.
+MOST_GROWTH = 20
+# Below this a peak says more of the allocator than of the work.
+LEAST_MEBIBYTES = 2
 
 
 def layer_rows(rows: int) -> Work:
@@ -112,6 +118,7 @@ def measure(case: Callable[[int], Work], size: int) -> tuple[float, float]:
 
 def main() -> None:
     os.environ["FP8RT_DEVICE"] = "cpu"
+    outgrown = []
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for case, size in USUAL.items():
             usual, tenfold = (pool.apply(measure, (case, each)) for each in (size, 10 * size))
@@ -120,6 +127,11 @@ def main() -> None:
                 f"tenfold: {tenfold[0]:6.3f} s ({tenfold[0] / usual[0]:4.1f}x),",
                 f"{tenfold[1]:.1f} MiB",
             )
+            growth = max(tenfold[0] / usual[0], tenfold[1] / max(usual[1], LEAST_MEBIBYTES))
+            if growth > MOST_GROWTH:
+                outgrown.append(case.__name__)
+    if outgrown:
+        raise SystemExit(f"grew more than {MOST_GROWTH} times: {', '.join(outgrown)}")
 
 
 if __name__ == "__main__":
