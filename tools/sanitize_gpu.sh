@@ -9,9 +9,27 @@ fi
 program=$1 tool=$2 jobs=${JOBS:-$(nproc)}
 export FP8RT_DEVICE=${FP8RT_DEVICE:-cuda} FP8RT_TEST_SIZE=${FP8RT_TEST_SIZE:-small}
 
-# Neighbouring tests take about as long, so they are dealt out in turn. Some tests mean the driver
-# to refuse them, which is no finding.
-"$program" --list "${@:3}" |
-  awk -v jobs="$jobs" '{ hand[NR % jobs] = hand[NR % jobs] " " $0 } END { for (i in hand) print hand[i] }' |
-  xargs -P "$jobs" -L 1 compute-sanitizer --tool "$tool" --report-api-errors no --print-limit 10 \
-    --error-exitcode 1 "$program"
+if ! tests=$("$program" --list "${@:3}"); then
+  echo "$tests" >&2
+  exit 2
+fi
+
+# check TESTS [FLAG...]. Neighbouring tests take about as long, so they are dealt out in turn. Some
+# tests mean the driver to refuse them, which is no finding.
+check() {
+  awk -v jobs="$jobs" 'NF { hand[NR % jobs] = hand[NR % jobs] " " $0 }
+    END { for (i in hand) print hand[i] }' <<<"$1" |
+    xargs -r -P "$jobs" -L 1 compute-sanitizer --tool "$tool" --report-api-errors no \
+      --print-limit 10 --error-exitcode 1 "${@:2}" "$program"
+}
+
+if [[ $tool != initcheck ]]; then
+  check "$tests"
+  exit
+fi
+
+# initcheck itself faults if one thread takes stream-ordered memory while another's kernel runs.
+status=0
+check "$(sed '/^threads\./d' <<<"$tests")" || status=1
+check "$(sed '/^threads\./!d' <<<"$tests")" --force-synchronization-limit 1 || status=1
+exit "$status"
