@@ -1,6 +1,7 @@
 // Written against cuda.h, so it reads our structs as the driver would.
 #include "fake_cuda.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <cstdlib>
 #include <cstring>
@@ -195,7 +196,10 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes,
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) { return create(stream); }
 CUresult cuStreamDestroy(CUstream) { return destroy(); }
-CUresult cuStreamSynchronize(CUstream stream) { return unsafe_call(stream); }
+CUresult cuStreamSynchronize(CUstream stream) {
+  state.queued_replays = 0;
+  return unsafe_call(stream);
+}
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
   if (captured_events[event] != 0) state.captures[stream] = captured_events[event];
   return in_context();
@@ -249,6 +253,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* graph, CUgraph recording, unsi
 }
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream) {
   clock_seconds += graph_seconds.at(graph);
+  state.most_queued_replays = std::max(state.most_queued_replays, ++state.queued_replays);
   return in_context();
 }
 CUresult cuGraphExecDestroy(CUgraphExec) { return destroy(); }

@@ -52,6 +52,8 @@ struct FakeCuda : FakeThread {
   int ruined_captures = 0;
   int live_objects = 0;  ///< Allocations, pools, streams, events and graphs.
   int modules_loaded = 0;
+  int queued_replays = 0;  ///< Launches of graphs since a stream was last synchronized.
+  int most_queued_replays = 0;
   std::vector<FakeLaunch> launches;
   std::set<CUdeviceptr> tensor_map_addresses;
   std::map<CUstream, uint64_t> captures;

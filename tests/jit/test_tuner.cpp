@@ -292,6 +292,7 @@ void timed_calls_take_turns_through_more_than_150_mb(void** /*state*/) {
     assert_true(data.step(copy - 1).b.codes.extent().end <= data.step(copy).b.codes.address);
   }
 
+  played->roles[kernel_of(*backend, ragged())].seconds = 5e-6;  // A whole turn is under 10 ms.
   const Search search(*backend, {ragged()}, [](const Search& so_far) { return so_far.tried == 1; });
   const auto operands = static_cast<size_t>(2 * gpu::tuning::Data(*backend, ragged()).copies());
   assert_true(search.result.timed == 1 && cuda->tensor_map_addresses.size() >= operands);
@@ -331,8 +332,38 @@ void the_quickest_candidate_sets_the_length_of_a_replay(void** /*state*/) {
   };
   assert_int_equal(launches_after({1}), 2);
   assert_int_equal(launches_after({1.1e-3}), 9);
-  assert_int_equal(launches_after({5e-6, 1}), launches_after({}));
-  assert_int_equal(launches_after({1, 5e-6}), launches_after({}));
+  assert_true(launches_after({5e-6}) > 100);
+  assert_int_equal(launches_after({5e-6, 1}), launches_after({5e-6}));
+  assert_int_equal(launches_after({1, 5e-6}), launches_after({5e-6}));
+}
+
+void even_the_first_replay_of_a_slow_call_is_short(void** /*state*/) {
+  const auto backend = open_gpu();
+  const Matmul step = ragged();
+  const std::string line = backend->configs(std::array<Step, 1>{step}, Space::standard).at(0);
+  const Bench bench(*backend, step);
+  played->roles[kernel_of(*backend, step)].seconds = 1;
+  cuda->launches.clear();
+  assert_true(is_near(bench.trials->time({&line, 1}).at(0), 1));
+  assert_true(cuda->launches.size() < 20);
+}
+
+void short_replays_are_queued_at_once_and_long_ones_singly(void** /*state*/) {
+  const auto backend = open_gpu();
+  const Matmul step = ragged();
+  const std::vector lines(10, backend->configs(std::array<Step, 1>{step}, Space::standard).at(0));
+  const auto most_queued_at = [&](double seconds) {
+    played->roles[kernel_of(*backend, step)].seconds = seconds;
+    const Bench bench(*backend, step);
+    bench.trials->time(lines);  // The first also finds the pace.
+    cuda->most_queued_replays = 0;
+    const std::vector<double> timed = bench.trials->time(lines);
+    assert_int_equal(timed.size(), lines.size());
+    for (const double each : timed) assert_true(is_near(each, seconds));
+    return cuda->most_queued_replays;
+  };
+  assert_int_equal(most_queued_at(5e-6), 11);
+  assert_int_equal(most_queued_at(1e-3), 1);
 }
 
 void narrow_slices_are_copied_without_their_gaps(void** /*state*/) {
@@ -365,6 +396,8 @@ int main() {
       TUNER_TEST(timed_calls_take_turns_through_more_than_150_mb),
       TUNER_TEST(slow_calls_are_repeated_less_often_and_timed_as_well),
       TUNER_TEST(the_quickest_candidate_sets_the_length_of_a_replay),
+      TUNER_TEST(even_the_first_replay_of_a_slow_call_is_short),
+      TUNER_TEST(short_replays_are_queued_at_once_and_long_ones_singly),
       TUNER_TEST(narrow_slices_are_copied_without_their_gaps),
   };
   return cmocka_run_group_tests(tests, nullptr, nullptr);

@@ -1,6 +1,7 @@
 #include "gpu/tuning/trials.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
 #include <optional>
@@ -20,14 +21,25 @@ constexpr double kReplaySeconds = 1e-3;
 /// sets the pace: a large output, or a sanitizer. The replay then ends within the turn.
 constexpr double kLongReplaySeconds = 10e-3;
 
+/// With two, one call still follows another.
+constexpr i64 kFewestCalls = 2;
+
+struct ReplayPlan {
+  i64 calls;
+  /// Short replays are all queued at once, so that the device never waits for the host. Long ones
+  /// hide that wait, and must not pile up: compute-sanitizer's racecheck holds hundreds of
+  /// megabytes for each replayed matmul until the stream, not just an event, is waited for.
+  bool one_at_a_time = false;
+};
+
 /// Whole turns through the copies, unless the quickest call so far shows that to take too long.
-i64 calls_per_replay(const Workload& workload, std::optional<double> quickest) {
+ReplayPlan plan_replays(const Workload& workload, double quickest) {
   constexpr double kLaunchSeconds = 4e-6;
   const double guess = kReplaySeconds / (kLaunchSeconds + workload.rough_seconds());
   const i64 calls = round_up(static_cast<i64>(std::ceil(guess)), workload.copies());
-  if (!quickest || static_cast<double>(calls) * *quickest <= kLongReplaySeconds) return calls;
-  // With two, one call still follows another.
-  return std::max<i64>(static_cast<i64>(kLongReplaySeconds / *quickest), 2);
+  if (static_cast<double>(calls) * quickest <= kLongReplaySeconds) return {calls};
+  return {.calls = std::max(static_cast<i64>(kLongReplaySeconds / quickest), kFewestCalls),
+          .one_at_a_time = true};
 }
 
 u64 workspace_bytes(Backend& backend, const Step& step) {
@@ -110,7 +122,10 @@ class DeviceTrials final : public Trials {
 
   std::vector<double> time(std::span<const std::string> lines) override {
     try {
-      return replay(lines);
+      if (!quickest_) quickest_ = rough_pace(lines.front());
+      std::vector<double> seconds = replay(lines, plan_replays(*workload_, *quickest_));
+      quickest_ = std::min(*quickest_, std::ranges::min(seconds));
+      return seconds;
     } catch (const Error& error) {
       const bool alone = std::ranges::count(lines, lines.front()) == std::ssize(lines);
       fail(error.status(), error.what(), " (timing \"", lines.front(),
@@ -150,27 +165,46 @@ class DeviceTrials final : public Trials {
     return graph;
   }
 
-  std::vector<double> replay(std::span<const std::string> lines) {
-    const i64 calls = calls_per_replay(*workload_, quickest_);
-    std::map<std::string_view, std::unique_ptr<Graph>> graphs;
-    for (const std::string& line : lines) {
-      if (!graphs.contains(line)) graphs.emplace(line, record(line, calls));
-    }
+  /// No candidate's time, since so few calls find their operands in the cache. It is the least of
+  /// several because a disturbance would cut the next replay short.
+  double rough_pace(const std::string& line) {
+    return std::ranges::min(replay(std::array{line, line, line}, {kFewestCalls}));
+  }
 
-    // A graph's first replay also uploads it. These let the host get ahead of the device too, and
-    // it stays ahead because nothing waits until all is queued.
-    for (const auto& [line, graph] : graphs) graph->launch(stream_.value());
-    event(0).record(stream_.value());
-    for (size_t turn = 0; turn < lines.size(); ++turn) {
-      graphs.at(lines[turn])->launch(stream_.value());
-      event(turn + 1).record(stream_.value());
+  std::vector<double> replay(std::span<const std::string> lines, ReplayPlan plan) {
+    std::map<std::string_view, std::unique_ptr<Graph>> graphs;
+    std::vector<Graph*> turns;
+    // A graph's first replay also uploads it, so it does not count. These let the host get ahead of
+    // the device too.
+    for (const std::string& line : lines) {
+      std::unique_ptr<Graph>& graph = graphs[line];
+      if (graph) continue;
+      graph = record(line, plan.calls);
+      turns.push_back(graph.get());
     }
-    std::vector<double> seconds(lines.size());
-    for (size_t turn = 0; turn < lines.size(); ++turn) {
-      seconds[turn] = event(turn + 1).seconds_since(event(turn)) / static_cast<double>(calls);
-      quickest_ = std::min(quickest_.value_or(seconds[turn]), seconds[turn]);
+    for (const std::string& line : lines) turns.push_back(graphs.at(line).get());
+
+    std::vector<double> seconds;
+    const size_t batch = plan.one_at_a_time ? 1 : turns.size();
+    for (size_t first = 0; first < turns.size(); first += batch) {
+      queue_and_wait(std::span(turns).subspan(first, batch));
+      for (size_t turn = 0; turn < batch; ++turn) {
+        if (first + turn < graphs.size()) continue;
+        seconds.push_back(event(turn + 1).seconds_since(event(turn)) /
+                          static_cast<double>(plan.calls));
+      }
     }
     return seconds;
+  }
+
+  /// Leaves each graph between the event of its index and the next.
+  void queue_and_wait(std::span<Graph* const> graphs) {
+    event(0).record(stream_.value());
+    for (size_t index = 0; index < graphs.size(); ++index) {
+      graphs[index]->launch(stream_.value());
+      event(index + 1).record(stream_.value());
+    }
+    gpu_.backend.synchronize(stream_.value());
   }
 
   Gpu gpu_;
