@@ -9,12 +9,7 @@ fi
 program=$1 tool=$2 jobs=${JOBS:-$(nproc)}
 export FP8RT_DEVICE=${FP8RT_DEVICE:-cuda} FP8RT_TEST_SIZE=${FP8RT_TEST_SIZE:-small}
 
-patterns=("${@:3}")
-if [[ $tool == racecheck ]]; then
-  echo "Left out: four searches of matmuls, for which racecheck exhausts the host's memory." >&2
-  patterns+=(-tuning.{a_search_times_every_candidate,a_search_leaves,no_right_answer,a_cancelled}\*)
-fi
-if ! tests=$("$program" --list "${patterns[@]}"); then
+if ! tests=$("$program" --list "${@:3}"); then
   echo "$tests" >&2
   exit 2
 fi

@@ -191,11 +191,14 @@ static const fp8rt_run* plan_of(const Product* product) {
 
 static bool is_tuned(const fp8rt_run* planned) { return strstr(explain(planned), "(tuned)"); }
 
-static const Problem kRagged = {203, 517, 1100, .out_type = FP8RT_BFLOAT16};
+static const Product* new_ragged(void) {
+  return new_product(
+      (Problem){sized(203, 67), sized(517, 133), sized(1100, 300), .out_type = FP8RT_BFLOAT16});
+}
 
 TEST(tuning, a_search_times_every_candidate_and_later_contexts_use_its_winner) {
   start_untuned();
-  const fp8rt_run* planned = plan_of(new_product(kRagged));
+  const fp8rt_run* planned = plan_of(new_ragged());
   EXPECT(!is_tuned(planned));
   const fp8rt_tune_result result = tune(planned, (Search){0}).result;
   note("heuristic %g s, best %g s: %s", result.default_seconds, result.best_seconds,
@@ -205,13 +208,13 @@ TEST(tuning, a_search_times_every_candidate_and_later_contexts_use_its_winner) {
   EXPECT(is_tuned(planned));
 
   open_cache(false);
-  const Product* product = new_product(kRagged);
+  const Product* product = new_ragged();
   EXPECT(strcmp(explain(plan_of(product)), explain(planned)) == 0);
   run_and_expect(product);
   EXPECT(context_info().kernels_compiled == 0);
 
   open_cache(true);
-  EXPECT(!is_tuned(plan_of(new_product(kRagged))));
+  EXPECT(!is_tuned(plan_of(new_ragged())));
 }
 
 static const fp8rt_run* plan_quantizing(fp8rt_scaler_desc desc, Scaler** scaler, Quantizing* call) {
@@ -274,9 +277,9 @@ TEST(tuning, a_search_leaves_the_callers_data_and_scalers_alone) {
 // The check has wider limits here, and an earlier output to put back before each candidate.
 TEST(tuning, no_right_answer_is_rejected_with_fast_accumulation_into_the_output) {
   start_untuned();
-  const Product* product = new_product((Problem){70, 131, 4096, FP8RT_BLOCK_ROW, FP8RT_BLOCK_COLUMN,
-                                                 .out_type = FP8RT_FLOAT16, .accumulate = true,
-                                                 .fast_accum = true, .out_layout = {kOddPitch}});
+  const Product* product = new_product((Problem){
+      70, 131, sized(4096, 512), FP8RT_BLOCK_ROW, FP8RT_BLOCK_COLUMN, .out_type = FP8RT_FLOAT16,
+      .accumulate = true, .fast_accum = true, .out_layout = {kOddPitch}});
   EXPECT(tune(plan_of(product), (Search){0}).result.timed > 0);
   expect_unchanged(product->out);
   run_and_expect(product);
@@ -284,14 +287,14 @@ TEST(tuning, no_right_answer_is_rejected_with_fast_accumulation_into_the_output)
 
 TEST(tuning, a_cancelled_search_keeps_the_best_so_far) {
   start_untuned();
-  const fp8rt_run* planned = plan_of(new_product(kRagged));
+  const fp8rt_run* planned = plan_of(new_ragged());
   EXPECT(tune(planned, (Search){.cancel_after = -1}).done == 1);
   EXPECT(!is_tuned(planned));
 
   const fp8rt_tune_result result = tune(planned, (Search){.cancel_after = 1}).result;
   EXPECT(result.timed == 1 && result.best_seconds > 0);
   open_cache(false);
-  EXPECT(is_tuned(plan_of(new_product(kRagged))));
+  EXPECT(is_tuned(plan_of(new_ragged())));
 }
 
 TEST(tuning, what_cannot_work_is_counted_by_reason_before_compiling) {
