@@ -277,9 +277,9 @@ TEST(tuning, a_search_leaves_the_callers_data_and_scalers_alone) {
 // The check has wider limits here, and an earlier output to put back before each candidate.
 TEST(tuning, no_right_answer_is_rejected_with_fast_accumulation_into_the_output) {
   start_untuned();
-  const Product* product = new_product((Problem){
-      70, 131, sized(4096, 512), FP8RT_BLOCK_ROW, FP8RT_BLOCK_COLUMN, .out_type = FP8RT_FLOAT16,
-      .accumulate = true, .fast_accum = true, .out_layout = {kOddPitch}});
+  const Product* product = new_product((Problem){70, 131, 4096, FP8RT_BLOCK_ROW, FP8RT_BLOCK_COLUMN,
+                                                 .out_type = FP8RT_FLOAT16, .accumulate = true,
+                                                 .fast_accum = true, .out_layout = {kOddPitch}});
   EXPECT(tune(plan_of(product), (Search){0}).result.timed > 0);
   expect_unchanged(product->out);
   run_and_expect(product);

@@ -352,14 +352,13 @@ void short_replays_are_queued_at_once_and_long_ones_singly(void** /*state*/) {
   const auto backend = open_gpu();
   const Matmul step = ragged();
   const std::vector lines(10, backend->configs(std::array<Step, 1>{step}, Space::standard).at(0));
-  const auto most_queued_at = [&](double seconds) {
-    played->roles[kernel_of(*backend, step)].seconds = seconds;
+  const auto most_queued_at = [&](double pace) {
+    played->roles[kernel_of(*backend, step)].seconds = pace;
     const Bench bench(*backend, step);
-    bench.trials->time(lines);  // The first also finds the pace.
     cuda->most_queued_replays = 0;
     const std::vector<double> timed = bench.trials->time(lines);
     assert_int_equal(timed.size(), lines.size());
-    for (const double each : timed) assert_true(is_near(each, seconds));
+    for (const double seconds : timed) assert_true(is_near(seconds, pace));
     return cuda->most_queued_replays;
   };
   assert_int_equal(most_queued_at(5e-6), 11);

@@ -26,9 +26,10 @@ constexpr i64 kFewestCalls = 2;
 
 struct ReplayPlan {
   i64 calls;
-  /// Short replays are all queued at once, so that the device never waits for the host. Long ones
-  /// hide that wait, and must not pile up: compute-sanitizer's racecheck holds hundreds of
-  /// megabytes for each replayed matmul until the stream, not just an event, is waited for.
+  /// Short replays are all queued at once, so that the device never waits for the host. Beside long
+  /// ones that wait is small, and they must not pile up: compute-sanitizer's racecheck holds
+  /// hundreds of megabytes for each replayed matmul until the stream, not just an event, is waited
+  /// for.
   bool one_at_a_time = false;
 };
 
@@ -165,17 +166,18 @@ class DeviceTrials final : public Trials {
     return graph;
   }
 
-  /// No candidate's time, since so few calls find their operands in the cache. It is the least of
-  /// several because a disturbance would cut the next replay short.
+  /// Not the candidate's time, because the operands of so few calls stay in the cache. It is the
+  /// least of several, since a disturbance would cut the next replay short.
   double rough_pace(const std::string& line) {
-    return std::ranges::min(replay(std::array{line, line, line}, {kFewestCalls}));
+    return std::ranges::min(
+        replay(std::array{line, line, line}, {.calls = kFewestCalls, .one_at_a_time = true}));
   }
 
   std::vector<double> replay(std::span<const std::string> lines, ReplayPlan plan) {
     std::map<std::string_view, std::unique_ptr<Graph>> graphs;
     std::vector<Graph*> turns;
-    // A graph's first replay also uploads it, so it does not count. These let the host get ahead of
-    // the device too.
+    // A graph's first replay also uploads it, so it does not count. In a batch, these let the host
+    // get ahead of the device too.
     for (const std::string& line : lines) {
       std::unique_ptr<Graph>& graph = graphs[line];
       if (graph) continue;
