@@ -31,21 +31,52 @@ enum class DType : i32 {
   e5m2fnuz = 19,
 };
 
-constexpr bool is_fp8(DType dtype) { return dtype >= DType::e4m3fn; }
-constexpr bool is_fnuz(DType dtype) { return dtype >= DType::e4m3fnuz; }
-constexpr bool is_real(DType dtype) { return dtype <= DType::bfloat16; }
+enum class DTypeKind : u8 {
+  real,  ///< Holds values as they are.
+  ocp,   ///< FP8 codes, as the Open Compute Project defines them.
+  fnuz,  ///< FP8 codes with no infinity, one NaN and no -0.
+  bytes,
+};
 
-constexpr int size_of(DType dtype) {
-  if (dtype == DType::float32) return 4;
-  return is_real(dtype) ? 2 : 1;
+struct DTypeTraits {
+  const char* name;
+  DTypeKind kind;
+  int size;
+  float largest = 0;  ///< Of an FP8 format.
+  u8 nan_code = 0;    ///< Of an FP8 format.
+};
+
+/// All that depends on a dtype. `name` is null for a value that is none.
+constexpr DTypeTraits traits_of(DType dtype) {
+  switch (dtype) {
+    case DType::float32:
+      return {"float32", DTypeKind::real, 4};
+    case DType::float16:
+      return {"float16", DTypeKind::real, 2};
+    case DType::bfloat16:
+      return {"bfloat16", DTypeKind::real, 2};
+    case DType::uint8:
+      return {"uint8", DTypeKind::bytes, 1};
+    case DType::e4m3fn:
+      return {"e4m3fn", DTypeKind::ocp, 1, 448.0F, 0x7F};
+    case DType::e5m2:
+      return {"e5m2", DTypeKind::ocp, 1, 57344.0F, 0x7F};
+    case DType::e4m3fnuz:
+      return {"e4m3fnuz", DTypeKind::fnuz, 1, 240.0F, 0x80};
+    case DType::e5m2fnuz:
+      return {"e5m2fnuz", DTypeKind::fnuz, 1, 57344.0F, 0x80};
+  }
+  return {nullptr, DTypeKind::bytes, 1};
 }
 
-constexpr float largest_value(DType format) {
-  if (format == DType::e4m3fn) return 448.0F;
-  return format == DType::e4m3fnuz ? 240.0F : 57344.0F;
+constexpr bool is_real(DType dtype) { return traits_of(dtype).kind == DTypeKind::real; }
+constexpr bool is_fnuz(DType dtype) { return traits_of(dtype).kind == DTypeKind::fnuz; }
+constexpr bool is_fp8(DType dtype) {
+  return traits_of(dtype).kind == DTypeKind::ocp || is_fnuz(dtype);
 }
-
-constexpr u8 nan_code(DType format) { return is_fnuz(format) ? 0x80 : 0x7F; }
+constexpr int size_of(DType dtype) { return traits_of(dtype).size; }
+constexpr float largest_value(DType format) { return traits_of(format).largest; }
+constexpr u8 nan_code(DType format) { return traits_of(format).nan_code; }
 
 template <class T>
 constexpr T ceil_div(T value, decltype(+value) divisor) {
