@@ -29,6 +29,9 @@ struct Recipe {
 struct ScalerView {
   Recipe recipe;
   Address state = 0;
+  /// Nobody has kept this delayed scaler up. Unless it is frozen, it acts as it does before it is
+  /// seeded: it takes each tensor's own amax, and records it.
+  bool stale = false;
 
   ScalerEntry entry() const {
     return {state, recipe.history, recipe.ceiling(), recipe.most_recent ? 1 : 0,
