@@ -78,7 +78,9 @@ set_target_properties(fp8rt PROPERTIES
   VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}
   LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
-target_link_options(fp8rt PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+# The driver may call back after a dlclose, when another library destroys a graph.
+target_link_options(fp8rt PRIVATE "LINKER:-z,nodelete"
+                    "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 
 if(FP8RT_INSTALL)
   include(cmake/install.cmake)

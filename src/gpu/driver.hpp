@@ -78,6 +78,8 @@ class Driver : public Pinned {
   /// `params` is the kernel's one argument.
   virtual void launch(Function function, const Geometry& geometry, const void* params,
                       Stream stream) = 0;
+  /// Those of common/counters.h, for launches on `stream` now. Only where Traits::has_counters.
+  virtual Address counters(Stream stream) = 0;
   /// As in Sequence.
   virtual TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_bytes) const = 0;
 };

@@ -137,7 +137,9 @@ bool KernelLibrary::can_get(const Kernel& kernel) {
 void KernelLibrary::launch(const Sequence& sequence, Stream stream) {
   ShortList<const Slot*, 8> slots;
   std::vector<Kernel> missing;
+  Address counters = 0;
   for (const Launch& launch : sequence.launches()) {
+    if (launch.geometry.uses_counters && counters == 0) counters = driver_->counters(stream);
     slots.push_back(&slot_of(launch.kernel));
     if (!slots.back()->ready) missing.push_back(launch.kernel);
   }
@@ -146,7 +148,11 @@ void KernelLibrary::launch(const Sequence& sequence, Stream stream) {
   auto slot = slots.begin();
   for (const Launch& launch : sequence.launches()) {
     try {
-      driver_->launch((*slot++)->function, launch.geometry, launch.params.data(), stream);
+      alignas(64) auto params = launch.params;
+      if (launch.geometry.uses_counters) {
+        std::memcpy(&params.at(launch.counters_offset), &counters, sizeof counters);
+      }
+      driver_->launch((*slot++)->function, launch.geometry, params.data(), stream);
     } catch (const Error& error) {
       const std::string message = concat(error.what(), " (launching ", launch.kernel, ")");
       if (launch.geometry.cooperative && error.status() == FP8RT_DEVICE_FAILED) {

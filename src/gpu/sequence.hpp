@@ -4,6 +4,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstring>
 #include <span>
 #include <string>
@@ -31,6 +32,8 @@ struct Geometry {
   /// The kernel may start while the one before it ends, so it calls wait_for_previous_kernel()
   /// before it touches global memory. Ignored by GPUs that cannot do that.
   bool dependent = false;
+  /// The kernel's argument has a member `Address counters`, to be set as common/counters.h says.
+  bool uses_counters = false;
 };
 
 struct Launch {
@@ -42,11 +45,13 @@ struct Launch {
       : kernel(launched), geometry(shape) {
     static_assert(std::is_trivially_copyable_v<Params> && sizeof(Params) <= kMaxParamBytes);
     std::memcpy(params.data(), &given, sizeof given);
+    if constexpr (requires { given.counters; }) counters_offset = offsetof(Params, counters);
   }
 
   alignas(64) std::array<std::byte, kMaxParamBytes> params;
   Kernel kernel;
   Geometry geometry;
+  size_t counters_offset = 0;
   std::string note;  ///< Only when explaining.
 };
 

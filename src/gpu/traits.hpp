@@ -27,6 +27,9 @@ struct Traits {
   u64 l2_bytes = 0;
   bool cooperative = false;  ///< It can launch a grid whose blocks wait for each other.
   bool offline = false;
+  // The context's options of these names.
+  bool exclusive_device = false;
+  bool batch_invariant = false;
   /// By cluster size: how many multiprocessors clusters of that size can occupy at once, at one
   /// block each and within the caller's limit. Only [1] is nonzero on a GPU without clusters.
   std::array<int, kMaxCluster + 1> cluster_reach{};
@@ -34,6 +37,8 @@ struct Traits {
   std::optional<mma::Instruction> forced_mma;
 
   bool is_amd() const { return vendor == Vendor::amd; }
+  /// Whether a launch may ask for those of common/counters.h.
+  bool has_counters() const { return vendor == Vendor::nvidia; }
   bool is_hopper() const { return capability == 90; }
 };
 

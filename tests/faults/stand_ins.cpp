@@ -23,6 +23,7 @@ using jit::rtc::kOutOfMemory;
 
 FakeCuda* cuda = nullptr;
 FakeNvrtc* nvrtc = nullptr;
+decltype(Library::recording_destroy) destroy_recording = nullptr;
 
 /// It tells the tuner that every answer is right.
 struct CountingGpu final : FakeDevice {
@@ -68,8 +69,9 @@ struct Thunk<Member, int(Arguments...)> {
     if (undoes(name) || restores_mode) real(arguments...);
     if constexpr (std::is_same_v<decltype(Member), decltype(&Library::end_capture)>) {
       // A capture is over even if ending it fails, and then gives no graph.
-      if (real(arguments...) == CUDA_SUCCESS) --cuda->live_objects;
-      *std::get<1>(std::tuple(arguments...)) = nullptr;
+      auto* graph = std::get<1>(std::tuple(arguments...));
+      if (real(arguments...) == CUDA_SUCCESS) destroy_recording(*graph);
+      *graph = nullptr;
     }
     return fault->code;
   }
@@ -105,6 +107,7 @@ void install_stand_ins() {
 
   // Going by the library's own lists, no function can be left out.
   auto& library = const_cast<Library&>(gpu::cuda::library());
+  destroy_recording = library.recording_destroy;
 #define WRAP(name, first, second, type) \
   Thunk<&Library::name, std::remove_pointer_t<decltype(library.name)>>::install(library, #name);
   FP8RT_RUNTIME_FUNCTIONS(WRAP)

@@ -29,6 +29,30 @@ std::map<CUevent, double> event_seconds;
 std::map<uint64_t, double> capture_seconds;
 std::map<const void*, double> graph_seconds;
 
+struct UserObject {
+  CUhostFn destroy;
+  void* pointer;
+};
+std::map<CUuserObject, UserObject> user_objects;
+/// The graphs that hold each user object. While recording, a graph's handle is its capture's id.
+std::multimap<const void*, CUuserObject> holders;
+
+void release(CUuserObject object) {
+  if (std::ranges::any_of(holders, [&](const auto& held) { return held.second == object; })) return;
+  const UserObject released = user_objects.extract(object).mapped();
+  released.destroy(released.pointer);
+}
+
+void release_objects_of(const void* graph) {
+  while (const auto held = holders.extract(graph)) release(held.mapped());
+}
+
+void share_objects(const void* from, const void* to) {
+  for (auto [held, end] = holders.equal_range(from); held != end && held->first == from; ++held) {
+    holders.emplace(to, held->second);
+  }
+}
+
 fp8rt::test::FakeThread& this_thread() {
   thread_local fp8rt::test::FakeThread own;
   return std::this_thread::get_id() == kFirstThread ? state : own;
@@ -160,9 +184,20 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   return result;
 }
 CUresult cuMemFree(CUdeviceptr address) {
-  if (state.allocations.erase(address) == 0) return CUDA_ERROR_INVALID_VALUE;
+  if (state.counters.erase(address) != 0) {
+    ++state.live_objects;
+  } else if (state.allocations.erase(address) == 0) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
   if (state.device != nullptr) std::free(reinterpret_cast<void*>(address));
   return destroy();
+}
+/// Only counters are ever cleared, and the process keeps those for good.
+CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t bytes, CUstream stream) {
+  if (state.device != nullptr) std::memset(reinterpret_cast<void*>(address), value, bytes);
+  state.counters.insert(state.allocations.extract(address));
+  --state.live_objects;
+  return unsafe_call(stream);
 }
 CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps*) { return create(pool); }
 CUresult cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute, void*) { return unsafe_call(); }
@@ -196,6 +231,10 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes,
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) { return create(stream); }
 CUresult cuStreamDestroy(CUstream) { return destroy(); }
+CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
+  *id = std::bit_cast<uintptr_t>(stream);
+  return state.captures.contains(stream) ? unsafe_call(stream) : in_context();
+}
 CUresult cuStreamSynchronize(CUstream stream) {
   state.queued_replays = 0;
   return unsafe_call(stream);
@@ -236,19 +275,38 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   std::erase_if(state.captures, [&](const auto& capture) { return capture.second == id; });
   const CUresult result = create(graph);
   graph_seconds[*graph] = capture_seconds[id];
+  share_objects(std::bit_cast<CUgraph>(id), *graph);
+  release_objects_of(std::bit_cast<CUgraph>(id));
   return result;
 }
 CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
-                                   CUgraph*, const CUgraphNode**, size_t*) {
+                                   CUgraph* graph, const CUgraphNode**, size_t*) {
   const bool active = state.captures.contains(stream);
   *status = active ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
   if (active) *id = state.captures[stream];
+  if (active && graph != nullptr) *graph = std::bit_cast<CUgraph>(*id);
   return in_context();
 }
-CUresult cuGraphDestroy(CUgraph) { return destroy(); }
+CUresult cuUserObjectCreate(CUuserObject* object, void* pointer, CUhostFn end, unsigned, unsigned) {
+  user_objects[*object = new_handle<CUuserObject>()] = {end, pointer};
+  return in_context();
+}
+CUresult cuUserObjectRelease(CUuserObject object, unsigned) {
+  release(object);
+  return in_context();
+}
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned, unsigned) {
+  holders.emplace(graph, object);
+  return in_context();
+}
+CUresult cuGraphDestroy(CUgraph graph) {
+  release_objects_of(graph);
+  return destroy();
+}
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* graph, CUgraph recording, unsigned long long) {
   const CUresult result = create(graph);
   graph_seconds[*graph] = graph_seconds.at(recording);
+  share_objects(recording, *graph);
   return result;
 }
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream) {
@@ -256,7 +314,10 @@ CUresult cuGraphLaunch(CUgraphExec graph, CUstream) {
   state.most_queued_replays = std::max(state.most_queued_replays, ++state.queued_replays);
   return in_context();
 }
-CUresult cuGraphExecDestroy(CUgraphExec) { return destroy(); }
+CUresult cuGraphExecDestroy(CUgraphExec graph) {
+  release_objects_of(graph);
+  return destroy();
+}
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   const bool is_ptx = !std::string_view(static_cast<const char*>(image)).starts_with("\177ELF");

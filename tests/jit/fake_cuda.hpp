@@ -58,6 +58,7 @@ struct FakeCuda : FakeThread {
   std::set<CUdeviceptr> tensor_map_addresses;
   std::map<CUstream, uint64_t> captures;
   std::map<CUdeviceptr, size_t> allocations;
+  std::map<CUdeviceptr, size_t> counters;  ///< Not among the allocations or the live objects.
 };
 
 extern "C" FakeCuda* fake_cuda();

@@ -26,6 +26,7 @@ SPELL(CUmemoryPool, cuda::Pool);
 SPELL(CUgraph, cuda::Recording);
 SPELL(CUgraphNode, void*);
 SPELL(CUgraphExec, gpu::GraphHandle);
+SPELL(CUuserObject, cuda::UserObject);
 SPELL(CUevent, gpu::EventHandle);
 SPELL(CUfunction, gpu::Function);
 SPELL(CUlaunchConfig, cuda::LaunchConfig);

@@ -102,6 +102,43 @@ void the_reach_of_clusters_is_asked_for_or_else_estimated(void** /*state*/) {
   }
 }
 
+void launches_that_may_overlap_never_share_counters(void** /*state*/) {
+  const auto driver = gpu::cuda::open_driver(0, Log());
+  const Stream stream = driver->create_stream();
+  const Stream other = driver->create_stream();
+  std::set<Address> seen{driver->counters(stream), driver->counters(other)};
+  assert_int_equal(seen.size(), 2);
+  assert_true(seen.contains(driver->counters(stream)));
+
+  // More graphs than the pool starts with, twice over.
+  constexpr size_t kGraphs = 600;
+  size_t allocations = 0;
+  for (int round = 0; round < 2; ++round) {
+    std::set<Address> in_use = seen;
+    std::vector<gpu::GraphHandle> graphs;
+    for (size_t i = 0; i < kGraphs; ++i) {
+      driver->begin_capture(stream);
+      const Address counters = driver->counters(stream);
+      assert_true(in_use.insert(counters).second && driver->counters(stream) == counters);
+      graphs.push_back(driver->end_capture(stream));
+    }
+    for (const gpu::GraphHandle graph : graphs) driver->destroy_graph(graph);
+    if (round == 0) allocations = cuda->counters.size();
+  }
+
+  // A stream in use keeps its set, however many others come and go.
+  const Address own = driver->counters(stream);
+  for (int i = 0; i < 2000; ++i) {
+    const Stream brief = driver->create_stream();
+    assert_true(driver->counters(brief) != own && driver->counters(stream) == own);
+    driver->destroy_stream(brief);
+  }
+  assert_int_equal(cuda->counters.size(), allocations);
+  assert_int_equal(cuda->ruined_captures, 0);
+  driver->destroy_stream(stream);
+  driver->destroy_stream(other);
+}
+
 void the_system_is_described(void** /*state*/) {
   std::array<char, 4096> text{};
   uint64_t size = 0;
@@ -345,6 +382,7 @@ int main() {
   const CMUnitTest tests[] = {
       JIT_TEST(an_absent_gpu_gives_the_cpu_and_a_broken_one_an_error),
       JIT_TEST(the_reach_of_clusters_is_asked_for_or_else_estimated),
+      JIT_TEST(launches_that_may_overlap_never_share_counters),
       JIT_TEST(the_system_is_described),
       JIT_TEST(the_callers_context_and_another_librarys_capture_survive),
       JIT_TEST(contexts_share_their_loaded_modules),

@@ -3,6 +3,7 @@
 #include <tuple>
 
 #include "core/error.hpp"
+#include "gpu/cuda/counter_pool.hpp"
 #include "gpu/cuda/kernels.hpp"
 #include "gpu/matmul/memo.hpp"
 #include "gpu/runtime/driver.hpp"
@@ -34,8 +35,9 @@ class CudaDriver final : public RuntimeDriver {
       : RuntimeDriver(library(), ordinal, primary_context(library(), ordinal), kHasPools, log),
         cuda_(library()) {
     Traits& traits = device_.traits;
-    if (traits.cluster_reach[2] == 0) return;
     const RelaxedContext scope(cuda_, context_);
+    counters_ = &CounterPool::of(cuda_, context_);
+    if (traits.cluster_reach[2] == 0) return;
     const bool known = query_cluster_reach(cuda_, context_, traits);
     std::string reaches;
     for (const int reach : std::span(traits.cluster_reach).subspan(1))
@@ -62,6 +64,11 @@ class CudaDriver final : public RuntimeDriver {
         (cuda_.cuda_version >= kDependentGridsVersion || !geometry.cooperative) &&
         (cuda_.cuda_version >= kDependentGraphsVersion || !capture_of(stream).active);
     launch_function(cuda_, function, allowed, params, handle_of(stream));
+  }
+
+  Address counters(Stream stream) override {
+    const CurrentContext scope(cuda_, context_);
+    return counters_->counters_for(handle_of(stream));
   }
 
   TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_bytes) const override {
@@ -96,6 +103,7 @@ class CudaDriver final : public RuntimeDriver {
 
  private:
   const Library& cuda_;
+  CounterPool* counters_ = nullptr;
 };
 
 }  // namespace

@@ -25,21 +25,29 @@ class CurrentContext {
 
 /// While any thread captures in global mode, as PyTorch does, a call that allocates, frees, loads
 /// or waits ruins that capture unless its own thread is in relaxed mode.
+class RelaxedCapture {
+ public:
+  explicit RelaxedCapture(const Library& library) : library_(library) {
+    library.check(library.exchange_capture_mode(&mode_), "relax the capture mode");
+  }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+  ~RelaxedCapture() { library_.exchange_capture_mode(&mode_); }
+
+ private:
+  const Library& library_;
+  int mode_ = kRelaxedCapture;
+};
+
 class RelaxedContext {
  public:
   RelaxedContext(const Library& library, Context context)
-      : current_(library, context), library_(library) {
-    library.check(library.exchange_capture_mode(&mode_), "relax the capture mode");
-  }
-  RelaxedContext(const RelaxedContext&) = delete;
-  RelaxedContext& operator=(const RelaxedContext&) = delete;
-
-  ~RelaxedContext() { library_.exchange_capture_mode(&mode_); }
+      : current_(library, context), relaxed_(library) {}
 
  private:
   CurrentContext current_;
-  const Library& library_;
-  int mode_ = kRelaxedCapture;
+  RelaxedCapture relaxed_;
 };
 
 }  // namespace fp8rt::gpu::runtime
