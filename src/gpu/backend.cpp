@@ -9,8 +9,7 @@
 #include "gpu/event.hpp"
 #include "gpu/graph.hpp"
 #include "gpu/lower.hpp"
-#include "gpu/matmul/families.hpp"
-#include "gpu/matmul/mma/instruction.hpp"
+#include "gpu/matmul/choice.hpp"
 #include "gpu/tuning/tuner.hpp"
 
 namespace fp8rt::gpu {
@@ -201,8 +200,9 @@ std::vector<std::string> GpuBackend::configs(Steps steps, Space space) {
   std::vector<std::string> lines;
   for (const Step& step : steps) {
     if (const auto* matmul = std::get_if<Matmul>(&step)) {
-      const std::vector<std::string> more = config_lines(*matmul, device_.traits, space);
-      lines.insert(lines.end(), more.begin(), more.end());
+      for (const auto& choice : matmul::Choice::candidates(*matmul, device_.traits, space).valid) {
+        lines.push_back(concat(choice));
+      }
     }
   }
   const auto* quantize = steps.size() == 1 ? std::get_if<Quantize>(steps.data()) : nullptr;

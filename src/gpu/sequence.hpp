@@ -21,7 +21,7 @@
 namespace fp8rt::gpu {
 
 class Driver;
-class TuningStore;
+class Winners;
 
 struct Geometry {
   std::array<u32, 3> grid{1, 1, 1};
@@ -60,14 +60,13 @@ enum class Purpose : u8 { run, explain, prepare };
 class Sequence {
  public:
   /// `driver` is used only to run. `tuning` is null when stored results are ignored.
-  Sequence(Purpose purpose, const Traits& traits, Scratch& scratch, Driver* driver,
-           TuningStore* tuning)
+  Sequence(Purpose purpose, const Traits& traits, Scratch& scratch, Driver* driver, Winners* tuning)
       : purpose_(purpose), traits_(traits), scratch_(scratch), driver_(driver), tuning_(tuning) {}
 
   Purpose purpose() const { return purpose_; }
   const Traits& traits() const { return traits_; }
   Scratch& scratch() { return scratch_; }
-  TuningStore* tuning() const { return tuning_; }
+  Winners* tuning() const { return tuning_; }
 
   template <class Params>
   void launch(const Kernel& kernel, const Geometry& geometry, const Params& params) {
@@ -97,7 +96,7 @@ class Sequence {
   const Traits& traits_;
   Scratch& scratch_;
   Driver* driver_;
-  TuningStore* tuning_;
+  Winners* tuning_;
   ShortList<Launch, 4> launches_;
   std::vector<Kernel> alternatives_;
 };

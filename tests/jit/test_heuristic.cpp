@@ -4,18 +4,15 @@
 #include <random>
 #include <thread>
 
-#include "gpu/matmul/families.hpp"
-#include "gpu/matmul/heuristic.hpp"
-#include "gpu/matmul/memo.hpp"
-#include "gpu/matmul/space.hpp"
-#include "gpu/tuning/winner.hpp"
+#include "gpu/matmul/choice.hpp"
+#include "gpu/memo.hpp"
 #include "tuning_support.hpp"
 
 namespace fp8rt::test {
 namespace {
 
 using namespace gpu;
-using matmul::Config;
+using Config = matmul::HopperConfig;
 using matmul::Problem;
 
 struct Scaling {
@@ -107,8 +104,8 @@ void any_problem_gets_a_choice_that_can_run_and_can_fuse(void** /*state*/) {
         scaled(scaling, sizes.up_to(1e6), sizes.up_to(1e6), sizes.up_to(1e6), DType::float32);
     if (i % 3 == 0) step = by_columns(step);
     if (i % 4 == 0) step.bias = Matrix::dense(step.out.address, DType::float32, 1, step.n());
-    const Config choice = matmul::heuristic_choice(Problem::of(step), traits());
-    const auto stopped = tuning::winner_obstacle(choice, step, traits());
+    const Config choice = Config::choose(Problem::of(step), traits());
+    const auto stopped = matmul::Choice(choice).obstacle_as_winner(step, traits());
     const std::string problem = concat(step.out, " by ", step.k(), ", ", choice, ": ");
     assert_contains(problem + (stopped ? stopped->reason : "runs"), ": runs");
   }
@@ -134,12 +131,12 @@ void the_spaces_start_with_the_choice_and_name_listed_kernels(void** /*state*/) 
     for (const Scaling& scaling : kScalings) {
       for (const i64 m : {1, 203, 4099}) {
         const Problem problem = Problem::of(scaled(scaling, m, 4093, 4091));
-        const std::vector<Config> valid = matmul::candidates(problem, traits(), space).valid;
-        assert_true(valid.front() == matmul::heuristic_choice(problem, traits()));
+        const std::vector<Config> valid = Config::candidates(problem, traits(), space).valid;
+        assert_true(valid.front() == Config::choose(problem, traits()));
         assert_true(valid.size() >= (space == Space::exhaustive ? 100 : 10));
         for (const Config& config : valid) {
-          assert_true(matmul::parse_config(concat(config)) == config);
-          assert_true(listed.contains(concat(matmul::kernel_for(config, problem))));
+          assert_true(Config::parse(concat(config), traits()) == config);
+          assert_true(listed.contains(concat(config.kernel(problem))));
         }
       }
     }
@@ -161,7 +158,7 @@ void a_tile_that_would_not_assemble_is_refused(void** /*state*/) {
 
 void a_call_from_a_destructor_does_not_use_a_memo_that_is_gone(void** /*state*/) {
   static int computed = 0;
-  static const auto kAsk = [] { gpu::matmul::remembered(1, 1, [] { return ++computed; }); };
+  static const auto kAsk = [] { gpu::remembered(1, 1, [] { return ++computed; }); };
   struct AsksLast {
     ~AsksLast() { kAsk(); }
   };

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "gpu/cuda/driver.hpp"
-#include "gpu/matmul/space.hpp"
+#include "gpu/matmul/choice.hpp"
 #include "gpu/tuning/data.hpp"
 #include "gpu/tuning/job.hpp"
 #include "played_gpu.hpp"
@@ -185,7 +185,7 @@ void what_cannot_work_is_counted_and_not_compiled(void** /*state*/) {
 
   const gpu::Traits traits = gpu::cuda::open_driver(0, Log())->device().traits;
   const auto problem = gpu::matmul::Problem::of(std::get<Matmul>(steps[0]));
-  const auto found = gpu::matmul::candidates(problem, traits, Space::exhaustive);
+  const auto found = gpu::matmul::HopperConfig::candidates(problem, traits, Space::exhaustive);
   using Kind = gpu::matmul::Obstacle::Kind;
   const auto dropped = [&](Kind kind) {
     return std::ranges::count(found.dropped, kind, &gpu::matmul::Obstacle::kind);

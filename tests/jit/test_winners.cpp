@@ -5,18 +5,16 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "gpu/matmul/space.hpp"
+#include "gpu/matmul/choice.hpp"
 #include "gpu/open.hpp"
-#include "gpu/tuning/winner.hpp"
 #include "tuning_support.hpp"
 
 namespace fp8rt::test {
 namespace {
 
 using namespace gpu;
-using matmul::Config;
+using Config = matmul::HopperConfig;
 using tuning::Key;
-using tuning::Range;
 
 Matmul layer(i64 m, DType out = DType::bfloat16) { return matmul_of(m, 4096, 4096, out); }
 
@@ -27,10 +25,11 @@ bool is_tuned(Backend& backend, const Matmul& step) {
 /// A possible winner whose kernel the heuristic never chooses.
 Config unusual_winner(const Matmul& step) {
   const std::vector<std::string> usual = open_stubbed()->list_kernels(Space::standard);
-  const auto found = matmul::candidates(tuning::unfused_problem(step), traits(), Space::exhaustive);
+  const auto found = Config::candidates(matmul::Problem::of(step), traits(), Space::exhaustive);
   const auto winner = std::ranges::find_if(found.valid, [&](const Config& config) {
-    return !tuning::winner_obstacle(config, step, traits()) &&
-           std::ranges::count(usual, concat(tuning::winner_kernels(config, step).at(0))) == 0;
+    return !matmul::Choice(config).obstacle_as_winner(step, traits()) &&
+           std::ranges::count(
+               usual, concat(matmul::Choice(config).kernels_as_winner(step, traits()).at(0))) == 0;
   });
   assert_true(winner != found.valid.end());
   return *winner;
@@ -91,10 +90,10 @@ void a_key_tells_kinds_of_problem_apart_and_reads_back(void** /*state*/) {
 void a_candidates_line_holds_all_of_it(void** /*state*/) {
   for (const i64 m : {1, 100, 4096}) {
     const auto found =
-        matmul::candidates(matmul::Problem::of(layer(m)), traits(), Space::exhaustive);
+        Config::candidates(matmul::Problem::of(layer(m)), traits(), Space::exhaustive);
     assert_false(found.valid.empty());
     for (const Config& config : found.valid) {
-      assert_true(matmul::parse_config(concat(config)) == config);
+      assert_true(Config::parse(concat(config), traits()) == config);
     }
   }
 }

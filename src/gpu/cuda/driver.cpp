@@ -5,7 +5,7 @@
 #include "core/error.hpp"
 #include "gpu/cuda/counter_pool.hpp"
 #include "gpu/cuda/kernels.hpp"
-#include "gpu/matmul/memo.hpp"
+#include "gpu/memo.hpp"
 #include "gpu/runtime/driver.hpp"
 #include "gpu/runtime/scope.hpp"
 #include "jit/nvrtc.hpp"
@@ -75,7 +75,7 @@ class CudaDriver final : public RuntimeDriver {
     // A loop's calls ask for the same few again and again.
     const std::tuple key{matrix.address, matrix.rows, matrix.cols, matrix.row_stride,
                          matrix.dtype,   box_rows,    box_bytes,   context_};
-    return matmul::remembered(key, matrix.address, [&] {
+    return remembered(key, matrix.address, [&] {
       const CurrentContext scope(cuda_, context_);
       return encode_tensor_map(cuda_, matrix, box_rows, box_bytes);
     });

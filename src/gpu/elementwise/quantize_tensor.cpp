@@ -6,8 +6,8 @@
 #include "gpu/elementwise/quantize.hpp"
 #include "gpu/elementwise/strategies.hpp"
 #include "gpu/lower.hpp"
-#include "gpu/matmul/setting.hpp"
-#include "gpu/tuning/store.hpp"
+#include "gpu/setting.hpp"
+#include "gpu/winners.hpp"
 
 namespace fp8rt::gpu {
 namespace elementwise {
@@ -90,7 +90,7 @@ Choice choose(const Quantize& step, const Patches& patches, const Sequence& sequ
   if (!step.config.empty()) {
     const Strategy pinned = parse_strategy(step.config);
     if (const std::string why = obstacle(pinned, patches, traits); !why.empty()) {
-      invalid("config is \"", matmul::shown(step.config), "\", but ", why);
+      invalid("config is \"", shown(step.config), "\", but ", why);
     }
     return {pinned, "pinned"};
   }

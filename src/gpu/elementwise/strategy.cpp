@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "gpu/matmul/setting.hpp"
+#include "gpu/setting.hpp"
 
 namespace fp8rt::gpu::elementwise {
 namespace {
@@ -21,7 +21,7 @@ void append(std::string& text, const Strategy& strategy) {
 Strategy parse_strategy(std::string_view line) {
   Strategy strategy{.blocks = 0};
   bool has_kind = false;
-  for (const matmul::Setting& setting : matmul::settings_in(line)) {
+  for (const Setting& setting : settings_in(line)) {
     if (setting.name() == "strategy") {
       strategy.kind = static_cast<Strategy::Kind>(setting.index_in(kKinds));
       has_kind = true;
@@ -34,7 +34,7 @@ Strategy parse_strategy(std::string_view line) {
     }
   }
   if (!has_kind || strategy.blocks == 0) {
-    matmul::refuse_incomplete(line, "a strategy and its blocks, as in strategy=split blocks=256");
+    refuse_incomplete(line, "a strategy and its blocks, as in strategy=split blocks=256");
   }
   return strategy;
 }

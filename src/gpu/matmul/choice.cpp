@@ -1,49 +1,151 @@
 #include "gpu/matmul/choice.hpp"
 
-#include "gpu/matmul/families.hpp"
-#include "gpu/matmul/hopper.hpp"
-#include "gpu/matmul/mma/families.hpp"
-#include "gpu/matmul/mma/fit.hpp"
-#include "gpu/matmul/mma/space.hpp"
-#include "gpu/matmul/space.hpp"
+#include <algorithm>
+
+#include "gpu/matmul/portable.hpp"
 
 namespace fp8rt::gpu::matmul {
 namespace {
 
-template <class Found>
-Choices choices_in(Found found) {
-  return {{found.valid.begin(), found.valid.end()}, std::move(found.dropped)};
+/// Calls work(a default configuration) for the first family that passes `test`.
+template <size_t Index = 0, class Test, class Work>
+auto with_first(Test test, Work work) {
+  const std::variant_alternative_t<Index, Families> family;
+  if constexpr (Index + 1 < std::variant_size_v<Families>) {
+    if (!test(family)) return with_first<Index + 1>(test, work);
+  }
+  return work(family);
+}
+
+template <class Work>
+auto with_family(const Problem& problem, const Traits& traits, Work work) {
+  return with_first([&](auto family) { return family.supports(problem, traits); }, work);
+}
+
+Problem unfused_problem(const Matmul& step) {
+  Problem problem = Problem::of(step);
+  if (step.fused) problem.out = DType::float32;
+  return problem;
+}
+
+/// The calls that share the step's winner.
+std::vector<Problem> sharing_problems(const Matmul& step, const Traits& traits) {
+  Problem problem = unfused_problem(step);
+  std::vector problems{problem};
+  if (problem.out == DType::float32 && !step.accumulate && writes_fp8(step, traits)) {
+    for (const DType format : {DType::e4m3fn, DType::e5m2}) {
+      problem.out = format;
+      problems.push_back(problem);
+    }
+  }
+  return problems;
 }
 
 }  // namespace
 
-void append(std::string& text, const Choice& choice) {
-  std::visit([&](const auto& config) { append(text, config); }, choice);
+bool writes_fp8(const Matmul& step, const Traits& traits) {
+  return has_choices(step) && step.out.has_contiguous_rows() &&
+         with_family(Problem::of(step), traits,
+                     [](auto family) { return WritesFp8<decltype(family)>; });
 }
 
-Choice parse_choice(std::string_view line, const Traits& traits) {
-  const bool names_mma = line.starts_with("mma=") || line.find(" mma=") != std::string_view::npos;
-  if (traits.is_hopper() && !traits.forced_mma && !names_mma) return parse_config(line);
-  return parse_mma_config(line, traits);
+std::vector<const KernelFamily*> kernel_families() {
+  std::vector<const KernelFamily*> all{&kPortableMatmul};
+  [&]<class... Configs>(const std::variant<Configs...>& /*families*/) {
+    (std::ranges::copy(Configs::kernel_families(), std::back_inserter(all)), ...);
+  }(Families{});
+  return all;
 }
 
-std::optional<Obstacle> obstacle(const Choice& choice, const Problem& problem,
-                                 const Traits& traits) {
-  if (std::holds_alternative<Config>(choice) && is_fnuz(problem.a)) {
-    return Obstacle{Obstacle::Kind::unsuited, "the fnuz formats need a line with mma=fp16"};
-  }
-  return std::visit([&](const auto& config) { return obstacle(config, problem, traits); }, choice);
+Choice Choice::choose(const Matmul& step, const Traits& traits) {
+  const Problem problem = unfused_problem(step);
+  return with_family(problem, traits, [&](auto family) {
+    return Choice(family.choose(problem, traits)).for_output(step.out.dtype);
+  });
 }
 
-Kernel kernel_for(const Choice& choice, const Problem& problem) {
-  return std::visit([&](const auto& config) { return kernel_for(config, problem); }, choice);
+std::vector<Choice> Choice::shortlist(const Matmul& step, const Traits& traits) {
+  const Problem problem = unfused_problem(step);
+  return with_family(problem, traits, [&](auto family) {
+    std::vector<Choice> choices;
+    for (const Choice choice : family.shortlist(problem, traits)) {
+      choices.push_back(choice.for_output(step.out.dtype));
+    }
+    return choices;
+  });
 }
 
-Choices choices_for(const Matmul& step, const Traits& traits, Space space) {
+Candidates<Choice> Choice::candidates(const Matmul& step, const Traits& traits, Space space) {
   if (!has_choices(step)) return {};
   const Problem problem = Problem::of(step);
-  return suits_hopper(step, traits) ? choices_in(candidates(problem, traits, space))
-                                    : choices_in(mma_candidates(problem, traits, space));
+  return with_family(problem, traits, [&](auto family) {
+    auto found = family.candidates(problem, traits, space);
+    return Candidates<Choice>{{found.valid.begin(), found.valid.end()}, std::move(found.dropped)};
+  });
+}
+
+Choice Choice::parse(std::string_view line, const Traits& traits) {
+  return with_first([&](auto family) { return family.owns(line, traits); },
+                    [&](auto family) { return Choice(family.parse(line, traits)); });
+}
+
+std::optional<Obstacle> Choice::kernel_obstacle(const Problem& problem,
+                                                const Traits& traits) const {
+  return std::visit([&](const auto& config) { return config.kernel_obstacle(problem, traits); },
+                    config_);
+}
+
+std::optional<Obstacle> Choice::obstacle(const Problem& problem, const Traits& traits) const {
+  return std::visit([&](const auto& config) { return config.obstacle(problem, traits); }, config_);
+}
+
+Kernel Choice::kernel(const Problem& problem) const {
+  return std::visit([&](const auto& config) { return config.kernel(problem); }, config_);
+}
+
+void Choice::launch(const Matmul& step, Sequence& sequence) const {
+  std::visit([&](const auto& config) { config.launch(step, sequence); }, config_);
+}
+
+Choice Choice::for_output(DType out) const {
+  return std::visit(
+      [&]<class Config>(const Config& config) -> Choice {
+        if constexpr (WritesFp8<Config>) {
+          if (is_fp8(out)) return config.with_fp8_output();
+        }
+        return config;
+      },
+      config_);
+}
+
+bool Choice::could_be_winner(const Matmul& step, const Traits& traits) const {
+  const Problem problem = unfused_problem(step);
+  const auto is_own = [&](auto family) {
+    return std::holds_alternative<decltype(family)>(config_);
+  };
+  return with_family(problem, traits, is_own) && !kernel_obstacle(problem, traits);
+}
+
+std::optional<Obstacle> Choice::obstacle_as_winner(const Matmul& step, const Traits& traits) const {
+  for (const Problem& problem : sharing_problems(step, traits)) {
+    if (const auto found = for_output(problem.out).obstacle(problem, traits)) return found;
+  }
+  if (could_be_winner(step, traits)) return std::nullopt;
+  return Obstacle{Obstacle::Kind::unsuited, "it is for another kernel"};
+}
+
+std::vector<Kernel> Choice::kernels_as_winner(const Matmul& step, const Traits& traits) const {
+  std::vector<Kernel> kernels;
+  for (const Problem& problem : sharing_problems(step, traits)) {
+    const Choice choice = for_output(problem.out);
+    if (choice.kernel_obstacle(problem, traits)) return {};
+    kernels.push_back(choice.kernel(problem));
+  }
+  return kernels;
+}
+
+void append(std::string& text, const Choice& choice) {
+  std::visit([&](const auto& config) { append(text, config); }, choice.config_);
 }
 
 }  // namespace fp8rt::gpu::matmul

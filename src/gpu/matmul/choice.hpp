@@ -1,41 +1,62 @@
-// A configuration of either matmul: Hopper's, or the one on mma.sync, MFMA and WMMA.
+// A configuration of any family of matmul kernels.
 #pragma once
 
-#include <optional>
 #include <variant>
-#include <vector>
 
-#include "gpu/kernel.hpp"
-#include "gpu/matmul/config.hpp"
+#include "gpu/matmul/hopper/config.hpp"
 #include "gpu/matmul/mma/config.hpp"
-#include "gpu/matmul/obstacle.hpp"
-#include "gpu/matmul/problem.hpp"
 
 namespace fp8rt::gpu::matmul {
 
-using Choice = std::variant<Config, MmaConfig>;
+template <Family... Configs>
+using OneOf = std::variant<Configs...>;
 
-/// Prints the configuration's line.
-void append(std::string& text, const Choice& choice);
-
-/// A line is Hopper's on that GPU, unless it has the word `mma`. Invalid unless it is well formed.
-Choice parse_choice(std::string_view line, const Traits& traits);
-
-std::optional<Obstacle> obstacle(const Choice& choice, const Problem& problem,
-                                 const Traits& traits);
-
-Kernel kernel_for(const Choice& choice, const Problem& problem);
+/// A problem goes to the first that supports it, and a line to the first that owns it. The last
+/// takes all.
+using Families = OneOf<HopperConfig, MmaConfig>;
 
 /// An empty sum is the portable kernel's, which has no configurations.
 inline bool has_choices(const Matmul& step) { return step.k() > 0; }
 
-struct Choices {
-  /// Distinct. The first is the heuristic's, and the likeliest follow.
-  std::vector<Choice> valid;
-  std::vector<Obstacle> dropped;
-};
+/// Whether the family that the step runs on can quantize its output.
+bool writes_fp8(const Matmul& step, const Traits& traits);
 
-/// A search space, of the kernel that the step runs on unless another is pinned.
-Choices choices_for(const Matmul& step, const Traits& traits, Space space);
+std::vector<const KernelFamily*> kernel_families();
+
+class Choice {
+ public:
+  template <Family Config>
+  Choice(const Config& config) : config_(config) {}  // NOLINT(google-explicit-constructor)
+
+  // As family.hpp describes them, for the family that the step runs on.
+  static Choice choose(const Matmul& step, const Traits& traits);
+  static std::vector<Choice> shortlist(const Matmul& step, const Traits& traits);
+  static Candidates<Choice> candidates(const Matmul& step, const Traits& traits, Space space);
+  static Choice parse(std::string_view line, const Traits& traits);
+  std::optional<Obstacle> kernel_obstacle(const Problem& problem, const Traits& traits) const;
+  std::optional<Obstacle> obstacle(const Problem& problem, const Traits& traits) const;
+  Kernel kernel(const Problem& problem) const;
+  void launch(const Matmul& step, Sequence& sequence) const;
+
+  // A fused FP8 output has the bits of the float32 call, quantized. So the two share the
+  // heuristic's choice and one winner, which must serve both calls or neither.
+
+  /// What this choice for the float32 call becomes for an output of this dtype.
+  Choice for_output(DType out) const;
+  /// Whether it is of the step's family, and can run some M. Only a file that fp8rt did not write
+  /// holds another.
+  bool could_be_winner(const Matmul& step, const Traits& traits) const;
+  /// What stands in the way of any call that has the step's sizes and would use this winner.
+  std::optional<Obstacle> obstacle_as_winner(const Matmul& step, const Traits& traits) const;
+  /// The kernels of every call that shares the step's key; none if one of them cannot exist.
+  std::vector<Kernel> kernels_as_winner(const Matmul& step, const Traits& traits) const;
+
+  bool operator==(const Choice&) const = default;
+  /// Prints the configuration's line.
+  friend void append(std::string& text, const Choice& choice);
+
+ private:
+  Families config_;
+};
 
 }  // namespace fp8rt::gpu::matmul

@@ -5,18 +5,9 @@
 
 #include "core/error.hpp"
 #include "gpu/matmul/choice.hpp"
-#include "gpu/matmul/families.hpp"
-#include "gpu/matmul/fit.hpp"
-#include "gpu/matmul/heuristic.hpp"
-#include "gpu/matmul/hopper.hpp"
-#include "gpu/matmul/mma/families.hpp"
-#include "gpu/matmul/mma/heuristic.hpp"
-#include "gpu/matmul/mma/launch.hpp"
 #include "gpu/matmul/portable.hpp"
-#include "gpu/matmul/setting.hpp"
-#include "gpu/matmul/shortlist.hpp"
-#include "gpu/tuning/store.hpp"
-#include "gpu/tuning/winner.hpp"
+#include "gpu/setting.hpp"
+#include "gpu/winners.hpp"
 
 namespace fp8rt::gpu {
 namespace {
@@ -33,17 +24,9 @@ void make_readable(const char* name, Matrix& codes, Sequence& sequence) {
   codes = packed;
 }
 
-void launch(const Matmul& step, const Choice& choice, Sequence& sequence) {
-  if (const auto* config = std::get_if<Config>(&choice)) {
-    launch_hopper(step, *config, sequence);
-  } else {
-    launch_mma(step, std::get<MmaConfig>(choice), sequence);
-  }
-}
-
 Choice pinned_choice(const Matmul& step, const Traits& traits) {
-  const Choice choice = parse_choice(step.config, traits);
-  if (const auto stopped = obstacle(choice, Problem::of(step), traits)) {
+  const Choice choice = Choice::parse(step.config, traits);
+  if (const auto stopped = choice.obstacle(Problem::of(step), traits)) {
     invalid("config is \"", shown(step.config),
             "\", which cannot run this matmul: ", stopped->reason);
   }
@@ -53,15 +36,8 @@ Choice pinned_choice(const Matmul& step, const Traits& traits) {
 std::optional<Choice> tuned_choice(const Matmul& step, const Sequence& sequence) {
   if (sequence.tuning() == nullptr) return std::nullopt;
   const std::optional<Choice> winner = sequence.tuning()->find(step);
-  if (winner && tuning::winner_obstacle(*winner, step, sequence.traits())) return std::nullopt;
-  return winner;
-}
-
-Choice choice_for(const Matmul& step, const std::optional<Choice>& tuned, const Traits& traits) {
-  if (!suits_hopper(step, traits)) return tuned ? *tuned : mma_choice(Problem::of(step), traits);
-  const Config config =
-      tuned ? std::get<Config>(*tuned) : heuristic_choice(tuning::unfused_problem(step), traits);
-  return step.fused ? with_fp8_output(config) : config;
+  if (!winner || winner->obstacle_as_winner(step, sequence.traits())) return std::nullopt;
+  return winner->for_output(step.out.dtype);
 }
 
 Matmul first_rows(Matmul step, i64 rows) {
@@ -72,23 +48,17 @@ Matmul first_rows(Matmul step, i64 rows) {
 
 void prepare_shortlist(const Matmul& step, Sequence& sequence) {
   const Problem problem = Problem::of(step);
-  if (!suits_hopper(step, sequence.traits())) {
-    for (const MmaConfig& config : mma_shortlist(problem, sequence.traits())) {
-      sequence.also_prepare(kernel_for(config, problem));
-    }
-    return;
-  }
-  for (const Config& shape : shortlist(tuning::unfused_problem(step))) {
-    const Config config = step.fused ? with_fp8_output(shape) : shape;
-    if (!kernel_obstacle(config, problem)) sequence.also_prepare(kernel_for(config, problem));
+  for (const Choice& choice : Choice::shortlist(step, sequence.traits())) {
+    if (!choice.kernel_obstacle(problem, sequence.traits()))
+      sequence.also_prepare(choice.kernel(problem));
   }
 }
 
 void prepare_winner(const Matmul& step, Sequence& sequence) {
   if (sequence.tuning() == nullptr) return;
   const std::optional<Choice> winner = sequence.tuning()->find(step);
-  if (!winner || !tuning::could_serve(*winner, step, sequence.traits())) return;
-  sequence.also_prepare(kernel_for(choice_for(step, winner, sequence.traits()), Problem::of(step)));
+  if (!winner || !winner->could_be_winner(step, sequence.traits())) return;
+  sequence.also_prepare(winner->for_output(step.out.dtype).kernel(Problem::of(step)));
 }
 
 /// The shortlist changes only with the power of two nearest to K. An empty sum is the portable
@@ -105,7 +75,7 @@ void prepare_for_shorter_k(Matmul step, Sequence& sequence) {
 
 void prepare_for_fewer_rows(const Matmul& step, Sequence& sequence) {
   prepare_shortlist(step, sequence);
-  for (i64 rows = step.m(); rows > 0; rows = tuning::Range::of(rows).first - 1) {
+  for (i64 rows = step.m(); rows > 0; rows = Range::of(rows).first - 1) {
     prepare_winner(first_rows(step, rows), sequence);
   }
   if (step.out.has_contiguous_rows()) return;
@@ -124,8 +94,7 @@ bool fuses(const Matmul& step, const Traits& traits) {
   const FusedOutput& fused = *step.fused;
   const bool knows_scale =
       fused.scaler.recipe.scaling == Scaling::fixed || fused.block == Block{1, Block::kLength};
-  return knows_scale && suits_hopper(step, traits) && !is_fnuz(step.out.dtype) &&
-         step.out.has_contiguous_rows();
+  return knows_scale && !is_fnuz(step.out.dtype) && writes_fp8(step, traits);
 }
 
 void lower(const Matmul& step, Sequence& sequence) {
@@ -142,12 +111,12 @@ void lower(const Matmul& step, Sequence& sequence) {
   make_readable("b", readable.b.codes, sequence);
 
   if (!step.config.empty()) {
-    launch(readable, pinned_choice(step, traits), sequence);
+    pinned_choice(step, traits).launch(readable, sequence);
     sequence.note(" (pinned)");
     return;
   }
   const std::optional<Choice> tuned = tuned_choice(step, sequence);
-  launch(readable, choice_for(step, tuned, traits), sequence);
+  (tuned ? *tuned : Choice::choose(step, traits)).launch(readable, sequence);
   sequence.note(tuned ? " (tuned)" : " (heuristic)");
   if (sequence.purpose() != Purpose::prepare) return;
   if (step.batch_is_k) {

@@ -1,5 +1,8 @@
 #include "gpu/matmul/problem.hpp"
 
+#include <algorithm>
+#include <bit>
+
 namespace fp8rt::gpu::matmul {
 
 Oriented::Oriented(const Matmul& step)
@@ -26,17 +29,6 @@ Problem Problem::of(const Matmul& step) {
   return problem;
 }
 
-sm90::Sums Problem::sums(bool swap) const {
-  if (!scales_along_k()) return fast_accum ? sm90::Sums::fast : sm90::Sums::promoted;
-  return (swap ? a_block : b_block).down == 1 ? sm90::Sums::rows : sm90::Sums::blocks;
-}
-
-sm90::Epilogue Problem::epilogue() const {
-  if (accumulate) return sm90::Epilogue::accumulate;
-  const bool scales_vary = !scales_along_k() && !(a_block.is_tensor() && b_block.is_tensor());
-  return bias || scales_vary || is_fp8(out) ? sm90::Epilogue::terms : sm90::Epilogue::plain;
-}
-
 size_t hash_of(const Problem& problem) {
   constexpr size_t kMultiplier = 1000003;
   size_t hash = 0;
@@ -45,5 +37,20 @@ size_t hash_of(const Problem& problem) {
   }
   return hash;
 }
+
+bool is_readable_in_place(const Matrix& matrix) {
+  constexpr i64 kAlignment = 16;
+  constexpr i64 kLongestPitch = i64{1} << 40;
+  const i64 pitch = matrix.pitch_bytes();
+  return matrix.has_aligned_rows(kAlignment) &&
+         (matrix.rows == 1 ||
+          (pitch >= matrix.cols * size_of(matrix.dtype) && pitch < kLongestPitch));
+}
+
+ScaleSteps::ScaleSteps(const Quantized& operand)
+    : row_bytes(operand.block.down == Block::kWhole ? 0 : operand.scales.pitch_bytes()),
+      k_bytes(operand.block.across == Block::kWhole ? 0
+                                                    : operand.scales.transposed().pitch_bytes()),
+      row_shift(std::countr_zero(static_cast<u32>(std::max(operand.block.down, 1)))) {}
 
 }  // namespace fp8rt::gpu::matmul

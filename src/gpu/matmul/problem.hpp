@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/steps.hpp"
-#include "sm90/tile.h"
 
 namespace fp8rt::gpu::matmul {
 
@@ -41,10 +40,22 @@ struct Problem {
   bool scales_along_k() const {
     return a_block.across != Block::kWhole || b_block.across != Block::kWhole;
   }
-  sm90::Sums sums(bool swap) const;
-  sm90::Epilogue epilogue() const;
 };
 
 size_t hash_of(const Problem& problem);
+
+/// Whether TMA can read the matrix where it lies. Every family follows this rule, so one workspace
+/// serves them all.
+bool is_readable_in_place(const Matrix& matrix);
+
+/// How to find a row's scale: the bytes from one row of scales to the next and from one step along
+/// K to the next, each 0 where the scale is shared, and the shift from a row to its row of scales.
+struct ScaleSteps {
+  explicit ScaleSteps(const Quantized& operand);
+
+  i64 row_bytes;
+  i64 k_bytes;
+  i32 row_shift;
+};
 
 }  // namespace fp8rt::gpu::matmul

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "gpu/matmul/hopper.hpp"
 #include "gpu/matmul/portable.hpp"
+#include "gpu/matmul/problem.hpp"
 #include "gpu/tuning/kernels.hpp"
 
 namespace fp8rt::gpu::tuning {

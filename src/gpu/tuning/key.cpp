@@ -1,7 +1,6 @@
 #include "gpu/tuning/key.hpp"
 
 #include <array>
-#include <bit>
 #include <charconv>
 #include <initializer_list>
 
@@ -66,19 +65,6 @@ class Values {
 };
 
 }  // namespace
-
-Range Range::of(i64 m) {
-  constexpr i64 kRangesPerOctave = 8;
-  i64 width = 8;
-  if (m > 16) width = 16;
-  if (m > 64) width = 32;
-  if (m > 128) width = 128;
-  if (m > 1024) {
-    width = static_cast<i64>(std::bit_floor(static_cast<u64>(m - 1))) / kRangesPerOctave;
-  }
-  const i64 last = round_up(m, width);
-  return {last - width + 1, last};
-}
 
 Key Key::of(const Matmul& step, const Traits& traits) {
   return {.m = Range::of(step.m()),

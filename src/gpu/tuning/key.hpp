@@ -9,19 +9,9 @@
 #include "core/steps.hpp"
 #include "gpu/elementwise/patches.hpp"
 #include "gpu/traits.hpp"
+#include "gpu/winners.hpp"
 
 namespace fp8rt::gpu::tuning {
-
-/// Values of M that share a winner. They are few, since the best tile depends on the wave count.
-struct Range {
-  i64 first = 0;
-  i64 last = 0;
-
-  /// `m` is positive.
-  static Range of(i64 m);
-
-  bool operator==(const Range&) const = default;
-};
 
 /// Which dimension of the output is contiguous.
 enum class Layout : u8 { rows, columns, strided };

@@ -6,7 +6,6 @@
 #include "gpu/tuning/job.hpp"
 #include "gpu/tuning/kernels.hpp"
 #include "gpu/tuning/verdict.hpp"
-#include "gpu/tuning/winner.hpp"
 
 namespace fp8rt::gpu::tuning {
 namespace {
@@ -61,7 +60,7 @@ Matmul unfused(Matmul step) {
 }
 
 Job job_for(const Matmul& step, const Gpu& gpu, TuningStore& store, Tuning& tuning) {
-  const auto found = matmul::choices_for(step, gpu.traits, tuning.space);
+  const auto found = Choice::candidates(step, gpu.traits, tuning.space);
   for (const Obstacle& obstacle : found.dropped) ++dropped_count(tuning.result, obstacle.kind);
 
   Job job{.support = matmul_support_kernels(),
@@ -70,16 +69,15 @@ Job job_for(const Matmul& step, const Gpu& gpu, TuningStore& store, Tuning& tuni
   const auto add = [&](const Choice& config) {
     if (std::ranges::find(configs, config) != configs.end()) return;
     configs.push_back(config);
-    job.entrants.push_back(
-        {concat(config), {matmul::kernel_for(config, matmul::Problem::of(step))}});
+    job.entrants.push_back({concat(config), {config.kernel(matmul::Problem::of(step))}});
   };
   add(found.valid.at(0));
   for (const Choice& stored : store.incumbents(step)) {
-    if (!winner_obstacle(stored, step, gpu.traits)) add(stored);
+    if (!stored.obstacle_as_winner(step, gpu.traits)) add(stored);
   }
   job.incumbents = configs.size();
   for (const Choice& config : std::span(found.valid).subspan(1)) {
-    if (const auto obstacle = winner_obstacle(config, step, gpu.traits)) {
+    if (const auto obstacle = config.obstacle_as_winner(step, gpu.traits)) {
       ++dropped_count(tuning.result, obstacle->kind);
     } else {
       add(config);
@@ -89,7 +87,7 @@ Job job_for(const Matmul& step, const Gpu& gpu, TuningStore& store, Tuning& tuni
   job.make_workload = [&gpu, step] { return make_matmul_workload(gpu.backend, step); };
   job.crown = [&gpu, &store, step, configs](size_t index) {
     // A fused call that was prepared must find the new winner's kernel ready too.
-    gpu.kernels.prepare(winner_kernels(configs[index], step));
+    gpu.kernels.prepare(configs[index].kernels_as_winner(step, gpu.traits));
     store.store(step, configs[index]);
   };
   return job;

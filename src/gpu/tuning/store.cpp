@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/error.hpp"
-#include "gpu/tuning/winner.hpp"
 
 namespace fp8rt::gpu {
 namespace {
@@ -20,7 +19,7 @@ constexpr std::string_view kQuantizeFormat = "quantize tuning 1";
 
 std::optional<Choice> winner_in(const jit::Record& record, const Traits& traits) {
   try {
-    return matmul::parse_choice(record.payload, traits);
+    return Choice::parse(record.payload, traits);
   } catch (const Error&) {
     return std::nullopt;
   }
@@ -42,7 +41,7 @@ std::optional<Choice> TuningStore::find(const Matmul& step) {
   std::optional<Entry> entry = entry_of(key);
   if (!entry) return std::nullopt;
   if (!entry->has_kernels) {
-    const std::vector<Kernel> needed = tuning::winner_kernels(entry->config, step);
+    const std::vector<Kernel> needed = entry->config.kernels_as_winner(step, traits_);
     const auto can_get = [&](const Kernel& kernel) { return kernels_.can_get(kernel); };
     entry->has_kernels = !needed.empty() && std::ranges::all_of(needed, can_get);
     const std::scoped_lock lock(mutex_);

@@ -19,14 +19,12 @@
 
 namespace fp8rt::gpu {
 
-class TuningStore {
+class TuningStore final : public Winners {
  public:
   TuningStore(jit::Cache& cache, KernelLibrary& kernels, const Traits& traits)
       : cache_(cache), kernels_(kernels), traits_(traits) {}
 
-  /// The winner for the step's range of M, if its kernels can be had. The step's own M may still
-  /// stand in its way.
-  std::optional<matmul::Choice> find(const Matmul& step);
+  std::optional<matmul::Choice> find(const Matmul& step) override;
 
   /// The winners that a search must beat: this context's, and the one that is on disk by now.
   std::vector<matmul::Choice> incumbents(const Matmul& step);
@@ -34,8 +32,8 @@ class TuningStore {
   /// Takes effect at once in this context, even if the folder cannot be written.
   void store(const Matmul& step, const matmul::Choice& winner);
 
-  // The same for quantizing. Every strategy's kernels are among those that `prepare` compiles.
-  std::optional<elementwise::Strategy> find(const elementwise::Patches& patches);
+  // The same for quantizing.
+  std::optional<elementwise::Strategy> find(const elementwise::Patches& patches) override;
   std::vector<elementwise::Strategy> incumbents(const elementwise::Patches& patches);
   void store(const elementwise::Patches& patches, const elementwise::Strategy& winner);
 

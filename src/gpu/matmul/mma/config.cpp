@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "gpu/matmul/mma/instruction.hpp"
-#include "gpu/matmul/setting.hpp"
+#include "gpu/matmul/mma/fit.hpp"
+#include "gpu/setting.hpp"
 
 namespace fp8rt::gpu::matmul {
 namespace {
@@ -67,7 +67,7 @@ void append(std::string& text, const MmaConfig& config) {
                  " matrix_instr_nonkdim=", config.amd->matrix_instr_nonkdim);
 }
 
-MmaConfig parse_mma_config(std::string_view line, const Traits& traits) {
+MmaConfig MmaConfig::parse(std::string_view line, const Traits& traits) {
   const std::vector<Setting> settings = settings_in(line);
   const auto names = [&](std::string_view name) {
     return std::ranges::find(settings, name, &Setting::name) != settings.end();
@@ -93,9 +93,15 @@ MmaConfig parse_mma_config(std::string_view line, const Traits& traits) {
   return config;
 }
 
-std::optional<AmdKnobs> default_knobs(mma::Instruction instruction, const Traits& traits) {
-  if (!traits.is_amd()) return std::nullopt;
-  return AmdKnobs{.kpack = most_kpack(instruction, traits)};
+void apply_forced_mma(Traits& traits) {
+  const std::string name = environment("FP8RT_MMA");
+  if (name.empty()) return;
+  const auto* found = std::ranges::find(kInstructionNames, name);
+  if (found == kInstructionNames.end()) {
+    invalid("FP8RT_MMA is \"", name, "\", but it must be fp8 or fp16");
+  }
+  traits.forced_mma = static_cast<mma::Instruction>(found - kInstructionNames.begin());
+  traits.name += concat(" with FP8RT_MMA=", name);
 }
 
 }  // namespace fp8rt::gpu::matmul

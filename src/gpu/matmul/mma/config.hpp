@@ -2,14 +2,15 @@
 // text.
 #pragma once
 
-#include <optional>
-#include <string>
-#include <string_view>
+#include <array>
 
-#include "gpu/traits.hpp"
+#include "gpu/matmul/family.hpp"
 #include "mma/tile.h"
 
 namespace fp8rt::gpu::matmul {
+
+constexpr std::array<std::string_view, 2> kInstructionNames{"fp8", "fp16"};
+constexpr std::array<std::string_view, 3> kWideningNames{"none", "block", "warp"};
 
 /// Under the names that Triton's users know.
 struct AmdKnobs {
@@ -40,16 +41,26 @@ struct MmaConfig {
   }
   /// Otherwise they go straight to shared memory, and several steps can be on their way.
   bool transfers_in_registers() const { return amd || widening == mma::Widening::block; }
+
+  // As family.hpp describes them.
+  static bool supports(const Problem& /*problem*/, const Traits& /*traits*/) { return true; }
+  static MmaConfig choose(const Problem& problem, const Traits& traits);
+  static std::vector<MmaConfig> shortlist(const Problem& problem, const Traits& traits);
+  static Candidates<MmaConfig> candidates(const Problem& problem, const Traits& traits,
+                                          Space space);
+  static std::span<const KernelFamily* const> kernel_families();
+  static bool owns(std::string_view /*line*/, const Traits& /*traits*/) { return true; }
+  static MmaConfig parse(std::string_view line, const Traits& traits);
+  std::optional<Obstacle> kernel_obstacle(const Problem& problem, const Traits& traits) const;
+  std::optional<Obstacle> obstacle(const Problem& problem, const Traits& traits) const;
+  Kernel kernel(const Problem& problem) const;
+  void launch(const Matmul& step, Sequence& sequence) const;
 };
 
 /// Prints the configuration's line.
 void append(std::string& text, const MmaConfig& config);
 
-/// Invalid, naming the word, unless `line` is well formed. Only `mma` and the tile are required,
-/// and the rest gets the GPU's defaults.
-MmaConfig parse_mma_config(std::string_view line, const Traits& traits);
-
-/// The knobs that a line gets if it names none. Nothing on NVIDIA's GPUs.
-std::optional<AmdKnobs> default_knobs(mma::Instruction instruction, const Traits& traits);
+/// Reads FP8RT_MMA. If that is set, the GPU's name says so, which keeps its winners apart.
+void apply_forced_mma(Traits& traits);
 
 }  // namespace fp8rt::gpu::matmul

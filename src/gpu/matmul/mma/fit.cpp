@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "gpu/matmul/mma/instruction.hpp"
-
 namespace fp8rt::gpu::matmul {
 namespace {
 
@@ -76,7 +74,28 @@ int registers_allowed(int warps, const Traits& traits) {
   return std::min((has_wmma(traits) ? 1536 : 512) / warps, traits.is_amd() ? 256 : 255);
 }
 
+bool has_fp8_instruction(DType format, const Traits& traits) {
+  if (is_fnuz(format)) return traits.architecture == "gfx942";
+  return traits.capability >= 89 || traits.architecture == "gfx950" || has_wmma(traits);
+}
+
 }  // namespace
+
+mma::Instruction instruction_for(DType format, const Traits& traits) {
+  const bool allowed = traits.forced_mma != mma::Instruction::fp16;
+  return allowed && has_fp8_instruction(format, traits) ? mma::Instruction::fp8
+                                                        : mma::Instruction::fp16;
+}
+
+mma::Sums sums_for(mma::Instruction instruction, const Problem& problem) {
+  // A float32 accumulator may truncate, and so lose 2^-23 of a sum with every 16 of K. This many
+  // lose half of what docs/numerics.md allows.
+  constexpr i64 kLongestDirectK = 65536;
+  if (problem.scales_along_k()) return mma::Sums::scaled;
+  // The FP8 accumulator is short on Ada, and no vendor promises more of another.
+  const bool is_enough = instruction == mma::Instruction::fp16 && problem.k <= kLongestDirectK;
+  return problem.fast_accum || is_enough ? mma::Sums::direct : mma::Sums::promoted;
+}
 
 mma::Tile tile_of(const MmaConfig& config, const Problem& problem, const Traits& traits) {
   return {.rows = config.rows,
@@ -92,22 +111,22 @@ mma::Tile tile_of(const MmaConfig& config, const Problem& problem, const Traits&
           .warp_size = traits.warp_size};
 }
 
-std::optional<Obstacle> kernel_obstacle(const MmaConfig& config, const Problem& problem,
-                                        const Traits& traits) {
-  if (config.instruction() == mma::Instruction::fp8 && !has_fp8_instruction(problem.a, traits)) {
+std::optional<Obstacle> MmaConfig::kernel_obstacle(const Problem& problem,
+                                                   const Traits& traits) const {
+  if (instruction() == mma::Instruction::fp8 && !has_fp8_instruction(problem.a, traits)) {
     return Obstacle{Kind::unsuited, "this GPU has no FP8 instruction for the format; use mma=fp16"};
   }
   if (is_fp8(problem.out)) {
     return Obstacle{Kind::unsuited, "this FP8 output is written by Hopper's kernel"};
   }
-  const mma::Tile tile = tile_of(config, problem, traits);
-  if (const auto found = vendor_obstacle(config, traits)) return found;
+  const mma::Tile tile = tile_of(*this, problem, traits);
+  if (const auto found = vendor_obstacle(*this, traits)) return found;
   if (const auto found = shape_obstacle(tile)) return found;
-  if (tile.shared_bytes() > (config.amd ? kAmdSharedBytes : kNvidiaSharedBytes)) {
-    return Obstacle{Kind::shared_memory, config.amd ? "it needs more than 64 KiB of LDS"
-                                                    : "it needs more than 99 KiB of shared memory"};
+  if (tile.shared_bytes() > (amd ? kAmdSharedBytes : kNvidiaSharedBytes)) {
+    return Obstacle{Kind::shared_memory, amd ? "it needs more than 64 KiB of LDS"
+                                             : "it needs more than 99 KiB of shared memory"};
   }
-  if (registers_needed(config, tile) > registers_allowed(ceil_div(tile.warps(), kSimds), traits)) {
+  if (registers_needed(*this, tile) > registers_allowed(ceil_div(tile.warps(), kSimds), traits)) {
     return Obstacle{Kind::registers, "a warp's part of the tile does not fit in its registers"};
   }
   return std::nullopt;
@@ -129,10 +148,9 @@ std::optional<Obstacle> occupancy_obstacle(const MmaConfig& config, const Proble
   return std::nullopt;
 }
 
-std::optional<Obstacle> obstacle(const MmaConfig& config, const Problem& problem,
-                                 const Traits& traits) {
-  if (const auto found = kernel_obstacle(config, problem, traits)) return found;
-  if (tile_count(config, problem) > kMostTiles) {
+std::optional<Obstacle> MmaConfig::obstacle(const Problem& problem, const Traits& traits) const {
+  if (const auto found = kernel_obstacle(problem, traits)) return found;
+  if (tile_count(*this, problem) > kMostTiles) {
     return Obstacle{Kind::unsuited, "the output has too many tiles of that size"};
   }
   return std::nullopt;

@@ -1,13 +1,23 @@
-// Whether a configuration of the mma.sync, MFMA or WMMA matmul can run a problem.
+// What follows from a GPU, a configuration and a problem: the instruction, the tile, and what fits.
 #pragma once
 
-#include <optional>
-
 #include "gpu/matmul/mma/config.hpp"
-#include "gpu/matmul/obstacle.hpp"
-#include "gpu/matmul/problem.hpp"
 
 namespace fp8rt::gpu::matmul {
+
+/// What the heuristic and the tuner use for the format.
+mma::Instruction instruction_for(DType format, const Traits& traits);
+
+mma::Sums sums_for(mma::Instruction instruction, const Problem& problem);
+
+/// Whether an AMD GPU has WMMA in place of MFMA.
+inline bool has_wmma(const Traits& traits) { return traits.architecture.starts_with("gfx12"); }
+
+/// WMMA on float16 takes 16 bytes from a lane, and no read of LDS is wider.
+inline int most_kpack(mma::Instruction instruction, const Traits& traits) {
+  const bool is_widest = has_wmma(traits) && instruction == mma::Instruction::fp16;
+  return is_widest || traits.architecture == "gfx950" ? 1 : 2;
+}
 
 mma::Tile tile_of(const MmaConfig& config, const Problem& problem, const Traits& traits);
 
@@ -15,15 +25,12 @@ inline i64 tile_count(const MmaConfig& config, const Problem& problem) {
   return ceil_div(problem.m, config.rows) * ceil_div(problem.n, config.cols);
 }
 
-/// What stands in the way of the kernel itself. Of the GPU, only its architecture matters.
-std::optional<Obstacle> kernel_obstacle(const MmaConfig& config, const Problem& problem,
-                                        const Traits& traits);
-std::optional<Obstacle> obstacle(const MmaConfig& config, const Problem& problem,
-                                 const Traits& traits);
-
 /// Why `waves_per_eu` could not be met, or only by spilling. Such a kernel is right, and may be
 /// pinned, but is not worth a search's time.
 std::optional<Obstacle> occupancy_obstacle(const MmaConfig& config, const Problem& problem,
                                            const Traits& traits);
+
+/// The kernels that both spaces draw on, as configurations with the default band. Some cannot work.
+std::vector<MmaConfig> every_mma_kernel(const Problem& problem, const Traits& traits);
 
 }  // namespace fp8rt::gpu::matmul

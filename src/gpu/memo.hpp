@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-namespace fp8rt::gpu::matmul {
+namespace fp8rt::gpu {
 
 /// Remembers recent results of a pure function, in bounded memory. For one thread.
 template <class Key, class Value>
@@ -43,4 +43,4 @@ auto remembered(const Key& key, size_t hash, Compute compute) {
   return own.memo.get(key, hash, compute);
 }
 
-}  // namespace fp8rt::gpu::matmul
+}  // namespace fp8rt::gpu

@@ -1,12 +1,10 @@
 // The constants are a least-squares fit to timings on an H100 SXM; docs/tuning.md has the method.
 // Times are in microseconds, and rates in bytes per microsecond. An area of 1 is a 128x256 tile.
-#include "gpu/matmul/cost.hpp"
-
 #include <algorithm>
 #include <array>
 #include <cmath>
 
-#include "gpu/matmul/fit.hpp"
+#include "gpu/matmul/hopper/fit.hpp"
 
 namespace fp8rt::gpu::matmul {
 namespace {
@@ -72,7 +70,7 @@ double real(i64 number) { return static_cast<double>(number); }
 
 class Estimate {
  public:
-  Estimate(const Config& config, const Problem& problem, const Traits& traits)
+  Estimate(const HopperConfig& config, const Problem& problem, const Traits& traits)
       : config_(config),
         problem_(problem),
         tile_(tile_of(config, problem)),
@@ -125,7 +123,9 @@ class Estimate {
         from_l2 * real(std::min(grid_.blocks, reach_)) / kL2Rate, kLoadLatency / config_.stages);
   }
 
-  double terms() const { return problem_.epilogue() == sm90::Epilogue::plain ? 0 : area_ * kTerms; }
+  double terms() const {
+    return epilogue_of(problem_) == sm90::Epilogue::plain ? 0 : area_ * kTerms;
+  }
 
   double misalignment() const {
     return problem_.n * size_of(problem_.out) % 16 == 0 ? 0 : area_ * kUnalignedStore;
@@ -155,7 +155,7 @@ class Estimate {
     return (read + kWriting * written) / kMemoryRate;
   }
 
-  const Config& config_;
+  const HopperConfig& config_;
   const Problem& problem_;
   sm90::Tile tile_;
   Grid grid_;
@@ -167,7 +167,7 @@ class Estimate {
 
 }  // namespace
 
-double estimated_time(const Config& config, const Problem& problem, const Traits& traits) {
+double estimated_time(const HopperConfig& config, const Problem& problem, const Traits& traits) {
   return Estimate(config, problem, traits).total();
 }
 

@@ -9,7 +9,7 @@
 
 #include "core/error.hpp"
 
-namespace fp8rt::gpu::matmul {
+namespace fp8rt::gpu {
 
 /// As much of a caller's text as a message has room for.
 std::string shown(std::string_view text);
@@ -42,4 +42,4 @@ std::vector<Setting> settings_in(std::string_view line);
 
 [[noreturn]] void refuse_incomplete(std::string_view line, std::string_view required);
 
-}  // namespace fp8rt::gpu::matmul
+}  // namespace fp8rt::gpu

@@ -1,4 +1,4 @@
-#include "gpu/matmul/fit.hpp"
+#include "gpu/matmul/hopper/fit.hpp"
 
 #include <algorithm>
 
@@ -13,9 +13,10 @@ constexpr int kSwizzleBytes = 1024;
 constexpr int kSwizzleRows = 8;
 constexpr i64 kMostBlocks = (i64{1} << 31) - 1024;
 
-SharedMemory lay_out_exactly(const Config& config, const Problem& problem, int stages, int slots) {
+SharedMemory lay_out_exactly(const HopperConfig& config, const Problem& problem, int stages,
+                             int slots) {
   const sm90::Tile tile = tile_of(config, problem);
-  const bool has_terms = config.is_split() || problem.epilogue() != sm90::Epilogue::plain;
+  const bool has_terms = config.is_split() || epilogue_of(problem) != sm90::Epilogue::plain;
   int end = round_up(stages * tile.stage_bytes(), kSwizzleBytes);
   const auto take = [&](bool needed, int bytes) {
     const auto offset = static_cast<u32>(end);
@@ -34,7 +35,7 @@ SharedMemory lay_out_exactly(const Config& config, const Problem& problem, int s
   return {layout, end};
 }
 
-std::optional<Obstacle> output_obstacle(const Config& config, const Problem& problem) {
+std::optional<Obstacle> output_obstacle(const HopperConfig& config, const Problem& problem) {
   if (!config.is_split()) {
     if (config.swap) return Obstacle{Kind::unsuited, "only the split schedule swaps operands"};
     if (config.cols * size_of(problem.out) < sm90::kSlotRowBytes) {
@@ -50,7 +51,7 @@ std::optional<Obstacle> output_obstacle(const Config& config, const Problem& pro
   return std::nullopt;
 }
 
-std::optional<Obstacle> cluster_obstacle(const Config& config, const Problem& problem,
+std::optional<Obstacle> cluster_obstacle(const HopperConfig& config, const Problem& problem,
                                          const Traits& traits) {
   if (config.is_split() ? config.cluster() != config.split : config.split != 1) {
     return Obstacle{Kind::unsuited, "the split schedule takes a split, and the others a cluster"};
@@ -77,11 +78,24 @@ std::optional<Obstacle> cluster_obstacle(const Config& config, const Problem& pr
 
 }  // namespace
 
-sm90::Tile tile_of(const Config& config, const Problem& problem) {
-  return {config.rows, config.cols, config.k, config.schedule, problem.sums(config.swap)};
+sm90::Epilogue epilogue_of(const Problem& problem) {
+  if (problem.accumulate) return sm90::Epilogue::accumulate;
+  const bool is_uniform =
+      problem.scales_along_k() || (problem.a_block.is_tensor() && problem.b_block.is_tensor());
+  return is_uniform && !problem.bias && !is_fp8(problem.out) ? sm90::Epilogue::plain
+                                                             : sm90::Epilogue::terms;
 }
 
-Grid grid_of(const Config& config, const Problem& problem) {
+sm90::Tile tile_of(const HopperConfig& config, const Problem& problem) {
+  auto sums = problem.fast_accum ? sm90::Sums::fast : sm90::Sums::promoted;
+  if (problem.scales_along_k()) {
+    const Block rhs = config.swap ? problem.a_block : problem.b_block;
+    sums = rhs.down == 1 ? sm90::Sums::rows : sm90::Sums::blocks;
+  }
+  return {config.rows, config.cols, config.k, config.schedule, sums};
+}
+
+Grid grid_of(const HopperConfig& config, const Problem& problem) {
   const i64 lhs_rows = config.swap ? problem.n : problem.m;
   const i64 rhs_rows = config.swap ? problem.m : problem.n;
   const i64 down = ceil_div(lhs_rows, config.rows * config.cluster_down);
@@ -89,47 +103,49 @@ Grid grid_of(const Config& config, const Problem& problem) {
   return {lhs_rows, rhs_rows, down, across, down * across * config.cluster()};
 }
 
-std::optional<Obstacle> kernel_obstacle(const Config& config, const Problem& problem) {
-  if (config.k < sm90::kMmaK) {
+std::optional<Obstacle> HopperConfig::kernel_obstacle(const Problem& problem,
+                                                      const Traits& /*traits*/) const {
+  if (is_fnuz(problem.a))
+    return Obstacle{Kind::unsuited, "the fnuz formats need a line with mma=fp16"};
+  if (k < sm90::kMmaK) {
     return Obstacle{Kind::k_block, "the K block is shorter than one instruction's 32"};
   }
-  if (config.k != 32 && config.k != 64 && config.k != 128) {
+  if (k != 32 && k != 64 && k != 128) {
     return Obstacle{Kind::transfer, "TMA swizzles a K block of 32, 64 or 128 only"};
   }
-  if (std::max(config.rows, config.cols) > kLongestBox) {
+  if (std::max(rows, cols) > kLongestBox) {
     return Obstacle{Kind::transfer, "a TMA box has at most 256 rows"};
   }
-  if (config.rows % sm90::kMmaRows != 0 || (config.cols % 16 != 0 && config.cols != 8)) {
+  if (rows % sm90::kMmaRows != 0 || (cols % 16 != 0 && cols != 8)) {
     return Obstacle{Kind::unsuited, "a tile's rows are a multiple of 64, and its columns of 16"};
   }
-  const sm90::Tile tile = tile_of(config, problem);
+  const sm90::Tile tile = tile_of(*this, problem);
   if (tile.registers_needed() > tile.consumer_registers(1) || !tile.assembles(1)) {
     return Obstacle{Kind::registers, "the tile's sums do not fit in registers"};
   }
   // Unequal halves would do, but ptxas serializes them.
-  if (tile.piece_cols() < config.cols && config.cols % 32 != 0) {
+  if (tile.piece_cols() < cols && cols % 32 != 0) {
     return Obstacle{Kind::registers,
                     "a tile that is summed in halves needs a multiple of 32 columns"};
   }
-  return output_obstacle(config, problem);
+  return output_obstacle(*this, problem);
 }
 
-std::optional<Obstacle> obstacle(const Config& config, const Problem& problem,
-                                 const Traits& traits) {
-  if (const auto found = kernel_obstacle(config, problem)) return found;
-  if (problem.irregular && !config.is_split()) {
+std::optional<Obstacle> HopperConfig::obstacle(const Problem& problem, const Traits& traits) const {
+  if (const auto found = kernel_obstacle(problem, traits)) return found;
+  if (problem.irregular && !is_split()) {
     return Obstacle{Kind::unsuited, "only the split schedule writes this layout of output"};
   }
-  if (const auto found = cluster_obstacle(config, problem, traits)) return found;
-  const int stages = std::max(config.stages, kFewestStages);
-  if (lay_out_exactly(config, problem, stages, sm90::kFewestSlots).bytes >
+  if (const auto found = cluster_obstacle(*this, problem, traits)) return found;
+  const int fewest = std::max(stages, kFewestStages);
+  if (lay_out_exactly(*this, problem, fewest, sm90::kFewestSlots).bytes >
       traits.shared_bytes_per_block) {
     return Obstacle{Kind::shared_memory, "the stages do not fit in shared memory"};
   }
   return std::nullopt;
 }
 
-SharedMemory lay_out(const Config& config, const Problem& problem, int budget) {
+SharedMemory lay_out(const HopperConfig& config, const Problem& problem, int budget) {
   int stages = std::clamp(budget / tile_of(config, problem).stage_bytes(), kFewestStages,
                           config.stages != 0 ? config.stages : sm90::kMostStages);
   SharedMemory memory = lay_out_exactly(config, problem, stages, sm90::kFewestSlots);
@@ -145,7 +161,8 @@ int half_of_shared_memory(const Traits& traits) {
   return traits.shared_bytes_per_block - traits.shared_bytes_per_multiprocessor / 2;
 }
 
-bool leaves_room_for_another(const Config& config, const Problem& problem, const Traits& traits) {
+bool leaves_room_for_another(const HopperConfig& config, const Problem& problem,
+                             const Traits& traits) {
   return tile_of(config, problem).resident_blocks() > 1 &&
          lay_out(config, problem, traits.shared_bytes_per_block).bytes <=
              half_of_shared_memory(traits);

@@ -1,37 +1,99 @@
-#include "gpu/matmul/hopper.hpp"
-
+// Hopper's kernels, and their arguments.
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <utility>
 
-#include "gpu/matmul/families.hpp"
-#include "gpu/matmul/fit.hpp"
+#include "gpu/matmul/hopper/fit.hpp"
 
 namespace fp8rt::gpu::matmul {
 namespace {
 
-constexpr i64 kTmaAlignment = 16;
-constexpr i64 kLongestTmaPitch = i64{1} << 40;
+using OptionKind = KernelOption::Kind;
 
-bool suits_tma(const Matrix& matrix) {
-  const i64 pitch = matrix.pitch_bytes();
-  return matrix.has_aligned_rows(kTmaAlignment) &&
-         (matrix.rows == 1 ||
-          (pitch >= matrix.cols * size_of(matrix.dtype) && pitch < kLongestTmaPitch));
+constexpr std::array<std::string_view, 4> kSums{"fast", "promoted", "blocks", "rows"};
+constexpr std::array<std::string_view, 2> kPersistentSchedules{"cooperative", "pingpong"};
+constexpr std::array<std::string_view, 3> kEpilogues{"plain", "terms", "accumulate"};
+
+constexpr std::array<KernelOption, 9> kPersistentOptions{
+    {{"lhs", OptionKind::dtype},
+     {"rhs", OptionKind::dtype},
+     {"sums", OptionKind::label, kSums},
+     {"rows"},
+     {"cols"},
+     {"k"},
+     {"schedule", OptionKind::label, kPersistentSchedules},
+     {"epilogue", OptionKind::label, kEpilogues},
+     {"out", OptionKind::dtype}}};
+constexpr std::array<KernelOption, 7> kSplitOptions{{{"lhs", OptionKind::dtype},
+                                                     {"rhs", OptionKind::dtype},
+                                                     {"sums", OptionKind::label, kSums},
+                                                     {"rows"},
+                                                     {"cols"},
+                                                     {"k"},
+                                                     {"transposed"}}};
+
+/// One problem for each combination of the things that choose a kernel.
+std::vector<Problem> kinds_of_problem() {
+  constexpr Block kRows{1, Block::kLength};
+  constexpr Block kBlocks{Block::kLength, Block::kLength};
+  constexpr std::array<Problem, 4> kScalings{{{.fast_accum = true},
+                                              {},
+                                              {.a_block = kBlocks, .b_block = kBlocks},
+                                              {.a_block = kRows, .b_block = kRows}}};
+  constexpr std::array kFormats{DType::e4m3fn, DType::e5m2};
+  constexpr std::array kOutputs{DType::bfloat16, DType::float16, DType::float32, DType::e4m3fn,
+                                DType::e5m2};
+  std::vector<Problem> problems;
+  for (Problem problem : kScalings) {
+    for (size_t pair = 0; pair < 4; ++pair) {
+      problem.a = kFormats.at(pair / 2);
+      problem.b = kFormats.at(pair % 2);
+      for (const DType out : kOutputs) {
+        for (int extras = 0; extras < (is_fp8(out) ? 1 : 3); ++extras) {
+          problem.out = out;
+          problem.bias = extras == 1;
+          problem.accumulate = extras == 2;
+          problems.push_back(problem);
+        }
+      }
+    }
+  }
+  return problems;
 }
+
+template <bool Split>
+std::vector<Kernel> list_kernels(const Traits& traits, Space space) {
+  std::vector<Kernel> kernels;
+  if (!HopperConfig::supports({}, traits)) return kernels;
+  for (const Problem& problem : kinds_of_problem()) {
+    for (const HopperConfig& shape : kernel_shapes(space)) {
+      const HopperConfig config = is_fp8(problem.out) ? shape.with_fp8_output() : shape;
+      if (config.is_split() == Split && !config.kernel_obstacle(problem, traits)) {
+        kernels.push_back(config.kernel(problem));
+      }
+    }
+  }
+  return kernels;
+}
+
+const KernelFamily kPersistent{"matmul_sm90", "sm90/matmul.cu", kPersistentOptions,
+                               list_kernels<false>};
+const KernelFamily kSplit{"matmul_sm90_split", "sm90/matmul_split.cu", kSplitOptions,
+                          list_kernels<true>};
 
 /// Whether TMA can bring a tile's scales for one step along K as one box.
 bool has_boxed_scales(const Quantized& operand) {
-  return operand.block == Block{1, Block::kLength} && suits_tma(operand.scales.transposed());
+  return operand.block == Block{1, Block::kLength} &&
+         is_readable_in_place(operand.scales.transposed());
 }
 
 sm90::Operand operand_of(const Quantized& operand, int sharers) {
-  const Matrix& scales = operand.scales;
-  return {.scales = scales.address,
-          .scale_row_bytes = operand.block.down == Block::kWhole ? 0 : scales.pitch_bytes(),
-          .scale_k_bytes =
-              operand.block.across == Block::kWhole ? 0 : scales.transposed().pitch_bytes(),
-          .scale_row_shift = operand.block.down == Block::kLength ? 7 : 0,
+  const ScaleSteps steps(operand);
+  return {.scales = operand.scales.address,
+          .scale_row_bytes = steps.row_bytes,
+          .scale_k_bytes = steps.k_bytes,
+          .scale_row_shift = steps.row_shift,
           .rows = static_cast<i32>(operand.codes.rows),
           .sharers = sharers};
 }
@@ -53,7 +115,7 @@ sm90::Output output_of(const Matmul& step, const Oriented& view, bool swap) {
   sm90::Output out{.address = view.out.address,
                    .row_bytes = view.out.pitch_bytes(),
                    .col_bytes = view.out.transposed().pitch_bytes(),
-                   .aligned = suits_tma(view.out) ? 1 : 0,
+                   .aligned = is_readable_in_place(view.out) ? 1 : 0,
                    .dtype = view.out.dtype,
                    .accumulate = step.accumulate ? 1 : 0,
                    .bias_by_row = view.exchanged != swap ? 1 : 0,
@@ -66,7 +128,7 @@ sm90::Output output_of(const Matmul& step, const Oriented& view, bool swap) {
   return out;
 }
 
-sm90::Order order_of(const Config& config, const Grid& grid) {
+sm90::Order order_of(const HopperConfig& config, const Grid& grid) {
   const auto down = static_cast<u32>(grid.down);
   const auto across = static_cast<u32>(grid.across);
   const u32 height = std::min(static_cast<u32>(config.band), down);
@@ -78,7 +140,7 @@ sm90::Order order_of(const Config& config, const Grid& grid) {
           .last_band_height = sm90::Divisor::of(std::max(down % height, 1U))};
 }
 
-u32 clusters_for(const Config& config, u32 patches, const Traits& traits) {
+u32 clusters_for(const HopperConfig& config, u32 patches, const Traits& traits) {
   if (config.is_split()) return patches;
   const int size = config.cluster();
   const auto most = static_cast<u32>(traits.cluster_reach.at(static_cast<size_t>(size)) / size);
@@ -124,17 +186,28 @@ void describe_l2_use(u32 clusters, i64 k, const Traits& traits, sm90::MatmulPara
 
 }  // namespace
 
-bool hopper_takes(DType format, const Traits& traits) {
-  return traits.is_hopper() && !traits.forced_mma && !is_fnuz(format);
+std::span<const KernelFamily* const> HopperConfig::kernel_families() {
+  static constexpr std::array kFamilies{&kPersistent, &kSplit};
+  return kFamilies;
 }
 
-bool suits_hopper(const Matmul& step, const Traits& traits) {
-  return hopper_takes(step.a.codes.dtype, traits) && step.k() > 0;
+Kernel HopperConfig::kernel(const Problem& problem) const {
+  Kernel kernel{is_split() ? &kSplit : &kPersistent,
+                {static_cast<i32>(swap ? problem.b : problem.a),
+                 static_cast<i32>(swap ? problem.a : problem.b),
+                 static_cast<i32>(tile_of(*this, problem).sums), rows, cols, k}};
+  if (is_split()) {
+    kernel.values[6] = swap ? 1 : 0;
+  } else {
+    kernel.values[6] = static_cast<i32>(schedule);
+    kernel.values[7] = static_cast<i32>(epilogue_of(problem));
+    kernel.values[8] = static_cast<i32>(problem.out);
+  }
+  return kernel;
 }
 
-bool is_readable_in_place(const Matrix& codes) { return suits_tma(codes); }
-
-void launch_hopper(const Matmul& step, const Config& config, Sequence& sequence) {
+void HopperConfig::launch(const Matmul& step, Sequence& sequence) const {
+  const HopperConfig& config = *this;
   const Problem problem = Problem::of(step);
   const Oriented view(step);
   const Quantized& lhs = config.swap ? view.b : view.a;
@@ -166,14 +239,14 @@ void launch_hopper(const Matmul& step, const Config& config, Sequence& sequence)
   const auto cluster = static_cast<u32>(config.cluster());
   const u32 clusters = clusters_for(config, params.order.patches, sequence.traits());
   describe_l2_use(clusters, step.k(), sequence.traits(), params);
-  sequence.launch(kernel_for(config, problem),
+  sequence.launch(config.kernel(problem),
                   {.grid = {clusters * cluster, 1, 1},
                    .threads = static_cast<u32>(tile.threads()),
                    .shared_bytes = static_cast<u32>(memory.bytes),
                    .cluster = cluster,
                    .dependent = true},
                   params);
-  Config used = config;
+  HopperConfig used = config;
   used.stages = static_cast<int>(memory.layout.stages);
   sequence.note(used);
 }

@@ -1,15 +1,16 @@
-#include "gpu/matmul/config.hpp"
+#include "gpu/matmul/hopper/config.hpp"
 
+#include <algorithm>
 #include <array>
 
-#include "gpu/matmul/setting.hpp"
+#include "gpu/setting.hpp"
 
 namespace fp8rt::gpu::matmul {
 namespace {
 
 constexpr std::array<std::string_view, 3> kSchedules{"cooperative", "pingpong", "split"};
 
-void apply(const Setting& setting, Config& config) {
+void apply(const Setting& setting, HopperConfig& config) {
   const std::string_view name = setting.name();
   if (name == "tile") {
     setting.read({&config.rows, &config.cols, &config.k}, 8, 1024);
@@ -34,7 +35,7 @@ void apply(const Setting& setting, Config& config) {
 
 }  // namespace
 
-void append(std::string& text, const Config& config) {
+void append(std::string& text, const HopperConfig& config) {
   text += concat("tile=", config.rows, 'x', config.cols, 'x', config.k,
                  " schedule=", kSchedules.at(static_cast<size_t>(config.schedule)),
                  " swap=", config.swap ? 1 : 0);
@@ -43,10 +44,34 @@ void append(std::string& text, const Config& config) {
                  " band=", config.band, " split=", config.split, " prefetch=", config.prefetch);
 }
 
-Config parse_config(std::string_view line) {
-  Config config;
+bool HopperConfig::supports(const Problem& problem, const Traits& traits) {
+  return traits.is_hopper() && !traits.forced_mma && !is_fnuz(problem.a);
+}
+
+bool HopperConfig::owns(std::string_view line, const Traits& traits) {
+  const bool names_mma = line.starts_with("mma=") || line.find(" mma=") != std::string_view::npos;
+  return supports({}, traits) && !names_mma;
+}
+
+HopperConfig HopperConfig::parse(std::string_view line, const Traits& /*traits*/) {
+  HopperConfig config;
   for (const Setting& setting : settings_in(line)) apply(setting, config);
   if (config.rows == 0) refuse_incomplete(line, "a tile, as in tile=128x256x128");
+  return config;
+}
+
+HopperConfig HopperConfig::with_fp8_output() const {
+  HopperConfig config = *this;
+  config.stages = 0;
+  if (is_split()) {
+    config.swap = true;
+    config.rows = sm90::kScaleBlock;
+    config.cols = std::min(swap ? cols : rows, 128);
+  } else {
+    config.rows = 128;
+    config.cols = cols > 128 ? 256 : 128;
+    config.schedule = sm90::Schedule::cooperative;
+  }
   return config;
 }
 

@@ -1,9 +1,9 @@
-#include "gpu/matmul/setting.hpp"
+#include "gpu/setting.hpp"
 
 #include <algorithm>
 #include <charconv>
 
-namespace fp8rt::gpu::matmul {
+namespace fp8rt::gpu {
 namespace {
 
 /// "a, b or c".
@@ -77,4 +77,4 @@ void refuse_incomplete(std::string_view line, std::string_view required) {
           "; fp8rt_plan_configs lists the valid lines");
 }
 
-}  // namespace fp8rt::gpu::matmul
+}  // namespace fp8rt::gpu

@@ -1,0 +1,49 @@
+// What follows from a configuration and a problem: the tile, the grid, shared memory and the time.
+#pragma once
+
+#include "gpu/matmul/hopper/config.hpp"
+#include "sm90/matmul.h"
+
+namespace fp8rt::gpu::matmul {
+
+sm90::Epilogue epilogue_of(const Problem& problem);
+sm90::Tile tile_of(const HopperConfig& config, const Problem& problem);
+
+/// How clusters cover the output.
+struct Grid {
+  i64 lhs_rows;
+  i64 rhs_rows;
+  i64 down;
+  i64 across;
+  i64 blocks;  ///< If each took a single tile.
+};
+
+Grid grid_of(const HopperConfig& config, const Problem& problem);
+
+struct SharedMemory {
+  sm90::Layout layout;
+  int bytes;
+};
+
+/// With as many of the configuration's stages as fit in `budget` bytes, or else with two.
+SharedMemory lay_out(const HopperConfig& config, const Problem& problem, int budget);
+
+/// What each of two blocks on one multiprocessor can have.
+int half_of_shared_memory(const Traits& traits);
+
+/// Whether a second block fits beside one of these, so that the next kernel can start early.
+bool leaves_room_for_another(const HopperConfig& config, const Problem& problem,
+                             const Traits& traits);
+
+/// In microseconds, well enough to rank it among the others. Nothing stands in the configuration's
+/// way, and its stages are spelled out.
+double estimated_time(const HopperConfig& config, const Problem& problem, const Traits& traits);
+
+/// Whether reading the operands once takes longer than multiplying them.
+bool is_memory_bound(const Problem& problem);
+
+/// The kernels that a space draws on, as configurations whose arguments are left at their defaults.
+/// Some cannot work for a given problem.
+std::span<const HopperConfig> kernel_shapes(Space space);
+
+}  // namespace fp8rt::gpu::matmul
