@@ -48,8 +48,8 @@
  *   keeps alive what it needs, and memory that the library owns outlives the queued work and the
  *   fp8rt graphs that use it.
  * - Handles may be shared among threads. The exceptions are a plan, and the *_set_address and
- *   *_destroy calls, which must not race with another use of that handle. Nor may a change to a
- *   scaler run beside its use on another stream: see fp8rt_scaler_update.
+ *   *_destroy calls, which must not race with another use of that handle. Ordering work on
+ *   different streams is the caller's job, for a scaler's state as for any tensor.
  * - Each call makes its device current and restores what was there. GPUs run in their primary
  *   context, so addresses and streams from PyTorch, JAX or the CUDA runtime are valid here.
  * - Calls that give text or bytes take (buffer, capacity, size). They set *size to the bytes
@@ -142,16 +142,23 @@ typedef struct fp8rt_context_options {
   int32_t bake_cache;
   /* The most threads that the CPU device uses. Default: the cores that the process may run on. */
   int32_t cpu_threads;
-  /* The most multiprocessors that Hopper's matmul occupies, and that a cooperative launch waits
-   * for, to leave room for other work. Set it where MPS or a green context grants only some. It
-   * does not bind a matmul whose output has no contiguous dimension, or is column-major with a
-   * bias. */
+  /* The most SMs that Hopper's matmul and cooperative launches occupy, to leave room for other
+   * work such as an all-reduce. It does not bind a matmul whose output has no contiguous dimension,
+   * or is column-major with a bias. */
   int32_t max_multiprocessors;
   /* Nonzero ignores stored tuning results, so that every run makes the same choices. */
   int32_t ignore_tuning;
-  /* Nonzero asks the driver, on every call, whether each borrowed address is this device's. */
+  /* For debugging: nonzero asks the driver, on every call, whether each borrowed address is this
+   * device's, so that a bad one gives an error that names it, and not a fault. */
   int32_t check_addresses;
   int32_t reserved;
+  /* Nonzero gives a row of a matmul or a layer the same bits whatever the batch's size and its
+   * other rows, in training and in inference, tuned or not. That holds for row and 1x128 scales,
+   * since a tensor's scale depends on all its rows. Small batches get slower. */
+  int32_t batch_invariant;
+  /* Nonzero says that nothing else runs on the GPU, which allows cooperative launches that need all
+   * its SMs at once. */
+  int32_t exclusive_device;
 } fp8rt_context_options;
 
 fp8rt_status fp8rt_context_create(const fp8rt_context_options* options, fp8rt_context** context,
@@ -160,7 +167,7 @@ void fp8rt_context_destroy(fp8rt_context* context);
 
 typedef struct fp8rt_context_info {
   uint32_t struct_size;
-  int32_t processors; /* multiprocessors or threads in use */
+  int32_t processors; /* SMs or threads in use */
   uint64_t memory_bytes;
   uint64_t kernels_compiled;   /* by this context so far */
   uint64_t kernels_from_cache; /* read from disk by this context so far */
@@ -188,7 +195,7 @@ typedef struct fp8rt_run {
   uint32_t struct_size;
   int32_t reserved;
   /* A CUstream or hipStream_t of the context's device, or the value of one of the context's own
-   * streams. Nothing checks that. 0 is the default stream. */
+   * streams. 0 is the default stream. */
   uint64_t stream;
   /* Device memory for temporaries, in any state and at any alignment; fp8rt_plan_workspace gives
    * the size. Without it, the library takes stream-ordered scratch of its own. If it lies in a
@@ -230,11 +237,12 @@ enum {
 
 typedef int32_t fp8rt_layout;
 enum {
-  /* The strides are literal: zero repeats an element and a negative one walks backwards. */
+  /* Both strides are given, and a negative one walks backwards. A stride of 0 is refused, unless
+   * its dimension has one element or the matrix has none. */
   FP8RT_LAYOUT_STRIDED = 0,
-  /* Dense, with the stride fields left zero. */
-  FP8RT_LAYOUT_ROW_MAJOR = 1,
-  FP8RT_LAYOUT_COLUMN_MAJOR = 2
+  FP8RT_LAYOUT_ROW_MAJOR = 1,    /* the row stride is the pitch, or 0 for dense */
+  FP8RT_LAYOUT_COLUMN_MAJOR = 2, /* the column stride is the pitch, or 0 for dense */
+  FP8RT_LAYOUT_BROADCAST = 3     /* as STRIDED, but a stride of 0 repeats elements; for inputs */
 };
 
 /* All four FP8 formats work on every device. These are the two that it multiplies best. */
@@ -271,7 +279,7 @@ typedef struct fp8rt_tensor_desc {
 } fp8rt_tensor_desc;
 
 /* Borrows the caller's memory, which must outlive the work that uses it. Makes no driver call.
- * Name a layout or give strides, for the scales too: left zero, they repeat the first element. */
+ * Name a layout or give strides, for the scales too. */
 fp8rt_status fp8rt_tensor_wrap(fp8rt_context* context, const fp8rt_tensor_desc* desc,
                                fp8rt_tensor** tensor, fp8rt_error* error);
 
@@ -290,12 +298,17 @@ fp8rt_status fp8rt_tensor_lay_out(fp8rt_tensor_desc* desc, uint64_t* bytes, uint
 fp8rt_status fp8rt_tensor_set_address(fp8rt_tensor* tensor, uint64_t address,
                                       uint64_t scales_address, fp8rt_error* error);
 
-/* Gives the strides and addresses, with both layouts STRIDED. */
+/* Gives the strides and addresses as fp8rt_tensor_wrap takes them. Each layout is STRIDED, or
+ * BROADCAST if elements repeat. */
 fp8rt_status fp8rt_tensor_describe(const fp8rt_tensor* tensor, fp8rt_tensor_desc* desc,
                                    fp8rt_error* error);
 
 /* Views share their source's memory and scales, and copy nothing. A range of rows starts on a
- * block's edge where blocks are 128 high. The scales' view is a float32 matrix. */
+ * block's edge where blocks are 128 high. The scales' view is a float32 matrix.
+ *
+ * A range that shares a scale with rows outside it is refused as an output, and so are its views:
+ * that is a part of a tensor with tensor or column scales, or one that ends inside a block. Its
+ * codes can still be uploaded. */
 fp8rt_status fp8rt_tensor_view_transposed(const fp8rt_tensor* tensor, fp8rt_tensor** view,
                                           fp8rt_error* error);
 fp8rt_status fp8rt_tensor_view_rows(const fp8rt_tensor* tensor, int64_t first, int64_t count,
@@ -317,7 +330,13 @@ void fp8rt_tensor_destroy(fp8rt_tensor* tensor);
 
 /* ---- Scalers --------------------------------------------------------------------------------- */
 
-/* The state machine that chooses scales. */
+/* The state machine that chooses scales.
+ *
+ * A delayed scale that nobody keeps up is not used. After 1024 quantizings with no update, reset,
+ * initialize, restore, freeze, thaw or set_address, a scaler that is not frozen takes each tensor's
+ * own amax and records it, as it does before its first update. A context's handles over one state
+ * share the count, and launches of an fp8rt_graph add to it. Another library's graph replays
+ * unseen, with the choice that held when it was captured. */
 typedef struct fp8rt_scaler fp8rt_scaler;
 
 typedef int32_t fp8rt_scaling;
@@ -333,7 +352,7 @@ enum { FP8RT_ALGORITHM_MAX = 0, FP8RT_ALGORITHM_MOST_RECENT = 1 };
 typedef int32_t fp8rt_overflow;
 enum {
   FP8RT_OVERFLOW_SATURATE = 0,
-  FP8RT_OVERFLOW_NAN = 1 /* keeps an overflow visible to a loss scaler */
+  FP8RT_OVERFLOW_NAN = 1 /* keeps an overflow visible; a layer's gradient_scaler always does */
 };
 
 /* A field that does not apply to `scaling` must be zero. */
@@ -351,9 +370,9 @@ typedef struct fp8rt_scaler_desc {
 } fp8rt_scaler_desc;
 
 /* All that changes in a scaler is one float32 array on the device, of FP8RT_STATE_HISTORY +
- * history elements. All zeros is a fresh dynamic or delayed scaler. */
+ * history elements. All zeros is a fresh scaler of any kind. */
 enum {
-  FP8RT_STATE_SCALE = 0,      /* static, or delayed once seeded; else 0 */
+  FP8RT_STATE_SCALE = 0,      /* static (0: the description's), or delayed once seeded; else 0 */
   FP8RT_STATE_MULTIPLIER = 1, /* delayed once seeded; else 0 */
   FP8RT_STATE_PENDING = 2,    /* the largest amax since the last update */
   FP8RT_STATE_FROZEN = 3,     /* 0 or 1 */
@@ -395,9 +414,7 @@ fp8rt_status fp8rt_scaler_freeze(fp8rt_scaler* scaler, int32_t frozen, const fp8
 
 /* Ends a step: the pending amax enters the history and the scale follows. `amax`, a 1x1 float32
  * tensor or NULL, stands in for the pending one; 0 discards the step. For many scalers use a group.
- *
- * No update, reset, initialize or restore may run while another stream quantizes with the scaler:
- * that kernel's blocks could disagree on whether to wait for each other, and hang. */
+ */
 fp8rt_status fp8rt_scaler_update(fp8rt_scaler* scaler, const fp8rt_tensor* amax,
                                  const fp8rt_run* run, fp8rt_error* error);
 
@@ -432,8 +449,8 @@ void fp8rt_group_destroy(fp8rt_group* group);
 
 /* ---- Operations ------------------------------------------------------------------------------ */
 
-/* Every operation takes any sizes, strides and alignment, and writes no byte outside its outputs.
- * An output may not overlap itself, an input or another output. */
+/* Every operation takes any sizes, strides and alignment, and changes no byte or value outside
+ * its outputs. An output may not overlap itself, an input or another output. */
 
 /* The amaxes stand in for the tensor's own, as after a reduction over ranks. Each is float32 and
  * shaped like its output's scales. One that is negative or not finite counts as 0. */
@@ -517,7 +534,8 @@ enum {
 
 /* One struct can serve every call of a layer. A scaler left NULL is a dynamic one of e4m3, or of
  * e5m2 for the tensor recipe's gradient. It is OCP or fnuz as the call's FP8 operands and other
- * scalers are or, without any, as the device's native formats are. */
+ * scalers are or, without any, as the device's native formats are. A static gradient scaler turns
+ * overflow into NaN, so that a loss scaler sees it. */
 typedef struct fp8rt_linear_options {
   uint32_t struct_size;
   fp8rt_recipe recipe;
@@ -593,7 +611,8 @@ void fp8rt_event_destroy(fp8rt_event* event);
 fp8rt_status fp8rt_graph_begin(fp8rt_context* context, uint64_t stream, fp8rt_graph** graph,
                                fp8rt_error* error);
 fp8rt_status fp8rt_graph_end(fp8rt_graph* graph, fp8rt_error* error);
-/* On a GPU, `stream` may not be recording. */
+/* On a GPU, `stream` may not be recording. The one launch at which a delayed scaler of the graph
+ * passes 1024 quantizings without an update, or comes back from that, waits for the stream. */
 fp8rt_status fp8rt_graph_launch(fp8rt_graph* graph, uint64_t stream, fp8rt_error* error);
 /* Destroying a graph that is still recording abandons the recording. */
 void fp8rt_graph_destroy(fp8rt_graph* graph);

@@ -33,6 +33,10 @@ struct ContextOptions {
   LogLevel log_level = LogLevel::warning;
   /// Copied, and kept until the context and all that was made from it are destroyed.
   LogFunction log = {};
+  /// With row or 1x128 scales, a row's result has the same bits in any batch.
+  bool batch_invariant = false;
+  /// Nothing else runs on the GPU, so a cooperative launch may take all of it.
+  bool exclusive_device = false;
 };
 
 // NOLINTEND(readability-redundant-member-init)
@@ -79,7 +83,9 @@ inline fp8rt_context_options to_c(const ContextOptions& options, LogFunction* lo
       .max_multiprocessors = options.max_multiprocessors,
       .ignore_tuning = options.ignore_tuning,
       .check_addresses = options.check_addresses,
-      .reserved = 0};
+      .reserved = 0,
+      .batch_invariant = options.batch_invariant,
+      .exclusive_device = options.exclusive_device};
 }
 
 inline ContextInfo from_c(const fp8rt_context_info& info) {

@@ -80,8 +80,7 @@ inline ScalerDesc from_c(const fp8rt_scaler_desc& desc) noexcept {
 
 }  // namespace detail
 
-/// The state machine that chooses scales. Nothing may update, reset, initialize or restore it while
-/// another stream quantizes with it.
+/// The state machine that chooses scales.
 class Scaler : public detail::Owner<fp8rt_scaler> {
  public:
   Scaler() = default;

@@ -27,6 +27,7 @@ enum class Layout : fp8rt_layout {
   strided = FP8RT_LAYOUT_STRIDED,
   row_major = FP8RT_LAYOUT_ROW_MAJOR,
   column_major = FP8RT_LAYOUT_COLUMN_MAJOR,
+  broadcast = FP8RT_LAYOUT_BROADCAST,  ///< As strided, but a stride of 0 repeats elements.
 };
 
 // NOLINTBEGIN(readability-redundant-member-init): -Wextra lets callers omit fields with defaults.
@@ -133,7 +134,7 @@ class Tensor : public detail::Owner<fp8rt_tensor> {
   }
 
   /// Borrows the caller's memory or, without an address, makes a placeholder. Name a layout or give
-  /// strides, for the scales too: left zero, they repeat the first element.
+  /// strides, for the scales too.
   [[nodiscard]] static Tensor wrap(const Context& context, const TensorDesc& desc) {
     Tensor tensor;
     tensor.create_from(context, fp8rt_tensor_wrap, detail::to_c(desc));
@@ -153,6 +154,7 @@ class Tensor : public detail::Owner<fp8rt_tensor> {
 
   [[nodiscard]] Tensor transposed() const { return view(fp8rt_tensor_view_transposed); }
   [[nodiscard]] Tensor scales() const { return view(fp8rt_tensor_view_scales); }
+  /// A range that shares a scale with other rows is refused as an output, which would change them.
   [[nodiscard]] Tensor row_range(std::int64_t first, std::int64_t count) const {
     return view(fp8rt_tensor_view_rows, first, count);
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstring>
 #include <string>
 #include <string_view>
@@ -37,6 +38,9 @@ T& required(const char* name, T* pointer) {
 /// A struct's size in the release that brought it. One that grows gets a specialization.
 template <class T>
 constexpr size_t kFirstSize = sizeof(T);
+template <>
+inline constexpr size_t kFirstSize<fp8rt_context_options> =
+    offsetof(fp8rt_context_options, batch_invariant);
 
 void check_struct_size(const char* name, u32 given, size_t first, size_t known);
 

@@ -1,5 +1,4 @@
 #include "api/handles.hpp"
-#include "ops/device.hpp"
 
 using namespace fp8rt;
 using namespace fp8rt::api;
@@ -24,7 +23,9 @@ Settings settings_from(const fp8rt_context_options* given) {
           .cpu_threads = count_from("cpu_threads", options.cpu_threads),
           .max_multiprocessors = count_from("max_multiprocessors", options.max_multiprocessors),
           .ignore_tuning = options.ignore_tuning != 0,
-          .check_addresses = options.check_addresses != 0};
+          .check_addresses = options.check_addresses != 0,
+          .batch_invariant = options.batch_invariant != 0,
+          .exclusive_device = options.exclusive_device != 0};
 }
 
 }  // namespace

@@ -5,8 +5,7 @@
 
 #include "api/boundary.hpp"
 #include "core/enums.hpp"
-#include "core/group.hpp"
-#include "ops/call.hpp"
+#include "ops/operations.hpp"
 
 struct fp8rt_context {
   std::shared_ptr<fp8rt::Context> shared;

@@ -1,5 +1,3 @@
-#include "ops/linear.hpp"
-
 #include "api/handles.hpp"
 
 using namespace fp8rt;

@@ -1,6 +1,4 @@
 #include "api/handles.hpp"
-#include "ops/matmul.hpp"
-#include "ops/quantize.hpp"
 
 using namespace fp8rt;
 using namespace fp8rt::api;

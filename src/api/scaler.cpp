@@ -1,6 +1,5 @@
 #include "api/handles.hpp"
 #include "core/saved_scaler.hpp"
-#include "ops/scaling.hpp"
 
 using namespace fp8rt;
 using namespace fp8rt::api;

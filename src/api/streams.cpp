@@ -21,6 +21,7 @@ struct fp8rt_event {
 struct fp8rt_graph {
   std::shared_ptr<Context> context;
   std::unique_ptr<Graph> graph;
+  Stream origin;
 };
 
 FP8RT_EXPORT fp8rt_status fp8rt_stream_create(fp8rt_context* context, fp8rt_stream** stream,
@@ -83,18 +84,33 @@ FP8RT_EXPORT fp8rt_status fp8rt_graph_begin(fp8rt_context* context, uint64_t str
   return guard(__func__, error, [&] {
     create("graph", graph, [&] {
       const auto& owner = context_of(context);
-      return fp8rt_graph{owner, owner->backend().begin_graph(stream)};
+      return fp8rt_graph{owner, owner->backend().begin_graph(stream), stream};
     });
   });
 }
 
 FP8RT_EXPORT fp8rt_status fp8rt_graph_end(fp8rt_graph* graph, fp8rt_error* error) {
-  return guard(__func__, error, [&] { required("graph", graph).graph->end(); });
+  return guard(__func__, error, [&] {
+    required("graph", graph).graph->end();
+    // Now, so that the first launch need not wait.
+    graph->graph->ages().write_flags(graph->context->backend(), graph->origin);
+  });
 }
 
 FP8RT_EXPORT fp8rt_status fp8rt_graph_launch(fp8rt_graph* graph, uint64_t stream,
                                              fp8rt_error* error) {
-  return guard(__func__, error, [&] { required("graph", graph).graph->launch(stream); });
+  return guard(__func__, error, [&] {
+    Graph& self = *required("graph", graph).graph;
+    Backend& backend = graph->context->backend();
+    Graph* outer = backend.recording_graph(stream);
+    if (outer == nullptr) self.ages().write_flags(backend, stream);
+    self.launch(stream);
+    if (outer == nullptr) {
+      self.ages().count_launch();
+    } else {
+      outer->ages().record_launch_of(self.ages());
+    }
+  });
 }
 
 FP8RT_EXPORT void fp8rt_graph_destroy(fp8rt_graph* graph) { delete graph; }

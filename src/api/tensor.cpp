@@ -2,7 +2,6 @@
 
 #include "api/handles.hpp"
 #include "core/placeholder.hpp"
-#include "ops/transfer.hpp"
 
 using namespace fp8rt;
 using namespace fp8rt::api;
@@ -11,18 +10,32 @@ namespace {
 
 /// `prefix` is "" or "scales_", to name the fields in errors.
 Matrix with_layout(Matrix matrix, fp8rt_layout layout, const char* prefix) {
-  if (layout == FP8RT_LAYOUT_STRIDED) return matrix;
+  if (layout == FP8RT_LAYOUT_STRIDED || layout == FP8RT_LAYOUT_BROADCAST) return matrix;
   if (layout != FP8RT_LAYOUT_ROW_MAJOR && layout != FP8RT_LAYOUT_COLUMN_MAJOR) {
     invalid(prefix, "layout is ", layout, ", which is no fp8rt_layout");
   }
-  if (matrix.row_stride != 0 || matrix.col_stride != 0) {
-    invalid(prefix, "layout names a dense order, so ", prefix, "row_stride and ", prefix,
-            "col_stride must be 0; literal strides go with FP8RT_LAYOUT_STRIDED");
+  const bool by_rows = layout == FP8RT_LAYOUT_ROW_MAJOR;
+  Matrix major = by_rows ? matrix : matrix.transposed();
+  if (major.col_stride != 0 && major.col_stride != 1) {
+    invalid(prefix, by_rows ? "col" : "row", "_stride is ", major.col_stride, ", but ", prefix,
+            "layout makes it 1; other strides go with FP8RT_LAYOUT_STRIDED");
   }
-  const bool row_major = layout == FP8RT_LAYOUT_ROW_MAJOR;
-  matrix.row_stride = row_major ? matrix.cols : 1;
-  matrix.col_stride = row_major ? 1 : matrix.rows;
-  return matrix;
+  if (major.row_stride == 0) major.row_stride = major.cols;
+  if (major.row_stride < major.cols) {
+    invalid(prefix, by_rows ? "row" : "col", "_stride is ", major.row_stride, ", but with this ",
+            prefix, "layout it is a pitch, of at least ", major.cols, " elements or 0 for dense");
+  }
+  major.col_stride = 1;
+  return by_rows ? major : major.transposed();
+}
+
+/// A stride that was left zero by mistake must not repeat an element.
+void check_strides_given(const Matrix& matrix, fp8rt_layout layout, const char* prefix) {
+  if (layout == FP8RT_LAYOUT_BROADCAST || !matrix.broadcasts()) return;
+  invalid(prefix, matrix.row_stride == 0 && matrix.rows > 1 ? "row" : "col", "_stride is 0 for a ",
+          matrix, " matrix; give both strides, or set ", prefix,
+          "layout to FP8RT_LAYOUT_ROW_MAJOR or FP8RT_LAYOUT_COLUMN_MAJOR, or to ",
+          "FP8RT_LAYOUT_BROADCAST if elements are to repeat");
 }
 
 Quantized described(const fp8rt_tensor_desc& desc) {
@@ -39,7 +52,7 @@ Quantized described(const fp8rt_tensor_desc& desc) {
     }
     return {codes};
   }
-  const Matrix scales{desc.scales_address,         DType::float32,
+  const Matrix scales{desc.scales_address,         scale_dtype(block),
                       block.count_down(desc.rows), block.count_across(desc.cols),
                       desc.scales_row_stride,      desc.scales_col_stride};
   return {codes, with_layout(scales, desc.scales_layout, "scales_"), block};
@@ -62,6 +75,9 @@ Quantized laid_out(const fp8rt_tensor_desc& desc) {
     invalid("a stride or an address is set, but the library chooses those here; ",
             "fp8rt_tensor_wrap takes the caller's");
   }
+  if (desc.layout == FP8RT_LAYOUT_BROADCAST || desc.scales_layout == FP8RT_LAYOUT_BROADCAST) {
+    invalid("a layout is FP8RT_LAYOUT_BROADCAST, which only fp8rt_tensor_wrap takes");
+  }
   if (promised_alignment(desc, asked.codes.dtype) > Backend::kAlignment) {
     unsupported("alignment is ", desc.alignment, ", but the library lays out and allocates for ",
                 Backend::kAlignment, "; fp8rt_tensor_wrap takes the caller's memory");
@@ -81,17 +97,23 @@ Address public_address(const Matrix& matrix) {
   return is_placeholder(matrix.address) ? 0 : matrix.address;
 }
 
+fp8rt_layout layout_of(const Matrix& matrix) {
+  return matrix.broadcasts() ? FP8RT_LAYOUT_BROADCAST : FP8RT_LAYOUT_STRIDED;
+}
+
 fp8rt_tensor_desc description(const Quantized& value) {
   const Matrix& codes = value.codes;
   const int zeros = std::countr_zero(codes.address | u64{1} << 30);
   return {.dtype = static_cast<fp8rt_dtype>(codes.dtype),
           .rows = codes.rows,
           .cols = codes.cols,
+          .layout = layout_of(codes),
           .alignment = is_placeholder(codes.address) ? 1 << zeros : 0,
           .row_stride = codes.row_stride,
           .col_stride = codes.col_stride,
           .address = public_address(codes),
           .block = block_value(value.block),
+          .scales_layout = layout_of(value.scales),
           .scales_row_stride = value.scales.row_stride,
           .scales_col_stride = value.scales.col_stride,
           .scales_address = public_address(value.scales)};
@@ -105,6 +127,8 @@ FP8RT_EXPORT fp8rt_status fp8rt_tensor_wrap(fp8rt_context* context, const fp8rt_
     create("tensor", tensor, [&] {
       const fp8rt_tensor_desc given = read_required_struct("desc", desc);
       const Quantized value = described(given);
+      check_strides_given(value.codes, given.layout, "");
+      check_strides_given(value.scales, given.scales_layout, "scales_");
       return fp8rt_tensor{
           Tensor::wrap(context_of(context), value, promised_alignment(given, value.codes.dtype))};
     });

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/staleness.hpp"
 #include "core/steps.hpp"
 #include "fp8rt.h"
 
@@ -59,6 +60,11 @@ class Graph : public Pinned {
   virtual void launch(Stream stream) = 0;
   /// Keeps `resource` until the graph is destroyed.
   virtual void retain(std::shared_ptr<const void> resource) = 0;
+
+  GraphAges& ages() { return ages_; }
+
+ private:
+  GraphAges ages_;
 };
 
 struct Tuning {

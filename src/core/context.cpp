@@ -36,4 +36,20 @@ std::shared_ptr<const Allocation> Context::owner_of(Address address) const {
   return nearest;
 }
 
+std::shared_ptr<ScaleAge> Context::age_at(Address state) {
+  auto fresh =
+      std::make_shared<ScaleAge>(shared_from_this(), state);  // Dropping it takes the lock.
+  const std::scoped_lock lock(mutex_);
+  std::weak_ptr<ScaleAge>& known = ages_[state];
+  if (auto shared = known.lock()) return shared;
+  known = fresh;
+  return fresh;
+}
+
+void Context::forget_age(Address state) noexcept {
+  const std::scoped_lock lock(mutex_);
+  const auto found = ages_.find(state);
+  if (found != ages_.end() && found->second.expired()) ages_.erase(found);
+}
+
 }  // namespace fp8rt

@@ -46,6 +46,10 @@ class Context : public std::enable_shared_from_this<Context> {
   /// use it as a workspace, so a handle alone does not tell what a graph must keep.
   std::shared_ptr<const Allocation> owner_of(Address address) const;
 
+  /// That of the delayed scaler's state at `state`, which lasts while anything holds it.
+  std::shared_ptr<ScaleAge> age_at(Address state);
+  void forget_age(Address state) noexcept;
+
  private:
   friend class Allocation;
 
@@ -53,6 +57,7 @@ class Context : public std::enable_shared_from_this<Context> {
   std::unique_ptr<Backend> backend_;
   mutable std::mutex mutex_;
   std::map<Address, std::weak_ptr<const Allocation>> allocations_;
+  std::map<Address, std::weak_ptr<ScaleAge>> ages_;
 };
 
 }  // namespace fp8rt

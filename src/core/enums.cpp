@@ -32,15 +32,13 @@ void check_enum(const char* name, i32 value, i32 last, const char* type) {
 }
 
 DType dtype_from(const char* name, fp8rt_dtype value) {
-  if (value < FP8RT_FLOAT32 || (value > FP8RT_UINT8 && value < FP8RT_E4M3FN) ||
-      value > FP8RT_E5M2FNUZ) {
-    invalid(name, " is ", value, ", which is no fp8rt_dtype");
-  }
-  return static_cast<DType>(value);
+  const auto dtype = static_cast<DType>(value);
+  if (traits_of(dtype).name == nullptr) invalid(name, " is ", value, ", which is no fp8rt_dtype");
+  return dtype;
 }
 
 Block block_from(fp8rt_block value) {
-  check_enum("block", value, FP8RT_BLOCK_128X128, "fp8rt_block");
+  check_enum("block", value, static_cast<i32>(kBlocks.size()) - 1, "fp8rt_block");
   return kBlocks[static_cast<size_t>(value)];
 }
 

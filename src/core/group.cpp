@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/error.hpp"
-#include "core/overlap.hpp"
 #include "core/placeholder.hpp"
 
 namespace fp8rt {

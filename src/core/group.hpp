@@ -18,6 +18,7 @@ class Group : public Pinned {
 
   Context& context() const { return *context_; }
   i64 size() const { return static_cast<i64>(members_.size()); }
+  std::span<const std::shared_ptr<Scaler>> members() const { return members_; }
   ScalerTable table() const { return {table_.address, size()}; }
   /// A placeholder if a member's state is one.
   const Matrix& table_bytes() const { return table_; }

@@ -1,10 +1,36 @@
 #include "core/matrix.hpp"
 
 #include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <numeric>
 
 #include "core/text.hpp"
 
 namespace fp8rt {
+namespace {
+
+u64 step_bytes(const Matrix& matrix, i64 stride) {
+  return static_cast<u64>(std::abs(stride) * size_of(matrix.dtype));
+}
+
+/// How many bytes the matrix covers when addresses are taken modulo `period`.
+u64 width_modulo(const Matrix& matrix, u64 period) {
+  const auto reach = [&](i64 count, i64 stride) {
+    const u64 step = step_bytes(matrix, stride);
+    return step % period == 0 ? 0 : step * static_cast<u64>(count - 1);
+  };
+  return reach(matrix.rows, matrix.row_stride) + reach(matrix.cols, matrix.col_stride) +
+         static_cast<u64>(size_of(matrix.dtype));
+}
+
+bool apart_modulo(const Matrix& left, const Matrix& right, u64 period) {
+  if (period == 0) return false;
+  const u64 gap = (right.extent().first % period + period - left.extent().first % period) % period;
+  return gap >= width_modulo(left, period) && period - gap >= width_modulo(right, period);
+}
+
+}  // namespace
 
 Extent Matrix::extent() const {
   if (empty()) return {address, address};
@@ -30,10 +56,10 @@ u64 allocation_bytes(const Matrix& matrix) {
 Quantized padded_quantized(DType format, i64 rows, i64 cols, Block block) {
   const i64 down = block.count_down(rows);
   const i64 across = block.count_across(cols);
-  // A matmul reads the 1x128 scales of many rows at once.
-  const Matrix scales = block == Block{1, Block::kLength}
-                            ? Matrix::dense(0, DType::float32, across, down).transposed()
-                            : Matrix::dense(0, DType::float32, down, across);
+  // A matmul reads the scales of many rows at once, for each block along K.
+  const Matrix scales = block.down == 1 && block.across > 1
+                            ? Matrix::dense(0, scale_dtype(block), across, down).transposed()
+                            : Matrix::dense(0, scale_dtype(block), down, across);
   return {padded_matrix(format, rows, cols), scales, block};
 }
 
@@ -51,6 +77,26 @@ void append(std::string& text, Block block) {
   } else {
     text += concat(block.down, 'x', block.across);
   }
+}
+
+bool overlaps_itself(const Matrix& matrix) {
+  if (matrix.empty()) return false;
+  if (matrix.broadcasts()) return true;
+  const i64 down = std::abs(matrix.row_stride);
+  const i64 across = std::abs(matrix.col_stride);
+  if (matrix.rows == 1 || matrix.cols == 1 || down >= across * matrix.cols) return false;
+  const i64 common = std::gcd(down, across);
+  return across / common < matrix.rows && down / common < matrix.cols;
+}
+
+bool may_overlap(const Matrix& left, const Matrix& right) {
+  if (left.empty() || right.empty()) return false;
+  if (!left.extent().meets(right.extent())) return false;
+  const std::array periods{step_bytes(left, left.row_stride), step_bytes(left, left.col_stride),
+                           step_bytes(right, right.row_stride),
+                           step_bytes(right, right.col_stride)};
+  return std::ranges::none_of(periods,
+                              [&](u64 period) { return apart_modulo(left, right, period); });
 }
 
 }  // namespace fp8rt

@@ -1,6 +1,7 @@
 // Matrices as plain values: what back ends see of a tensor. They own nothing.
 #pragma once
 
+#include <bit>
 #include <string>
 
 #include "common/types.h"
@@ -35,6 +36,11 @@ struct Matrix {
   bool has_contiguous_rows() const { return col_stride == 1 || cols <= 1; }
   bool is_dense() const { return has_contiguous_rows() && (row_stride == cols || rows <= 1); }
 
+  /// Whether a zero stride repeats an element.
+  bool broadcasts() const {
+    return !empty() && ((row_stride == 0 && rows > 1) || (col_stride == 0 && cols > 1));
+  }
+
   /// Whether rows are contiguous and each starts at a multiple of `bytes`.
   bool has_aligned_rows(i64 bytes) const {
     return has_contiguous_rows() && address % static_cast<u64>(bytes) == 0 &&
@@ -64,10 +70,18 @@ Matrix padded_matrix(DType dtype, i64 rows, i64 cols);
 /// The bytes to allocate for a matrix whose strides are positive.
 u64 allocation_bytes(const Matrix& matrix);
 
-/// The rectangle that one scale covers: `down` rows by `across` columns, each 1, 128 or kWhole.
+/// Whether two elements share an address. Exact.
+bool overlaps_itself(const Matrix& matrix);
+
+/// False for separate memory, and for interleaved slices of one matrix. Stranger interleavings
+/// count as overlapping.
+bool may_overlap(const Matrix& left, const Matrix& right);
+
+/// The rectangle that one scale covers: `down` rows by `across` columns, each a power of two or
+/// kWhole.
 struct Block {
   static constexpr int kWhole = 0;
-  static constexpr int kLength = 128;
+  static constexpr int kLength = 128;  ///< Of the blockwise recipe.
 
   int down = kWhole;
   int across = kWhole;
@@ -75,6 +89,11 @@ struct Block {
   bool operator==(const Block&) const = default;
   bool is_tensor() const { return down == kWhole && across == kWhole; }
   Block transposed() const { return {across, down}; }
+
+  /// The block that holds a row or a column. A shift, since inner loops ask.
+  static i64 index_of(i64 position, int length) {
+    return length == kWhole ? 0 : position >> std::countr_zero(static_cast<u32>(length));
+  }
 
   /// The shape of the scales. A whole dimension has one block even when it is empty.
   i64 count_down(i64 rows) const { return down == kWhole ? 1 : ceil_div(rows, down); }
@@ -84,7 +103,10 @@ struct Block {
 constexpr Block kRowBlock{1, Block::kWhole};
 constexpr Block kColumnBlock{Block::kWhole, 1};
 
-/// FP8 codes with their float32 scales, [blocks down, blocks across].
+/// The dtype of the scales that go with a block.
+constexpr DType scale_dtype(Block /*block*/) { return DType::float32; }
+
+/// FP8 codes with their scales, [blocks down, blocks across].
 struct Quantized {
   Matrix codes;
   Matrix scales;
@@ -96,7 +118,7 @@ struct Quantized {
 
   /// `first` lies on a block's edge.
   Quantized row_range(i64 first, i64 count) const {
-    const i64 first_block = block.down == Block::kWhole ? 0 : first / block.down;
+    const i64 first_block = Block::index_of(first, block.down);
     return {codes.row_range(first, count), scales.row_range(first_block, block.count_down(count)),
             block};
   }

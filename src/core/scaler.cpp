@@ -17,10 +17,6 @@ void check_unused(const char* field, bool is_set, Scaling scaling) {
   if (is_set) invalid(field, " is set, but does not apply to a ", scaling, " scaler");
 }
 
-Matrix state_matrix(const Recipe& recipe) {
-  return Matrix::dense(0, DType::float32, 1, recipe.state_length());
-}
-
 }  // namespace
 
 bool is_sound_scale(float value) {
@@ -86,21 +82,21 @@ fp8rt_scaler_desc describe(const Recipe& recipe, float static_scale) {
 Scaler::Scaler(std::shared_ptr<Context> context, const Recipe& recipe, std::span<const float> state)
     : context_(std::move(context)),
       recipe_(recipe),
-      memory_(context_->allocate(state.size_bytes())),
-      state_(state_matrix(recipe)) {
-  state_.address = memory_->address();
+      memory_(context_->allocate(state.size_bytes())) {
+  point_at(memory_->address());
   context_->backend().upload(state_.address, state.data(), state.size_bytes(), Stream{});
-  adopt_static_scale(state);
+  adopt(state);
 }
 
 Scaler::Scaler(std::shared_ptr<Context> context, const Recipe& recipe, float static_scale,
                Address address)
     : context_(std::move(context)), recipe_(recipe), static_scale_(static_scale) {
-  set_address(address);
+  point_at(address);
 }
 
-void Scaler::adopt_static_scale(std::span<const float> state) {
+void Scaler::adopt(std::span<const float> state) {
   if (recipe_.scaling == Scaling::fixed) static_scale_ = state[kStateScale];
+  if (age_ != nullptr) age_->renew();
 }
 
 void Scaler::set_address(Address address) {
@@ -108,7 +104,18 @@ void Scaler::set_address(Address address) {
     invalid("the library owns this scaler's state, but only one that borrows can be re-pointed");
   }
   if (groups_ != 0) invalid("the scaler belongs to a group, whose table holds its address");
-  state_ = placed(state_matrix(recipe_), address, alignof(float), "state_address");
+  point_at(address);
+  // A framework reuses addresses, so even the same one may now hold another state.
+  if (age_ != nullptr) age_->renew();
+}
+
+void Scaler::point_at(Address address) {
+  const Matrix state = placed(Matrix::dense(0, DType::float32, 1, recipe_.state_length()), address,
+                              alignof(float), "state_address");
+  if (recipe_.scaling == Scaling::delayed && state.address != state_.address) {
+    age_ = address != 0 ? context_->age_at(address) : nullptr;
+  }
+  state_ = state;
 }
 
 }  // namespace fp8rt

@@ -29,13 +29,18 @@ class Scaler : public Pinned {
 
   Context& context() const { return *context_; }
   const Recipe& recipe() const { return recipe_; }
-  ScalerView view() const { return {recipe_, state_.address}; }
+  ScalerView view() const {
+    return {.recipe = recipe_, .state = state_.address, .static_scale = static_scale_};
+  }
+  /// Null unless the scaler is delayed and has its state.
+  const std::shared_ptr<ScaleAge>& age() const { return age_; }
   const Matrix& state() const { return state_; }
   Tensor state_tensor() const { return {context_, memory_, {state_}}; }
 
   /// What initializing writes as the scale: 0 unless the scaler is static.
   float static_scale() const { return static_scale_; }
-  void adopt_static_scale(std::span<const float> state);
+  /// Follows an upload of the whole state.
+  void adopt(std::span<const float> state);
 
   void set_address(Address address);
 
@@ -44,10 +49,13 @@ class Scaler : public Pinned {
   void leave_group() { --groups_; }
 
  private:
+  void point_at(Address address);
+
   std::shared_ptr<Context> context_;
   Recipe recipe_;
   std::shared_ptr<const Allocation> memory_;
   Matrix state_;
+  std::shared_ptr<ScaleAge> age_;
   std::atomic<float> static_scale_ = 0;
   std::atomic<i64> groups_ = 0;
 };

@@ -21,6 +21,8 @@ struct Settings {
   int max_multiprocessors = 0;
   bool ignore_tuning = false;
   bool check_addresses = false;
+  bool batch_invariant = false;
+  bool exclusive_device = false;
 };
 
 }  // namespace fp8rt

@@ -22,7 +22,8 @@ u64 bounded_product(u64 left, u64 right) {
 Quantized placed(Quantized value, Address address, Address scales_address, u64 alignment) {
   value.codes = placed(value.codes, address, alignment, "address");
   if (is_fp8(value.codes.dtype)) {
-    value.scales = placed(value.scales, scales_address, alignof(float), "scales_address");
+    value.scales = placed(value.scales, scales_address,
+                          static_cast<u64>(size_of(value.scales.dtype)), "scales_address");
   } else if (scales_address != 0) {
     invalid("scales_address is set, but a ", value.codes.dtype, " tensor has no scales");
   }
@@ -97,17 +98,23 @@ Tensor Tensor::rows(i64 first, i64 count) const {
     invalid("first is ", first, " and count is ", count, ", but the range must lie within the ",
             rows, " rows");
   }
-  if (!is_fp8(dtype())) return {context_, memory_, {value_.codes.row_range(first, count)}};
-  if (value_.block.down == Block::kLength && first % Block::kLength != 0) {
+  const int height = is_fp8(dtype()) ? value_.block.down : 1;
+  if (height != Block::kWhole && first % height != 0) {
     invalid("first is ", first, ", but with ", value_.block,
-            " blocks a range of rows must start at a multiple of 128");
+            " blocks a range of rows must start at a multiple of ", height);
   }
-  return {context_, memory_, value_.row_range(first, count)};
+  const bool cuts_a_block =
+      height == Block::kWhole ? count < rows : count % height != 0 && first + count < rows;
+  const bool has_last_block = height == Block::kWhole || (count > 0 && first + count == rows);
+  const SharedScales shared{
+      (cuts_a_block && !value_.codes.empty()) || (shared_.down && has_last_block), shared_.across};
+  if (!is_fp8(dtype())) return {context_, memory_, {value_.codes.row_range(first, count)}, shared};
+  return {context_, memory_, value_.row_range(first, count), shared};
 }
 
 Tensor Tensor::scales() const {
   if (!is_fp8(dtype())) invalid("the tensor is ", dtype(), ", but only FP8 tensors have scales");
-  return {context_, memory_, {value_.scales}};
+  return {context_, memory_, {value_.scales}, shared_};
 }
 
 }  // namespace fp8rt

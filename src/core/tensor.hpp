@@ -15,20 +15,30 @@ class Tensor {
   /// Allocates for a layout whose addresses are 0 and whose strides are positive.
   static Tensor create(std::shared_ptr<Context> context, Quantized layout);
 
+  /// Whether the last scale down, or across, also covers elements that a view left out.
+  struct SharedScales {
+    bool down;
+    bool across;
+  };
+
   /// A view of memory that `memory` owns, or that the caller does if it is null.
   Tensor(std::shared_ptr<Context> context, std::shared_ptr<const Allocation> memory,
-         const Quantized& value)
-      : context_(std::move(context)), memory_(std::move(memory)), value_(value) {}
+         const Quantized& value, SharedScales shared = {})
+      : context_(std::move(context)), memory_(std::move(memory)), value_(value), shared_(shared) {}
 
   Context& context() const { return *context_; }
   const Matrix& matrix() const { return value_.codes; }
   DType dtype() const { return value_.codes.dtype; }
   /// Its scales are empty unless it is FP8.
   const Quantized& quantized() const { return value_; }
+  /// Whether writing its scales, or itself if it is a view of scales, would change other elements.
+  bool shares_scales() const { return shared_.down || shared_.across; }
 
   void set_address(Address address, Address scales_address);
 
-  Tensor transposed() const { return {context_, memory_, value_.transposed()}; }
+  Tensor transposed() const {
+    return {context_, memory_, value_.transposed(), {shared_.across, shared_.down}};
+  }
   Tensor rows(i64 first, i64 count) const;
   Tensor scales() const;
 
@@ -36,6 +46,7 @@ class Tensor {
   std::shared_ptr<Context> context_;
   std::shared_ptr<const Allocation> memory_;
   Quantized value_;
+  SharedScales shared_;
 };
 
 /// Invalid if a size is negative or the matrix has more elements than a tensor may.

@@ -20,14 +20,6 @@ void append(std::string& text, Hex number) {
   text.append(digits.begin(), std::to_chars(digits.begin(), digits.end(), number.value, 16).ptr);
 }
 
-void append(std::string& text, DType dtype) {
-  constexpr std::array kPlain{"float32", "float16", "bfloat16", "uint8"};
-  constexpr std::array kFp8{"e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz"};
-  const auto value = static_cast<size_t>(dtype);
-  text += is_fp8(dtype) ? kFp8.at(value - static_cast<size_t>(DType::e4m3fn))
-                        : kPlain.at(value - static_cast<size_t>(DType::float32));
-}
-
 std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> pieces;
   while (!text.empty()) {

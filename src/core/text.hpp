@@ -20,7 +20,7 @@ inline void append(std::string& text, std::string_view piece) { text += piece; }
 inline void append(std::string& text, char piece) { text += piece; }
 void append(std::string& text, double number);
 void append(std::string& text, Hex number);
-void append(std::string& text, DType dtype);
+inline void append(std::string& text, DType dtype) { text += traits_of(dtype).name; }
 template <std::integral T>
 void append(std::string& text, T number) {
   text += std::to_string(number);

@@ -1,19 +1,67 @@
+#include <algorithm>
 #include <cstring>
 
 #include "core/error.hpp"
 #include "core/scratch.hpp"
+#include "cpu/float_mode.hpp"
 #include "cpu/host.hpp"
 #include "cpu/memory.hpp"
 #include "cpu/open.hpp"
-#include "cpu/steps/dispatch.hpp"
+#include "cpu/steps/steps.hpp"
 #include "cpu/streams.hpp"
 
 namespace fp8rt::cpu {
 namespace {
 
+/// Invalid if a step asks for what only a GPU has.
+void check_steps(Steps steps) {
+  for (const Step& step : steps) {
+    std::string_view config;
+    if (const auto* matmul = std::get_if<Matmul>(&step)) config = matmul->config;
+    if (const auto* quantize = std::get_if<Quantize>(&step)) config = quantize->config;
+    if (!config.empty()) {
+      invalid("config is \"", config, "\", but the CPU has no configurations to pin");
+    }
+  }
+}
+
+/// Steps run one after another, so they share their scratch.
+u64 shared_scratch_bytes(const Machine& machine, Steps steps) {
+  const FloatMode mode;  // Planning estimates work in floating point.
+  u64 bytes = 0;
+  for (const Step& step : steps) {
+    if (const auto* matmul = std::get_if<Matmul>(&step)) {
+      bytes = std::max(bytes, scratch_bytes(machine, *matmul));
+    }
+  }
+  return bytes;
+}
+
+void run_steps(const Machine& machine, Steps steps, Address scratch) {
+  const FloatMode mode;
+  const auto run_one = [&]<class Kind>(const Kind& step) {
+    if constexpr (std::is_same_v<Kind, Matmul>) {
+      run(machine, step, scratch);
+    } else {
+      run(machine, step);
+    }
+  };
+  for (const Step& step : steps) std::visit(run_one, step);
+}
+
+std::string explain_steps(const Machine& machine, Steps steps) {
+  const FloatMode mode;
+  std::string text;
+  const auto explain_one = [&](const auto& step) { return explain(machine, step); };
+  for (const Step& step : steps) text += concat("cpu ", std::visit(explain_one, step), '\n');
+  return text;
+}
+
 class CpuBackend : public Backend {
  public:
-  explicit CpuBackend(int threads) : pool_(threads) {}
+  explicit CpuBackend(const Settings& settings)
+      : pool_(settings.cpu_threads > 0 ? settings.cpu_threads : usable_cores()),
+        machine_{choose_kernels(), pool_, settings.batch_invariant} {}
 
   DeviceInfo info() const override {
     return {"cpu", machine_.kernels.name, processor_name(), pool_.threads(),
@@ -63,7 +111,8 @@ class CpuBackend : public Backend {
 
   void run(Steps steps, Stream stream, Scratch& scratch) override {
     check_steps(steps);
-    const Address memory = scratch.take(scratch_bytes(machine_, steps));
+    streams_.check_not_foreign(stream);
+    const Address memory = scratch.take(shared_scratch_bytes(machine_, steps));
     scratch.check_fits();
     if (!is_recording(stream)) {
       run_steps(machine_, steps, memory);
@@ -76,7 +125,7 @@ class CpuBackend : public Backend {
 
   std::string explain(Steps steps, Scratch& scratch) override {
     check_steps(steps);
-    scratch.take(scratch_bytes(machine_, steps));
+    scratch.take(shared_scratch_bytes(machine_, steps));
     return explain_steps(machine_, steps);
   }
 
@@ -89,15 +138,14 @@ class CpuBackend : public Backend {
 
  private:
   Pool pool_;
-  Machine machine_{choose_kernels(), pool_};
+  Machine machine_;
   Streams streams_;
 };
 
 }  // namespace
 
 std::unique_ptr<Backend> open(const Settings& settings) {
-  const int threads = settings.cpu_threads > 0 ? settings.cpu_threads : usable_cores();
-  return std::make_unique<CpuBackend>(threads);
+  return std::make_unique<CpuBackend>(settings);
 }
 
 }  // namespace fp8rt::cpu

@@ -2,6 +2,7 @@
 // only: strides, blocks and threads are their callers' business, and are written once.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 
@@ -15,11 +16,11 @@ constexpr i64 kDepth = 128;
 
 constexpr i64 kCacheLine = 64;
 
-/// The most rows that one call takes: of `dot` or `sweep`, and of `multiply`.
+/// The most rows that one call takes: of `dot` or `axpy`, and of `multiply`.
 constexpr int kMostDotRows = 4;
 constexpr int kMostTileRows = 12;
 
-/// What a run of elements is multiplied by: `each[i]`, or `all` when `each` is null.
+/// What consecutive elements are multiplied by: `each[i]`, or `all` when `each` is null.
 struct Factors {
   float all = 1;
   const float* each = nullptr;
@@ -55,7 +56,7 @@ struct DotProduct {
 };
 
 /// sums[i][j] += a[i] . b[j], where b is still FP8 and has j as its contiguous dimension.
-struct SweepProduct {
+struct AxpyProduct {
   const float* a;  ///< [rows][kDepth], divided by FormatKernels::dot_unit.
   const u8* b;     ///< [depth][cols].
   i64 b_pitch;
@@ -66,7 +67,7 @@ struct SweepProduct {
 };
 
 /// values[j] = totals[j] * (row_scale * col_scales[j]) + bias[j] + values[j].
-struct RowSum {
+struct EpilogueRow {
   const double* totals;
   double row_scale;
   const double* col_scales;
@@ -76,26 +77,24 @@ struct RowSum {
 
 /// For one of float32, float16 and bfloat16.
 struct RealKernels {
-  using Encode = void (*)(const void* x, i64 count, const Encoding& how, u8* codes);
-
+  DType dtype;
   float (*amax)(const void* x, i64 count);
   /// Raises each amaxes[i] to |x[i]|, where that is finite.
   void (*raise_amaxes)(const void* x, i64 count, float* amaxes);
   void (*widen)(const void* x, i64 count, float* out);
   void (*narrow)(const float* x, i64 count, void* out);
-  std::array<Encode, 4> encoders;
-
-  Encode encoder(DType format) const {
-    return encoders[static_cast<size_t>(format) - static_cast<size_t>(DType::e4m3fn)];
-  }
 };
 
 /// For one FP8 format.
 struct FormatKernels {
+  using Encode = void (*)(const void* x, i64 count, const Encoding& how, u8* codes);
+
+  DType dtype;
+  std::array<Encode, 3> encoders;  ///< In the order of Kernels::reals.
   void (*decode)(const u8* codes, i64 count, Factors scales, float* out);
   /// Indexed by the number of rows, less one.
   std::array<void (*)(const DotProduct&), kMostDotRows> dot;
-  std::array<void (*)(const SweepProduct&), kMostDotRows> sweep;
+  std::array<void (*)(const AxpyProduct&), kMostDotRows> axpy;
   /// The power of two that those two read the code of 1 as. It is cheaper to undo in `a`.
   float dot_unit;
 };
@@ -108,13 +107,16 @@ struct Kernels {
   i64 tile_cols;
   /// Indexed by the number of rows, less one.
   std::array<void (*)(const TileProduct&), kMostTileRows> multiply;
-  void (*sum_row)(const RowSum& row, i64 count);
+  void (*epilogue_row)(const EpilogueRow& row, i64 count);
 
   const RealKernels& real(DType dtype) const {
-    return reals[static_cast<size_t>(dtype) - static_cast<size_t>(DType::float32)];
+    return *std::ranges::find(reals, dtype, &RealKernels::dtype);
   }
   const FormatKernels& format(DType dtype) const {
-    return formats[static_cast<size_t>(dtype) - static_cast<size_t>(DType::e4m3fn)];
+    return *std::ranges::find(formats, dtype, &FormatKernels::dtype);
+  }
+  FormatKernels::Encode encoder(DType from, DType to) const {
+    return format(to).encoders[static_cast<size_t>(&real(from) - reals.data())];
   }
 };
 

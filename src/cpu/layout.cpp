@@ -17,7 +17,7 @@ using U32x4 [[gnu::vector_size(16)]] = u32;
 
 /// Moves elements of the size of a vector's lanes, whatever they mean.
 template <class Vector>
-struct Mover {
+struct Copier {
   static constexpr i64 kSize = sizeof(Vector{}[0]);
   static constexpr int kRounds = std::countr_zero(u64{16 / kSize});
   static constexpr i64 kSide = 16 / kSize;
@@ -102,13 +102,13 @@ void copy_elements(const Matrix& from, const Matrix& to) {
   const Matrix target = flip ? to.transposed() : to;
   switch (size_of(from.dtype)) {
     case 1:
-      Mover<U8x16>::copy(source, target);
+      Copier<U8x16>::copy(source, target);
       break;
     case 2:
-      Mover<U16x8>::copy(source, target);
+      Copier<U16x8>::copy(source, target);
       break;
     default:
-      Mover<U32x4>::copy(source, target);
+      Copier<U32x4>::copy(source, target);
   }
 }
 

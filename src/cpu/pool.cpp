@@ -43,7 +43,7 @@ struct Pool::Loop {
   const void* body;
   Call call;
   std::atomic<i64> next_task = 0;
-  // Guarded by the crew's mutex.
+  // Guarded by the workers' mutex.
   int joined = 1;
   int helping = 0;
 
@@ -52,9 +52,9 @@ struct Pool::Loop {
   }
 };
 
-class Pool::Crew : public Pinned {
+class Pool::Workers : public Pinned {
  public:
-  ~Crew() override {
+  ~Workers() override {
     {
       const std::scoped_lock lock(mutex_);
       stopping_ = true;
@@ -120,20 +120,20 @@ class Pool::Crew : public Pinned {
 
 Pool::Pool(int threads) : threads_(threads), generation_(fork_generation()) {}
 
-// An ancestor's crew can be neither used nor destroyed: its threads do not exist in this process,
-// and they may have held its mutex. It is left behind, here and in `crew`.
+// An ancestor's workers can be neither used nor destroyed: their threads do not exist in this
+// process, and they may have held their mutex. They are left behind, here and in `workers`.
 Pool::~Pool() {
-  if (generation_ != fork_generation()) std::ignore = crew_.release();
+  if (generation_ != fork_generation()) std::ignore = workers_.release();
 }
 
-Pool::Crew* Pool::crew() noexcept {
+Pool::Workers* Pool::workers() noexcept {
   const std::scoped_lock lock(fork_safe_mutex());
   if (generation_ != fork_generation()) {
-    std::ignore = crew_.release();
+    std::ignore = workers_.release();
     generation_ = fork_generation();
   }
-  if (!crew_) crew_.reset(new (std::nothrow) Crew);
-  return crew_.get();
+  if (!workers_) workers_.reset(new (std::nothrow) Workers);
+  return workers_.get();
 }
 
 int Pool::workers_for(double cycles) const {
@@ -142,7 +142,7 @@ int Pool::workers_for(double cycles) const {
 
 void Pool::share(i64 tasks, int workers, const void* body, Call call) {
   Loop loop{tasks, static_cast<int>(std::min<i64>(workers, tasks)), body, call};
-  if (Crew* helpers = crew()) {
+  if (Workers* helpers = this->workers()) {
     helpers->run(loop);
   } else {
     loop.work(0);

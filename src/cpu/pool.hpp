@@ -36,14 +36,14 @@ class Pool : public Pinned {
  private:
   using Call = void (*)(const void* body, i64 task, int worker);
   struct Loop;
-  class Crew;
+  class Workers;
 
   void share(i64 tasks, int workers, const void* body, Call call);
-  Crew* crew() noexcept;
+  Workers* workers() noexcept;
 
   int threads_;
-  std::unique_ptr<Crew> crew_;
-  u64 generation_;  ///< Of the process in which `crew_` has its threads.
+  std::unique_ptr<Workers> workers_;
+  u64 generation_;  ///< Of the process in which `workers_` has its threads.
 };
 
 }  // namespace fp8rt::cpu

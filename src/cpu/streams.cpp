@@ -13,13 +13,11 @@ namespace {
 
 /// Unique in the process, so that one context never mistakes another's stream for its own. They
 /// start above the small numbers that name CUDA's special streams.
-u64 next_token() {
-  static constinit std::atomic<u64> next = 0x1000;
-  return next++;
-}
+constexpr u64 kFirstToken = 0x1000;
+constinit std::atomic<u64> next_token = kFirstToken;
 
 /// What a graph replays. Another graph that recorded a launch of it shares it.
-struct Tape {
+struct Recording {
   std::vector<std::function<void()>> work;
   std::vector<std::shared_ptr<const void>> resources;
   std::mutex playing;  ///< Launches share their scratch, so they take turns, as on a GPU.
@@ -59,17 +57,17 @@ class Streams::CpuGraph : public Graph {
         invalid("the graph is still recording; call fp8rt_graph_end before launching it");
       }
     }
-    streams_.submit(stream, [played = tape] { played->play(); });
+    streams_.submit(stream, [played = recorded] { played->play(); });
   }
 
   void retain(std::shared_ptr<const void> resource) override {
     const std::scoped_lock lock(fork_safe_mutex());
-    tape->resources.push_back(std::move(resource));
+    recorded->resources.push_back(std::move(resource));
   }
 
-  const u64 token = next_token();
+  const u64 token = next_token++;
   const Stream origin;
-  const std::shared_ptr<Tape> tape = std::make_shared<Tape>();
+  const std::shared_ptr<Recording> recorded = std::make_shared<Recording>();
   State state = State::recording;
 
  private:
@@ -135,7 +133,7 @@ class Streams::CpuEvent : public Event {
 
 Stream Streams::create() {
   const std::scoped_lock lock(fork_safe_mutex());
-  return streams_.emplace(next_token(), nullptr).first->first;
+  return streams_.emplace(next_token++, nullptr).first->first;
 }
 
 void Streams::destroy(Stream stream) noexcept {
@@ -175,11 +173,19 @@ void Streams::submit(Stream stream, std::function<void()> work) {
   {
     const std::scoped_lock lock(fork_safe_mutex());
     if (const CpuGraph* graph = find(stream)) {
-      graph->tape->work.push_back(std::move(work));
+      graph->recorded->work.push_back(std::move(work));
       return;
     }
   }
   work();
+}
+
+void Streams::check_not_foreign(Stream stream) const {
+  if (stream < kFirstToken || stream >= next_token) return;
+  const std::scoped_lock lock(fork_safe_mutex());
+  if (!streams_.contains(stream)) {
+    invalid("stream ", Hex{stream}, " was destroyed, or belongs to another context");
+  }
 }
 
 void Streams::check_can_wait(Stream stream, const char* action) const {

@@ -25,6 +25,9 @@ class Streams : public Pinned {
   /// Adds `work` to the graph that is recording `stream`, or else does it now.
   void submit(Stream stream, std::function<void()> work);
 
+  /// Invalid for another context's stream, whose graph would miss the work.
+  void check_not_foreign(Stream stream) const;
+
   /// Invalid if `stream` is recording. `action` says what cannot be done then, as "an upload".
   void check_can_wait(Stream stream, const char* action) const;
 

@@ -21,8 +21,7 @@ struct Tile {
 
   /// The scales that cover this tile, which starts on a block's edge or lies within one block.
   Matrix of_scales(const Matrix& scales, Block block) const {
-    const Tile blocks{block.down == Block::kWhole ? 0 : row / block.down,
-                      block.across == Block::kWhole ? 0 : col / block.across,
+    const Tile blocks{Block::index_of(row, block.down), Block::index_of(col, block.across),
                       block.count_down(rows), block.count_across(cols)};
     return blocks.of(scales);
   }

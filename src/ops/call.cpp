@@ -1,7 +1,6 @@
 #include "ops/call.hpp"
 
 #include "core/error.hpp"
-#include "core/overlap.hpp"
 #include "core/placeholder.hpp"
 
 namespace fp8rt {
@@ -21,6 +20,7 @@ Call::Call(const char* operation, Context& context, const Run& run)
   if (context.is_offline()) {
     invalid("the context is offline, so it can only plan and compile; set fp8rt_run.plan");
   }
+  graph_ = backend().recording_graph(run.stream);
   scratch_.emplace(backend(), run.stream, run.workspace, run.workspace_bytes);
   if (run.workspace != 0) {
     if (run.workspace_bytes > kLargestWorkspace) {
@@ -34,15 +34,33 @@ Call::Call(const char* operation, Context& context, const Run& run)
 
 void Call::use(const char* name, const Tensor& tensor, Access access) {
   use(name, tensor.context(), tensor.matrix(), access);
-  if (is_fp8(tensor.dtype())) declare({name, "'s scales", tensor.quantized().scales, access});
+  const bool has_scales = is_fp8(tensor.dtype());
+  const Matrix& scales = has_scales ? tensor.quantized().scales : tensor.matrix();
+  if (access == Access::write && tensor.shares_scales() && !scales.empty()) {
+    invalid(name,
+            " is a view that shares a scale with elements outside it, and writing that would ",
+            "change their values; write the whole tensor or a range of whole blocks, or give each ",
+            "row its own scales with row or 1x128 blocks");
+  }
+  if (has_scales) declare({name, "'s scales", scales, access});
 }
 
-void Call::use(const char* name, const Scaler& scaler) {
+ScalerView Call::use(const char* name, const Scaler& scaler) {
   check_context(name, scaler.context());
-  const Scaling scaling = scaler.recipe().scaling;
-  if (scaling == Scaling::dynamic) return;
-  declare({name, "'s state", scaler.state(),
-           scaling == Scaling::delayed ? Access::write : Access::read});
+  ScalerView view = scaler.view();
+  const Scaling scaling = view.recipe.scaling;
+  if (scaling != Scaling::dynamic && &scaler != delayed_[0]) {
+    declare({name, "'s state", scaler.state(),
+             scaling == Scaling::delayed ? Access::write : Access::read});
+  }
+  if (scaling != Scaling::delayed) return view;
+  delayed_.at(delayed_[0] == nullptr ? 0 : 1) = &scaler;
+  if (graph_ != nullptr) {
+    view.stale_flag = graph_->ages().stale_flag(context_, scaler.age());
+  } else if (!is_planned()) {
+    view.stale = scaler.age()->is_stale();
+  }
+  return view;
 }
 
 void Call::use(const char* name, const Context& owner, const Matrix& matrix, Access access) {
@@ -87,9 +105,9 @@ void Call::check_memory(const Operand& operand) const {
   }
 }
 
-void Call::retain_operands(Graph& graph) const {
+void Call::retain_operands() const {
   for (const Operand& operand : operands_) {
-    if (auto owner = context_.owner_of(operand.matrix.address)) graph.retain(std::move(owner));
+    if (auto owner = context_.owner_of(operand.matrix.address)) graph_->retain(std::move(owner));
   }
 }
 
@@ -97,10 +115,27 @@ void Call::submit() {
   if (is_planned()) {
     run_.plan->add({operation_, {steps_.begin(), steps_.end()}, scratch_->taken_bytes()});
   } else if (!steps_.empty()) {
-    if (Graph* graph = backend().recording_graph(run_.stream)) retain_operands(*graph);
+    if (graph_ != nullptr) retain_operands();
     backend().run(steps_, run_.stream, *scratch_);
+    for (const Scaler* scaler : delayed_) {
+      if (scaler == nullptr) break;
+      if (graph_ != nullptr) {
+        graph_->ages().record_quantizing(scaler->age());
+      } else {
+        scaler->age()->add(1);
+      }
+    }
   }
   steps_.clear();
+}
+
+void Call::renew(const Scaler& scaler) const {
+  if (is_planned() || scaler.age() == nullptr) return;
+  if (graph_ != nullptr) {
+    graph_->ages().record_renewal(scaler.age());
+  } else {
+    scaler.age()->renew();
+  }
 }
 
 }  // namespace fp8rt

@@ -32,8 +32,9 @@ class Call {
   Scratch& scratch() { return *scratch_; }
 
   void use(const char* name, const Tensor& tensor, Access access);
-  /// As quantizing uses it: a dynamic scaler's state is left alone, and may be absent.
-  void use(const char* name, const Scaler& scaler);
+  /// As quantizing uses it: a dynamic scaler's state is left alone, and may be absent. Returns
+  /// the scaler for one quantizing step.
+  ScalerView use(const char* name, const Scaler& scaler);
   void use(const char* name, const Context& owner, const Matrix& matrix, Access access);
 
   template <class Specific>
@@ -43,6 +44,8 @@ class Call {
 
   /// Runs the steps added so far, or adds them to the plan.
   void submit();
+  /// Follows the `submit` of steps that change the scaler's state.
+  void renew(const Scaler& scaler) const;
 
  private:
   struct Operand {
@@ -56,11 +59,13 @@ class Call {
   void check_context(const char* name, const Context& owner) const;
   void declare(const Operand& operand);
   void check_memory(const Operand& operand) const;
-  void retain_operands(Graph& graph) const;
+  void retain_operands() const;
 
   const char* operation_;
   Context& context_;
   Run run_;
+  Graph* graph_ = nullptr;                  ///< Ours, if one records the call.
+  std::array<const Scaler*, 2> delayed_{};  ///< Those that it quantizes with.
   std::optional<Scratch> scratch_;
   ShortList<Operand, 16> operands_;
   ShortList<Step, 4> steps_;

@@ -1,10 +1,9 @@
-#include "ops/device.hpp"
-
 #include <charconv>
 
 #include "core/error.hpp"
 #include "cpu/open.hpp"
 #include "gpu/open.hpp"
+#include "ops/operations.hpp"
 
 namespace fp8rt::ops {
 namespace {

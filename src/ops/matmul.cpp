@@ -1,7 +1,5 @@
-#include "ops/matmul.hpp"
-
 #include "ops/checks.hpp"
-#include "ops/quantize.hpp"
+#include "ops/operations.hpp"
 
 namespace fp8rt::ops {
 namespace {
@@ -46,8 +44,8 @@ void check_output(const Quantized& out, const MatmulOptions& options) {
   check_scaler_serves(*options.out_scaler, "out", out);
 }
 
-void add_with_fp8_output(Call& call, Matmul step, const Scaler& scaler, const Quantized& out) {
-  step.fused = FusedOutput{scaler.view(), out.scales, out.block};
+void add_with_fp8_output(Call& call, Matmul step, const ScalerView& scaler, const Quantized& out) {
+  step.fused = FusedOutput{scaler, out.scales, out.block};
   if (!out.codes.empty() && call.backend().fuses(step)) {
     call.add(std::move(step));
     return;
@@ -55,7 +53,7 @@ void add_with_fp8_output(Call& call, Matmul step, const Scaler& scaler, const Qu
   step.fused.reset();
   const Matrix exact = step.out = call.scratch().take_matrix(DType::float32, step.m(), step.n());
   if (!exact.empty()) call.add(std::move(step));
-  call.add(Quantize{scaler.view(), exact, {out}});
+  call.add(Quantize{scaler, exact, {out}});
 }
 
 }  // namespace
@@ -83,8 +81,8 @@ void matmul(const Tensor& a, const Tensor& b, const Tensor& out, const MatmulOpt
   call.use("out", out, Access::write);
 
   if (options.out_scaler != nullptr) {
-    call.use("out_scaler", *options.out_scaler);
-    add_with_fp8_output(call, std::move(step), *options.out_scaler, out.quantized());
+    add_with_fp8_output(call, std::move(step), call.use("out_scaler", *options.out_scaler),
+                        out.quantized());
   } else if (!step.out.empty()) {
     call.add(std::move(step));
   }

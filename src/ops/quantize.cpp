@@ -1,6 +1,6 @@
-#include "ops/quantize.hpp"
-
+// Operations that convert or move one matrix.
 #include "ops/checks.hpp"
+#include "ops/operations.hpp"
 
 namespace fp8rt::ops {
 namespace {
@@ -73,8 +73,9 @@ void quantize(const Scaler& scaler, const Tensor& x, const QuantizeArguments& ar
   Call call("quantize", x.context(), run);
   check_real("x", x.matrix());
   call.use("x", x, Access::read);
-  call.use("the scaler", scaler);
-  Quantize step{.scaler = scaler.view(), .x = x.matrix(), .config = std::string(arguments.config)};
+  Quantize step{.scaler = call.use("the scaler", scaler),
+                .x = x.matrix(),
+                .config = std::string(arguments.config)};
   if (arguments.out != nullptr) {
     step.outs[0] = use_output(call, scaler, "out", *arguments.out, step.x, "the shape of x");
   }

@@ -1,8 +1,9 @@
-#include "ops/scaling.hpp"
+// Operations on scalers' state.
+#include <bit>
 
 #include "core/saved_scaler.hpp"
 #include "ops/checks.hpp"
-#include "ops/transfer.hpp"
+#include "ops/operations.hpp"
 
 namespace fp8rt::ops {
 namespace {
@@ -43,6 +44,7 @@ void initialize(const Scaler& scaler, const Run& run) {
     call.add(fill(scaler, kStateScale, 1, scaler.static_scale()));
   }
   call.submit();
+  call.renew(scaler);
 }
 
 void reset(const Scaler& scaler, const Run& run) {
@@ -55,6 +57,7 @@ void reset(const Scaler& scaler, const Run& run) {
     call.add(step);
   }
   call.submit();
+  call.renew(scaler);
 }
 
 void freeze(const Scaler& scaler, bool frozen, const Run& run) {
@@ -62,6 +65,7 @@ void freeze(const Scaler& scaler, bool frozen, const Run& run) {
   use_state(call, scaler);
   call.add(fill(scaler, kStateFrozen, 1, frozen ? 1 : 0));
   call.submit();
+  call.renew(scaler);
 }
 
 void update(const Scaler& scaler, const Tensor* amax, const Run& run) {
@@ -77,6 +81,7 @@ void update(const Scaler& scaler, const Tensor* amax, const Run& run) {
     call.add(step);
   }
   call.submit();
+  call.renew(scaler);
 }
 
 void update(const Group& group, const Tensor* amaxes, const Run& run) {
@@ -86,6 +91,7 @@ void update(const Group& group, const Tensor* amaxes, const Run& run) {
   if (amaxes != nullptr) step.amaxes = use_amaxes(call, group, *amaxes, Access::read);
   if (group.size() > 0) call.add(step);
   call.submit();
+  for (const auto& member : group.members()) call.renew(*member);
 }
 
 void gather(const Group& group, const Tensor& amaxes, const Run& run) {
@@ -100,6 +106,8 @@ std::string save(const Scaler& scaler, const Run& run) {
   if (run.plan != nullptr) invalid("plan is set, but saving a scaler cannot be planned");
   SavedScaler saved{scaler.recipe(), std::vector<float>(static_cast<size_t>(scaler.state().cols))};
   download(scaler.state_tensor(), saved.state.data(), saved.state.size() * sizeof(float), run);
+  if (std::bit_cast<u32>(saved.state[kStateScale]) == 0)
+    saved.state[kStateScale] = scaler.static_scale();
   return saved.serialize();
 }
 
@@ -111,7 +119,7 @@ void restore(Scaler& scaler, std::string_view bytes, const Run& run) {
             summary(scaler.recipe()), ", but they must match; fp8rt_scaler_load takes any");
   }
   upload(scaler.state_tensor(), saved.state.data(), saved.state.size() * sizeof(float), run);
-  scaler.adopt_static_scale(saved.state);
+  scaler.adopt(saved.state);
 }
 
 }  // namespace fp8rt::ops

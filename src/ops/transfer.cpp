@@ -1,8 +1,8 @@
-#include "ops/transfer.hpp"
-
+// Moves a tensor of any layout to and from dense host memory.
 #include <algorithm>
 
 #include "core/error.hpp"
+#include "ops/operations.hpp"
 
 namespace fp8rt::ops {
 namespace {
@@ -21,7 +21,11 @@ void check_transfer(Call& call, const Tensor& tensor, Access access, const void*
     invalid("bytes is ", bytes, ", but a ", matrix, ' ', matrix.dtype, " tensor has ",
             dense_bytes(matrix));
   }
-  call.use("the tensor", tensor.context(), matrix, access);
+  if (is_fp8(matrix.dtype)) {
+    call.use("the tensor", tensor.context(), matrix, access);  // Its scales stay out of it.
+  } else {
+    call.use("the tensor", tensor, access);
+  }
   if (call.is_planned()) return;
   if (host == nullptr && bytes != 0) invalid("host is NULL");
   if (call.backend().is_recording(run.stream)) {
@@ -29,7 +33,8 @@ void check_transfer(Call& call, const Tensor& tensor, Access access, const void*
   }
 }
 
-/// Calls move(rows, staging, host offset) for runs of rows. `staging` is dense and of their shape.
+/// Calls move(rows, staging, host offset) for ranges of rows. `staging` is dense and of their
+/// shape.
 template <class Move>
 void for_each_piece(Call& call, const Matrix& matrix, Move move) {
   const i64 row_bytes = matrix.cols * size_of(matrix.dtype);

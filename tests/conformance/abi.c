@@ -51,6 +51,15 @@ TEST(abi, a_longer_struct_is_accepted_if_its_tail_is_zero) {
   UNSUPPORTED("run|struct_size", fp8rt_scaler_freeze, scaler, 0, &run.known);
 }
 
+TEST(abi, a_struct_that_has_grown_is_accepted_at_its_first_size) {
+  fp8rt_context_options options = SIZED(fp8rt_context_options, .device = "cpu");
+  options.struct_size = offsetof(fp8rt_context_options, batch_invariant);
+  new_context(options);
+  options.struct_size -= sizeof options.reserved;
+  fp8rt_context* made = NULL;
+  INVALID("struct_size", fp8rt_context_create, &options, &made);
+}
+
 TEST(abi, a_forgotten_size_or_a_reserved_field_is_refused) {
   fp8rt_scaler_desc desc = dynamic_desc(FP8RT_E4M3FN);
   fp8rt_scaler* scaler = NULL;

@@ -54,6 +54,7 @@ TEST(bad_calls, matmul_operands_that_make_sense_but_are_not_supported) {
 
   fp8rt_tensor_desc too_long = describe(a);
   too_long.cols = (INT64_C(1) << 31) - 1023;
+  too_long.layout = FP8RT_LAYOUT_BROADCAST;
   too_long.col_stride = 0;
   const fp8rt_tensor* wide = wrap_tensor(too_long);
   UNSUPPORTED("2147482625|2147482624", fp8rt_matmul, wide, transposed_view(wide),
@@ -81,7 +82,8 @@ TEST(bad_calls, matmul_with_fp8_output) {
 
 static fp8rt_tensor* floats_at(uint64_t address, int64_t rows, int64_t cols, int64_t row_stride) {
   return wrap_tensor(SIZED(fp8rt_tensor_desc, .dtype = FP8RT_FLOAT32, .rows = rows, .cols = cols,
-                           .row_stride = row_stride, .col_stride = 1, .address = address));
+                           .layout = FP8RT_LAYOUT_BROADCAST, .row_stride = row_stride,
+                           .col_stride = 1, .address = address));
 }
 
 TEST(bad_calls, outputs_that_overlap) {

@@ -38,12 +38,12 @@ TEST(bad_handles, tensor_descriptions) {
   expect_no_tensor("dtype|0", TENSOR(.rows = 1, .cols = 1));
   expect_no_tensor("dtype|20", TENSOR(.dtype = 20));
   expect_no_tensor("-1|negative", TENSOR(.dtype = f32, .rows = -1, .cols = 1));
-  expect_no_tensor("layout|3", TENSOR(.dtype = f32, .layout = 3));
+  expect_no_tensor("layout|4", TENSOR(.dtype = f32, .layout = 4));
   expect_no_tensor("scales_layout|-1", TENSOR(.dtype = fp8, .scales_layout = -1));
   expect_no_tensor("block|6", TENSOR(.dtype = fp8, .block = 6));
   expect_no_tensor("block|float32", TENSOR(.dtype = f32, .block = FP8RT_BLOCK_ROW));
-  expect_no_tensor("row_stride",
-                   TENSOR(.dtype = f32, .layout = FP8RT_LAYOUT_ROW_MAJOR, .row_stride = 4));
+  expect_no_tensor("col_stride|4",
+                   TENSOR(.dtype = f32, .layout = FP8RT_LAYOUT_ROW_MAJOR, .col_stride = 4));
   expect_no_tensor("address|0x1002|aligned", TENSOR(.dtype = f32, .address = 0x1002));
   expect_no_tensor("scales_address|0x1001", TENSOR(.dtype = fp8, .scales_address = 0x1001));
 
@@ -52,6 +52,32 @@ TEST(bad_handles, tensor_descriptions) {
               &made);
   INVALID("alignment|24", fp8rt_tensor_wrap, context, TENSOR(.dtype = f32, .alignment = 24), &made);
   INVALID("stride", fp8rt_tensor_create, context, TENSOR(.dtype = f32, .row_stride = 8), &made);
+}
+
+TEST(bad_handles, a_stride_left_zero_repeats_nothing) {
+  const fp8rt_dtype f32 = FP8RT_FLOAT32;
+  const fp8rt_layout by_rows = FP8RT_LAYOUT_ROW_MAJOR;
+  fp8rt_tensor* made = NULL;
+  INVALID("row_stride is 0|2x3|ROW_MAJOR|BROADCAST", fp8rt_tensor_wrap, context,
+          TENSOR(.dtype = f32, .rows = 2, .cols = 3), &made);
+  expect_no_tensor("col_stride is 0", TENSOR(.dtype = f32, .rows = 2, .cols = 3, .row_stride = 3));
+  expect_no_tensor("row_stride is 0", TENSOR(.dtype = f32, .rows = 2, .cols = 3, .col_stride = 1));
+  INVALID("scales_row_stride is 0|scales_layout", fp8rt_tensor_wrap, context,
+          TENSOR(FP8RT_E4M3FN, 2, 3, by_rows, .block = FP8RT_BLOCK_ROW), &made);
+  expect_no_tensor(
+      "scales_col_stride is 0",
+      TENSOR(FP8RT_E4M3FN, 2, 300, by_rows, .block = FP8RT_BLOCK_1X128, .scales_row_stride = 3));
+  expect_no_tensor("row_stride is 2|pitch|3", TENSOR(f32, 2, 3, by_rows, .row_stride = 2));
+  expect_no_tensor("col_stride is -2|pitch",
+                   TENSOR(f32, 2, 3, FP8RT_LAYOUT_COLUMN_MAJOR, .col_stride = -2));
+  INVALID("BROADCAST|wrap", fp8rt_tensor_create, context, TENSOR(f32, 2, 3, FP8RT_LAYOUT_BROADCAST),
+          &made);
+  EXPECT(made == NULL);
+
+  // No stride can be missed where it is never taken.
+  wrap_tensor(*TENSOR(f32, 1, 3, .col_stride = 1));
+  wrap_tensor(*TENSOR(f32, 0, 3));
+  wrap_tensor(*TENSOR(FP8RT_E4M3FN, 2, 3, by_rows));
 }
 
 TEST(bad_handles, sizes_that_overflow) {

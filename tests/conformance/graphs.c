@@ -203,3 +203,11 @@ TEST(graphs, misuse_is_refused_and_the_recording_goes_on) {
   replay(graph, side);
   expect_product(product);
 }
+
+TEST(graphs, the_cpu_refuses_another_contexts_stream_whose_graph_would_miss_the_call) {
+  context = new_context(SIZED(fp8rt_context_options, .device = "cpu"));
+  const fp8rt_run* side = new_stream();
+  begin_graph(side);
+  context = new_context(SIZED(fp8rt_context_options, .device = "cpu"));
+  INVALID("stream|another context", fp8rt_copy, new_buffer(4), new_buffer(4), side);
+}

@@ -1,4 +1,6 @@
 // A linear layer's training step.
+#include <math.h>
+
 #include "support/layer.h"
 
 static LayerSpec delayed_layer(int64_t m, int64_t n, int64_t k) {
@@ -240,5 +242,21 @@ TEST(layer, preparing_covers_every_smaller_batch) {
     note("M %d", (int)m);
     EXPECT(after.kernels_compiled == before.kernels_compiled);
     EXPECT(after.kernels_from_cache == before.kernels_from_cache);
+  }
+}
+
+TEST(layer, a_static_gradient_scaler_shows_its_overflow) {
+  Layer* layer =
+      new_layer((LayerSpec){4, 8, 16, .gradient_scaler = static_desc(FP8RT_E5M2, 1e-5F)});
+  set(layer->g.values, 1, 2, 1e4F);
+  push(layer->g.values);
+  run_forward(layer, NULL);
+  run_backward(layer, NULL);
+  pull(layer->grad_x);
+  pull(layer->grad_weight);
+  FOR_EACH_ELEMENT(layer->grad_x, row, col)
+  EXPECT(!isnan(get(layer->grad_x, row, col)) == (row != 1));
+  FOR_EACH_ELEMENT(layer->grad_weight, row, col) {
+    EXPECT(!isnan(get(layer->grad_weight, row, col)) == (row != 2));
   }
 }

@@ -129,12 +129,6 @@ static uint64_t kernels_loaded(void) {
   return info.kernels_compiled + info.kernels_from_cache;
 }
 
-static fp8rt_tensor* first_rows(const fp8rt_tensor* tensor, int64_t count) {
-  fp8rt_tensor* view = NULL;
-  OK(fp8rt_tensor_view_rows, tensor, 0, count, &view);
-  return own_tensor(view);
-}
-
 TEST(plans, prepare_covers_every_smaller_number_of_rows) {
   context = new_context(SIZED(fp8rt_context_options));
   const int64_t most = sized(1100, 300);
@@ -151,9 +145,11 @@ TEST(plans, prepare_covers_every_smaller_number_of_rows) {
 
   for (int64_t rows = 1; rows < most + most / 4; rows += 1 + rows / 5) {
     const int64_t m = rows < most ? rows : most;
-    fp8rt_tensor* a = first_rows(product->a->tensor, m);
-    OK(fp8rt_quantize, scaler->handle, first_rows(x->tensor, m), a, NULL, NULL, NULL);
-    OK(fp8rt_matmul, a, product->b->tensor, first_rows(product->out->tensor, m), NULL, NULL);
+    fp8rt_tensor_desc first_rows = describe(product->a->tensor);
+    first_rows.rows = m;
+    fp8rt_tensor* a = wrap_tensor(first_rows);
+    OK(fp8rt_quantize, scaler->handle, rows_view(x->tensor, 0, m), a, NULL, NULL, NULL);
+    OK(fp8rt_matmul, a, product->b->tensor, rows_view(product->out->tensor, 0, m), NULL, NULL);
     if (kernels_loaded() != prepared) {
       mismatch("M = %d needed a kernel that was not prepared", (int)m);
       return;

@@ -176,6 +176,23 @@ TEST(scalers, initialize_overwrites_whatever_the_memory_held) {
   }
 }
 
+TEST(scalers, a_static_scaler_over_zeroed_state_has_its_descriptions_scale) {
+  const Matrix* state = matrix_of("state", FP8RT_FLOAT32, 1, FP8RT_STATE_HISTORY, (float[4]){0});
+  Scaler* scaler = wrap_scaler(static_desc(FP8RT_E4M3FN, 0.25F), state->address);
+  const Quantized* q =
+      quantize(scaler, matrix_of("x", FP8RT_FLOAT32, 1, 2, (float[]){3, 4}), FP8RT_BLOCK_TENSOR);
+
+  Quantized* square = new_output(scaler, 1, 1, FP8RT_BLOCK_TENSOR);
+  OK(fp8rt_matmul, q->tensor, transposed_view(q->tensor), square->tensor,
+     &SIZED(fp8rt_matmul_options, .out_scaler = scaler->handle), NULL);
+  const Matrix* exact = matrix_of("exact", FP8RT_FLOAT32, 1, 1, (float[]){25});
+  expect_quantized(scaler, (Quantizing){exact, square});
+
+  const Saved saved = save(scaler);
+  OK(fp8rt_scaler_restore, scaler->handle, saved.bytes, saved.size, NULL);
+  expect_state(scaler);
+}
+
 TEST(scalers, a_dynamic_scaler_needs_no_state) {
   Scaler* scaler = wrap_scaler(dynamic_desc(FP8RT_E4M3FN), 0);
   quantize(scaler, random_step_input(), FP8RT_BLOCK_TENSOR);

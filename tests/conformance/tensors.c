@@ -64,9 +64,7 @@ TEST(tensors, a_range_of_rows_brings_its_own_scales) {
     const int64_t first = tall_blocks ? 128 * random_between(1, 3) : random_between(1, 399);
     const int64_t count = random_between(1, 400 - first);
     note("%d rows from row %d", (int)count, (int)first);
-    fp8rt_tensor* view = NULL;
-    OK(fp8rt_tensor_view_rows, x->tensor, first, count, &view);
-    const Quantized* copy = copy_of(own_tensor(view));
+    const Quantized* copy = copy_of(rows_view(x->tensor, first, count));
     const Matrix codes = from_row(*x->codes, first);
     const Matrix scales = from_row(*x->scales, block_of_row(x->block, first));
     EXPECT(copy->codes->rows == count && copy->block == x->block);
@@ -156,6 +154,30 @@ TEST(tensors, named_layouts_are_dense) {
   EXPECT(desc.layout == FP8RT_LAYOUT_STRIDED && desc.scales_layout == FP8RT_LAYOUT_STRIDED);
   EXPECT(desc.row_stride == 300 && desc.col_stride == 1);
   EXPECT(desc.scales_row_stride == 1 && desc.scales_col_stride == 5);
+}
+
+TEST(tensors, a_named_layout_takes_a_pitch) {
+  const uint64_t address = matrix_of("x", FP8RT_FLOAT32, 1, 5, (float[]){1, 2, 3, 4, 5})->address;
+  expect_download(wrap_tensor(SIZED(fp8rt_tensor_desc, FP8RT_FLOAT32, 2, 2, FP8RT_LAYOUT_ROW_MAJOR,
+                                    .row_stride = 3, .address = address)),
+                  matrix_of("by rows", FP8RT_FLOAT32, 2, 2, (float[]){1, 2, 4, 5}));
+  expect_download(
+      wrap_tensor(SIZED(fp8rt_tensor_desc, FP8RT_FLOAT32, 2, 2, FP8RT_LAYOUT_COLUMN_MAJOR,
+                        .col_stride = 3, .address = address)),
+      matrix_of("by columns", FP8RT_FLOAT32, 2, 2, (float[]){1, 4, 2, 5}));
+}
+
+TEST(tensors, a_description_can_be_wrapped_again) {
+  for (Order order = kAligned; order <= kOneElement; ++order) {
+    const Quantized* x = new_quantized("x", FP8RT_E5M2, 3, 300, FP8RT_BLOCK_1X128, (Layout){order},
+                                       (Layout){kOneElement - order});
+    fill_bits(x->codes);
+    fill_bits(x->scales);
+    const Quantized* copy = copy_of(wrap_tensor(describe(x->tensor)));
+    expect_same(copy->codes, x->codes);
+    expect_same(copy->scales, x->scales);
+    end_case();
+  }
 }
 
 TEST(tensors, set_address_moves_a_tensor_and_not_its_views) {

@@ -70,9 +70,9 @@ void play_context(void) {
   fp8rt_context* context = NULL;
   OK(fp8rt_context_create, &SIZED(fp8rt_context_options, .cpu_threads = 3), &context);
   own(kContext, context);
-  const fp8rt_tensor* x =
-      wrap_tensor(context, SIZED(fp8rt_tensor_desc, FP8RT_FLOAT32, kRows, kCols, .col_stride = 1,
-                                 .address = self->shared->source_address));
+  const fp8rt_tensor* x = wrap_tensor(
+      context, SIZED(fp8rt_tensor_desc, FP8RT_FLOAT32, kRows, kCols, FP8RT_LAYOUT_BROADCAST,
+                     .col_stride = 1, .address = self->shared->source_address));
   fp8rt_tensor* amax = create_tensor(context, SIZED(fp8rt_tensor_desc, FP8RT_FLOAT32, 1, 1));
   destroy_now(context);
   float found = 0;

@@ -1,6 +1,6 @@
-#include "cpu/matmul/blocked.hpp"
-
 #include <array>
+
+#include "cpu/matmul/gemm.hpp"
 
 namespace fp8rt::cpu {
 namespace {
@@ -10,10 +10,10 @@ constexpr u64 kStackBytes = 56 << 10;
 /// The rows of a that are made contiguous at a time, and no fewer than a panel of b has.
 constexpr i64 kStagedRows = 32;
 
-double cycles_for(const Product& product) {
-  const auto m = static_cast<double>(product.m());
-  const auto n = static_cast<double>(product.n());
-  const auto k = static_cast<double>(product.k());
+double cycles_for(const Gemm& gemm) {
+  const auto m = static_cast<double>(gemm.m());
+  const auto n = static_cast<double>(gemm.n());
+  const auto k = static_cast<double>(gemm.k());
   return m * n * k / 16 + (m + n) * k / 2 + m * n;
 }
 
@@ -26,7 +26,7 @@ i64 even_piece(i64 length, i64 limit, i64 unit) {
 }  // namespace
 
 /// One worker's memory.
-struct BlockedMatmul::Buffers {
+struct BlockedGemm::Buffers {
   float* a;          ///< The tile's rows for one kDepth of K. It stays in the L2 cache.
   float* b;          ///< One register tile's columns for the same. It stays in the L1 cache.
   double* a_scales;  ///< Of `a`'s rows.
@@ -37,13 +37,11 @@ struct BlockedMatmul::Buffers {
   Address end;
 };
 
-BlockedMatmul::BlockedMatmul(const Machine& machine, const Product& product)
-    : machine_(machine),
-      product_(product),
-      workers_(machine.pool.workers_for(cycles_for(product))) {
+BlockedGemm::BlockedGemm(const Machine& machine, const Gemm& gemm)
+    : machine_(machine), gemm_(gemm), workers_(machine.pool.workers_for(cycles_for(gemm))) {
   // Larger tiles decode each code fewer times. Take the largest that keeps every worker busy and
   // all of their memory within the size of the operands.
-  const auto operands = static_cast<u64>((product.m() + product.n()) * product.k());
+  const auto operands = static_cast<u64>((gemm.m() + gemm.n()) * gemm.k());
   const u64 share = (operands - std::min(operands, 2 * Backend::kAlignment)) / workers_;
   const auto suits = [&](i64 side) {
     const i64 tasks_per_worker = side > 96 ? 4 : 1;
@@ -58,12 +56,12 @@ BlockedMatmul::BlockedMatmul(const Machine& machine, const Product& product)
   workers_ = static_cast<int>(std::min<i64>(workers_, tiling_.count()));
 }
 
-Tiling BlockedMatmul::tiling_within(i64 side) const {
-  return {product_.m(), product_.n(), even_piece(product_.m(), side, machine_.kernels.tile_rows),
-          even_piece(product_.n(), side, machine_.kernels.tile_cols)};
+Tiling BlockedGemm::tiling_within(i64 side) const {
+  return {gemm_.m(), gemm_.n(), even_piece(gemm_.m(), side, machine_.kernels.tile_rows),
+          even_piece(gemm_.n(), side, machine_.kernels.tile_cols)};
 }
 
-BlockedMatmul::Buffers BlockedMatmul::lay_out(const Tiling& tiling, Address memory) const {
+BlockedGemm::Buffers BlockedGemm::lay_out(const Tiling& tiling, Address memory) const {
   const auto take = [&memory]<class T>(T*& buffer, i64 count) {
     buffer = pointer<T>(memory);
     memory += round_up(static_cast<u64>(count) * sizeof(T), kCacheLine);
@@ -81,14 +79,14 @@ BlockedMatmul::Buffers BlockedMatmul::lay_out(const Tiling& tiling, Address memo
   return buffers;
 }
 
-u64 BlockedMatmul::worker_bytes(const Tiling& tiling) const { return lay_out(tiling, 0).end; }
+u64 BlockedGemm::worker_bytes(const Tiling& tiling) const { return lay_out(tiling, 0).end; }
 
-u64 BlockedMatmul::scratch_bytes() const {
+u64 BlockedGemm::scratch_bytes() const {
   const u64 each = worker_bytes(tiling_);
   return each <= kStackBytes ? 0 : each * workers_;
 }
 
-void BlockedMatmul::run(Address scratch) const {
+void BlockedGemm::run(Address scratch) const {
   const u64 each = worker_bytes(tiling_);
   machine_.pool.run(tiling_.count(), workers_, [&](i64 task, int worker) {
     if (each <= kStackBytes) {
@@ -100,19 +98,19 @@ void BlockedMatmul::run(Address scratch) const {
 }
 
 // Not inlined, so that only the calls that use this stack reserve it.
-[[gnu::noinline]] void BlockedMatmul::run_tile_on_stack(const Tile& tile) const {
+[[gnu::noinline]] void BlockedGemm::run_tile_on_stack(const Tile& tile) const {
   alignas(kCacheLine) std::array<std::byte, kStackBytes> memory;
   run_tile(tile, address_of(memory.data()));
 }
 
-void BlockedMatmul::run_tile(const Tile& tile, Address memory) const {
+void BlockedGemm::run_tile(const Tile& tile, Address memory) const {
   const Kernels& kernels = machine_.kernels;
   const Buffers buffers = lay_out(tiling_, memory);
-  const bool is_scaled = product_.scales_each_block();
+  const bool is_scaled = gemm_.scales_each_block();
   std::fill_n(buffers.totals, tile.rows * buffers.totals_pitch, 0.0);
 
-  for (i64 k = 0; k < product_.k(); k += kDepth) {
-    const i64 depth = std::min(kDepth, product_.k() - k);
+  for (i64 k = 0; k < gemm_.k(); k += kDepth) {
+    const i64 depth = std::min(kDepth, gemm_.k() - k);
     decode_a({tile.row, k, tile.rows, depth}, buffers);
     for (i64 col = 0; col < tile.cols; col += kernels.tile_cols) {
       decode_b({tile.col + col, k, std::min(kernels.tile_cols, tile.cols - col), depth}, buffers);
@@ -124,43 +122,43 @@ void BlockedMatmul::run_tile(const Tile& tile, Address memory) const {
       }
     }
   }
-  finish_tile(kernels, product_, tile, buffers.totals, buffers.totals_pitch);
+  run_epilogue(kernels, gemm_, tile, buffers.totals, buffers.totals_pitch);
 }
 
-void BlockedMatmul::decode_a(const Tile& part, const Buffers& buffers) const {
-  const auto decode = machine_.kernels.format(product_.a.codes.dtype).decode;
+void BlockedGemm::decode_a(const Tile& part, const Buffers& buffers) const {
+  const auto decode = machine_.kernels.format(gemm_.a.codes.dtype).decode;
   for (i64 first = 0; first < part.rows; first += kStagedRows) {
     const Tile rows{part.row + first, part.col, std::min(kStagedRows, part.rows - first),
                     part.cols};
-    const Matrix codes = with_contiguous_rows(rows.of(product_.a.codes), buffers.staged);
+    const Matrix codes = with_contiguous_rows(rows.of(gemm_.a.codes), buffers.staged);
     for (i64 row = 0; row < codes.rows; ++row) {
       prefetch(codes.at(row + 8, 0), kDepth);
       decode(pointer<const u8>(codes.at(row, 0)), codes.cols, {},
              buffers.a + (first + row) * kDepth);
     }
   }
-  if (!product_.scales_each_block()) return;
+  if (!gemm_.scales_each_block()) return;
   for (i64 row = 0; row < part.rows; ++row) {
-    buffers.a_scales[row] = scale_at(product_.a, part.row + row, part.col);
+    buffers.a_scales[row] = scale_at(gemm_.a, part.row + row, part.col);
   }
 }
 
-void BlockedMatmul::decode_b(const Tile& part, const Buffers& buffers) const {
+void BlockedGemm::decode_b(const Tile& part, const Buffers& buffers) const {
   const i64 width = machine_.kernels.tile_cols;
-  const Matrix codes = part.of(product_.b.codes);
+  const Matrix codes = part.of(gemm_.b.codes);
   if (part.rows < width) std::fill_n(buffers.staged, width * part.cols, u8{0});
   copy_elements(codes, {address_of(buffers.staged), codes.dtype, part.rows, part.cols, 1, width});
   if (codes.has_contiguous_rows()) {
     for (i64 row = width; row < 2 * width; ++row) prefetch(codes.at(row, 0), kDepth);
   }
   machine_.kernels.format(codes.dtype).decode(buffers.staged, width * part.cols, {}, buffers.b);
-  if (!product_.scales_each_block()) return;
+  if (!gemm_.scales_each_block()) return;
   for (i64 row = 0; row < width; ++row) {
-    buffers.b_scales[row] = row < part.rows ? scale_at(product_.b, part.row + row, part.col) : 0;
+    buffers.b_scales[row] = row < part.rows ? scale_at(gemm_.b, part.row + row, part.col) : 0;
   }
 }
 
-std::string BlockedMatmul::explain() const {
+std::string BlockedGemm::explain() const {
   return concat("blocked tile=", tiling_.tile_rows, 'x', tiling_.tile_cols, " threads=", workers_,
                 " scratch=", scratch_bytes());
 }

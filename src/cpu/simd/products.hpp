@@ -58,10 +58,10 @@ struct Dot {
 
   static void run(const DotProduct& dot) {
     // Without scales to apply, each lane can take a good share of its kDepth products in a row.
-    const i64 stretch = dot.a_scales != nullptr ? kDepth : kDepth * kGroup<Isa> / 2;
+    const i64 panel = dot.a_scales != nullptr ? kDepth : kDepth * kGroup<Isa> / 2;
     std::array<F64, kRows> totals{};
-    for (i64 first = 0; first < dot.depth; first += stretch) {
-      const Sums sums = sum(dot, first, std::min(first + stretch, dot.depth));
+    for (i64 first = 0; first < dot.depth; first += panel) {
+      const Sums sums = sum(dot, first, std::min(first + panel, dot.depth));
 #pragma GCC unroll 4
       for (int i = 0; i < kRows; ++i) {
         const Pair<F64> halves = Isa::to_float64(sums[i].low + sums[i].high);
@@ -120,13 +120,13 @@ struct Dot {
 };
 
 template <class Isa, DType kFormat, int kRows>
-struct Sweep {
+struct Axpy {
   using F32 = typename Isa::F32;
 
-  static void run(const SweepProduct& sweep) {
+  static void run(const AxpyProduct& axpy) {
     i64 k = 0;
-    for (; k + kLinesAtOnce <= sweep.depth; k += kLinesAtOnce) add_lines<kLinesAtOnce>(sweep, k);
-    for (; k < sweep.depth; ++k) add_lines<1>(sweep, k);
+    for (; k + kLinesAtOnce <= axpy.depth; k += kLinesAtOnce) add_lines<kLinesAtOnce>(axpy, k);
+    for (; k < axpy.depth; ++k) add_lines<1>(axpy, k);
   }
 
  private:
@@ -134,20 +134,19 @@ struct Sweep {
   static constexpr int kLinesAtOnce = 4;
 
   template <int kLines>
-  FP8RT_INLINE static void add_lines(SweepProduct sweep, i64 k) {
-    const u8* b = sweep.b + k * sweep.b_pitch;
+  FP8RT_INLINE static void add_lines(AxpyProduct axpy, i64 k) {
+    const u8* b = axpy.b + k * axpy.b_pitch;
     i64 col = 0;
-    for (; col + kGroup<Isa> <= sweep.cols; col += kGroup<Isa>) {
+    for (; col + kGroup<Isa> <= axpy.cols; col += kGroup<Isa>) {
       if (col % kCacheLine == 0) {
-        for (i64 line = 0; line < kLines; ++line)
-          prefetch(b + col, (kLines + line) * sweep.b_pitch);
+        for (i64 line = 0; line < kLines; ++line) prefetch(b + col, (kLines + line) * axpy.b_pitch);
       }
-      add_group<kLines>(sweep.a + k, b + col, sweep.b_pitch, sweep.sums + col, sweep.sums_pitch);
+      add_group<kLines>(axpy.a + k, b + col, axpy.b_pitch, axpy.sums + col, axpy.sums_pitch);
     }
-    if (col == sweep.cols) return;
+    if (col == axpy.cols) return;
     for (i64 line = 0; line < kLines; ++line) {
-      Tail<Isa, u8> codes(b + line * sweep.b_pitch + col, sweep.cols - col);
-      add_group<1>(sweep.a + k + line, codes.data(), 0, sweep.sums + col, sweep.sums_pitch);
+      Tail<Isa, u8> codes(b + line * axpy.b_pitch + col, axpy.cols - col);
+      add_group<1>(axpy.a + k + line, codes.data(), 0, axpy.sums + col, axpy.sums_pitch);
     }
   }
 
@@ -175,7 +174,7 @@ struct Sweep {
 
 /// A template only so that the compiler vectorizes it once for each instruction set.
 template <class Isa>
-void sum_row(const RowSum& row, i64 count) {
+void epilogue_row(const EpilogueRow& row, i64 count) {
   const auto [totals, row_scale, col_scales, bias, values] = row;
   for (i64 j = 0; j < count; ++j) {
     values[j] = static_cast<float>(totals[j] * (row_scale * col_scales[j]) + bias[j] + values[j]);

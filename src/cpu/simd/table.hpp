@@ -8,24 +8,21 @@ namespace fp8rt::cpu::simd {
 template <class Isa, DType kType>
 consteval RealKernels real_kernels() {
   using Type = Real<Isa, kType>;
-  return {Type::amax,
-          Type::raise_amaxes,
-          Type::widen,
-          Type::narrow,
-          {Format<Isa, DType::e4m3fn>::template encode<kType>,
-           Format<Isa, DType::e5m2>::template encode<kType>,
-           Format<Isa, DType::e4m3fnuz>::template encode<kType>,
-           Format<Isa, DType::e5m2fnuz>::template encode<kType>}};
+  return {kType, Type::amax, Type::raise_amaxes, Type::widen, Type::narrow};
 }
 
 template <class Isa, DType kFormat>
 consteval FormatKernels format_kernels() {
-  return {Format<Isa, kFormat>::decode,
+  using Codes = Format<Isa, kFormat>;
+  return {kFormat,
+          {Codes::template encode<DType::float32>, Codes::template encode<DType::float16>,
+           Codes::template encode<DType::bfloat16>},
+          Codes::decode,
           {Dot<Isa, kFormat, 1>::run, Dot<Isa, kFormat, 2>::run, Dot<Isa, kFormat, 3>::run,
            Dot<Isa, kFormat, 4>::run},
-          {Sweep<Isa, kFormat, 1>::run, Sweep<Isa, kFormat, 2>::run, Sweep<Isa, kFormat, 3>::run,
-           Sweep<Isa, kFormat, 4>::run},
-          Format<Isa, kFormat>::kUnit};
+          {Axpy<Isa, kFormat, 1>::run, Axpy<Isa, kFormat, 2>::run, Axpy<Isa, kFormat, 3>::run,
+           Axpy<Isa, kFormat, 4>::run},
+          Codes::kUnit};
 }
 
 template <class Isa, int... kIndex>
@@ -43,7 +40,7 @@ consteval Kernels kernels(const char* name) noexcept {
           Isa::kTileRows,
           Isa::kTileVectors * kLanes<Isa>,
           tile_kernels<Isa>(std::make_integer_sequence<int, Isa::kTileRows>()),
-          sum_row<Isa>};
+          epilogue_row<Isa>};
 }
 
 }  // namespace fp8rt::cpu::simd

@@ -1,5 +1,4 @@
-#include "cpu/steps/steps.hpp"
-#include "cpu/steps/tile_factors.hpp"
+#include "cpu/steps/scales.hpp"
 
 namespace fp8rt::cpu {
 namespace {

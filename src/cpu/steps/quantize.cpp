@@ -1,9 +1,6 @@
-// Quantizing needs no scratch, because an output's scales hold its amaxes, then its multipliers,
-// and only at the end its scales.
-#include "cpu/steps/amax.hpp"
-#include "cpu/steps/scaling.hpp"
-#include "cpu/steps/steps.hpp"
-#include "cpu/steps/tile_factors.hpp"
+// Quantizing needs no scratch, because an output's float32 scales hold its amaxes, then its
+// multipliers, and only at the end its scales.
+#include "cpu/steps/scales.hpp"
 
 namespace fp8rt::cpu {
 namespace {
@@ -11,7 +8,10 @@ namespace {
 class Quantizer {
  public:
   Quantizer(const Machine& machine, const Quantize& step)
-      : machine_(machine), recipe_(step.scaler.recipe), state_(pointer<float>(step.scaler.state)) {
+      : machine_(machine),
+        scaler_(step.scaler),
+        recipe_(step.scaler.recipe),
+        state_(pointer<float>(step.scaler.state)) {
     // x has the wider elements, so it is the codes that get transposed.
     const bool flip = prefers_transpose(step.x);
     const auto orient = [flip](const auto& matrix) { return flip ? matrix.transposed() : matrix; };
@@ -38,7 +38,7 @@ class Quantizer {
         run_delayed();
         break;
       case Scaling::fixed:
-        encode_all(1 / state_[kStateScale], state_[kStateScale], {});
+        run_static();
         break;
     }
   }
@@ -96,9 +96,16 @@ class Quantizer {
     for (const Output& out : outputs()) change_each(out.scales, [](float m) { return 1 / m; });
   }
 
+  void run_static() const {
+    const float scale = state_[kStateScale] != 0 ? state_[kStateScale] : scaler_.static_scale;
+    encode_all(1 / scale, scale, {});
+  }
+
   void run_delayed() const {
     const bool records = state_[kStateFrozen] == 0;
-    const float seeded = state_[kStateMultiplier];
+    const bool stale =
+        scaler_.stale || (scaler_.stale_flag != 0 && *pointer<float>(scaler_.stale_flag) != 0);
+    const float seeded = stale && records ? 0 : state_[kStateMultiplier];
     float amax = given_amax_ ? supplied(*pointer<float>(*given_amax_)) : 0;
     const BlockValues own{Matrix::dense(address_of(&amax), DType::float32, 1, 1), Block{}};
     const bool measures = !given_amax_ && (records || (seeded == 0 && count_ > 0));
@@ -153,7 +160,7 @@ class Quantizer {
   }
 
   void encode_into(const Matrix& codes, const Tile& tile, const Output& out) const {
-    const auto encode = machine_.kernels.real(x_.dtype).encoder(recipe_.format);
+    const auto encode = machine_.kernels.encoder(x_.dtype, recipe_.format);
     const TileFactors multipliers(tile, out.scales, out.block);
     // Encoding is bound by arithmetic, so the next tile comes from memory for free meanwhile.
     const bool is_last_across = tile.col + tile.cols == x_.cols;
@@ -167,7 +174,8 @@ class Quantizer {
   }
 
   const Machine& machine_;
-  Recipe recipe_;
+  const ScalerView& scaler_;
+  const Recipe& recipe_;
   float* state_;
   Matrix x_;
   std::array<Output, 2> outputs_;

@@ -1,10 +1,5 @@
 // The steps that work on scalers' state. They are far too small to share among threads.
-#include <span>
-
-#include "core/text.hpp"
-#include "cpu/layout.hpp"
-#include "cpu/steps/scaling.hpp"
-#include "cpu/steps/steps.hpp"
+#include "cpu/steps/scales.hpp"
 
 namespace fp8rt::cpu {
 namespace {

@@ -1,13 +1,25 @@
-// Every step but the matmul. None takes scratch, and each expects a FloatMode.
+// How each step runs, and its line in a plan. Each function expects a FloatMode.
 #pragma once
 
 #include <string>
 
 #include "core/steps.hpp"
-#include "cpu/machine.hpp"
+#include "cpu/kernels.hpp"
+#include "cpu/pool.hpp"
 
 namespace fp8rt::cpu {
 
+/// What steps run on.
+struct Machine {
+  const Kernels& kernels;
+  Pool& pool;
+  bool batch_invariant;
+};
+
+/// At most (M + N) * K, with the slack that aligns a caller's workspace. No other step takes any.
+u64 scratch_bytes(const Machine& machine, const Matmul& step);
+
+void run(const Machine& machine, const Matmul& step, Address scratch);
 void run(const Machine& machine, const Quantize& step);
 void run(const Machine& machine, const Dequantize& step);
 void run(const Machine& machine, const Amax& step);
@@ -20,6 +32,7 @@ void run(const Machine& machine, const Fill& step);
 void run(const Machine& machine, const Update& step);
 void run(const Machine& machine, const Gather& step);
 
+std::string explain(const Machine& machine, const Matmul& step);
 std::string explain(const Machine& machine, const Quantize& step);
 std::string explain(const Machine& machine, const Dequantize& step);
 std::string explain(const Machine& machine, const Amax& step);

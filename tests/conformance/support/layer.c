@@ -31,8 +31,10 @@ static LayerOperand new_operand(const LayerSpec* spec, const char* name, int64_t
   const bool is_given = desc.struct_size != 0;
   const bool is_wide = name[0] == 'g' && spec->recipe == FP8RT_RECIPE_TENSOR;
   if (!is_given) desc = dynamic_desc(default_format(spec, is_wide));
+  fp8rt_scaler_desc twin = desc;
+  if (name[0] == 'g' && desc.scaling == FP8RT_SCALING_STATIC) twin.overflow = FP8RT_OVERFLOW_NAN;
   LayerOperand operand = {new_matrix(name, spec->in_type, height, width, input_layout(spec)),
-                          is_given ? new_scaler(desc) : NULL, new_scaler(desc), block};
+                          is_given ? new_scaler(desc) : NULL, new_scaler(twin), block};
   operand.plain = new_output(operand.twin, height, width, block);
   operand.transposed = new_output(operand.twin, width, height, block);
   if (name[0] != 'g') {

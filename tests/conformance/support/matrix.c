@@ -62,9 +62,14 @@ static void place_in_buffer(Matrix* matrix, Layout layout) {
          (size_t)matrix->buffer_bytes);
 }
 
+static fp8rt_layout layout_of(const Matrix* matrix) {
+  const bool repeats = matrix->row_stride == 0 || matrix->col_stride == 0;
+  return repeats ? FP8RT_LAYOUT_BROADCAST : FP8RT_LAYOUT_STRIDED;
+}
+
 static fp8rt_tensor_desc desc_of(const Matrix* matrix) {
   return SIZED(fp8rt_tensor_desc, .dtype = matrix->dtype, .rows = matrix->rows,
-               .cols = matrix->cols, .row_stride = matrix->row_stride,
+               .cols = matrix->cols, .layout = layout_of(matrix), .row_stride = matrix->row_stride,
                .col_stride = matrix->col_stride, .address = matrix->address);
 }
 
@@ -94,6 +99,7 @@ Quantized* new_quantized(const char* name, fp8rt_dtype format, int64_t rows, int
                                  blocks_across(block, cols), scales);
   fp8rt_tensor_desc desc = desc_of(quantized->codes);
   desc.block = block;
+  desc.scales_layout = layout_of(quantized->scales);
   desc.scales_row_stride = quantized->scales->row_stride;
   desc.scales_col_stride = quantized->scales->col_stride;
   desc.scales_address = quantized->scales->address;
@@ -128,6 +134,12 @@ fp8rt_tensor* wrap_tensor(fp8rt_tensor_desc desc) {
 fp8rt_tensor* transposed_view(const fp8rt_tensor* tensor) {
   fp8rt_tensor* view = NULL;
   OK(fp8rt_tensor_view_transposed, tensor, &view);
+  return own_tensor(view);
+}
+
+fp8rt_tensor* rows_view(const fp8rt_tensor* tensor, int64_t first, int64_t count) {
+  fp8rt_tensor* view = NULL;
+  OK(fp8rt_tensor_view_rows, tensor, first, count, &view);
   return own_tensor(view);
 }
 

@@ -60,6 +60,7 @@ fp8rt_tensor* new_buffer(int64_t bytes);
 fp8rt_tensor* create_tensor(fp8rt_tensor_desc desc);
 fp8rt_tensor* wrap_tensor(fp8rt_tensor_desc desc);
 fp8rt_tensor* transposed_view(const fp8rt_tensor* tensor);
+fp8rt_tensor* rows_view(const fp8rt_tensor* tensor, int64_t first, int64_t count);
 fp8rt_tensor_desc describe(const fp8rt_tensor* tensor);
 
 // Reads the same host copy with rows and columns exchanged. It has no tensor.

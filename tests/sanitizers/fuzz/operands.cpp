@@ -100,12 +100,12 @@ Tensor& Operands::tensor(DType dtype, int64_t rows, int64_t cols, Block block) {
   test_lay_out(desc);
   if (choices_.below(3) == 1) desc = lay_out(desc).desc;
   if (choices_.below(3) == 1) {
-    desc.layout = Layout::strided;
+    desc.layout = choices_.rarely() ? Layout::strided : Layout::broadcast;
     desc.row_stride = stride(cols);
     desc.col_stride = choices_.below(2) == 0 ? 1 : stride(rows);
   }
   if (has_scales && choices_.below(3) == 1) {
-    desc.scales_layout = Layout::strided;
+    desc.scales_layout = choices_.rarely() ? Layout::strided : Layout::broadcast;
     desc.scales_row_stride = stride(cols);
     desc.scales_col_stride = stride(rows);
   }
@@ -126,7 +126,12 @@ Tensor& Operands::tensor(DType dtype, int64_t rows, int64_t cols, Block block) {
 }
 
 Tensor& Operands::amaxes(int64_t rows, int64_t cols, Block block) {
-  const TensorDesc codes{.dtype = DType::e5m2, .rows = rows, .cols = cols, .block = block};
+  const TensorDesc codes{.dtype = DType::e5m2,
+                         .rows = rows,
+                         .cols = cols,
+                         .layout = Layout::broadcast,
+                         .block = block,
+                         .scales_layout = Layout::broadcast};
   const TensorDesc scales = Tensor::wrap(context_, codes).scales().desc();
   return tensor(DType::float32, scales.rows, scales.cols);
 }
