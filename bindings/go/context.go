@@ -33,9 +33,11 @@ type ContextOptions struct {
 	BakeCache       bool   // writes a cache that others can read, and never trims it
 
 	CPUThreads         int  // the most that the CPU device uses
-	MaxMultiprocessors int  // the most that Hopper's matmul and cooperative launches occupy
+	MaxMultiprocessors int  // the most SMs that Hopper's matmul and cooperative launches occupy
 	IgnoreTuning       bool // makes the same choices in every run
 	CheckAddresses     bool // asks the driver whether each borrowed address is the device's
+	BatchInvariant     bool // with row or 1x128 scales, a row's result has the same bits in any batch
+	ExclusiveDevice    bool // nothing else runs on the GPU, so a cooperative launch may take all of it
 
 	// Logger gets warnings, compiles (Info) and the compiler's reports (Debug), at the levels
 	// that it enables when the context is made. Its handler must not call this package, and a
@@ -69,7 +71,7 @@ type ContextInfo struct {
 	Device           string // "cpu", "cuda:0", "hip:0" or "offline"
 	Architecture     string // "sm_90", "gfx942", or the CPU's instruction set
 	Name             string // the model, as its maker names it
-	Processors       int    // multiprocessors or threads in use
+	Processors       int    // SMs or threads in use
 	MemoryBytes      int64
 	KernelsCompiled  int // by this context so far
 	KernelsFromCache int // read from disk by this context so far
@@ -147,6 +149,8 @@ func (c *call) setContextOptions(o *ContextOptions) unsafe.Pointer {
 		max_multiprocessors:  c.int32("MaxMultiprocessors", o.MaxMultiprocessors),
 		ignore_tuning:        cBool(o.IgnoreTuning),
 		check_addresses:      cBool(o.CheckAddresses),
+		batch_invariant:      cBool(o.BatchInvariant),
+		exclusive_device:     cBool(o.ExclusiveDevice),
 	}
 	if o.Logger != nil && c.err == nil {
 		c.contextOptions.log_level = C.fp8rt_log_level(logLevel(o.Logger))

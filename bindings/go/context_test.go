@@ -39,6 +39,8 @@ func TestEachContextOptionSetsItsOwnField(t *testing.T) {
 		"max_multiprocessors":  {MaxMultiprocessors: 3},
 		"ignore_tuning":        {IgnoreTuning: true},
 		"check_addresses":      {CheckAddresses: true},
+		"batch_invariant":      {BatchInvariant: true},
+		"exclusive_device":     {ExclusiveDevice: true},
 	} {
 		c := begin("a test")
 		c.setContextOptions(&options)

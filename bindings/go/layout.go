@@ -21,9 +21,10 @@ type Layout int32
 
 // The layouts.
 const (
-	Strided     Layout = 0 // the strides are literal: zero repeats an element
-	RowMajor    Layout = 1 // dense, with the strides left zero
-	ColumnMajor Layout = 2 // likewise
+	Strided     Layout = 0 // both strides are given; a 0 that would repeat an element is refused
+	RowMajor    Layout = 1 // RowStride is the pitch, or 0 for dense
+	ColumnMajor Layout = 2 // ColStride is the pitch, or 0 for dense
+	Broadcast   Layout = 3 // as Strided, but a stride of 0 repeats elements; for inputs
 )
 
 // A TensorDesc describes a matrix. Strides count elements.

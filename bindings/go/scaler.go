@@ -7,8 +7,8 @@ import "unsafe"
 
 // A Scaler is the state machine that chooses scales.
 //
-// Its state must not be updated, reset, initialized or restored while another stream quantizes
-// with it: a GPU could hang.
+// A delayed one that has served 1024 quantizings with no update takes each tensor's own amax,
+// unless it is frozen.
 type Scaler struct{ scaler *handle }
 
 // Scaling says where a scaler's scales come from.

@@ -1,6 +1,9 @@
 package fp8rt
 
-import "testing"
+import (
+	"math"
+	"testing"
+)
 
 var delayed = ScalerDesc{Scaling: Delayed, Format: E4M3FN, History: 2}
 
@@ -60,4 +63,22 @@ func TestGroup(t *testing.T) {
 	for i, s := range scalers {
 		wantEqual(t, "a history", f.values(must(s.State())(t))[StateHistory], amaxes[i])
 	}
+}
+
+func TestAStaleScaleIsNotUsed(t *testing.T) {
+	f := onDefaultDevice(t)
+	s, x, q := f.scaler(delayed), f.floats(1, 1, 8*448), f.empty(E4M3FN, 1, 1, BlockTensor)
+	check(t, s.Update(Run{}, f.floats(1, 1, 448)))
+	for range 1025 {
+		check(t, s.Quantize(Run{}, x, q, nil))
+	}
+	wantSlice(t, "the value", f.values(q), 8*448)
+}
+
+func TestAStaticGradientScalerShowsItsOverflow(t *testing.T) {
+	f := onDefaultDevice(t)
+	s, gradX := f.scaler(ScalerDesc{Scaling: Static, Format: E4M3FN, Scale: 1}), f.zeros(1, 1)
+	saved := Saved{Weight: f.quantized(s, f.floats(1, 1, 1), BlockTensor)}
+	check(t, Linear{GradientScaler: s}.Backward(Run{}, f.floats(1, 1, 1000), saved, Gradients{Input: gradX}))
+	wantEqual(t, "whether it is NaN", math.IsNaN(float64(f.values(gradX)[0])), true)
 }

@@ -66,6 +66,7 @@ func (t *Tensor) Transposed() (*Tensor, error) {
 }
 
 // Rows returns a view of count rows. Where blocks are 128 high, first is a multiple of 128.
+// A view that shares a scale with other rows is refused as an output, which would change them.
 func (t *Tensor) Rows(first, count int) (*Tensor, error) {
 	c := begin("Tensor.Rows")
 	defer c.end()

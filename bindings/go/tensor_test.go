@@ -71,3 +71,22 @@ func TestLayOutAgreesWithNewTensor(t *testing.T) {
 	check(t, x.SetAddress(made.Address, made.ScalesAddress))
 	wantEqual(t, "the description", must(x.Describe())(t), made)
 }
+
+func TestElementsRepeatOnlyIfAskedTo(t *testing.T) {
+	f := onDefaultDevice(t)
+	desc := TensorDesc{DType: Float32, Rows: 2, Cols: 2, ColStride: 1}
+	desc.Address = must(f.floats(1, 2, 1, 2).Describe())(t).Address
+	wantError(t, errorOf(f.WrapTensor(desc)), ErrInvalid, "row_stride is 0")
+	desc.Layout = Broadcast
+	twice := must(f.WrapTensor(desc))(t)
+	wantEqual(t, "the description", must(twice.Describe())(t), desc)
+	wantSlice(t, "the values", f.values(twice), 1, 2, 1, 2)
+}
+
+func TestRowsThatShareAScaleAreNoOutput(t *testing.T) {
+	f := onDefaultDevice(t)
+	s := f.scaler(ScalerDesc{Format: E4M3FN, PowerOfTwo: true})
+	q := f.quantized(s, f.floats(2, 1, 1, 2), BlockTensor)
+	wantError(t, s.Quantize(Run{}, f.floats(1, 1, 100), must(q.Rows(1, 1))(t), nil), ErrInvalid, "shares a scale")
+	wantSlice(t, "the values", f.values(q), 1, 2)
+}

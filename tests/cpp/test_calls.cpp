@@ -1,5 +1,7 @@
 // Each call reaches the library with its arguments in place, on the default device. The values are
 // small integers under scales that are powers of two, so every device gives them exactly.
+#include <cmath>
+
 #include "support.hpp"
 
 namespace {
@@ -49,6 +51,40 @@ void a_tensor_borrows_memory() {
   float host[] = {9, 10};
   const TensorDesc backwards{.rows = 1, .cols = 2, .col_stride = -1, .address = &host[1]};
   assert_true(holds(Tensor::wrap(Context({.device = "cpu"}), backwards), {10, 9}));
+}
+
+void elements_repeat_only_if_asked_to() {
+  const Tensor row = floats(1, 3, {1, 2, 3});
+  TensorDesc desc{.rows = 2, .cols = 3, .col_stride = 1, .address = row.desc().address};
+  assert_refused(Tensor::wrap(device(), desc), "row_stride is 0");
+  desc.layout = Layout::broadcast;
+  const Tensor twice = Tensor::wrap(device(), desc);
+  assert_true(twice.desc() == desc && holds(twice, {1, 2, 3, 1, 2, 3}));
+}
+
+void rows_that_share_a_scale_are_no_output() {
+  const Tensor q = exactly(2, 1, {1, 2});
+  Tensor last = q.row_range(1, 1);
+  assert_refused(quantize(Scaler(device(), kExact), floats(1, 1, {100}), last), "shares a scale");
+  assert_true(holds(dequantized(q), {1, 2}));
+}
+
+void a_stale_scale_is_not_used() {
+  Scaler scaler(device(), kDelayed);
+  scaler.update(floats(1, 1, {448}));
+  const Tensor x = floats(1, 1, {8 * 448});
+  Tensor q = fp8(1, 1);
+  for (int i = 0; i <= 1024; ++i) quantize(scaler, x, q);
+  assert_true(holds(dequantized(q), {8 * 448}));
+}
+
+void a_static_gradient_scaler_shows_its_overflow() {
+  Scaler scaler(device(), {.scaling = Scaling::static_, .scale = 1});
+  Tensor grad_x = floats(1, 1);
+  linear_backward(
+      {.grad_y = floats(1, 1, {1000}), .saved_weight = exactly(1, 1, {1}), .grad_x = grad_x},
+      {.gradient_scaler = scaler});
+  assert_true(std::isnan(grad_x.to_vector<float>().at(0)));
 }
 
 void lay_out_foretells_a_tensor() {
@@ -279,6 +315,10 @@ void text_may_grow_while_it_is_fetched() {
 int test_calls() {
   const CMUnitTest tests[] = {TEST(a_context_describes_itself),
                               TEST(a_tensor_borrows_memory),
+                              TEST(elements_repeat_only_if_asked_to),
+                              TEST(rows_that_share_a_scale_are_no_output),
+                              TEST(a_stale_scale_is_not_used),
+                              TEST(a_static_gradient_scaler_shows_its_overflow),
                               TEST(lay_out_foretells_a_tensor),
                               TEST(quantize_takes_its_options),
                               TEST(matmul_takes_its_options),

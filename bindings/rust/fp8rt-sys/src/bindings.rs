@@ -73,6 +73,8 @@ pub struct fp8rt_context_options {
     pub ignore_tuning: i32,
     pub check_addresses: i32,
     pub reserved: i32,
+    pub batch_invariant: i32,
+    pub exclusive_device: i32,
 }
 impl Default for fp8rt_context_options {
     fn default() -> Self {
@@ -179,6 +181,7 @@ pub type fp8rt_layout = i32;
 pub const FP8RT_LAYOUT_STRIDED: i32 = 0;
 pub const FP8RT_LAYOUT_ROW_MAJOR: i32 = 1;
 pub const FP8RT_LAYOUT_COLUMN_MAJOR: i32 = 2;
+pub const FP8RT_LAYOUT_BROADCAST: i32 = 3;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct fp8rt_formats {

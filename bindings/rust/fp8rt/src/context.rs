@@ -33,7 +33,7 @@ pub struct ContextInfo {
     pub architecture: String,
     /// The model, as its maker names it.
     pub name: String,
-    /// Multiprocessors or threads in use.
+    /// SMs or threads in use.
     pub processors: usize,
     /// The size of the device's memory.
     pub memory_bytes: u64,

@@ -33,6 +33,8 @@ pub struct ContextBuilder {
     max_multiprocessors: usize,
     ignore_tuning: bool,
     check_addresses: bool,
+    batch_invariant: bool,
+    exclusive_device: bool,
     logger: Option<Arc<Logger>>,
 }
 
@@ -69,12 +71,16 @@ impl ContextBuilder {
         bake_cache: bool,
         /// The most threads that the CPU device uses. Default: every core.
         cpu_threads: usize,
-        /// The most multiprocessors that Hopper's matmul occupies, to leave room for other work.
+        /// The most SMs that Hopper's matmul occupies, to leave room for other work.
         max_multiprocessors: usize,
         /// Ignores stored tuning results, so that every run makes the same choices.
         ignore_tuning: bool,
         /// Asks the driver, on every call, whether each raw address is this device's.
         check_addresses: bool,
+        /// With row or 1x128 scales, gives a row's result the same bits in any batch.
+        batch_invariant: bool,
+        /// Says that nothing else runs on the GPU, so a cooperative launch may take all of it.
+        exclusive_device: bool,
     }
 
     /// Sends the messages up to `level` to `log`, from any thread.
@@ -133,6 +139,8 @@ impl ContextBuilder {
             max_multiprocessors: ffi::signed("max_multiprocessors", self.max_multiprocessors)?,
             ignore_tuning: self.ignore_tuning.into(),
             check_addresses: self.check_addresses.into(),
+            batch_invariant: self.batch_invariant.into(),
+            exclusive_device: self.exclusive_device.into(),
         }))
     }
 }

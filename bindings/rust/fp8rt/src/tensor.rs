@@ -24,7 +24,7 @@ impl Tensor {
     /// [`zeros`](Self::zeros).
     pub fn placeholder(context: &Context, desc: TensorDesc) -> Result<Self> {
         let layout = match desc.layout {
-            Layout::Strided { .. } => desc.layout,
+            Layout::Strided { .. } | Layout::Broadcast { .. } => desc.layout,
             _ => desc.lay_out()?.desc.layout,
         };
         Self::wrap(Ownership::new(context, Owner::NOBODY), &desc.layout(layout).to_raw()?)
@@ -75,8 +75,8 @@ impl Tensor {
         self.desc.shape
     }
 
-    /// The whole description, whose layout is always [`Layout::Strided`]. To allocate a tensor like
-    /// this one, give it an order with [`TensorDesc::layout()`].
+    /// The whole description, whose layout is [`Layout::Strided`] or [`Layout::Broadcast`]. To
+    /// allocate a tensor like this one, give it an order with [`TensorDesc::layout()`].
     pub fn desc(&self) -> TensorDesc {
         self.desc
     }
@@ -107,6 +107,8 @@ impl Tensor {
     }
 
     /// A view of some rows. Where blocks are 128 high, it starts on a block's edge.
+    ///
+    /// A view that shares a scale with other rows is refused as an output, which would change them.
     pub fn rows(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let first = match range.start_bound() {
             Bound::Included(&first) => first,

@@ -31,8 +31,16 @@ pub enum Layout {
     RowMajor,
     /// Each column is contiguous.
     ColumnMajor,
-    /// Literal steps, in elements, to the next row and to the next column. Not for allocating.
+    /// Steps, in elements, to the next row and to the next column. A step of 0 is refused where it
+    /// would repeat an element. Not for allocating.
     Strided {
+        /// Of the elements.
+        strides: [isize; 2],
+        /// Of an FP8 tensor's scales, and otherwise zeros.
+        scales_strides: [isize; 2],
+    },
+    /// As `Strided`, but a step of 0 repeats elements. For inputs.
+    Broadcast {
         /// Of the elements.
         strides: [isize; 2],
         /// Of an FP8 tensor's scales, and otherwise zeros.
@@ -95,9 +103,9 @@ impl TensorDesc {
     }
 
     pub(crate) fn to_allocate(self) -> Result<sys::fp8rt_tensor_desc> {
-        if let Layout::Strided { .. } = self.layout {
+        if let Layout::Strided { .. } | Layout::Broadcast { .. } = self.layout {
             return Err(Error::invalid(
-                "layout is Strided, but fp8rt chooses the strides of new memory; \
+                "layout has strides, but fp8rt chooses the strides of new memory; \
                  name an order, as in desc.layout(Layout::RowMajor)",
             ));
         }
@@ -112,7 +120,11 @@ impl TensorDesc {
             Layout::Strided { strides, scales_strides } => {
                 (sys::FP8RT_LAYOUT_STRIDED, strides, scales_strides)
             }
+            Layout::Broadcast { strides, scales_strides } => {
+                (sys::FP8RT_LAYOUT_BROADCAST, strides, scales_strides)
+            }
         };
+        let scales_repeat = layout == sys::FP8RT_LAYOUT_BROADCAST && self.dtype.is_fp8();
         Ok(c_struct!(fp8rt_tensor_desc {
             dtype: self.dtype as i32,
             rows: ffi::signed("rows", self.shape[0])?,
@@ -122,19 +134,23 @@ impl TensorDesc {
             row_stride: strides[0] as i64,
             col_stride: strides[1] as i64,
             block: self.block as i32,
+            scales_layout: if scales_repeat { layout } else { sys::FP8RT_LAYOUT_STRIDED },
             scales_row_stride: scales_strides[0] as i64,
             scales_col_stride: scales_strides[1] as i64,
         }))
     }
 
     pub(crate) fn from_raw(raw: &sys::fp8rt_tensor_desc) -> Result<Self> {
+        let strides = [raw.row_stride as isize, raw.col_stride as isize];
+        let scales_strides = [raw.scales_row_stride as isize, raw.scales_col_stride as isize];
         Ok(Self {
             dtype: raw.dtype.try_into()?,
             shape: [raw.rows as usize, raw.cols as usize],
             block: raw.block.try_into()?,
-            layout: Layout::Strided {
-                strides: [raw.row_stride as isize, raw.col_stride as isize],
-                scales_strides: [raw.scales_row_stride as isize, raw.scales_col_stride as isize],
+            layout: if [raw.layout, raw.scales_layout].contains(&sys::FP8RT_LAYOUT_BROADCAST) {
+                Layout::Broadcast { strides, scales_strides }
+            } else {
+                Layout::Strided { strides, scales_strides }
             },
             alignment: raw.alignment as usize,
         })

@@ -39,3 +39,16 @@ fn a_layer_gives_its_three_products() -> Result<()> {
     assert_fails(unsaved, ErrorKind::Invalid, "saved_weight");
     Ok(())
 }
+
+#[test]
+fn a_static_gradient_scaler_shows_its_overflow() -> Result<()> {
+    let mut stream = stream();
+    let scaler = Scaler::new(&stream, ScalerDesc::fixed(E4M3Fn, 1.0))?;
+    let layer = Linear::new(Recipe::Tensor).gradient_scaler(&scaler);
+    let saved = Saved::new(None, Some(quantized_x(&mut stream)));
+    let grad_y = floats(&mut stream, [1, 3], &[1000.0; 3]);
+    let mut dx = zeros(&mut stream, F32, [1, 2]);
+    stream.backward(layer, &grad_y, &saved, Gradients::new().x(&mut dx))?;
+    assert!(stream.download::<f32>(&dx)?[0].is_nan());
+    Ok(())
+}

@@ -63,3 +63,17 @@ fn a_group_gathers_and_updates() -> Result<()> {
     assert_fails(Group::new(stream.context(), [&scalers[0]; 2]), ErrorKind::Invalid, "twice");
     Ok(())
 }
+
+#[test]
+fn a_stale_scale_is_not_used() -> Result<()> {
+    let mut stream = stream();
+    let (scaler, amax) = (delayed_scaler(&stream), floats(&mut stream, [1, 1], &[448.0]));
+    stream.update(&scaler, Some(&amax))?;
+    let x = floats(&mut stream, [1, 1], &[8.0 * 448.0]);
+    let mut q = zeros(&mut stream, E4M3Fn, [1, 1]);
+    for _ in 0..=1024 {
+        stream.quantize(&scaler, &x, &mut q)?;
+    }
+    assert_holds(&mut stream, &q.scales()?, &[8.0]);
+    Ok(())
+}

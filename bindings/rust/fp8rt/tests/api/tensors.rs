@@ -95,3 +95,34 @@ fn bad_shapes_and_ranges_are_named() {
     let huge = TensorDesc::new(F32, [1 << 40, 1 << 40]);
     assert_fails(Tensor::zeros(&mut stream, huge), ErrorKind::Invalid, "too large");
 }
+
+#[test]
+fn elements_repeat_only_if_asked_to() -> Result<()> {
+    let mut stream = stream();
+    let row = floats(&mut stream, [1, 2], &[1.0, 2.0]);
+    let (desc, strides, scales_strides) = (TensorDesc::new(F32, [2, 2]), [0, 1], [0; 2]);
+    let strided = desc.layout(Layout::Strided { strides, scales_strides });
+    assert_fails(Tensor::placeholder(stream.context(), strided), ErrorKind::Invalid, "row_stride");
+    let broadcast = desc.layout(Layout::Broadcast { strides, scales_strides });
+    // SAFETY: `row` outlives it, and is only read.
+    let twice = unsafe { Tensor::from_raw(&stream, broadcast, row.address(), 0) }?;
+    assert_eq!(twice.desc(), broadcast);
+    assert_holds(&mut stream, &twice, &[1.0, 2.0, 1.0, 2.0]);
+
+    let rows = TensorDesc::new(E4M3Fn, [2, 2]).layout(broadcast.layout).block(Block::Row);
+    assert_eq!(Tensor::placeholder(stream.context(), rows)?.desc().layout, broadcast.layout);
+    Ok(())
+}
+
+#[test]
+fn rows_that_share_a_scale_are_no_output() -> Result<()> {
+    let mut stream = stream();
+    let (q, scaler) = (quantized_x(&mut stream), exact_scaler(&stream));
+    let large = floats(&mut stream, [1, 3], &[100.0; 3]);
+    let refused = stream.quantize(&scaler, &large, &mut q.rows(1..)?);
+    assert_fails(refused, ErrorKind::Invalid, "shares a scale");
+    let mut values = zeros(&mut stream, F32, [2, 3]);
+    stream.dequantize(&q, &mut values)?;
+    assert_holds(&mut stream, &values, &X);
+    Ok(())
+}
