@@ -101,6 +101,8 @@ class Context:
         max_multiprocessors: int | None = None,
         ignore_tuning: bool = False,
         check_addresses: bool = False,
+        batch_invariant: bool = False,
+        exclusive_device: bool = False,
     ) -> None:
         def limit(name: str, value: int | None, high: int = 2**31 - 1) -> int:
             return 0 if value is None else integer(name, value, 0, high)
@@ -119,6 +121,8 @@ class Context:
             max_multiprocessors=limit("max_multiprocessors", max_multiprocessors),
             ignore_tuning=flag("ignore_tuning", ignore_tuning),
             check_addresses=flag("check_addresses", check_addresses),
+            batch_invariant=flag("batch_invariant", batch_invariant),
+            exclusive_device=flag("exclusive_device", exclusive_device),
         )
         self._handle = Handle(lib.context_destroy, lib.context_create, options)
         self._thread = _ThreadState()

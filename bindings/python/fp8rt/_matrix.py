@@ -9,7 +9,7 @@ import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _abi
-from ._arguments import BLOCKS, NUMPY_DTYPES, refuse
+from ._arguments import BLOCKS, FORMATS, NUMPY_DTYPES, refuse
 from ._context import Context
 from ._library import Handle, call, lib
 
@@ -194,7 +194,9 @@ class Matrix:
 
     def wrap(self, context: Context) -> Handle:
         """A borrowing handle, or a placeholder as well aligned if the memory is elsewhere."""
-        desc = _abi.TensorDesc(**self.layout._asdict())
+        desc = _abi.TensorDesc(**self.layout._asdict(), layout=_abi.LAYOUT_BROADCAST)
+        if self.layout.dtype in FORMATS.values():
+            desc.scales_layout = _abi.LAYOUT_BROADCAST
         if self.place.device == context.device:
             desc.address, desc.scales_address = self.address, self.scales_address
         else:
