@@ -6,7 +6,7 @@ if(jaxlib_version VERSION_LESS 0.10.2)
   return()
 endif()
 
-add_library(fp8rt_xla MODULE call.cpp devices.cpp exports.cpp handlers.cpp)
+add_library(fp8rt_xla MODULE call.cpp devices.cpp handlers.cpp)
 target_compile_features(fp8rt_xla PRIVATE cxx_std_20)
 target_compile_definitions(fp8rt_xla PRIVATE FP8RT_JAXLIB_VERSION="${jaxlib_version}")
 target_include_directories(fp8rt_xla SYSTEM PRIVATE ${FP8RT_JAXLIB_DIR}/include)

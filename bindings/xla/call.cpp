@@ -1,193 +1,194 @@
 #include "call.hpp"
 
-#include <cmath>
-#include <cstring>
+#include <algorithm>
+#include <array>
+#include <map>
+#include <sstream>
+#include <utility>
+#include <variant>
 
 namespace fp8rt::ffi {
 namespace {
 
 /// Changes whenever a description's meaning does, since JAX's cache keeps old executables.
-constexpr int64_t kVersion = 1;
+constexpr int32_t kVersion = 2;
 /// What XLA promises of every buffer, a caller's arrays included.
 constexpr int32_t kAlignment = 16;
+/// In the order of Call::Operation.
+constexpr std::array<std::string_view, 4> kTargets{"fp8rt_quantize", "fp8rt_matmul",
+                                                   "fp8rt_linear_backward", "fp8rt_scaler_update"};
 
-struct Header {
-  int64_t version;
-  Operation operation;
-  int64_t option;  ///< A matmul's fast_accum, or a layer's recipe.
-  int64_t format;  ///< The scaler's, or 0 without one.
-  int64_t scaling, margin, power_of_two, history, algorithm, overflow;
-};
-
-enum class Role : int64_t { absent, argument, result };
-
-struct Record {
-  Role role;
-  int64_t dtype, rows, cols, row_stride, col_stride, block, scales_row_stride, scales_col_stride;
-};
-
-[[noreturn]] void mismatch(const char* what) {
-  throw Failure(FP8RT_INVALID, std::string("this custom call's ") + what +
+[[noreturn]] void mismatch(const std::string& what) {
+  throw Failure(FP8RT_INVALID, "this custom call's " + what +
                                    " does not suit libfp8rt_xla; compile the function again with "
                                    "the installed fp8rt.jax");
 }
 
-template <class Words>
-Words take(Description& description) {
-  if (description.size_bytes() < sizeof(Words)) mismatch("description");
-  Words words;
-  std::memcpy(&words, description.data(), sizeof words);
-  description = description.subspan(sizeof words / sizeof(int64_t));
-  return words;
+using Fields = std::map<std::string_view, std::variant<int32_t*, int64_t*>>;
+
+/// Reads "word name=value ..." into the fields of those names, and gives the word.
+std::string parse(const std::string& clause, const Fields& fields) {
+  std::istringstream text(clause);
+  std::string word;
+  text >> word;
+  for (std::string name; std::getline(text >> std::ws, name, '=');) {
+    const auto field = fields.find(name);
+    const auto read = [&text](auto* value) { return static_cast<bool>(text >> *value); };
+    if (field == fields.end() || !std::visit(read, field->second)) mismatch("field " + name);
+  }
+  return word;
 }
 
-/// Deals out the buffers' addresses, or zeros if there are no buffers.
-class Addresses {
- public:
-  explicit Addresses(const Buffers* buffers)
-      : are_real_(buffers != nullptr), left_(are_real_ ? *buffers : Buffers{}) {}
-
-  uint64_t next(Role role, double least_bytes) {
-    if (!are_real_) return 0;
-    std::span<const Buffer>& list = role == Role::result ? left_.results : left_.arguments;
-    if (list.empty() || static_cast<double>(list.front().bytes) < least_bytes) {
-      mismatch("list of buffers");
-    }
-    const uint64_t address = list.front().address;
-    list = list.subspan(1);
-    return address;
-  }
-
- private:
-  bool are_real_;
-  Buffers left_;
+struct DtypeTraits {
+  uint64_t bytes;
+  bool has_scales;
 };
 
-int32_t narrow(int64_t word) { return static_cast<int32_t>(word); }
-
-bool is_fp8(const Record& record) { return record.dtype >= FP8RT_E4M3FN; }
-
-/// In doubles, since no word has been checked yet and integers could overflow.
-double elements_spanned(double rows, double cols, int64_t row_stride, int64_t col_stride) {
-  if (rows == 0 || cols == 0) return 0;
-  return (rows - 1) * static_cast<double>(row_stride) +
-         (cols - 1) * static_cast<double>(col_stride) + 1;
-}
-
-double bytes_of_values(const Record& record) {
-  const int real_element = record.dtype == FP8RT_FLOAT32 ? 4 : 2;
-  const int element = is_fp8(record) ? 1 : real_element;
-  return element * elements_spanned(static_cast<double>(record.rows),
-                                    static_cast<double>(record.cols), record.row_stride,
-                                    record.col_stride);
-}
-
-double bytes_of_scales(const Record& record) {
-  // Each fp8rt_block's rows and columns. 0 is the whole extent.
-  static constexpr std::array<std::array<int, 2>, 6> kBlocks{
-      {{0, 0}, {1, 0}, {0, 1}, {1, 128}, {128, 1}, {128, 128}}};
-  if (static_cast<uint64_t>(record.block) >= kBlocks.size()) mismatch("description");
-  const auto count = [](int64_t extent, int size) {
-    return size == 0 ? 1 : std::ceil(static_cast<double>(extent) / size);
-  };
-  const auto [down, across] = kBlocks[static_cast<size_t>(record.block)];
-  return sizeof(float) * elements_spanned(count(record.rows, down), count(record.cols, across),
-                                          record.scales_row_stride, record.scales_col_stride);
-}
-
-Owner<fp8rt_tensor> wrap_tensor(fp8rt_context* context, const Record& record,
-                                Addresses& addresses) {
-  if (record.role == Role::absent) return nullptr;
-  const fp8rt_tensor_desc desc{
-      .struct_size = sizeof desc,
-      .dtype = narrow(record.dtype),
-      .rows = record.rows,
-      .cols = record.cols,
-      .alignment = kAlignment,
-      .row_stride = record.row_stride,
-      .col_stride = record.col_stride,
-      .address = addresses.next(record.role, bytes_of_values(record)),
-      .block = narrow(record.block),
-      .scales_row_stride = record.scales_row_stride,
-      .scales_col_stride = record.scales_col_stride,
-      .scales_address = is_fp8(record) ? addresses.next(record.role, bytes_of_scales(record)) : 0};
-  return create<fp8rt_tensor>(fp8rt_tensor_wrap, context, &desc);
-}
-
-Owner<fp8rt_scaler> wrap_scaler(fp8rt_context* context, const Header& header,
-                                Addresses& addresses) {
-  if (header.format == 0) return nullptr;
-  const bool is_static = header.scaling == FP8RT_SCALING_STATIC;
-  const fp8rt_scaler_desc desc{.struct_size = sizeof desc,
-                               .scaling = narrow(header.scaling),
-                               .format = narrow(header.format),
-                               .margin = narrow(header.margin),
-                               .power_of_two = narrow(header.power_of_two),
-                               .history = narrow(header.history),
-                               .algorithm = narrow(header.algorithm),
-                               .overflow = narrow(header.overflow),
-                               // Any valid value will do: kernels read the one in the state.
-                               .scale = is_static ? 1.0F : 0.0F};
-  uint64_t state = 0;
-  if (header.scaling != FP8RT_SCALING_DYNAMIC && header.operation != Operation::scaler_update) {
-    state = addresses.next(
-        is_static ? Role::argument : Role::result,
-        (static_cast<double>(desc.history) + double{FP8RT_STATE_HISTORY}) * sizeof(float));
+DtypeTraits traits_of(fp8rt_dtype dtype) {
+  switch (dtype) {
+    case FP8RT_FLOAT32:
+      return {4, false};
+    case FP8RT_FLOAT16:
+    case FP8RT_BFLOAT16:
+      return {2, false};
+    case FP8RT_E4M3FN:
+    case FP8RT_E5M2:
+    case FP8RT_E4M3FNUZ:
+    case FP8RT_E5M2FNUZ:
+      return {1, true};
+    default:
+      mismatch("dtype");
   }
-  return create<fp8rt_scaler>(fp8rt_scaler_wrap, context, &desc, state);
+}
+
+fp8rt_tensor_desc describe(const fp8rt_tensor* tensor) {
+  fp8rt_tensor_desc desc{.struct_size = sizeof desc};
+  checked(fp8rt_tensor_describe, tensor, &desc);
+  return desc;
+}
+
+uint64_t bytes_spanned(const fp8rt_tensor* tensor) {
+  const fp8rt_tensor_desc desc = describe(tensor);
+  if (desc.rows == 0 || desc.cols == 0) return 0;
+  if (desc.row_stride < 0 || desc.col_stride < 0) mismatch("stride");
+  const int64_t last = (desc.rows - 1) * desc.row_stride + (desc.cols - 1) * desc.col_stride;
+  return static_cast<uint64_t>(last + 1) * traits_of(desc.dtype).bytes;
 }
 
 }  // namespace
 
-Call::Call(fp8rt_context* context, Description description, const Buffers* buffers) {
-  const auto header = take<Header>(description);
-  if (header.version != kVersion) mismatch("version");
-  operation_ = header.operation;
-  option_ = narrow(header.option);
-  Addresses addresses(buffers);
-  for (Owner<fp8rt_tensor>& tensor : tensors_) {
-    if (!description.empty()) tensor = wrap_tensor(context, take<Record>(description), addresses);
-  }
-  state_length_ = int64_t{FP8RT_STATE_HISTORY} + narrow(header.history);
-  scaler_ = wrap_scaler(context, header, addresses);
+Call::Call(fp8rt_context* context, std::string_view description) : context_(context) {
+  std::istringstream text{std::string(description)};
+  std::vector<std::string> clauses;
+  for (std::string clause; std::getline(text, clause, ';');) clauses.push_back(clause);
+  if (clauses.size() < 3 || clauses.size() > 2 + kMostTensors) mismatch("description");
+
+  int32_t version = 0;
+  const std::string target = parse(
+      clauses[0],
+      {{"version", &version}, {"fast_accum", &matmul_.fast_accum}, {"recipe", &linear_.recipe}});
+  if (version != kVersion) mismatch("version");
+  const auto index = std::ranges::find(kTargets, target) - kTargets.begin();
+  if (index == std::ssize(kTargets)) mismatch("operation");
+  operation_ = static_cast<Operation>(index);
+
+  parse(clauses[1], {{"scaling", &scaler_.scaling},
+                     {"format", &scaler_.format},
+                     {"margin", &scaler_.margin},
+                     {"power_of_two", &scaler_.power_of_two},
+                     {"history", &scaler_.history},
+                     {"algorithm", &scaler_.algorithm},
+                     {"overflow", &scaler_.overflow}});
+  // Any valid value will do: kernels read the one in the state.
+  if (scaler_.scaling == FP8RT_SCALING_STATIC) scaler_.scale = 1;
+  for (size_t i = 2; i < clauses.size(); ++i) operands_.push_back(parse_operand(clauses[i]));
 }
 
-void Call::submit(const fp8rt_run& run) const {
-  const auto tensor = [this](size_t index) { return tensors_.at(index).get(); };
+Call::Operand Call::parse_operand(const std::string& text) const {
+  fp8rt_tensor_desc desc{.struct_size = sizeof desc, .alignment = kAlignment};
+  const std::string role = parse(text, {{"dtype", &desc.dtype},
+                                        {"rows", &desc.rows},
+                                        {"cols", &desc.cols},
+                                        {"row_stride", &desc.row_stride},
+                                        {"col_stride", &desc.col_stride},
+                                        {"block", &desc.block},
+                                        {"scales_row_stride", &desc.scales_row_stride},
+                                        {"scales_col_stride", &desc.scales_col_stride}});
+  if (role == "none") return {};
+  const auto tensor = create<fp8rt_tensor>(fp8rt_tensor_wrap, context_, &desc);
+  Operand operand{.desc = desc,
+                  .is_result = role == "write",
+                  .has_scales = traits_of(desc.dtype).has_scales,
+                  .bytes = bytes_spanned(tensor.get())};
+  if (operand.has_scales) {
+    // The library knows a block's size and its scales' dtype.
+    const auto scales = create<fp8rt_tensor>(fp8rt_tensor_view_scales, tensor.get());
+    operand.scales_bytes = bytes_spanned(scales.get());
+  }
+  return operand;
+}
+
+void Call::submit(const Buffers* buffers, const fp8rt_run& run) const {
+  Buffers left = buffers == nullptr ? Buffers{} : *buffers;
+  const auto next_address = [&](bool is_result, uint64_t bytes) -> uint64_t {
+    if (buffers == nullptr) return 0;
+    std::span<const Buffer>& list = is_result ? left.results : left.arguments;
+    if (list.empty() || list.front().bytes < bytes) mismatch("list of buffers");
+    return std::exchange(list, list.subspan(1)).front().address;
+  };
+
+  std::array<Owner<fp8rt_tensor>, kMostTensors> tensors;
+  for (size_t i = 0; i < operands_.size(); ++i) {
+    auto [desc, is_result, has_scales, bytes, scales_bytes] = operands_[i];
+    if (desc.struct_size == 0) continue;
+    desc.address = next_address(is_result, bytes);
+    if (has_scales) desc.scales_address = next_address(is_result, scales_bytes);
+    tensors.at(i) = create<fp8rt_tensor>(fp8rt_tensor_wrap, context_, &desc);
+  }
+  uint64_t state = 0;
+  if (scaler_.scaling != FP8RT_SCALING_DYNAMIC && operation_ != Operation::scaler_update) {
+    state = next_address(scaler_.scaling == FP8RT_SCALING_DELAYED, state_length() * sizeof(float));
+  }
+  // A handle counts a delayed scaler's uses, and XLA puts many scalers' states at one address. So
+  // no handle may outlive its call.
+  const auto scaler = scaler_.format == 0
+                          ? nullptr
+                          : create<fp8rt_scaler>(fp8rt_scaler_wrap, context_, &scaler_, state);
+
+  const auto tensor = [&tensors](size_t index) { return tensors.at(index).get(); };
   switch (operation_) {
     case Operation::quantize:
-      checked(fp8rt_quantize, scaler_.get(), tensor(0), tensor(1), tensor(2), nullptr, &run);
-      return;
+      checked(fp8rt_quantize, scaler.get(), tensor(0), tensor(1), tensor(2), nullptr, &run);
+      break;
     case Operation::matmul: {
-      const fp8rt_matmul_options options{
-          .struct_size = sizeof options, .fast_accum = option_, .bias = tensor(2)};
+      fp8rt_matmul_options options = matmul_;
+      options.bias = tensor(2);
       checked(fp8rt_matmul, tensor(0), tensor(1), tensor(3), &options, &run);
-      return;
+      break;
     }
     case Operation::linear_backward: {
-      const fp8rt_linear_options options{
-          .struct_size = sizeof options, .recipe = option_, .gradient_scaler = scaler_.get()};
+      fp8rt_linear_options options = linear_;
+      options.gradient_scaler = scaler.get();
       checked(fp8rt_linear_backward, tensor(0), tensor(1), tensor(2), tensor(3), tensor(4),
               tensor(5), &options, &run);
-      return;
+      break;
     }
     case Operation::scaler_update:
-      update_each_row(run);
-      return;
+      update_each_row(scaler.get(), tensor(0), run);
   }
-  mismatch("operation");
 }
 
 // A group would take one launch, but its table on the device needs addresses that never change.
-void Call::update_each_row(const fp8rt_run& run) const {
-  fp8rt_tensor_desc states{.struct_size = sizeof states};
-  checked(fp8rt_tensor_describe, tensors_[0].get(), &states);
-  if (states.dtype != FP8RT_FLOAT32 || states.cols != state_length_ || states.col_stride != 1)
+void Call::update_each_row(fp8rt_scaler* scaler, const fp8rt_tensor* states,
+                           const fp8rt_run& run) const {
+  const fp8rt_tensor_desc desc = describe(states);
+  if (desc.dtype != FP8RT_FLOAT32 || desc.cols != state_length() || desc.col_stride != 1) {
     mismatch("description");
-  const uint64_t pitch = states.address == 0 ? 0 : states.row_stride * sizeof(float);
-  for (int64_t row = 0; row < states.rows; ++row) {
-    checked(fp8rt_scaler_set_address, scaler_.get(), states.address + row * pitch);
-    checked(fp8rt_scaler_update, scaler_.get(), nullptr, &run);
+  }
+  const uint64_t pitch = desc.address == 0 ? 0 : desc.row_stride * sizeof(float);
+  for (int64_t row = 0; row < desc.rows; ++row) {
+    checked(fp8rt_scaler_set_address, scaler, desc.address + row * pitch);
+    checked(fp8rt_scaler_update, scaler, nullptr, &run);
   }
 }
 

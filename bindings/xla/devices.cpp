@@ -72,37 +72,35 @@ void Device::set_compiler_path(const std::string& path) {
   registry().compiler_path = path;
 }
 
-uint64_t Device::prepare(Description description) {
+const Device::Prepared& Device::prepare(std::string_view description) {
   {
     const std::shared_lock lock(mutex_);
-    if (const auto found = workspace_bytes_.find(description); found != workspace_bytes_.end()) {
+    if (const auto found = prepared_.find(description); found != prepared_.end()) {
       return found->second;
     }
   }
+  Prepared prepared{Call(context_, description), 0};
   const auto plan = create<fp8rt_plan>(fp8rt_plan_create, context_);
-  Call(context_, description, nullptr)
-      .submit({.struct_size = sizeof(fp8rt_run), .plan = plan.get()});
+  prepared.call.submit(nullptr, {.struct_size = sizeof(fp8rt_run), .plan = plan.get()});
   // fp8rt_plan_prepare would compile for every smaller M too, and XLA's shapes never change.
   if (const std::string kernels = kernels_of(plan.get()); !kernels.empty()) {
     checked(fp8rt_kernels_compile, context_, kernels.c_str());
   }
-  uint64_t bytes = 0;
-  checked(fp8rt_plan_workspace, plan.get(), &bytes);
+  checked(fp8rt_plan_workspace, plan.get(), &prepared.workspace_bytes);
   const std::scoped_lock lock(mutex_);
-  workspace_bytes_.try_emplace({description.begin(), description.end()}, bytes);
-  return bytes;
+  return prepared_.try_emplace(std::string(description), std::move(prepared)).first->second;
 }
 
-void Device::execute(Description description, const Buffers& buffers, Buffer workspace,
+void Device::execute(std::string_view description, const Buffers& buffers, Buffer workspace,
                      uint64_t stream) {
+  const auto& [call, workspace_bytes] = prepare(description);
   // The CPU's need grows with its threads, so an executable from another machine or context may
   // bring too little. The library then takes scratch of its own.
-  if (workspace.bytes < prepare(description) || workspace.bytes == 0) workspace = {};
-  Call(context_, description, &buffers)
-      .submit({.struct_size = sizeof(fp8rt_run),
-               .stream = stream,
-               .workspace = workspace.address,
-               .workspace_bytes = workspace.bytes});
+  if (workspace.bytes < workspace_bytes || workspace.bytes == 0) workspace = {};
+  call.submit(&buffers, {.struct_size = sizeof(fp8rt_run),
+                         .stream = stream,
+                         .workspace = workspace.address,
+                         .workspace_bytes = workspace.bytes});
 }
 
 }  // namespace fp8rt::ffi

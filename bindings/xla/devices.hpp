@@ -1,11 +1,9 @@
 // The context that serves each of XLA's devices, and the calls that it is ready for.
 #pragma once
 
-#include <algorithm>
 #include <map>
 #include <shared_mutex>
 #include <string>
-#include <vector>
 
 #include "call.hpp"
 
@@ -25,22 +23,21 @@ class Device {
 
   explicit Device(fp8rt_context* context) : context_(context) {}
 
-  /// Compiles and loads the call's kernels, the first time, and gives its need of workspace.
-  uint64_t prepare(Description description);
-
-  void execute(Description description, const Buffers& buffers, Buffer workspace, uint64_t stream);
-
- private:
-  struct Less {
-    using is_transparent = void;
-    bool operator()(Description a, Description b) const {
-      return std::ranges::lexicographical_compare(a, b);
-    }
+  struct Prepared {
+    Call call;
+    uint64_t workspace_bytes;
   };
 
+  /// Parses the description, and compiles and loads the call's kernels, the first time.
+  const Prepared& prepare(std::string_view description);
+
+  void execute(std::string_view description, const Buffers& buffers, Buffer workspace,
+               uint64_t stream);
+
+ private:
   fp8rt_context* context_;
   std::shared_mutex mutex_;
-  std::map<std::vector<int64_t>, uint64_t, Less> workspace_bytes_;
+  std::map<std::string, Prepared, std::less<>> prepared_;
 };
 
 }  // namespace fp8rt::ffi

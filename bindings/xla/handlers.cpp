@@ -1,5 +1,8 @@
-// XLA's entry points. Each platform's serve every target, since a call describes itself.
+// The entry points: XLA's, where each platform's serve every target since a call describes itself,
+// and those that fp8rt/jax/_handlers.py alone calls through ctypes.
 #include <xla/ffi/api/ffi.h>
+
+#include <cstdio>
 
 #include "devices.hpp"
 
@@ -12,7 +15,6 @@ using xla::ffi::ErrorCode;
 using xla::ffi::Ffi;
 using xla::ffi::RemainingArgs;
 using xla::ffi::RemainingRets;
-using Words = xla::ffi::Span<const int64_t>;
 
 enum class Platform { cpu, cuda, rocm };
 
@@ -52,18 +54,31 @@ Error guarded(const Body& body) {
   }
 }
 
+template <class Body>
+fp8rt_status reporting_to(fp8rt_error* error, const Body& body) noexcept {
+  try {
+    body();
+    return FP8RT_OK;
+  } catch (const std::exception& exception) {
+    const auto* failure = dynamic_cast<const Failure*>(&exception);
+    std::snprintf(error->message, sizeof error->message, "%s", exception.what());
+    return error->status = failure != nullptr ? failure->status() : FP8RT_INTERNAL;
+  }
+}
+
 Buffer buffer_of(const AnyBuffer& buffer) {
   return {reinterpret_cast<uint64_t>(buffer.untyped_data()), buffer.size_bytes()};
 }
 
 /// XLA calls it before every execution, and before it records any command buffer.
 template <Platform platform>
-Error initialize(int32_t ordinal, Words call) {
-  return guarded([&] { device_of(platform, ordinal).prepare({call.begin(), call.size()}); });
+Error initialize(int32_t ordinal, std::string_view call) {
+  return guarded([&] { device_of(platform, ordinal).prepare(call); });
 }
 
 template <Platform platform>
-Error execute(void* stream, int32_t ordinal, Words call, RemainingArgs args, RemainingRets rets) {
+Error execute(void* stream, int32_t ordinal, std::string_view call, RemainingArgs args,
+              RemainingRets rets) {
   return guarded([&] {
     std::array<Buffer, kMostBuffers> arguments;
     std::array<Buffer, kMostBuffers> results;
@@ -72,22 +87,21 @@ Error execute(void* stream, int32_t ordinal, Words call, RemainingArgs args, Rem
     const Buffer workspace = results.at(rets.size() - 1);
     const Buffers buffers{{arguments.data(), args.size()}, {results.data(), rets.size() - 1}};
     device_of(platform, ordinal)
-        .execute({call.begin(), call.size()}, buffers, workspace,
-                 reinterpret_cast<uint64_t>(stream));
+        .execute(call, buffers, workspace, reinterpret_cast<uint64_t>(stream));
   });
 }
 
-Error execute_on_cpu(Words call, RemainingArgs args, RemainingRets rets) {
+Error execute_on_cpu(std::string_view call, RemainingArgs args, RemainingRets rets) {
   return execute<Platform::cpu>(nullptr, 0, call, args, rets);
 }
 
 auto initialize_binding() {
-  return Ffi::BindInitialize().Ctx<xla::ffi::DeviceOrdinal>().Attr<Words>("call");
+  return Ffi::BindInitialize().Ctx<xla::ffi::DeviceOrdinal>().Attr<std::string_view>("call");
 }
 
 template <class Binding>
 auto with_call(Binding binding) {
-  return std::move(binding).template Attr<Words>("call").RemainingArgs().RemainingRets();
+  return std::move(binding).template Attr<std::string_view>("call").RemainingArgs().RemainingRets();
 }
 
 auto gpu_binding() {
@@ -108,5 +122,27 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(fp8rt_xla_rocm_initialize, initialize<Platform::ro
                               initialize_binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fp8rt_xla_rocm_execute, execute<Platform::rocm>, gpu_binding(),
                               {xla::ffi::Traits::kCmdBufferCompatible});
+
+extern "C" {
+
+const char* fp8rt_xla_jaxlib_version() { return FP8RT_JAXLIB_VERSION; }
+
+fp8rt_status fp8rt_xla_set_compiler_path(const char* path, fp8rt_error* error) {
+  return reporting_to(error, [&] { Device::set_compiler_path(path); });
+}
+
+fp8rt_status fp8rt_xla_lend_context(fp8rt_context* context, fp8rt_error* error) {
+  return reporting_to(error, [&] { Device::lend(context); });
+}
+
+/// Adds to a plan the very call that a handler would make.
+fp8rt_status fp8rt_xla_plan(fp8rt_context* context, fp8rt_plan* plan, const char* description,
+                            fp8rt_error* error) {
+  return reporting_to(error, [&] {
+    Call(context, description).submit(nullptr, {.struct_size = sizeof(fp8rt_run), .plan = plan});
+  });
+}
+
+}  // extern "C"
 
 }  // namespace fp8rt::ffi

@@ -12,7 +12,7 @@ import fp8rt.jax.nnx
 
 LAYERS: dict[str, Callable[..., nnx.Linear]] = {
     "bf16": nnx.Linear,
-    "tensor": fp8rt.jax.nnx.Linear,
+    "tensor": functools.partial(fp8rt.jax.nnx.Linear, recipe="tensor"),
     "delayed": functools.partial(fp8rt.jax.nnx.Linear, scalers_init=fp8rt.jax.Scalers.delayed),
     "row": functools.partial(fp8rt.jax.nnx.Linear, recipe="row"),
     "block": functools.partial(fp8rt.jax.nnx.Linear, recipe="block"),

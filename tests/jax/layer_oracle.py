@@ -1,11 +1,13 @@
 """A linear layer as docs/numerics.md defines it, and comparisons with it."""
 
+import functools
+
 import jax
 import numpy as np
 
 import fp8rt.jax
 import oracle
-from fp8rt.jax._contexts import default_context
+from fp8rt.jax._custom_call import default_context
 
 RECIPES = ["tensor", "row", "block"]
 # The blocks of x and the gradient, then those of the weight.
@@ -58,6 +60,9 @@ def passes(layer):
         return y, *pull_back(grad_y)
 
     return run
+
+
+tensor_linear = functools.partial(fp8rt.jax.linear, recipe="tensor")
 
 
 def scaled_linear(x, w, scalers):

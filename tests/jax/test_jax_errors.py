@@ -6,7 +6,7 @@ import pytest
 import fp8rt
 from fp8rt import _abi
 from fp8rt.jax import Quantized, Scaler, Scalers, linear, matmul, quantize, update
-from fp8rt.jax._description import QUANTIZE, SCALER_UPDATE, Description
+from fp8rt.jax._custom_call import QUANTIZE, SCALER_UPDATE, Call
 from fp8rt.jax._operands import dense_fp8, reading, writing
 
 X, W = np.ones((4, 8), np.float32), np.ones((8, 2), np.float32)
@@ -47,6 +47,9 @@ CASES = {
     r"a is \[4, 8\] and b is \[4, 8\]": lambda: matmul(quantize(X), quantize(X)),
     r"b has row blocks": lambda: matmul(quantize(X), quantize(W, block="row")),
     r"need float32\[4, 1\]": lambda: Quantized(quantize(X).codes, X, "row").dequantize(),
+    r"scales are float32\[4\], but": lambda: Quantized(
+        quantize(X[:, :4]).codes, X[:, 0], "column"
+    ).dequantize(),
     r"seen has bfloat16\[6\] for a scaler": lambda: update(
         Scalers.delayed(2), with_state(lambda state: state.astype(jnp.bfloat16))
     ),
@@ -67,28 +70,36 @@ def test_the_error_names_the_cause(message):
         jax.jit(CASES[message]).lower()
 
 
-@pytest.mark.parametrize(("words", "part"), [([1], "description"), ([99] + [0] * 9, "version")])
-def test_a_call_from_another_version_is_refused(device, words, part):
+@pytest.mark.parametrize(
+    ("text", "part"),
+    [
+        ("fp8rt_quantize version=2", "description"),
+        ("fp8rt_quantize version=99; none; none", "version"),
+        ("fp8rt_quantize version=2 newer=1; none; none", "field newer"),
+        ("fp8rt_newer version=2; none; none", "operation"),
+    ],
+)
+def test_a_call_from_another_version_is_refused(device, text, part):
     call = jax.ffi.ffi_call("fp8rt_quantize", jax.ShapeDtypeStruct((16,), np.uint8))
     with pytest.raises(Exception, match=f"{part} does not suit libfp8rt_xla; compile the function"):
-        call(X, call=np.array(words, np.int64)).block_until_ready()
+        call(X, call=text).block_until_ready()
 
 
 @pytest.mark.parametrize("short", range(2), ids=["codes", "scales"])
 def test_a_buffer_that_is_too_short_is_refused(device, short):
     out = dense_fp8(X.shape, _abi.E4M3FN, _abi.BLOCK_ROW)
-    words = Description(QUANTIZE, (reading(X), out, None), Scaler.dynamic("e4m3fn")._recipe).words()
+    text = Call(QUANTIZE, (reading(X), out, None), Scaler.dynamic("e4m3fn")._recipe).describe()
     sizes = [X.size, 4 * len(X), 0]
     sizes[short] -= 1
     call = jax.ffi.ffi_call(QUANTIZE, [jax.ShapeDtypeStruct((n,), np.uint8) for n in sizes])
     with pytest.raises(Exception, match="list of buffers does not suit"):
-        jax.block_until_ready(call(X, call=words))
+        jax.block_until_ready(call(X, call=text))
 
 
 def test_a_state_shorter_than_its_history_is_refused(device):
-    words = Description(
+    text = Call(
         SCALER_UPDATE, (writing(X.shape, X.dtype),), Scaler.delayed(history=5)._recipe
-    ).words()
+    ).describe()
     call = jax.ffi.ffi_call(SCALER_UPDATE, [X, np.empty(0, np.uint8)])
     with pytest.raises(Exception, match="description does not suit"):
-        jax.block_until_ready(call(X, call=words))
+        jax.block_until_ready(call(X, call=text))

@@ -12,6 +12,7 @@ import pytest
 from flax import nnx
 from layer_oracle import assert_all_close, expected
 
+from fp8rt.jax import track
 from fp8rt.jax.nnx import Linear
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -65,13 +66,13 @@ def assert_every_layer_matches_the_oracle(model, monkeypatch):
         sizes = layer.in_features, layer.out_features
         layer.taps = Taps(tuple(np.zeros((*shape, size), jnp.bfloat16) for size in sizes))
     monkeypatch.setattr(Linear, "__call__", tapped(Linear.__call__))
-    graph, watched, scalers = nnx.split(model, nnx.Any(nnx.Param, Taps), ...)
+    graph, watched = nnx.split(model)
     batch = train.load_batches(1)[0][0]
 
     def loss(watched):
-        return train.cross_entropy(nnx.merge(graph, watched, scalers), batch)
+        return train.cross_entropy(nnx.merge(graph, watched), batch)
 
-    grads = jax.jit(jax.grad(loss))(watched)["blocks"]
+    grads = jax.jit(jax.grad(track(loss)))(watched)["blocks"]
     for name, layer in layers.items():
         (before, after), grad_w = grads[name]["taps"].get_value(), grads[name]["kernel"][...]
         for i, w in enumerate(layer.kernel[...]):
@@ -79,7 +80,7 @@ def assert_every_layer_matches_the_oracle(model, monkeypatch):
             if layer.scalers is not None:
                 amaxes = [np.asarray(each.history)[i].max() for each in layer.scalers.get_value()]
             (x, grad_x), (y, grad_y) = before[i], after[i]
-            exact = expected(x, w, grad_y, layer.recipe, amaxes=amaxes)
+            exact = expected(x, w, grad_y, layer.recipe or "tensor", amaxes=amaxes)
             assert_all_close([y, grad_x, grad_w[i]], exact)
 
 

@@ -38,7 +38,7 @@ def test_nnx_layer_trains_its_parameters_and_scalers(device):
 
 
 def test_a_dynamic_nnx_layer_needs_nothing_but_nnx(device):
-    layer = Linear(32, 16, recipe="row", use_bias=False, rngs=nnx.Rngs(0), **INIT)
+    layer = Linear(32, 16, use_bias=False, rngs=nnx.Rngs(0), **INIT)
     grads = nnx.jit(nnx.grad(lambda layer: jnp.sum(layer(X) * GRAD_Y)))(layer)
     assert_close(grads["kernel"][...], expected(X, layer.kernel[...], GRAD_Y, "row")[2])
 
@@ -91,3 +91,17 @@ def test_an_option_that_cannot_be_honoured_is_refused(name, value):
         Linear(32, 16, rngs=nnx.Rngs(0), **INIT, **{name: value})
     with pytest.raises(fp8rt.Error, match=name):
         Dense(16, **{name: value}).init(jax.random.key(0), X)
+
+
+def test_nnx_grad_over_seeded_scalers_follows_the_inputs(device):
+    layer = Linear(32, 16, scalers_init=DELAYED, rngs=nnx.Rngs(0), **INIT)
+    graph, state = nnx.split(layer)
+    seen = jax.jit(passes(lambda state: nnx.merge(graph, state)(X)))(GRAD_Y, state)[1]
+    nnx.update(layer, fp8rt.jax.update(state, seen))
+    grads = nnx.jit(nnx.grad(lambda layer: jnp.sum(layer(8 * X) * GRAD_Y)))(layer)
+    assert_close(grads["kernel"][...], expected(8 * X, layer.kernel[...], GRAD_Y)[2])
+
+
+def test_linear_takes_a_variable_as_jnp_does():
+    w = sample(32, 16)
+    assert_same(fp8rt.jax.linear(X, nnx.Param(jnp.asarray(w))), fp8rt.jax.linear(X, w))

@@ -28,20 +28,22 @@ def test_each_gradient_has_its_operands_dtype(device):
     grad_y = sample(16, dtype=np.float16)
     found = passes(functools.partial(linear, out_dtype="float16"))(grad_y, x, w)
     assert [each.dtype for each in found] == [np.float16, jnp.bfloat16, np.float32]
-    assert_all_close(found, expected(x, w, grad_y))
+    assert_all_close(found, expected(x, w, grad_y, "row"))
     assert linear(x, w).dtype == jnp.bfloat16
 
 
-def test_tiny_gradients_survive(device):
+@pytest.mark.parametrize("recipe", ["tensor", "row"])
+def test_tiny_gradients_survive(device, recipe):
     x, w, grad_y = sample(16, 32), sample(32, 16), sample(16, 16) * np.float32(1e-8)
-    assert_all_close(passes(linear)(grad_y, x, w), expected(x, w, grad_y))
+    layer = functools.partial(linear, recipe=recipe)
+    assert_all_close(passes(layer)(grad_y, x, w), expected(x, w, grad_y, recipe))
 
 
 @pytest.mark.parametrize("wanted", range(3), ids=["x", "w", "bias"])
 def test_one_gradient_alone(device, wanted):
     inputs, grad_y = (sample(16, 32), sample(32, 16), sample(16)), sample(16, 16)
     found = jax.jit(jax.grad(lambda *inputs: jnp.sum(linear(*inputs) * grad_y), wanted))(*inputs)
-    assert_close(found, [*expected(*inputs[:2], grad_y)[1:], grad_y.sum(0)][wanted])
+    assert_close(found, [*expected(*inputs[:2], grad_y, "row")[1:], grad_y.sum(0)][wanted])
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 16, 32), (16, 0, 32), (16, 16, 0)])
@@ -58,6 +60,28 @@ def test_one_scaler_chooses_the_family_of_formats(device):
     assert_all_close(jax.jit(passes(layer))(grad_y, x, w), exact)
 
 
+def test_by_default_no_token_moves_another_tokens_bits(device):
+    x, w = sample(16, 32), sample(32, 16)
+    changed = np.concatenate([x[:8], 37 * x[8:]])
+    assert_same(linear(changed, w)[:8], linear(x, w)[:8])
+    assert_same(linear(x, w, scalers=Scalers()), linear(x, w, recipe="row"))
+
+
+def test_a_symbolic_zero_gradient_is_zero(device):
+    x, w = sample(16, 32), sample(32, 16)
+    grad_w = jax.grad(lambda w: jnp.sign(linear(x, w)).sum())(w)
+    assert_same(grad_w, np.zeros_like(w))
+
+
+def test_an_array_of_another_library_is_taken():
+    x, w = sample(16, 32), sample(32, 16)
+
+    class Foreign:
+        __dlpack__, __dlpack_device__ = x.__dlpack__, x.__dlpack_device__
+
+    assert_same(linear(Foreign(), w), linear(x, w))
+
+
 def test_a_nan_spoils_only_its_row(device):
     x, w = sample(16, 32), sample(32, 16)
     padded = x.copy()
@@ -71,7 +95,7 @@ def test_steps_replayed_from_a_command_buffer(device, tmp_path):
     """The operands are large enough for cooperative launches, and change at every step."""
 
     def network(x, w, scalers):
-        return linear(linear(x, w, scalers=scalers), w)
+        return linear(linear(x, w, scalers=scalers), w, recipe="tensor")
 
     def step(scalers, grad_y, x, w):
         *results, seen = passes(network)(grad_y, x, w, scalers)

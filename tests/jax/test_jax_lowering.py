@@ -7,7 +7,7 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import pytest
-from layer_oracle import RECIPES, assert_all_close, expected, passes
+from layer_oracle import RECIPES, assert_all_close, expected, passes, tensor_linear
 
 import fp8rt
 import fp8rt.jax
@@ -52,12 +52,28 @@ def test_every_platform_gets_custom_calls_and_no_callback(platform):
     assert set(re.findall(r"custom_call @(\w+)", export(*arguments).mlir_module())) == set(TARGETS)
 
 
+def test_an_option_at_its_default_is_left_out():
+    def descriptions(**options):
+        layer = passes(functools.partial(linear, **options))
+        jaxpr = jax.make_jaxpr(layer)(bf16(8, 16), bf16(8, 32), bf16(32, 16)).jaxpr
+        return [call.describe().partition(";")[0] for call in calls_in(jaxpr)][-2:]
+
+    assert descriptions(recipe="tensor") == [
+        "fp8rt_matmul version=2",
+        "fp8rt_linear_backward version=2",
+    ]
+    assert descriptions(fast_accum=True) == [
+        "fp8rt_matmul version=2 fast_accum=1",
+        "fp8rt_linear_backward version=2 recipe=1",
+    ]
+
+
 def test_one_export_serves_several_platforms():
     inputs = sample(16, 16), sample(16, 32), sample(32, 16)
     export = jax.export.export(
         jax.jit(passes(linear)), platforms=["cuda", "cpu", "rocm"], disabled_checks=ALLOWED
     )
-    assert_all_close(export(*inputs).call(*inputs), expected(*inputs[1:], inputs[0]))
+    assert_all_close(export(*inputs).call(*inputs), expected(*inputs[1:], inputs[0], "row"))
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -101,7 +117,9 @@ def test_layers_that_share_an_input_quantize_it_once():
 
 
 def test_remat_computes_nothing_that_goes_unread():
-    calls, _ = optimized(passes(jax.checkpoint(linear)), bf16(8, 16), bf16(8, 32), bf16(32, 16))
+    calls, _ = optimized(
+        passes(jax.checkpoint(tensor_linear)), bf16(8, 16), bf16(8, 32), bf16(32, 16)
+    )
     assert len(calls["fp8rt_matmul"]) == 1
     assert [types.count("f32[") for types in calls["fp8rt_quantize"]] == [1] * 4
 
@@ -113,6 +131,6 @@ def test_an_unread_gradient_is_not_computed():
 
 
 def test_only_fp8_is_saved_for_the_backward_pass():
-    pull_back = jax.eval_shape(lambda *a: jax.vjp(linear, *a)[1], bf16(64, 32), bf16(32, 16))
+    pull_back = jax.eval_shape(lambda *a: jax.vjp(tensor_linear, *a)[1], bf16(64, 32), bf16(32, 16))
     saved = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(pull_back))
     assert saved == 64 * 32 + 32 * 16 + 2 * 4

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import jax
 import pytest
-from layer_oracle import assert_close, expected
+from layer_oracle import assert_close, expected, tensor_linear
 
 import fp8rt
 import fp8rt.jax
-from fp8rt.jax._contexts import default_context
+from fp8rt.jax._custom_call import default_context
 from oracle import sample
 
 
@@ -68,7 +68,7 @@ def test_the_persistent_cache_serves_another_process(tmp_path):
     source = """
 import jax, numpy as np, fp8rt.jax
 jax.monitoring.register_event_listener(lambda event, **_: event.endswith("hits") and print("hit"))
-gradient = jax.jit(jax.grad(lambda w, x: fp8rt.jax.linear(x, w).sum()))
+gradient = jax.jit(jax.grad(lambda w, x: fp8rt.jax.linear(x, w, recipe='tensor').sum()))
 print(gradient(np.ones((2, 1), np.float32), np.float32([[448, 2]])).tolist())
 """
     cache = {
@@ -86,7 +86,7 @@ def test_a_default_context_serves_compiled_functions(device):
     x, w = sample(512, 512), sample(512, 1024)
     usual, ours = fp8rt.Context.current(name), fp8rt.Context(name, cpu_threads=64)
     # Its workspace is sized for the usual context's threads, and must do for the next one's too.
-    earlier = jax.jit(fp8rt.jax.linear).lower(x, w).compile()
+    earlier = jax.jit(tensor_linear).lower(x, w).compile()
     ours.make_default()
     try:
         # Lowering is what hands the defaults to the handlers.

@@ -85,7 +85,7 @@ def test_a_scaler_alone_follows_the_librarys(device):
             assert (ours.scale, ours.history.tolist()) == (theirs.scale, list(theirs.history))
 
 
-def test_an_unused_scaler_is_unchanged(device):
+def test_an_unused_scaler_keeps_its_history(device):
     grad_y, x, w = batch(0)
     seeded, _ = train_step(Scalers.delayed(3), grad_y, x, w)
     state = {"used": seeded, "unused": seeded, "rate": 0.5}
@@ -96,7 +96,8 @@ def test_an_unused_scaler_is_unchanged(device):
         return fp8rt.jax.update(state, seen)
 
     after = step(state)
-    assert_same(after["unused"], seeded)
+    for kept, before in zip(after["unused"], seeded, strict=True):
+        assert_same((kept.scale, kept.history), (before.scale, before.history))
     assert after["rate"] == 0.5
     assert after["used"].input.history.tolist() == [*amaxes_of(2 * x, x), 0]
 

@@ -115,10 +115,24 @@ def test_differentiating_inside(check_vma):
     @jax.shard_map(mesh=make_mesh(data=4), check_vma=check_vma, **specs)
     def step(grad_y, x, scalers):
         seen = passes(scaled_linear)(grad_y, x, W, scalers)[-1]
-        return fp8rt.jax.update(scalers, seen if check_vma else jax.lax.pmax(seen, "data"))
+        return fp8rt.jax.update(scalers, seen)
 
     after = jax.jit(step)(GRAD_Y, X, Scalers.delayed(1))
     assert [each.history.item() for each in after] == amaxes_of(X, W, GRAD_Y)
+
+
+@pytest.mark.parametrize("reduce", [lambda seen, _: seen, jax.lax.pmax], ids=["as it is", "pmax"])
+def test_pmaps_replicas_agree(reduce):
+    def step(grad_y, x, scalers, alone):
+        seen = passes(scaled_linear)(grad_y, x, W, scalers)[-1]
+        return *fp8rt.jax.update(scalers, reduce(seen, "data")), fp8rt.jax.update(
+            alone.quantize(x)[1]
+        )
+
+    mapped = jax.pmap(step, "data", in_axes=(0, 0, None, None), devices=jax.devices("cpu"))
+    after = mapped(GRAD_Y, X, Scalers.delayed(1), Scaler.delayed(history=1))
+    for scaler, amax in zip(after, amaxes_of(X, W, GRAD_Y, X), strict=True):
+        assert np.asarray(scaler.state)[:, -1].tolist() == [amax] * 4
 
 
 def test_scalers_of_each_devices_own_stay_apart():
@@ -147,7 +161,7 @@ def test_outside_shard_map():
     automatic, explicit = (
         placed(make_mesh(kind, data=4), X, "data") for kind in (AxisType.Auto, AxisType.Explicit)
     )
-    assert_close(jax.jit(fp8rt.jax.linear)(automatic, W), expected(X, W, GRAD_Y)[0])
+    assert_close(jax.jit(fp8rt.jax.linear)(automatic, W), expected(X, W, GRAD_Y, "row")[0])
     with pytest.raises(fp8rt.Error, match=r"x is sharded as .*data.*inside jax\.shard_map"):
         fp8rt.jax.linear(explicit, W)
 

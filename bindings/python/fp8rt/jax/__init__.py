@@ -11,8 +11,7 @@ from . import _handlers
 _handlers.register()
 
 from ._linear import linear  # noqa: E402
-from ._matmul import matmul  # noqa: E402
-from ._quantize import Quantized, quantize  # noqa: E402
+from ._quantize import Quantized, matmul, quantize  # noqa: E402
 from ._scaler import Scaler, Scalers  # noqa: E402
 from ._tracking import track, update  # noqa: E402
 

@@ -11,7 +11,6 @@ from .._context import _compiler_path
 from .._errors import Error, Status
 from .._library import call, lib
 
-# In the order of `Operation`, in bindings/xla/call.hpp.
 TARGETS = ("fp8rt_quantize", "fp8rt_matmul", "fp8rt_linear_backward", "fp8rt_scaler_update")
 _OLDEST_JAX = "0.10.2"
 _GPU_STAGES = ("initialize", "execute")
@@ -62,7 +61,7 @@ def library() -> ctypes.CDLL:
     handlers.fp8rt_xla_jaxlib_version.restype = ctypes.c_char_p
     handlers.fp8rt_xla_set_compiler_path.argtypes = [ctypes.c_char_p, error]
     handlers.fp8rt_xla_lend_context.argtypes = [pointer, error]
-    handlers.fp8rt_xla_plan.argtypes = [pointer, pointer, pointer, ctypes.c_uint64, error]
+    handlers.fp8rt_xla_plan.argtypes = [pointer, pointer, ctypes.c_char_p, error]
     return handlers
 
 

@@ -1,6 +1,7 @@
 """The differentiable linear layer."""
 
 import functools
+import math
 from typing import Literal, TypeAlias
 
 import jax
@@ -8,10 +9,8 @@ import jax
 from .._arguments import AnyArray, DTypeLike, choice, flag, refuse
 from .._errors import Error
 from .._linear_recipe import RECIPES, LayerRecipe, encodings
-from .._matrix import matrix_shape
-from ._contexts import default_context
-from ._derivative import apply_layer
-from ._layer import Inputs, Layer, PerScaler
+from ._custom_call import default_context
+from ._layer import Inputs, Layer, PerScaler, apply_layer
 from ._operands import checked_bias, float_dtype, floats
 from ._scaler import Scalers, check_single
 from ._sharding import check_not_split, vary_alike
@@ -25,7 +24,7 @@ def linear(
     w: AnyArray,
     bias: AnyArray = None,
     *,
-    recipe: RecipeName = "tensor",
+    recipe: RecipeName | None = None,
     scalers: Scalers | None = None,
     out_dtype: DTypeLike = None,
     fast_accum: bool = False,
@@ -33,7 +32,8 @@ def linear(
     """`x @ w + bias` in FP8, for x [..., K], w [K, N] and bias [N]; its gradients are FP8 too.
 
     The result has x's dtype unless `out_dtype` is given, and each gradient has its operand's.
-    Scaling is dynamic unless `scalers` says otherwise, which only the tensor recipe allows.
+    Scaling is dynamic unless `scalers` says otherwise, which only the tensor recipe allows. The
+    default recipe is "row", or "tensor" if a scaler is named.
     """
     x, w = floats("x", x), floats("w", w)
     if w.ndim != 2 or x.shape[-1] != w.shape[0]:
@@ -45,6 +45,8 @@ def linear(
         if array is not None:
             check_not_split(name, array)
     scalers = _checked_scalers(scalers)
+    if recipe is None:
+        recipe = "tensor" if any(scalers) else "row"
     layer_recipe = LayerRecipe(
         choice("recipe", recipe, RECIPES),
         flag("fast_accum", fast_accum),
@@ -72,5 +74,7 @@ def _checked_scalers(scalers: Scalers | None) -> Scalers:
 def _fp8_linear(layer: Layer, inputs: Inputs, states: PerScaler, probes: PerScaler) -> jax.Array:
     # The probes keep their types, so that nothing sums their cotangents over devices.
     (x, w, bias), states = vary_alike((inputs, states))
-    y = apply_layer(layer, Inputs(x.reshape(matrix_shape(x.shape)), w, bias), states, probes)
+    y = apply_layer(
+        layer, Inputs(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), w, bias), states, probes
+    )
     return y.reshape(*x.shape[:-1], w.shape[1])

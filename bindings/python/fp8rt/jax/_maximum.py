@@ -30,7 +30,7 @@ class _Rules:
     @staticmethod
     def physical_element_aval(dtype: object) -> Any:
         # JAX cannot shard an array whose elements are stored without a dimension of their own.
-        return core.ShapedArray((1,), np.dtype(np.float32))
+        return jax.core.ShapedArray((1,), np.dtype(np.float32))
 
     @staticmethod
     def tangent_dtype(dtype: object) -> object:
@@ -52,12 +52,12 @@ class _Rules:
     @staticmethod
     def global_sharded_result_handler(aval: Any, sharding: Any, committed: bool) -> Any:
         """Lets a value exist outside `jit`."""
-        make: Callable[..., Any] = pxla.global_result_handlers[core.ShapedArray]
+        make: Callable[..., Any] = pxla.global_result_handlers[jax.core.ShapedArray]
         handler = make(core.physical_aval(aval), sharding, committed)
         return handler.wrap(lambda array: earray.EArray(aval, array))
 
 
-class _Scalar(dtypes.extended):
+class _Scalar(jax.dtypes.extended):
     pass
 
 

@@ -1,6 +1,6 @@
 """Checks users' arrays, and lays out the tensors that custom calls read and write."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +9,51 @@ import numpy as np
 from .. import _abi
 from .._arguments import FLOATS, NUMPY_CODES, NUMPY_DTYPES, AnyArray, DTypeLike, dtype_code
 from .._errors import Error, Status
-from .._matrix import aligned_layout, dense_layout, matrix_shape, scales_shape
-from ._description import ArrayType, Operand
+from .._matrix import (
+    _BLOCK_SIZES,
+    _BLOCK_TRANSPOSES,
+    Layout,
+    aligned_layout,
+    dense_layout,
+    scales_shape,
+)
 
 FLOAT32 = NUMPY_DTYPES[_abi.FLOAT32]
+_ARRAYS = (jax.Array, np.ndarray, np.generic)
+
+
+class ArrayType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class Operand(NamedTuple):
+    """A matrix that a call reads or, if it has `results`, writes: values, then any scales."""
+
+    layout: Layout
+    results: tuple[ArrayType, ...] = ()
+
+    @property
+    def block_shape(self) -> tuple[int, int]:
+        """The rows and columns under one scale, where 0 is all of them."""
+        return _BLOCK_SIZES[self.layout.block]
+
+    @property
+    def scales(self) -> ArrayType:
+        layout = self.layout
+        return ArrayType(scales_shape(layout.rows, layout.cols, layout.block), FLOAT32)
+
+    @property
+    def T(self) -> "Operand":  # noqa: N802
+        """The same memory, read as the transposed matrix."""
+        dtype, rows, cols, down, across, block, scales_down, scales_across = self.layout
+        block = _BLOCK_TRANSPOSES[block]
+        layout = Layout(dtype, cols, rows, across, down, block, scales_across, scales_down)
+        return self._replace(layout=layout)
 
 
 def check_array(name: str, value: object) -> None:
-    if not isinstance(value, (jax.Array, np.ndarray, np.generic)):
+    if not isinstance(value, _ARRAYS):
         raise Error(f"{name} is of type {type(value).__name__}, but must be an array")
     if any(map(jax.export.is_symbolic_dim, value.shape)):
         raise Error(
@@ -27,6 +64,11 @@ def check_array(name: str, value: object) -> None:
 
 
 def floats(name: str, value: AnyArray) -> jax.Array:
+    if not isinstance(value, _ARRAYS):
+        if hasattr(value, "__jax_array__") or hasattr(value, "__cuda_array_interface__"):
+            value = jnp.asarray(value)
+        elif hasattr(value, "__dlpack__"):
+            value = jnp.from_dlpack(value)
     check_array(name, value)
     array = jnp.asarray(value)
     dtype_code(f"{name}'s dtype", array.dtype, FLOATS)
@@ -55,11 +97,10 @@ def writing(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Operand:
 
 def dense_fp8(shape: tuple[int, ...], format: int, block: int) -> Operand:
     """Codes and scales as users see them."""
-    grid = scales_shape(*matrix_shape(shape), block)
-    layout = dense_layout(format, shape)._replace(
-        block=block, scales_row_stride=grid[1], scales_col_stride=1
-    )
-    return Operand(layout, (ArrayType(shape, NUMPY_DTYPES[format]), ArrayType(grid, FLOAT32)))
+    layout = dense_layout(format, shape)._replace(block=block)
+    scales = Operand(layout).scales
+    layout = layout._replace(scales_row_stride=scales.shape[1], scales_col_stride=1)
+    return Operand(layout, (ArrayType(shape, NUMPY_DTYPES[format]), scales))
 
 
 def aligned_fp8(shape: tuple[int, int], format: int, block: int) -> Operand:
@@ -68,6 +109,6 @@ def aligned_fp8(shape: tuple[int, int], format: int, block: int) -> Operand:
     The codes are plain bytes, which XLA moves through a scan without widening them.
     """
     layout = aligned_layout(format, shape, block)[0]
-    down, across = scales_shape(*shape, block)
+    (down, across), scale_dtype = Operand(layout).scales
     codes = ArrayType((layout.rows, layout.row_stride), NUMPY_DTYPES[_abi.UINT8])
-    return Operand(layout, (codes, ArrayType((down * across,), FLOAT32)))
+    return Operand(layout, (codes, ArrayType((down * across,), scale_dtype)))

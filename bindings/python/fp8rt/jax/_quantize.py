@@ -1,4 +1,4 @@
-"""FP8 arrays, and quantizing with a scale from the array itself."""
+"""FP8 arrays: quantizing with dynamic scales, and matmul."""
 
 from __future__ import annotations
 
@@ -7,16 +7,24 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from .. import _abi
-from .._arguments import BLOCKS, FORMATS, AnyArray, Block, DTypeLike, block_code, dtype_code
+from .._arguments import BLOCKS, FORMATS, AnyArray, Block, DTypeLike, block_code, dtype_code, flag
+from .._context import Context
 from .._errors import Error
-from .._matrix import _BLOCK_SIZES, _BLOCK_TRANSPOSES, matrix_shape, scales_shape
 from .._quantize import Recipe, dynamic_recipe
-from ._contexts import default_context
-from ._description import Operand
-from ._operands import FLOAT32, check_array, dense_fp8, float_dtype, floats
+from ._custom_call import MATMUL, Call, custom_call, default_context
+from ._operands import (
+    FLOAT32,
+    Operand,
+    check_array,
+    checked_bias,
+    dense_fp8,
+    float_dtype,
+    floats,
+    reading,
+    writing,
+)
 from ._sharding import check_not_split
-from ._steps import run_quantize
+from ._state import run_quantize
 
 
 @jax.tree_util.register_dataclass
@@ -35,15 +43,15 @@ class Quantized:
     @property
     def T(self) -> Quantized:  # noqa: N802
         """The transposed matrix. Under `jit`, `matmul(a, w.T)` reads w where it is."""
-        layout = operand_of("the array", self).layout
-        codes = self.codes.reshape(layout.rows, layout.cols)
-        return Quantized(codes.T, self.scales.T, BLOCKS[_BLOCK_TRANSPOSES[layout.block]])
+        layout = operand_of("the array", self).T.layout
+        codes = self.codes.reshape(layout.cols, layout.rows)
+        return Quantized(codes.T, self.scales.T, BLOCKS[layout.block])
 
     def dequantize(self, dtype: DTypeLike = "float32") -> jax.Array:
         """The real values. This is ordinary JAX, so XLA can fuse it into what reads them."""
-        layout = operand_of("the array", self).layout
-        scales = self.scales
-        for axis, size in enumerate(_BLOCK_SIZES[layout.block]):
+        operand = operand_of("the array", self)
+        layout, scales = operand.layout, self.scales
+        for axis, size in enumerate(operand.block_shape):
             if size > 1:
                 scales = jnp.repeat(scales, size, axis)
         codes = self.codes.reshape(layout.rows, layout.cols).astype(FLOAT32)
@@ -59,13 +67,14 @@ def operand_of(name: str, array: object) -> Operand:
     check_array(f"{name}.scales", array.scales)
     shape, block = array.codes.shape, block_code(f"{name}'s block", array.block)
     format = dtype_code(f"the dtype of {name}'s codes", array.codes.dtype, FORMATS)
-    grid = scales_shape(*matrix_shape(shape), block)
-    if array.scales.shape != grid or array.scales.dtype != FLOAT32:
+    operand = Operand(dense_fp8(shape, format, block).layout)
+    grid, dtype = operand.scales
+    if (array.scales.shape, array.scales.dtype) != (grid, dtype):
         raise Error(
             f"{name}'s scales are {array.scales.dtype}{list(array.scales.shape)}, but codes of "
-            f"{list(shape)} in {array.block} blocks need float32{list(grid)}"
+            f"{list(shape)} in {array.block} blocks need {dtype}{list(grid)}"
         )
-    return Operand(dense_fp8(shape, format, block).layout)
+    return operand
 
 
 def quantize(
@@ -90,12 +99,45 @@ def quantize_with(
 ) -> tuple[Quantized, jax.Array | None]:
     x = floats("x", x)
     check_not_split("x", x)
-    if block in (_abi.BLOCK_COLUMN, _abi.BLOCK_128X1):
-        # These suit only matmul's b, which is read by columns, so write them that way at once.
-        across = _BLOCK_TRANSPOSES[block]
-        out = dense_fp8(matrix_shape(x.shape)[::-1], recipe.format, across)
+    out = dense_fp8(x.shape, recipe.format, block)
+    if out.block_shape[1] == 1:
+        # Columnwise blocks suit only matmul's b, which is read by columns, so write it that way.
+        layout = out.T.layout
+        out = dense_fp8((layout.rows, layout.cols), recipe.format, layout.block)
         _, (codes, scales), amax = run_quantize(recipe, state, x, None, out)
         return Quantized(codes.T.reshape(x.shape), scales.T, BLOCKS[block]), amax
-    out = dense_fp8(x.shape, recipe.format, block)
     (codes, scales), _, amax = run_quantize(recipe, state, x, out, None)
     return Quantized(codes, scales, BLOCKS[block]), amax
+
+
+def matmul(
+    a: Quantized,
+    b: Quantized,
+    bias: AnyArray = None,
+    *,
+    out_dtype: DTypeLike = "float32",
+    fast_accum: bool = False,
+) -> jax.Array:
+    """`a @ b + bias` for a [..., K], b [K, N] and bias [N]. It has no derivative."""
+    left, right = operand_of("a", a), operand_of("b", b)
+    if b.codes.ndim != 2 or a.codes.shape[-1:] != b.codes.shape[:1]:
+        raise Error(
+            f"a is {list(a.codes.shape)} and b is {list(b.codes.shape)}, "
+            "but they must be [..., K] and [K, N]"
+        )
+    bias = checked_bias(bias, right.layout.cols)
+    check_not_split("a", a.codes)
+    check_not_split("b", b.codes)
+    # Kernels read b by columns. XLA cancels this transpose against the one that made b.
+    columns = b.T
+    operands = (
+        left,
+        operand_of("b", columns).T,
+        None if bias is None else reading(bias),
+        writing((*a.codes.shape[:-1], right.layout.cols), float_dtype("out_dtype", out_dtype)),
+    )
+    call = Call(MATMUL, operands, options=(("fast_accum", flag("fast_accum", fast_accum)),))
+    # Every device refuses the same formats and blocks, and tracing shows the caller's line.
+    call.plan(Context.current("cpu"))
+    arrays = [a.codes, a.scales, columns.codes, columns.scales]
+    return custom_call(call, *arrays, *([] if bias is None else [bias]))[0]

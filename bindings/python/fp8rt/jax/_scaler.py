@@ -25,10 +25,11 @@ from .._arguments import (
 from .._errors import Error, Status
 from .._quantize import Recipe, dynamic_recipe
 from .._scaler import _ALGORITHMS, _OVERFLOWS, _SCALINGS
-from ._contexts import default_context
+from ._custom_call import default_context
 from ._operands import FLOAT32
 from ._quantize import Quantized, format_or_native, quantize_with
 from ._sharding import Axes, maximum_over_replicas
+from ._state import is_scale, with_amax
 
 _STATIC = {"static": True}
 
@@ -38,8 +39,8 @@ _STATIC = {"static": True}
 class Scaler:
     """Chooses scales. Make one with `dynamic`, `delayed` or `static`.
 
-    Its one leaf is `state`, a float32 array laid out as in fp8rt.h; a dynamic scaler has none. A
-    format left out is the e4m3 of JAX's default device.
+    Its one leaf is `state`, a float32 array; a dynamic scaler has none. A format left out is
+    the e4m3 of JAX's default device.
     """
 
     state: jax.Array | None
@@ -75,13 +76,8 @@ class Scaler:
         format: DTypeLike, scale: AnyArray, *, overflow: Literal["saturate", "nan"] = "saturate"
     ) -> Scaler:
         """Scales whole tensors by `scale`, which may be traced: `real = code * scale`."""
-        if isinstance(scale, jax.core.Tracer):
-            is_sound = scale.size == 1
-            # Its value cannot be refused, and 0 would zero every result in silence.
-            scale = jnp.where(_is_in_range(jnp.asarray(scale, FLOAT32)), scale, jnp.nan)
-        else:
-            is_sound = _is_in_range(real("scale", scale))
-        if not is_sound:
+        is_traced = isinstance(scale, jax.core.Tracer)
+        if not (scale.size == 1 if is_traced else is_scale(real("scale", scale))):
             raise refuse("scale", scale, "one number from 2^-126 to 2^126")
         # The scale is state, so that a new one compiles nothing. The recipe's is a stand-in.
         recipe = Recipe(
@@ -97,7 +93,7 @@ class Scaler:
 
     @property
     def scale(self) -> jax.Array:
-        """0 while it comes from each tensor."""
+        """0 for a dynamic scaler, and for a delayed one before its first update."""
         return self._read(_abi.STATE_SCALE)
 
     @property
@@ -122,7 +118,9 @@ class Scaler:
         quantized, amax = quantize_with(self._recipe, self.state, x, code)
         if amax is None:
             return quantized, self
-        return quantized, with_amax(self, maximum_over_replicas(amax, jax.typeof(self.state)))
+        state = jnp.asarray(self.state)
+        state = with_amax(state, maximum_over_replicas(amax, jax.typeof(state)))
+        return quantized, dataclasses.replace(self, state=state)
 
     def _read(self, index: int | slice) -> jax.Array:
         state = jnp.zeros(_abi.STATE_HISTORY, FLOAT32) if self.state is None else self.state
@@ -151,20 +149,6 @@ class Scalers(NamedTuple):
         return Scalers(
             *[Scaler.delayed(each, history, algorithm=algorithm, margin=margin) for each in formats]
         )
-
-
-def _is_in_range(scale: AnyArray) -> AnyArray:
-    return (scale >= 2.0**-126) & (scale <= 2.0**126)
-
-
-def is_delayed(value: object) -> bool:
-    return isinstance(value, Scaler) and value._recipe.scaling == _abi.SCALING_DELAYED
-
-
-def with_amax(scaler: Scaler, amax: jax.Array) -> Scaler:
-    state = jnp.asarray(scaler.state)
-    pending = jnp.maximum(state[..., _abi.STATE_PENDING], amax)
-    return dataclasses.replace(scaler, state=state.at[..., _abi.STATE_PENDING].set(pending))
 
 
 def check_state(name: str, scaler: Scaler) -> None:

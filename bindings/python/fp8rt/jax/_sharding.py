@@ -1,12 +1,13 @@
-"""The mesh axes along which values differ under `shard_map`, which JAX keeps in their types."""
+"""How calls meet the axes of a mesh, which JAX keeps in values' types, and those of `vmap`."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 
 from .._errors import Error, Status
-from ._description import ArrayType
+from ._operands import ArrayType
 
 Axes: TypeAlias = tuple[Hashable, ...]
 
@@ -41,9 +42,13 @@ def maximum_over_replicas(amax: jax.Array, owner: Any) -> jax.Array:
     return jax.lax.pmax(amax, axes) if axes else amax
 
 
-def is_unchecked(axis: Hashable) -> bool:
-    """Whether types say nothing of this axis, as under `check_vma=False`."""
-    return jax.lax.axis_size(axis) > 1 and not varying_axes(jax.typeof(jax.lax.axis_index(axis)))
+def unchecked_axes() -> Axes:
+    """Those of which types say nothing, as under `pmap` or `check_vma=False`."""
+    return tuple(
+        axis
+        for axis in manual_axes()
+        if jax.lax.axis_size(axis) > 1 and not varying_axes(jax.typeof(jax.lax.axis_index(axis)))
+    )
 
 
 def check_not_split(name: str, array: jax.Array) -> None:
@@ -65,3 +70,22 @@ def aval_beside(argument: Any, result: ArrayType) -> Any:
     return argument.update(
         shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding
     )
+
+
+def loop_over_batch(
+    primitive: Any, arrays: Sequence[jax.Array], axes: Sequence[int | None], **params: Any
+) -> tuple[Any, Any]:
+    """`vmap` of any primitive. Folding a batch into rows would make its members share scales."""
+
+    def apply(member: dict[int, jax.Array]) -> Any:
+        return primitive.bind(*[member.get(i, each) for i, each in enumerate(arrays)], **params)
+
+    batched = {
+        i: jnp.moveaxis(array, axis, 0)
+        for i, (array, axis) in enumerate(zip(arrays, axes, strict=True))
+        if axis is not None
+    }
+    for array in batched.values():
+        check_not_split("vmap's batch", array)
+    results = jax.lax.map(apply, batched)
+    return results, [0] * len(results) if primitive.multiple_results else 0

@@ -7,16 +7,13 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
 
+from .._abi import SCALING_DELAYED, STATE_PENDING
 from .._arguments import refuse
 from .._errors import Error, Status
-from ._custom_call import custom_call
-from ._description import SCALER_UPDATE, Description
-from ._maximum import to_maximum
-from ._operands import writing
-from ._scaler import Scaler, check_state, is_delayed, with_amax
-from ._sharding import is_unchecked, manual_axes
+from ._scaler import Scaler, check_state
+from ._sharding import manual_axes, unchecked_axes
+from ._state import end_step, gradient_of, is_gradient
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,7 +25,8 @@ def track(function: Callable[P, T]) -> Callable[P, T]:
         grads, seen = jax.grad(track(loss), argnums=(0, 1))(params, scalers, batch)
         scalers = update(scalers, seen)
 
-    Wrap the very function that is differentiated. Around it, JAX adds cotangents up as usual.
+    Wrap the very function that is differentiated. A layer uses a delayed scale only there: anywhere
+    else nothing could keep that scale up, so each tensor is scaled by its own amax.
     """
 
     @functools.wraps(function)
@@ -46,7 +44,8 @@ def track(function: Callable[P, T]) -> Callable[P, T]:
 def update(scalers: T, seen: Any = None) -> T:
     """Ends a step for each delayed scaler in a pytree, and leaves its other leaves alone.
 
-    `seen` is that pytree's gradient under `track`. A scaler that saw nothing stays as it is.
+    `seen` is that pytree's gradient under `track`. A scaler that gets no amax, or one that was
+    summed, averaged or rescaled, keeps its history, but is not used until it has a sound one.
     """
     _refuse_modules("update", scalers)
     leaves, structure = jax.tree.flatten(scalers, is_leaf=_is_scaler)
@@ -55,21 +54,20 @@ def update(scalers: T, seen: Any = None) -> T:
         raise refuse("seen", seen, "the gradient of scalers, and so a pytree of the same structure")
     pairs = zip(leaves, gradients, strict=True)
     updated: T = structure.unflatten(
-        [_updated(each, gradient) if is_delayed(each) else each for each, gradient in pairs]
+        [_updated(each, gradient) if _has_state(each) else each for each, gradient in pairs]
     )
     return updated
 
 
 def check_amax_can_return(name: str, scaler: Scaler) -> None:
-    if scaler._probe is None:
+    if scaler._probe is None or scaler._recipe.scaling != SCALING_DELAYED:
         return
-    for axis in manual_axes():
-        if axis not in scaler._tracked_in and is_unchecked(axis):
-            raise Error(
-                f"{name} is tracked outside a shard_map with check_vma=False, which would add up "
-                f"its amaxes along {axis!r}; use check_vma=True, or differentiate inside",
-                Status.UNSUPPORTED,
-            )
+    if axes := [axis for axis in unchecked_axes() if axis not in scaler._tracked_in]:
+        raise Error(
+            f"{name} is tracked outside a shard_map with check_vma=False, which would add up "
+            f"its amaxes along {axes[0]!r}; use check_vma=True, or differentiate inside",
+            Status.UNSUPPORTED,
+        )
 
 
 def _is_scaler(value: object) -> bool:
@@ -80,8 +78,12 @@ def _leaves(tree: Any) -> list[Any]:
     return list(jax.tree.leaves(tree, is_leaf=_is_scaler))
 
 
+def _has_state(leaf: Any) -> bool:
+    return _is_scaler(leaf) and leaf.state is not None
+
+
 def _lacks_probe(leaf: Any) -> bool:
-    return is_delayed(leaf) and leaf._probe is None
+    return _has_state(leaf) and leaf._probe is None
 
 
 def _refuse_modules(caller: str, tree: Any) -> None:
@@ -109,7 +111,7 @@ def _without_probes(result: Any) -> Any:
     def plain(leaf: Any) -> Any:
         return Scaler(leaf.state, leaf._recipe) if _is_scaler(leaf) else leaf
 
-    if not any(map(is_delayed, _leaves(result))):
+    if not any(map(_has_state, _leaves(result))):
         return result
     return jax.tree.map(plain, result, is_leaf=_is_scaler)
 
@@ -118,28 +120,43 @@ def _with_probe(leaf: Any) -> Any:
     if not _lacks_probe(leaf):
         return leaf
     check_state("a scaler", leaf)
-    return dataclasses.replace(
-        leaf,
-        state=jax.lax.stop_gradient(leaf.state),
-        _probe=to_maximum(leaf.pending),
-        _tracked_in=manual_axes(),
-    )
+    probe = _probe_of(leaf.state, leaf.state.shape[-1])
+    if leaf._recipe.scaling == SCALING_DELAYED:
+        # Imported late, so that a JAX whose private modules have moved breaks nothing else.
+        from ._maximum import to_maximum
+
+        probe = to_maximum(probe)
+    else:
+        # A static scaler has no amax. Its probe only marks its gradient as one.
+        probe = probe[..., None]
+    return Scaler(jax.lax.stop_gradient(leaf.state), leaf._recipe, probe, manual_axes())
 
 
-@jax.jit
-def _updated(scaler: Scaler, gradient: Scaler | None) -> Scaler:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _probe_of(state: jax.Array, length: int) -> jax.Array:
+    return state[..., STATE_PENDING]
+
+
+_probe_of.defvjp(
+    lambda state, length: (state[..., STATE_PENDING], None),
+    lambda length, _, amax: (gradient_of(amax, length),),
+)
+
+
+def _updated(scaler: Any, gradient: Any) -> Scaler:
     check_state("a scaler", scaler)
-    if gradient is not None:
-        _check_gradient(jnp.asarray(scaler.state), jnp.asarray(gradient.state))
-        scaler = with_amax(scaler, gradient.pending)
-    state = jnp.asarray(scaler.state)
-    description = Description(SCALER_UPDATE, (writing(state.shape, state.dtype),), scaler._recipe)
-    return dataclasses.replace(scaler, state=custom_call(description, state)[0])
-
-
-def _check_gradient(state: jax.Array, gradient: jax.Array) -> None:
-    if (gradient.dtype, gradient.shape) != (state.dtype, state.shape):
+    state, seen = scaler.state, gradient and gradient.state
+    if seen is not None and (seen.dtype, seen.shape) != (state.dtype, state.shape):
         raise Error(
-            f"seen has {gradient.dtype}{list(gradient.shape)} for a scaler whose state is "
+            f"seen has {seen.dtype}{list(seen.shape)} for a scaler whose state is "
             f"float32{list(state.shape)}; do not cast it, and reduce any batch with jnp.max"
         )
+    if is_gradient(state) and not is_gradient(seen):
+        raise Error(
+            "update's first argument is a gradient, but must be the scalers: "
+            "write update(scalers, seen), which is the reverse of optax's order"
+        )
+    # Where types do not say which devices share a scaler, the maximum over all never clips.
+    state = end_step(scaler._recipe, unchecked_axes(), state, seen)
+    updated: Scaler = dataclasses.replace(scaler, state=state)
+    return updated

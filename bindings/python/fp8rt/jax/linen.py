@@ -17,7 +17,7 @@ class Dense(linen.Dense):
     They then live in the collection "scalers".
     """
 
-    recipe: RecipeName = "tensor"
+    recipe: RecipeName | None = None
     scalers_init: ScalersInit | None = None
     fast_accum: bool = False
 

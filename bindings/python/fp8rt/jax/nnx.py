@@ -1,5 +1,7 @@
 """An FP8 layer for Flax NNX."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -7,15 +9,69 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
 from .._arguments import choice
+from .._errors import Error
 from .._linear_recipe import RECIPES
 from ._flax import ScalersInit, apply_dense, check_options
 from ._linear import RecipeName
+from ._scaler import Scalers
 
 __all__ = ["Linear", "ScalerState"]
 
 
+class _ListedScalers(Scalers):
+    """`Scalers` whose pytree keys are positions, so that Orbax restores them as a list.
+
+    `nnx.replace_by_pure_dict` hands a list to its variable, but takes a dict for a submodule.
+    """
+
+
+jax.tree_util.register_pytree_with_keys(
+    _ListedScalers,
+    lambda scalers: ([(jax.tree_util.SequenceKey(i), s) for i, s in enumerate(scalers)], None),
+    lambda _, scalers: _ListedScalers(*scalers),
+)
+
+
 class ScalerState(nnx.Variable):
     """Holds a layer's `Scalers`. It is no `nnx.Param`, so optimizers leave it alone."""
+
+    def get_value(self, **options: Any) -> Any:
+        value = super().get_value(**options)
+        return _ListedScalers(*value) if isinstance(value, Scalers) else value
+
+    def set_raw_value(self, value: Any, **options: Any) -> None:
+        super().set_raw_value(self._restored(value), **options)
+
+    def replace(self, *value: Any, **options: Any) -> Any:
+        return super().replace(*map(self._restored, value), **options)
+
+    @classmethod
+    def from_metadata(cls, value: Any, attributes: dict[str, Any]) -> Any:
+        if isinstance(value, (list, Mapping)):
+            raise Error(
+                "a checkpoint holds scalers' states without their options, which nnx.merge cannot "
+                "supply; load it with nnx.update or nnx.replace_by_pure_dict"
+            )
+        value = Scalers(*value) if isinstance(value, Scalers) else value
+        return super().from_metadata(value, attributes)
+
+    def _restored(self, value: Any) -> Any:
+        """Puts a checkpoint's bare states into scalers with the options of those held now."""
+        if isinstance(value, Mapping):
+            value = [value.get(role) for role in Scalers._fields]
+        if not isinstance(value, list):
+            return Scalers(*value) if isinstance(value, Scalers) else value
+        scalers = []
+        for role, held, saved in zip(Scalers._fields, self.get_raw_value(), value, strict=True):
+            state = saved.get("state") if saved else None
+            shapes = [getattr(each, "shape", None) for each in (state, held and held.state)]
+            if shapes[0] != shapes[1]:
+                raise Error(
+                    f"the checkpoint's {role} scaler has a state of shape {shapes[0]}, but the "
+                    f"layer's has {shapes[1]}; give the layer the scalers that it was saved with"
+                )
+            scalers.append(held and dataclasses.replace(held, state=state))
+        return Scalers(*scalers)
 
 
 class Linear(nnx.Linear):
@@ -29,7 +85,7 @@ class Linear(nnx.Linear):
         in_features: int,
         out_features: int,
         *,
-        recipe: RecipeName = "tensor",
+        recipe: RecipeName | None = None,
         scalers_init: ScalersInit | None = None,
         fast_accum: bool = False,
         **options: Any,
@@ -38,7 +94,8 @@ class Linear(nnx.Linear):
         check_options(
             self, scalers_init, dot_general=jax.lax.dot_general, promote_dtype=promote_dtype
         )
-        choice("recipe", recipe, RECIPES)
+        if recipe is not None:
+            choice("recipe", recipe, RECIPES)
         self.recipe = recipe
         self.fast_accum = fast_accum
         self.scalers = nnx.data(None if scalers_init is None else ScalerState(scalers_init()))
