@@ -5,6 +5,7 @@ import pytest
 
 import fp8rt
 from fp8rt._cli import main
+from fp8rt._cli.bench import timing
 
 
 @dataclass
@@ -46,12 +47,18 @@ def run(capsys):
 
 @pytest.fixture
 def few_copies(monkeypatch):
-    monkeypatch.setattr("fp8rt._cli.bench.operands.MAX_COPIES", 3)
+    monkeypatch.setattr("fp8rt._cli.bench.timing.MAX_COPIES", 3)
 
 
 @pytest.fixture
 def no_naps(monkeypatch):
     monkeypatch.setattr("fp8rt._cli.bench.timing._wait_until_idle", lambda: None)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Times as on a GPU, by replaying the library's graphs."""
+    monkeypatch.setattr(timing, "time_on_cpu", timing.time_graphs)
 
 
 @pytest.fixture

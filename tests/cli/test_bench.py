@@ -2,12 +2,13 @@ import csv
 import errno
 import json
 import math
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from fp8rt._cli.bench import device, report
+import fp8rt
+from fp8rt._cli.bench import report
 
 pytestmark = pytest.mark.usefixtures("few_copies")
 
@@ -34,41 +35,36 @@ def test_matmul_has_a_row_for_each_shape_scale_kind_and_mode(run):
 
 
 def test_the_table_has_no_peer_columns_without_peers(run):
-    _, header, row = run(f"{MATMUL} 3x5x7 --peers none --dtype bfloat16").out.splitlines()
-    assert " ".join(header.split()) == "set shape scales mode fp8rt us TFLOP/s TB/s error details"
-    assert row.split()[:4] == ["given", "3x5x7", "tensor", "default"]
+    _, header, group, row, *_ = run(
+        f"{MATMUL} 3x5x7 --peers none --dtype bfloat16"
+    ).out.splitlines()
+    assert " ".join(header.split()) == "shape scales mode fp8rt us TFLOP/s TB/s error"
+    assert (group, row.split()[:3]) == ("given:", ["3x5x7", "tensor", "default"])
 
 
-def spoil_calls(monkeypatch, spoil):
-    bind = device.Device.bind
-    monkeypatch.setattr(device.Device, "bind", lambda *arguments: spoil(bind, *arguments))
+def skips_the_last_row(calls, a, b, out, **options):
+    fp8rt.matmul(a[:-1], b, out=out[:-1], **options)
 
 
-def skips_the_last_row(bind, self, call, *rest):
-    rows = call.a.rows - 1
-    shorter = replace(call, a=replace(call.a, rows=rows), out=replace(call.out, rows=rows))
-    return bind(self, shorter, *rest)
+def swaps_the_operands(calls, a, b, **options):
+    fp8rt.matmul(b.T, a.T, **options)
 
 
-def swaps_the_scales(bind, self, call, addresses, *rest):
-    return bind(self, call, [(a, t, w, s, out) for a, s, w, t, out in addresses], *rest)
-
-
-def works_only_once(bind, *arguments):
-    first = bind(*arguments)[:1]
-    return [lambda: first and first.pop()()]
+def works_only_once(calls, a, b, **options):
+    if not calls:
+        calls.append(fp8rt.matmul(a, b, **options))
 
 
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
         (skips_the_last_row, "fp8rt: some elements are unwritten"),
-        (swaps_the_scales, "fp8rt: the relative error is"),
+        (swaps_the_operands, "fp8rt: the relative error is"),
         (works_only_once, "fp8rt under timing: some elements are unwritten"),
     ],
 )
 def test_a_wrong_answer_gets_no_time_and_fails_the_run(run, monkeypatch, spoil, cause):
-    spoil_calls(monkeypatch, spoil)
+    monkeypatch.setattr("fp8rt._cli.bench.matmul.matmul", partial(spoil, []))
     outcome = run(f"{MATMUL} 200x200x64 --scales row --format json")
     assert f"wrong answer from {cause}" in outcome.refusal()
     (row,) = json.loads(outcome.out)["rows"]
@@ -166,7 +162,7 @@ def test_names_stay_text(run):
     assert r"$\oops$ 2x2x2" in Path("plot.svg").read_text()
 
 
-@pytest.mark.parametrize("kind", ["matmul", "padding", "quantize --cases row"])
+@pytest.mark.parametrize("kind", ["matmul", "padding", "quantize --cases row", "update"])
 def test_each_kind_has_a_plot(run, kind):
     pytest.importorskip("matplotlib")
     assert run(f"bench {kind} 4x20x20 --time 0 --plot plot.png").status == 0

@@ -11,8 +11,7 @@ torch = pytest.importorskip("torch")
 
 from test_bench_torch import scaled_mm_by_cudas_rules  # noqa: E402
 
-from fp8rt._cli.bench import workers  # noqa: E402
-from fp8rt._cli.bench.inductor import SETTINGS, Job, tuning_in_turns  # noqa: E402
+from fp8rt._cli.bench.inductor import SETTINGS, Job, Workers, tuning_in_turns  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("few_copies", "no_naps")
 
@@ -92,7 +91,7 @@ def test_a_real_worker_answers_every_job(monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     Path("lock").touch()
     jobs = [Job(name, (4, 16), "float32", "descent") for name in ("none such", "row")]
-    pool = workers.Workers(jobs, 1, "cpu", "lock")
+    pool = Workers(jobs, 1, "cpu", "lock")
     try:
         assert list(pool.results(None)) == [(jobs[0], "KeyError: 'none such'"), (jobs[1], "")]
     finally:

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import fp8rt
-from fp8rt._cli.bench import command
-from fp8rt._cli.bench.device import Device
+from fp8rt._cli.bench import command, runner
+from fp8rt._cli.bench.backends import NumpyBackend
 
 pytestmark = pytest.mark.usefixtures("few_copies")
 
@@ -15,25 +15,20 @@ MATMUL = "bench matmul --time 0 --peers none"
 
 
 def fail_for_two_rows(monkeypatch, error, *, good_calls=0, is_fatal):
-    bind, calls = Device.bind, []
+    calls = []
 
     def lost(_):
         raise fp8rt.Error("cannot wait for the stream", fp8rt.Status.DEVICE_FAILED)
 
-    def failing_bind(self, operation, *rest):
-        bound = bind(self, operation, *rest)
+    def matmul(a, b, **options):
+        calls.extend([a] * (a.shape[0] == 2))
+        if a.shape[0] != 2 or len(calls) <= good_calls:
+            return fp8rt.matmul(a, b, **options)
+        if is_fatal:
+            monkeypatch.setattr(NumpyBackend, "synchronize", lost)
+        raise error
 
-        def call():
-            calls.append(operation)
-            if len(calls) <= good_calls:
-                return bound[0]()
-            if is_fatal:
-                monkeypatch.setattr(Device, "synchronize", lost)
-            raise error
-
-        return [call] if operation.a.rows == 2 else bound
-
-    monkeypatch.setattr(Device, "bind", failing_bind)
+    monkeypatch.setattr("fp8rt._cli.bench.matmul.matmul", matmul)
 
 
 def test_a_refused_launch_fails_only_its_row(run, monkeypatch):
@@ -55,12 +50,12 @@ def test_a_fault_that_pytorch_notices_names_our_kernel(run, monkeypatch, good_ca
 
 @pytest.mark.parametrize("config", ["tile=3", "tile=1024x1024x128"])
 def test_a_configuration_that_suits_nothing_is_refused_before_any_work(run, monkeypatch, config):
-    class PlansForHopper(Device):
-        def __init__(self, *arguments, **options):
-            super().__init__(*arguments, **options)
-            self.is_gpu, self.context = True, fp8rt.Context(offline="sm_90")
+    def plans_for_hopper(options, context):
+        options.dtype, hopper = "bfloat16", fp8rt.Context(offline="sm_90")
+        return runner.Runner(options, NumpyBackend("cpu"), {"fp8rt": hopper}, [])
 
-    monkeypatch.setattr(command, "Device", PlansForHopper)
+    monkeypatch.setattr(command, "_open", plans_for_hopper)
+    monkeypatch.setattr(command, "describe_system", lambda *_, **__: "")
     Path("rows.json").write_text("{}")
     outcome = run(f"{MATMUL} 256x256x256 -o rows.json --config {config}")
     assert "--config suits none of the problems" in outcome.refusal()

@@ -1,22 +1,17 @@
 """The parts of the benchmark that make it fair, on clocks that the tests control."""
 
-from functools import partial
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 import fp8rt
 from fp8rt._cli.bench import timing
-from fp8rt._cli.bench.accuracy import WrongAnswerError, relative_error, sample_rows
-from fp8rt._cli.bench.arrays import NumpyArrays
-from fp8rt._cli.bench.cases import CASES, RECIPES
-from fp8rt._cli.bench.device import Device
-from fp8rt._cli.bench.operands import Operands
-from fp8rt._cli.bench.rows import Row, summarize
-from fp8rt._cli.bench.timing import Contender, race
-from fp8rt._cli.calls import Layout, Matmul, Quantize, Step, kernel_lines, plan_of
-from fp8rt._cli.problems import Shape
+from fp8rt._cli.bench.backends import NumpyBackend
+from fp8rt._cli.bench.matmul_peers import Operands
+from fp8rt._cli.bench.recipes import CASES, RECIPES
+from fp8rt._cli.bench.reference import WrongAnswerError, relative_error, sample_rows
+from fp8rt._cli.bench.results import Row, summarize
+from fp8rt._cli.bench.timing import Contender, time_graphs
+from fp8rt._cli.problems import Layout, Matmul, Quantize, Shape, Step, kernel_lines, plan_of
 
 
 class ThrottlingGpu:
@@ -33,17 +28,16 @@ class ThrottlingGpu:
             self.log.append((name, copy))
             self.now += seconds * (1 + len(self.log) / 10000)
 
-        calls = [partial(call, copy) for copy in range(copies)]
-        return Contender(calls, None, None, capture=lambda calls: calls)
+        return Contender(call, [[copy] for copy in range(copies)], None, None)
 
-    def events(self, count):
-        return [SimpleNamespace() for _ in range(count)]
+    def capture(self, calls):
+        return calls
 
-    def record(self, event):
-        event.time = self.now
+    def event(self):
+        return self.now
 
     def elapsed(self, start, end):
-        return end.time - start.time
+        return end - start
 
     def synchronize(self):
         pass
@@ -51,7 +45,9 @@ class ThrottlingGpu:
 
 def test_a_drifting_clock_favours_no_contender():
     gpu = ThrottlingGpu()
-    first, second = race(gpu, [gpu.contender("a", 1e-5, 7), gpu.contender("b", 1e-5, 7)], 0.04)
+    first, second = time_graphs(
+        gpu, [gpu.contender("a", 1e-5, 7), gpu.contender("b", 1e-5, 7)], 0.04
+    )
     assert len(gpu.log) > 5000
     assert first == pytest.approx(second, rel=1e-6)
 
@@ -59,21 +55,21 @@ def test_a_drifting_clock_favours_no_contender():
 def test_a_step_of_the_clock_in_mid_round_favours_no_contender():
     early = [88, 88, 88, 88, 88, 104, 104, 104, 104, 104]
     late = [96.8] * 6 + [114.4] * 4
-    first, second = timing.at_one_clock([early, late])
+    order, samples = [0, 1, 1, 0] * 5, [iter(early), iter(late)]
+    first, second = timing.medians(order, [next(samples[turn]) for turn in order])
     assert second / first == pytest.approx(1.1)
     assert 88 <= first <= 104
 
 
 def test_replays_go_through_whole_rotations():
     gpu = ThrottlingGpu()
-    race(gpu, [gpu.contender("a", 1e-4, 7), gpu.contender("b", 3e-4, 3)], 0.04)
+    time_graphs(gpu, [gpu.contender("a", 1e-4, 7), gpu.contender("b", 3e-4, 3)], 0.04)
     for name, copies in (("a", 7), ("b", 3)):
         order = [copy for who, copy in gpu.log if who == name]
         assert order == list(range(copies)) * (len(order) // copies)
 
 
-def test_graphs_of_the_real_library_replay_their_calls(run, monkeypatch, few_copies):
-    monkeypatch.setattr(timing, "_race_on_cpu", timing._race_on_gpu)
+def test_graphs_of_the_real_library_replay_their_calls(run, graphs, few_copies):
     (row,) = run("bench matmul 9x33x70 --time 0 --peers none --format json").json["rows"]
     assert row["fp8rt_error"] < 1e-5
 
@@ -81,25 +77,24 @@ def test_graphs_of_the_real_library_replay_their_calls(run, monkeypatch, few_cop
 @pytest.mark.parametrize("shape", [Shape(16, 512, 4096), Shape(4099, 4093, 4091)], ids=str)
 def test_the_kernels_compiled_beforehand_are_ones_that_the_library_lists(shape):
     context, x = fp8rt.Context(offline="sm_90"), Layout(shape.m, shape.k, "bfloat16")
-    calls = [Matmul.laid_out(shape, "row", "fast", "float32").with_dense_operands()]
+    calls = [Matmul.of(shape, "row", "fast", "float32").with_dense_operands()]
     for case in CASES.values():
         out = Layout(shape.m, shape.k, "e4m3fn", case.block)
         calls.append(Quantize(x, out, case.scaling, case.transposed))
     for recipe in RECIPES.values():
-        calls.append(Step(shape, "bfloat16", recipe.scales, recipe.formats * recipe.delayed))
+        calls.append(Step(shape, "bfloat16", recipe.scales, True, recipe.formats * recipe.delayed))
     lines = kernel_lines(plan_of(context, *calls))
     assert any(line.startswith("matmul") for line in lines)
     assert set(lines) <= set(context.kernels("exhaustive"))
 
 
 def test_inputs_rotate_through_more_than_150_mb_of_equal_copies():
-    arrays = NumpyArrays(Device("cpu", None, ignore_tuning=True))
-    operands = Operands(arrays, Shape(300, 700, 500), 0, 64)
-    assert operands.copies * (300 + 700) * 500 > 150e6
-    stack = operands.codes("a", (300, 500), (512, 1))
-    assert stack.address(1) - stack.address(0) >= 300 * 512
-    assert np.array_equal(stack.array(operands.copies - 1), operands.scaled("a", "row").codes)
-    scales = operands.scaled("w", "block").scales
+    operands = Operands(NumpyBackend("cpu"), Shape(300, 700, 500), 0)
+    copies, (a, w) = operands.quantized("block"), operands.scaled("block")
+    assert len(copies) * (300 + 700) * 500 > 150e6
+    fp8rt.quantize(np.zeros((300, 500), np.float32), out=copies[0][0])
+    assert all(np.array_equal(copies[index][0].codes(), a.codes) for index in (1, -1))
+    scales = w.scales
     assert len(np.unique(scales)) == scales.size == 6 * 4
 
 

@@ -1,26 +1,18 @@
 """The benchmarks of quantizing, of a training step, of an update and of the host's time."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+import fp8rt
 from fp8rt._cli.bench import timing
-from fp8rt._cli.bench.cases import CASES, RECIPES
-from fp8rt._cli.bench.device import Device
+from fp8rt._cli.bench.recipes import CASES, RECIPES
 from fp8rt._cli.bench.scalers import Delayed
-from fp8rt._library import lib
 
 pytestmark = pytest.mark.usefixtures("few_copies", "no_naps")
 
 QUICK = "--time 0 --format json"
-
-
-@pytest.fixture
-def graphs(monkeypatch):
-    """Times as on a GPU, by replaying the library's graphs."""
-    monkeypatch.setattr(timing, "_race_on_cpu", timing._race_on_gpu)
 
 
 def failures(outcome):
@@ -54,10 +46,12 @@ def test_an_odd_width_is_compared_with_the_nearest_round_shape(run, graphs):
 
 
 def test_a_missing_transpose_is_a_wrong_answer(run, monkeypatch):
-    bind = Device.bind
-    monkeypatch.setattr(
-        Device, "bind", lambda self, call, *rest: bind(self, replace(call, transposed=False), *rest)
-    )
+    quantize = fp8rt.Scaler.quantize
+
+    def without_it(scaler, x, transposed, out):
+        return quantize(scaler, x, out=out[0] if transposed else out)
+
+    monkeypatch.setattr(fp8rt.Scaler, "quantize", without_it)
     found = failures(run(f"bench quantize 20x32 --peers none {QUICK}"))
     assert set(found) == {case for case in CASES if case.endswith("+T")}
 
@@ -70,6 +64,24 @@ def test_an_unseeded_scaler_is_a_wrong_answer(run, monkeypatch):
     }
 
 
+@pytest.mark.parametrize("timer", [timing.time_on_cpu, timing.time_graphs])
+def test_a_delayed_scaler_never_goes_stale_under_timing(run, monkeypatch, timer):
+    calls, quantize, update = [0], fp8rt.Scaler.quantize, fp8rt.Group.update
+
+    def counted(scaler, *arguments, **options):
+        calls[-1] += scaler.scaling == "delayed"
+        return quantize(scaler, *arguments, **options)
+
+    monkeypatch.setattr(fp8rt.Scaler, "quantize", counted)
+    monkeypatch.setattr(fp8rt.Group, "update", lambda *each: (calls.append(0), update(*each)))
+    monkeypatch.setattr(timing, "time_on_cpu", timer)
+    monkeypatch.setattr(timing, "_GPU_MIN_CALLS", 1500)
+    monkeypatch.setattr(timing, "_MIN_ROUNDS", 20)
+    line = "bench quantize 2x16 --cases delayed --peers none --time 20 --format json"
+    assert run(line).json["rows"][0]["fp8rt_us"]
+    assert max(calls) < 1024 < sum(calls)
+
+
 def test_a_step_has_a_row_for_each_recipe(run, graphs):
     rows = run(f"bench step 33x131x259 {QUICK}").json["rows"]
     assert [row["case"] for row in rows] == list(RECIPES)
@@ -78,19 +90,18 @@ def test_a_step_has_a_row_for_each_recipe(run, graphs):
         assert row["tflops"] == pytest.approx(6 * 33 * 131 * 259 / row["fp8rt_us"] / 1e6)
 
 
-@pytest.mark.parametrize(("skipped", "name"), [(3, "grad_x"), (4, "grad_weight")])
-def test_each_gradient_is_checked(run, monkeypatch, skipped, name):
-    backward = lib.linear_backward
-
-    def without_one(*arguments):
-        return backward(*arguments[:skipped], None, *arguments[skipped + 1 :])
-
-    monkeypatch.setattr(lib, "linear_backward", without_one)
+@pytest.mark.parametrize("name", ["grad_x", "grad_weight"])
+def test_each_gradient_is_checked(run, monkeypatch, name):
+    backward = fp8rt.Linear.backward
+    monkeypatch.setattr(
+        fp8rt.Linear, "backward", lambda *each, **outs: backward(*each, **outs | {name: None})
+    )
     assert f"in {name}, some" in failures(run(f"bench step 8x8x8 --recipes row {QUICK}"))["row"]
 
 
 def test_a_delayed_step_must_include_its_update(run, monkeypatch):
-    monkeypatch.setattr(lib, "group_update", lambda *_: 0)
+    update = fp8rt.Group.update
+    monkeypatch.setattr(fp8rt.Group, "update", lambda group, *seed: seed and update(group, *seed))
     found = failures(run(f"bench step 8x8x8 --recipes dynamic,delayed {QUICK}"))
     assert list(found) == ["delayed"]
     assert "recorded an amax of 0" in found["delayed"]
@@ -99,8 +110,8 @@ def test_a_delayed_step_must_include_its_update(run, monkeypatch):
 def test_an_update_is_timed_only_if_every_state_is_right(run, monkeypatch, graphs):
     rows = run(f"bench update 50x1024 3x1 {QUICK}").json["rows"]
     assert [row["shape"] for row in rows if row["fp8rt_us"]] == ["50x1024", "3x1"]
-    group = Device.group
-    monkeypatch.setattr(Device, "group", lambda self, scalers: group(self, scalers[::-1]))
+    update = fp8rt.Group.update
+    monkeypatch.setattr(fp8rt.Group, "update", lambda group, *each, **given: update(group, *each))
     assert "50 of the scalers have the wrong state" in run("bench update 50x16").refusal()
 
 

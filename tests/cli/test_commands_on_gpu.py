@@ -1,6 +1,7 @@
 import pytest
 
 import fp8rt
+from fp8rt._cli.output import CommandError
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu", "few_copies")]
 
@@ -9,7 +10,12 @@ OPTIONS = "--device cuda --time 0 --format json"
 
 @pytest.mark.parametrize("peers", ["none", "torch"])
 @pytest.mark.parametrize("kind", ["matmul", "padding"])
-def test_every_contender_is_right_and_timed(run, kind, peers):
+def test_every_contender_is_right_and_timed(run, monkeypatch, kind, peers):
+    def no_torch(_):
+        raise CommandError("PyTorch is not installed")
+
+    if peers == "none":
+        monkeypatch.setattr("fp8rt._cli.bench.command._torch_backend", no_torch)
     if peers == "torch" and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a GPU that PyTorch can use")
     line = f"bench {kind} 1x512x512 131x517x1000 --scales tensor,row,block --peers {peers}"
@@ -27,6 +33,30 @@ def test_scaling_is_right_and_timed(run, line):
     rows = run(f"bench {line} {OPTIONS}").json["rows"]
     assert rows
     assert all(row["fp8rt_us"] for row in rows)
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU that PyTorch can use")
+
+
+def test_a_sweep_times_the_peer_and_batch_invariance(run, torch):
+    rows = run(f"bench sweep 512x1024 --scales row --batch-invariant {OPTIONS}").json["rows"]
+    assert len(rows) == 12
+    assert all(row["speedup"] and row["invariant_cost"] for row in rows)
+
+
+def test_every_step_is_right_beside_held_sms(run, torch):
+    pytest.importorskip("cupy")
+    rows = run(f"bench overlap 512x1024x1024 {OPTIONS}").json["rows"]
+    assert len(rows) == 4
+    assert all(row["slowdown"] and row["bf16_slowdown"] for row in rows)
+
+
+def test_the_host_is_timed_on_pytorchs_tensors(run, torch):
+    assert all(row["fp8rt_us"] for row in run(f"bench host {OPTIONS}").json["rows"])
 
 
 def test_a_warm_start_compiles_nothing(run):

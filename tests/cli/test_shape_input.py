@@ -1,8 +1,10 @@
+import json
 from pathlib import Path
 
 import pytest
 
-from fp8rt._cli.problems import CommandError
+from fp8rt._cli.output import CommandError
+from fp8rt._cli.problems import Shape
 from fp8rt._cli.shapes import resolve
 
 SIZES = [(8192, 6144, 4096), (1, 50257, 768)]
@@ -48,6 +50,24 @@ FORMS = {
     "JSON objects": '[{"M": 8192, "n": "6144", "k": 4096.0}, {"m":1, "n":50257, "k":768, "x":[]}]',
     "JSON lists": "[[8192, 6144, 4096], [1, 50257, 768]]".encode("utf-16"),
     "JSON under a key": '{"title": "t", "Shapes": ["8192x6144x4096", {"shape": [1, 50257, 768]}]}',
+    "heading of products": "MxKxN\n8192x4096x6144\n1x768x50257\n",
+    "spaced heading": "Shapes (M \u00d7 K \u00d7 N):\n8192x4096x6144\n1x768x50257\n",
+    "commented heading": "# M, K, N\n8192,4096,6144\n1,768,50257\n",
+    "commented heading of products": "# n, k, m\n6144x4096x8192\n50257x768x1\n",
+    "heading of numpy.savetxt": "# M K N\n8192 4096 6144\n1 768 50257\n",
+    "heading over a shape column": "# MKN\nname,shape\na,8192x4096x6144\nb,1x768x50257\n",
+    "remark that agrees": "# sizes are m, n and k\n8192,6144,4096\n1,50257,768\n",
+    "remark over named columns": "Sorted by K then N then M\n" + PLAIN,
+    "tritonbench": json.dumps(
+        {
+            "metadata": {"tritonbench_ops": ["fp8_gemm"]},
+            "fp8_gemm": [
+                {"count": 1, "inputs": "((), {'M': '8192', 'N': '6144', 'K': '4096'})"},
+                {"count": 9, "inputs": "((), {'K': 768, 'M': 1, 'N': 50257})"},
+            ],
+        }
+    ),
+    "JSON, other keys": '{"a": [{"shape": "8192x6144x4096"}], "b": [{"shape": "1x50257x768"}]}',
     "JSON lines": '{"m": 8192, "n": 6144, "k": 4096}\n{"m": 1, "n": 50257, "k": 768}\n',
 }
 
@@ -55,6 +75,11 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_a_file_is_read_as_it_was_saved(form):
     assert sizes_of(saved(FORMS[form])) == SIZES
+
+
+def test_a_workbook_is_refused():
+    with pytest.raises(CommandError, match="save the sheet as CSV"):
+        sizes_of(saved(b"PK\x03\x04", "shapes.xlsx"))
 
 
 def test_json_lines_may_be_one_line():
@@ -91,12 +116,23 @@ def test_names_survive_a_legacy_encoding():
         ("1,2,3\nm,n,k\n4,5,6\n", "line 1: a row of sizes comes before the header"),
         ("#REF!,2,3\n4,5,6\n", "line 1: M is '#REF!'"),
         ("rows,cols,depth\n1,2,3\n", "line 1: expected a header"),
+        ("# (M x K) @ (K x N)\n1,2,3\n", "line 1: .* may mean an order other than MxNxK"),
+        ("GEMMs as MxKxN\n1x2x3\n", "line 1: .* may mean an order"),
+        ("tokens x in x out\n1x2x3\n", "line 1: .* may mean an order"),
+        ("# batch, in_features, out_features\n1,2,3\n", "line 1: .* may mean an order"),
+        ("1,2,3\n# M, K, N\n1,2,3\n", "line 2: .* may mean an order"),
+        ("m,n,k\n1,2,3\n# M, K, N\n1,2,3\n", "line 3: .* may mean an order"),
+        ("qkv 1\u00d72\u00d73\n4x5x6\n", "line 1: expected a header"),
+        ('{"order": "MKN", "shapes": [[1, 2, 3]]}', "'order': .* may mean an order"),
+        ('{"columns": ["m", "k", "n"], "shapes": ["1x2x3"]}', "'columns': .* may mean an order"),
+        ('{"mkn": [[1, 2, 3]]}', "M is missing"),
+        ('{"op": [{"inputs": "exit(3)"}]}', "item 1: inputs is 'exit.3.', but must be like"),
         ("m,n,k\n", "holds no shapes"),
         ("", "holds no shapes"),
-        (b"PK\x03\x04", "save the sheet as CSV"),
+        (bytes(range(256)), "not text"),
         (PLAIN + "\n" * (1 << 20), "at most 1 MiB"),
-        ('[\n[1, 2, 3],\n{"m": 1, "n": true, "k": 3}\n]', "line 3: N is 'true'"),
-        ("[\n[1, 2, 3],\n[1, 2]\n]", "line 3: '1x2' is not MxNxK"),
+        ('[\n[1, 2, 3],\n{"m": 1, "n": true, "k": 3}\n]', "item 2: N is 'true'"),
+        ("[\n[1, 2, 3],\n[1, 2]\n]", "item 2: '1x2' is not MxNxK"),
         ('[{"m": 1, "m": 2, "n": 2, "k": 3}]', "'m' is given 2 times"),
         ("[\n[1, 2, 3],\n[1 2]]", "line 3: not valid JSON"),
         ("[\n[1, 2, 3],\n]", "not valid JSON: .*comma"),
@@ -122,7 +158,7 @@ def test_arguments_mix_shapes_sets_and_files():
 
 
 def test_two_sizes_are_a_shape_only_for_matrices():
-    assert sizes_of("5x7", "5x6x7", matrices=True) == [(5, 1, 7), (5, 6, 7)]
+    assert sizes_of("5x7", "5x6x7", pair=lambda m, k: [Shape(m, 1, k)]) == [(5, 1, 7), (5, 6, 7)]
     with pytest.raises(CommandError, match="is not MxNxK"):
         sizes_of("5x7")
 

@@ -38,6 +38,7 @@ import fp8rt
         ("bench quantize --cases row,column", 2, "'column' is not one of static, dynamic,"),
         ("bench step --workers 0 --compile-limit 9", 1, "--workers is 0"),
         ("bench update 4x2000000", 1, "history"),
+        ("bench overlap 8x8x8", 1, "needs an NVIDIA GPU"),
         ("tune 1x1x1", 1, "nothing to tune"),
         ("precompile --arch pentium", 1, "pentium"),
         ("precompile --arch sm_90 --scales row", 1, "none is given"),
@@ -59,13 +60,14 @@ def test_bad_input_gets_one_line_and_no_work(run, line, status, message):
 def test_info_shows_the_cpu_and_the_cache(run):
     outcome = run("info --cache-dir elsewhere")
     assert outcome.status == 0
-    assert fp8rt.Context("cpu").info.name in outcome.out
+    assert outcome.out.startswith(f"Will use cpu: {fp8rt.Context('cpu').info.name}\n")
     assert "elsewhere" in outcome.out
 
 
 def test_info_fails_after_its_report_on_a_device_that_cannot_be_used(run):
     outcome = run("info --device tpu")
     assert "tpu" in outcome.refusal()
+    assert outcome.out.startswith("No device will be used: ")
     assert "cache" in outcome.out
 
 

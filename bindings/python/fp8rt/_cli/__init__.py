@@ -1,7 +1,5 @@
 """The `fp8rt` command."""
 
-from __future__ import annotations
-
 import io
 import os
 import signal
@@ -12,8 +10,7 @@ from .. import Error, __version__
 from . import cache, info, precompile, tune
 from .bench import command as bench_command
 from .options import Parser, UsageError
-from .problems import CommandError
-from .text import warn
+from .output import CommandError, warn
 
 __all__ = ["main"]
 

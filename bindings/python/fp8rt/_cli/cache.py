@@ -1,15 +1,11 @@
 """fp8rt cache list, verify and clear"""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 
 from .. import CacheEntry, cache_entries, clear_cache
 from . import options as shared
-from .files import named_cache
-from .problems import CommandError
-from .text import aligned, count_of, one_line, size_of
+from .output import CommandError, aligned, count_of, named_cache, one_line, size_of
 
 
 def add_to(commands: shared.Commands) -> None:

@@ -112,7 +112,7 @@ def add_shapes(parser: Parser, required: bool = False) -> None:
         "--seed",
         type=number(int, 0, 2**32 - 1),
         default=0,
-        help="of the random set and of a benchmark's data (default: 0)",
+        help="draws the sizes of the sets random and models, and a benchmark's data (default: 0)",
     )
     parser.add_argument(
         "--count",

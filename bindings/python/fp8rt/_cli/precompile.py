@@ -1,7 +1,5 @@
 """fp8rt precompile: bakes a kernel cache without a GPU."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from collections.abc import Iterator
@@ -12,12 +10,9 @@ from tqdm import tqdm
 
 from .. import Context, Plan, Scaler, cache_entries
 from . import options as shared
-from .calls import Layout, Matmul
-from .files import check_cache_writable
-from .kernel_filter import KernelFilter, dtypes_of
-from .problems import FORMATS, ITEM_BYTES, CommandError, Shape, pairings
+from .output import CommandError, check_cache_writable, count_of
+from .problems import BLOCKS, FORMATS, ITEM_BYTES, Layout, Matmul, Shape, pairings, scaler_for
 from .shapes import resolve
-from .text import count_of
 
 
 def add_to(commands: shared.Commands) -> None:
@@ -57,10 +52,9 @@ def run(options: argparse.Namespace) -> None:
     if shapes:
         plan = _plan(context, shapes, options)
         # Copies and scaler updates depend on no dtype, and any program may need them.
-        lines = [line for line in context.kernels() if not dtypes_of(line)]
+        lines = [line for line in context.kernels() if not _dtypes_of(line)]
     else:
-        wanted = KernelFilter(options.formats, options.in_dtypes, options.out_dtypes)
-        lines = list(filter(wanted.keeps, context.kernels()))
+        lines = [line for line in context.kernels() if _is_wanted(line, options)]
     if options.dry_run:
         print("\n".join(lines))
         return
@@ -73,6 +67,33 @@ def run(options: argparse.Namespace) -> None:
         f"{info.kernels_from_cache} already in the cache"
     )
     _check_stored(options.cache_dir, info.architecture, lines)
+
+
+def _dtypes_of(line: str) -> dict[str, str]:
+    """The options of a kernel's line whose values are dtypes."""
+    pairs = (word.partition("=")[::2] for word in line.split()[1:])
+    return {name: value for name, value in pairs if value in FORMATS or value in ITEM_BYTES}
+
+
+def _is_wanted(line: str, options: argparse.Namespace) -> bool:
+    """Whether the dtypes that the options name can need this kernel."""
+    dtypes, pairs = _dtypes_of(line), options.formats
+    formats = {name for pair in pairs for name in pair} if pairs else set(FORMATS)
+    outputs = set(options.out_dtypes or {*ITEM_BYTES, *formats})
+    # A matmul that cannot fuse one of these writes float32, which is then quantized.
+    fp8_outputs = outputs & set(FORMATS)
+    if "lhs" in dtypes:
+        pair, out = (dtypes["lhs"], dtypes["rhs"]), dtypes.get("out")
+        # A kernel may swap its operands.
+        if pairs and pair not in pairs and pair[::-1] not in pairs:
+            return False
+        return out is None or out in outputs or (out == "float32" and bool(fp8_outputs))
+    if "input" in dtypes:
+        targets = formats if dtypes["input"] in (options.in_dtypes or ITEM_BYTES) else set()
+        if dtypes["input"] == "float32":
+            targets |= fp8_outputs
+        return dtypes["format"] in targets if "format" in dtypes else bool(targets)
+    return "output" not in dtypes or dtypes["output"] in outputs
 
 
 def _compile(context: Context, lines: list[str]) -> None:
@@ -97,7 +118,7 @@ def _check_stored(cache_dir: str | None, architecture: str, lines: list[str]) ->
 
 def _plan(context: Context, shapes: list[Shape], options: argparse.Namespace) -> Plan:
     calls = [
-        Matmul.laid_out(shape, scales, mode, dtype, formats).with_epilogue(epilogue)
+        Matmul.of(shape, scales, mode, dtype, formats).with_epilogue(epilogue)
         for shape, (scales, mode), (dtype, epilogue), formats in product(
             shapes,
             pairings(options.scales or ["tensor"], options.modes or ["default"]),
@@ -113,7 +134,7 @@ def _plan(context: Context, shapes: list[Shape], options: argparse.Namespace) ->
             call.add_to(plan)
     operands = dict.fromkeys(operand for call in calls for operand in (call.a, call.w))
     for operand, dtype in product(operands, options.in_dtypes or ["bfloat16"]):
-        x, block = Layout(operand.rows, operand.cols, dtype), operand.placeholder().block
+        x, block = Layout(operand.rows, operand.cols, dtype), BLOCKS[operand.block]
         for scaler, transposed in product(_scalers(operand), (False, True)):
             plan.quantize(x.placeholder(), block=block, scaler=scaler, transposed=transposed)
     return plan
@@ -131,14 +152,12 @@ def _outputs(dtypes: list[str], epilogues: list[str]) -> Iterator[tuple[str, str
 
 
 def _scalers(result: Layout) -> list[Scaler]:
-    scalers = [Scaler.dynamic(result.dtype)]
-    if result.block == "tensor":
-        scalers += [Scaler.delayed(result.dtype), Scaler.static(result.dtype, scale=1.0)]
-    return scalers
+    scalings = ("dynamic", "delayed", "static") if result.block == "tensor" else ("dynamic",)
+    return [scaler_for(scaling, result.dtype) for scaling in scalings]
 
 
 def _add_with_fp8_outputs(plan: Plan, call: Matmul) -> None:
     """The output is the next layer's input, so it has the blocks of this one's."""
-    out = replace(call.out, block=call.a.block)
+    out = call.out._replace(block=call.a.block)
     for scaler in _scalers(out):
         replace(call, out=out).add_to(plan, scaler)

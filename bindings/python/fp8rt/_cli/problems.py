@@ -1,18 +1,24 @@
-"""The words that the commands share: shapes, scale kinds, and the error that ends a command."""
+"""GEMM, quantizing and layer problems, described by their layouts alone so that plans take them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+from .. import Context, Linear, Plan, Scaler, placeholder
 
 MAX_SIZE = 2**31 - 1024
 MODES = ("default", "fast")
 EPILOGUES = ("plain", "bias", "accumulate", "bias+accumulate")
 FORMATS = ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-
-
-class CommandError(Exception):
-    """Something that the user can put right. It is shown as one line."""
+# The package's name for each block that the options name.
+BLOCKS: dict[str, Any] = {
+    "tensor": "tensor",
+    "row": "row",
+    "1x128": (1, 128),
+    "128x128": (128, 128),
+}
 
 
 @dataclass(frozen=True)
@@ -33,15 +39,14 @@ class Shape:
         return 2 * self.m * self.n * self.k
 
 
-@dataclass(frozen=True)
-class Scales:
+class Scales(NamedTuple):
     """The blocks of a[m, k] and of the weight w[n, k]."""
 
     a: str
     w: str
 
     @property
-    def change_along_k(self) -> bool:
+    def is_blockwise(self) -> bool:
         return "128" in self.a
 
 
@@ -54,22 +59,17 @@ SCALES = {
 
 
 def pairings(scales: list[str], modes: list[str]) -> list[tuple[str, str]]:
-    """Each scale kind with each mode. Scales that change along K have only the default one."""
+    """Each scale kind with each mode. Blockwise scales have only the default one."""
     return [
         (kind, mode)
         for kind in scales
-        for mode in (["default"] if SCALES[kind].change_along_k else modes)
+        for mode in (["default"] if SCALES[kind].is_blockwise else modes)
     ]
 
 
 def block_extent(block: str, rows: int, cols: int) -> tuple[int, int]:
     """The height and width of the rectangle that one scale covers."""
-    return {
-        "tensor": (rows, cols),
-        "row": (1, cols),
-        "1x128": (1, 128),
-        "128x128": (128, 128),
-    }[block]
+    return {"tensor": (rows, cols), "row": (1, cols)}.get(block) or BLOCKS[block]
 
 
 def block_counts(block: str, rows: int, cols: int) -> tuple[int, int]:
@@ -83,3 +83,135 @@ def ceil_div(value: int, step: int) -> int:
 
 def round_up(value: int, step: int) -> int:
     return ceil_div(value, step) * step
+
+
+class Layout(NamedTuple):
+    """A row-major matrix. FP8 has the pitch that quantizing gives it, unless it is `dense`."""
+
+    rows: int
+    cols: int
+    dtype: str
+    block: str = "tensor"
+    dense: bool = False
+
+    def placeholder(self) -> Any:
+        padded = False if self.dense else None
+        return placeholder((self.rows, self.cols), self.dtype, BLOCKS[self.block], padded=padded)
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """out = a @ w.T, plus a bias and out's old values if asked."""
+
+    a: Layout
+    w: Layout
+    out: Layout
+    fast: bool = False
+    config: str = ""
+    bias: bool = False
+    accumulate: bool = False
+
+    @staticmethod
+    def of(
+        shape: Shape,
+        scales: str,
+        mode: str,
+        out_dtype: str,
+        formats: tuple[str, str] = ("e4m3fn", "e4m3fn"),
+    ) -> Matmul:
+        return Matmul(
+            Layout(shape.m, shape.k, formats[0], SCALES[scales].a),
+            Layout(shape.n, shape.k, formats[1], SCALES[scales].w),
+            Layout(shape.m, shape.n, out_dtype),
+            mode == "fast",
+        )
+
+    def with_dense_operands(self) -> Matmul:
+        return replace(self, a=self.a._replace(dense=True), w=self.w._replace(dense=True))
+
+    def with_epilogue(self, epilogue: str) -> Matmul:
+        parts = epilogue.split("+")
+        return replace(self, bias="bias" in parts, accumulate="accumulate" in parts)
+
+    def add_to(self, plan: Plan, out_scaler: Scaler | None = None) -> None:
+        a, w, out = (each.placeholder() for each in (self.a, self.w, self.out))
+        # Neither kernels nor tuning results depend on a bias's dtype.
+        bias = placeholder((self.out.cols,), "float32") if self.bias else None
+        plan.matmul(
+            a,
+            w.T,
+            bias,
+            out=out,
+            accumulate=self.accumulate,
+            fast_accum=self.fast,
+            out_scaler=out_scaler,
+            config=self.config or None,
+        )
+
+
+@dataclass(frozen=True)
+class Quantize:
+    x: Layout
+    out: Layout
+    scaling: str = "dynamic"
+    transposed: bool = False
+
+    @property
+    def outputs(self) -> list[Layout]:
+        transpose = self.out._replace(rows=self.out.cols, cols=self.out.rows)
+        return [self.out, transpose] if self.transposed else [self.out]
+
+    def add_to(self, plan: Plan) -> None:
+        scaler = scaler_for(self.scaling, self.out.dtype)
+        outs = [each.placeholder() for each in self.outputs]
+        out = outs if self.transposed else outs[0]
+        plan.quantize(self.x.placeholder(), scaler=scaler, transposed=self.transposed, out=out)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A layer's forward and backward passes, without a bias."""
+
+    shape: Shape
+    dtype: str
+    recipe: Any
+    fast: bool
+    # Of the input's, the weight's and the gradient's scalers. Without them, scaling is dynamic.
+    delayed_formats: tuple[str, ...] = ()
+
+    def layer(self, scalers: list[Scaler]) -> Linear:
+        roles = ("input_scaler", "weight_scaler", "gradient_scaler")
+        return Linear(self.recipe, fast_accum=self.fast, **dict(zip(roles, scalers, strict=False)))
+
+    def add_to(self, plan: Plan) -> None:
+        layer = self.layer([Scaler.delayed(format) for format in self.delayed_formats])
+        x, weight = (
+            placeholder((rows, self.shape.k), self.dtype) for rows in (self.shape.m, self.shape.n)
+        )
+        plan.backward(layer, *plan.forward(layer, x, weight))
+
+
+Problem: TypeAlias = Matmul | Quantize | Step
+
+
+def scaler_for(scaling: str, format: str, scale: float = 1.0) -> Scaler:
+    if scaling == "static":
+        return Scaler.static(format, scale)
+    return Scaler.delayed(format) if scaling == "delayed" else Scaler.dynamic(format)
+
+
+def plan_of(context: Context, *problems: Problem) -> Plan:
+    plan = Plan(context)
+    for problem in dict.fromkeys(problems):
+        problem.add_to(plan)
+    return plan
+
+
+def launches(plan: Plan) -> list[str]:
+    """What a plan would run, without the heading of each call."""
+    return [line.strip() for line in plan.explain().splitlines() if line[:1] == " "]
+
+
+def kernel_lines(plan: Plan) -> list[str]:
+    """The kernels that a GPU's plan would launch, as `Context.compile` takes them."""
+    return list(dict.fromkeys(line.partition(" | ")[0] for line in launches(plan)))

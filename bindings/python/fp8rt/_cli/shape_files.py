@@ -1,22 +1,21 @@
-"""Reads shapes from a CSV or JSON file, as editors and spreadsheets save it."""
+"""Reads shapes from a CSV or JSON file, as editors, spreadsheets and tritonbench save it."""
 
-from __future__ import annotations
-
-import codecs
+import ast
 import csv
 import io
 import json
-import json.decoder
-import json.scanner
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .problems import CommandError, Shape
+from .output import CommandError
+from .problems import Shape
 from .sizes import looks_like_product, parse_product, parse_size, quoted, tidy
 
 MAX_FILE_BYTES = 1 << 20
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _NAME_COLUMNS = ("name", "label", "layer")
 _DELIMITERS = ",;\t| "
 # "#1" may be a name and "#REF!" is a spreadsheet's error, so a comment has a space after its mark.
@@ -25,47 +24,74 @@ _FENCE = re.compile(r"^ *```.*", re.MULTILINE)
 _RULE = re.compile(r"[-:]+")
 _JSON_START = re.compile(r"""\s*(\{|\[\s*([\[\]{"\d]|$))""")
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
+_BETWEEN = r"[\s,;|]*[x\N{MULTIPLICATION SIGN}*\s,;|][\s,;|]*"
+_THREE_SIZES = re.compile(rf"\d{_BETWEEN}\d+{_BETWEEN}\d", re.IGNORECASE)
+# M, N or K as a word of its own, or all three as in MxKxN.
+_AXES = re.compile(r"(?<![a-z\d])[mnk](?:x?[mnk]x?[mnk])?(?![a-z\d])", re.IGNORECASE)
+# Such as "tokens x in x out", whose order nothing tells.
+_OTHER_HEADING = re.compile(
+    r"\W*[a-z_]+( ?[,;\N{MULTIPLICATION SIGN}] ?[a-z_]+| x [a-z_]+){2}\W*|\W*[a-z]x[a-z]x[a-z]\W*",
+    re.IGNORECASE,
+)
 
-
-class _LineError(Exception):
-    def __init__(self, line: int, problem: object) -> None:
-        super().__init__(f"line {line}: {problem}")
+# Sizes in the order M, N, K, and a name.
+Record = tuple[list[int], str]
+Rows = list[tuple[int, list[str]]]
 
 
 def read_shapes(path: Path) -> list[Shape]:
+    import chardet
+
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
     try:
-        text = re.sub(r"\r+\n|\r", "\n", _decode(data)).lstrip("\ufeff").rstrip("\x1a")
-        text = _FENCE.sub("", text)
+        if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+            raise ValueError("it is a workbook; save the sheet as CSV")
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError(f"a file of shapes may have at most {MAX_FILE_BYTES >> 20} MiB")
+        encoding = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=MAX_FILE_BYTES)
+        if not encoding["encoding"]:
+            raise ValueError("it is not text; save it as CSV or JSON")
+        text = data.decode(encoding["encoding"], errors="replace")
+        text = _FENCE.sub("", re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a"))
         is_json = _JSON_START.match(text) or path.suffix.lower() == ".json"
         found = list(_read_json(text) if is_json else _read_table(text))
-    except (_LineError, ValueError, csv.Error) as error:
+    except (ValueError, csv.Error) as error:
         raise CommandError(f"{path}: {error}") from None
+    except RecursionError:
+        raise CommandError(f"{path}: it is nested too deeply") from None
     if not found:
         raise CommandError(f"{path}: it holds no shapes")
     return [Shape(m, n, k, path.stem, name) for (m, n, k), name in found]
 
 
-def _decode(data: bytes) -> str:
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"a file of shapes may have at most {MAX_FILE_BYTES >> 20} MiB")
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise ValueError("it is a workbook or an archive; save the sheet as CSV")
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    if data.count(0) > len(data) // 4:
-        return data.decode("utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be")
+@contextmanager
+def _at(place: str) -> Iterator[None]:
     try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
 
 
-def _from_fields(fields: list[tuple[str, str]], thousands: str) -> tuple[list[int], str]:
-    """The sizes and the name in one record of (column, text) pairs."""
+def _order_in(text: str) -> str:
+    """M, N and K in the order that the text first names them, if it names all three."""
+    order = "".join(dict.fromkeys("".join(_AXES.findall(text)).upper().replace("X", "")))
+    return order if len(order) == 3 else ""
+
+
+def _check_remark(text: str, order: str) -> None:
+    """A title or comment is not obeyed, so it must not suggest that sizes are in another order."""
+    if (_order_in(text) or order) != order or (
+        not _order_in(text) and _OTHER_HEADING.fullmatch(text)
+    ):
+        raise ValueError(
+            f"{quoted(text)} may mean an order other than {'x'.join(order)}; "
+            "label the sizes M, N and K, as a header does"
+        )
+
+
+def _record(fields: list[tuple[str, str]], thousands: str, order: str) -> Record:
+    """Reads (column, text) pairs. `order` is that of the sizes in a column called shape."""
 
     def field(column: str) -> str | None:
         texts = [text for key, text in fields if tidy(key).lower() == column]
@@ -73,44 +99,41 @@ def _from_fields(fields: list[tuple[str, str]], thousands: str) -> tuple[list[in
             raise ValueError(f"{column!r} is given {len(texts)} times")
         return texts[0] if texts else None
 
-    name = next(filter(None, map(field, _NAME_COLUMNS)), "")
+    def sizes_in(product: str) -> list[int]:
+        sizes = parse_product(product, order)
+        return [sizes[order.index(axis)] for axis in "MNK"]
+
+    name = tidy(next(filter(None, map(field, _NAME_COLUMNS)), ""))
     product, texts = field("shape"), [field(axis) for axis in "mnk"]
     if product is not None and not any(texts):
-        return parse_product(product), tidy(name)
+        return sizes_in(product), name
     sizes = []
     for axis, text in zip("MNK", texts, strict=True):
         if text is None:
             raise ValueError(f"{axis} is missing")
         sizes.append(parse_size(text, axis, thousands))
-    if product and looks_like_product(product) and parse_product(product) != sizes:
+    if product and looks_like_product(product) and sizes_in(product) != sizes:
         raise ValueError(f"the shape {quoted(product)} disagrees with M, N and K")
-    return sizes, tidy(name)
+    return sizes, name
 
 
-def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row, with the line that it starts on."""
+def _rows(text: str, delimiter: str) -> Rows:
+    """Each row that is not blank or a Markdown rule, with the line that it starts on."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    line = 1
+    rows, line = [], 1
     for row in reader:
-        yield line, [tidy(cell) for cell in row]
+        cells = [tidy(cell) for cell in row]
+        if any(cells) and not (delimiter == "|" and _RULE.fullmatch("".join(cells))):
+            rows.append((line, cells))
         line = reader.line_num + 1
+    return rows
 
 
-def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, comments, or the rule under a Markdown table's header."""
-    for line, cells in _rows(text, delimiter):
-        if not any(cells) or (delimiter == "|" and _RULE.fullmatch("".join(cells))):
-            continue
-        # "#" also heads a column of row numbers.
-        if not _COMMENT.match(cells[0]) or _is_header(cells):
-            yield line, cells
-
-
-def _check_quotes(text: str, delimiter: str) -> None:
-    """A quote that is left open takes all later rows into its cell, and so a row added here."""
-    *_, (line, cells) = _rows(text + "\nend", delimiter)
-    if cells != ["end"]:
-        raise _LineError(line, 'a quote (") is never closed')
+def _heading(cells: list[str]) -> str:
+    """The order that a row gives, if it is a heading such as "MxKxN" or "# M, K, N"."""
+    text = " ".join(cells)
+    rest = re.sub(r"\W|x|shapes?|order", "", text.lower())
+    return _order_in(text) if len(rest) == 3 else ""
 
 
 def _is_header(cells: list[str]) -> bool:
@@ -118,97 +141,119 @@ def _is_header(cells: list[str]) -> bool:
     return columns >= {"m", "n", "k"} or "shape" in columns
 
 
-def _is_data(cells: list[str]) -> bool:
+def _is_triple(cells: list[str]) -> bool:
+    return len(cells) == 3 and any(re.match(r"[-+]?\d", cell) for cell in cells)
+
+
+def _is_title(cells: list[str]) -> bool:
+    text = cells[0]
+    return not any(cells[1:]) and not re.match(r"\W*\d", text) and not _THREE_SIZES.search(text)
+
+
+def _split(text: str) -> tuple[str, Rows, int | None]:
+    """The delimiter, the rows, and the header's index among them."""
+    if hint := re.match(r'"?sep=(.)"?[,;]*\n', text, re.IGNORECASE):
+        text = text[hint.end() - 1 :]
+    tables = {mark: _rows(text, mark) for mark in (hint[1] if hint else _DELIMITERS)}
+    headers = (
+        (mark, index)
+        for mark, rows in tables.items()
+        for index, (_, cells) in enumerate(rows)
+        # Split at spaces, a title such as "One shape a row" or "M x K x N" would pass for a header.
+        if _is_header(cells) and not (mark == " " and _is_prose(cells))
+    )
+    commonest = max(tables, key=lambda mark: sum(_is_triple(cells) for _, cells in tables[mark]))
+    mark, header = next(headers, (commonest, None))
+    # A quote that is left open takes all later rows into its cell, and so a row added here.
+    line, last = _rows(text + "\nend", mark)[-1]
+    if last != ["end"]:
+        raise ValueError(f'line {line}: a quote (") is never closed')
+    return mark, tables[mark], header
+
+
+def _is_prose(words: list[str]) -> bool:
+    return bool(_COMMENT.match(words[0]) or _heading(words)) or "shape" in map(str.lower, words)
+
+
+def _read_table(text: str) -> Iterator[Record]:
+    mark, rows, start = _split(text)
+    header = [] if start is None else rows[start][1]
+    # The order of sizes that no column names, and whether a heading or a shape has settled it.
+    order, is_settled, has_shapes = "MNK", False, False
+    has_names = {"m", "n", "k"} <= set(map(str.lower, header))
+    remarks = []
+    for index, (line, cells) in enumerate(rows):
+        with _at(f"line {line}"):
+            is_above = start is not None and index < start
+            if cells == header:
+                continue
+            if heading := _heading(cells):
+                if has_names and not is_above:
+                    _check_remark(mark.join(cells), _order_in(" ".join(header)))
+                elif is_settled:
+                    _check_remark(mark.join(cells), order)
+                order, is_settled = heading, True
+            elif is_above and not _COMMENT.match(cells[0]) and _has_sizes(cells):
+                raise ValueError("a row of sizes comes before the header")
+            elif (
+                is_above
+                or _COMMENT.match(cells[0])
+                or (not header and not has_shapes and _is_title(cells))
+            ):
+                remarks.append((line, mark.join(filter(None, cells))))
+            else:
+                is_settled = has_shapes = True
+                fields = _under(header, cells) if header else _bare(cells, order)
+                yield _record(fields, "." if mark == ";" else ",", order)
+    for line, remark in [] if has_names else remarks:
+        with _at(f"line {line}"):
+            _check_remark(remark, order)
+
+
+def _has_sizes(cells: list[str]) -> bool:
     numbers = sum(re.fullmatch(r"[\d.,]+", cell) is not None for cell in cells)
     return numbers >= 3 or any(map(looks_like_product, cells))
 
 
-def _is_title(cells: list[str]) -> bool:
-    return sum(map(bool, cells)) == 1 and not re.search(r"^\W*\d|\d[ ,;x]+\d+[ ,;x]+\d", cells[0])
+def _under(header: list[str], cells: list[str]) -> list[tuple[str, str]]:
+    fields = list(zip(header, cells, strict=False))
+    names = [cell for key, cell in fields if key.lower() in _NAME_COLUMNS]
+    if total := next(filter(_TOTAL.fullmatch, [cells[0], *names]), None):
+        raise ValueError(f"{quoted(total)} marks a sum; delete the row or rename it")
+    if any(cells[len(header) :]):
+        raise ValueError(f"it has {len(cells)} cells, but the header has {len(header)}")
+    return fields
 
 
-def _read_table(text: str) -> Iterator[tuple[list[int], str]]:
-    hint = re.match(r'"?sep=(.)"?[,;]*\n', text, re.IGNORECASE)
-    if hint:
-        text = text[hint.end() - 1 :]
-    tables = {mark: list(_records(text, mark)) for mark in (hint[1] if hint else _DELIMITERS)}
-    for mark, rows in tables.items():
-        for index, (_, cells) in enumerate(rows):
-            # Split at spaces, a title such as "One shape a row" would pass for a header.
-            if _is_header(cells) and (mark != " " or "shape" not in map(str.lower, cells)):
-                _check_quotes(text, mark)
-                for line, above in rows[:index]:
-                    if _is_data(above):
-                        raise _LineError(line, "a row of sizes comes before the header")
-                return _read_under_header(cells, rows[index + 1 :], "." if mark == ";" else ",")
-    mark = max(tables, key=lambda mark: sum(len(cells) == 3 for _, cells in tables[mark]))
-    _check_quotes(text, mark)
-    return _read_bare(tables[mark])
-
-
-def _read_under_header(
-    header: list[str], rows: list[tuple[int, list[str]]], thousands: str
-) -> Iterator[tuple[list[int], str]]:
-    for line, cells in rows:
-        if cells == header:
-            continue
-        names = [
-            cell for key, cell in zip(header, cells, strict=False) if key.lower() in _NAME_COLUMNS
-        ]
-        if total := next(filter(_TOTAL.fullmatch, [cells[0], *names]), None):
-            raise _LineError(line, f"{quoted(total)} marks a sum; delete the row or rename it")
-        if any(cells[len(header) :]):
-            raise _LineError(line, f"it has {len(cells)} cells, but the header has {len(header)}")
-        try:
-            yield _from_fields(list(zip(header, cells, strict=False)), thousands)
-        except ValueError as error:
-            raise _LineError(line, error) from None
-
-
-def _read_bare(rows: list[tuple[int, list[str]]]) -> Iterator[tuple[list[int], str]]:
-    """Without a header, a row is MxNxK or three sizes in that order."""
-    # Titles have no sizes in them. Every row after the first that has one must be a shape.
-    first = next((index for index, (_, cells) in enumerate(rows) if not _is_title(cells)), 0)
-    for line, cells in rows[first:]:
-        while not cells[-1]:
-            cells.pop()
-        try:
-            if len(cells) == 3 and any(re.match(r"[-+]?\d", cell) for cell in cells):
-                yield _from_fields(list(zip("mnk", cells, strict=True)), "")
-            elif len(cells) == 1 and looks_like_product(cells[0]):
-                yield parse_product(cells[0]), ""
-            else:
-                raise ValueError("expected a header that names M, N and K, or those three sizes")
-        except ValueError as error:
-            raise _LineError(line, error) from None
+def _bare(cells: list[str], order: str) -> list[tuple[str, str]]:
+    """Without a header, a row is three sizes, in cells of their own or joined by x."""
+    while not cells[-1]:
+        cells.pop()
+    if _is_triple(cells):
+        return list(zip(order, cells, strict=True))
+    if len(cells) == 1 and looks_like_product(cells[0]):
+        return [("shape", cells[0])]
+    raise ValueError("expected a header that names M, N and K, or those three sizes")
 
 
 class _Object(list[tuple[str, Any]]):
     """A JSON object's pairs, so that a repeated key is seen."""
 
 
-class _Array(list[tuple[int, Any]]):
-    """A JSON array's items, each with its offset in the text."""
+def _json_values(text: str) -> list[Any]:
+    """One value, or one to a line. Numbers stay as they were written."""
+    decoder = json.JSONDecoder(object_pairs_hook=_Object, parse_int=str, parse_float=str)
+    values, offset, word = [], 0, re.compile(r"\S")
+    while start := word.search(text, offset):
+        try:
+            value, offset = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {error.lineno}: not valid JSON: {_mistake(error)}") from None
+        values.append(value)
+    return values
 
 
-def _json_decoder() -> json.JSONDecoder:
-    """Keeps numbers as written, and the place of each item. Only the Python scanner has hooks."""
-
-    def parse_array(start: tuple[str, int], scan: Callable[[str, int], Any]) -> tuple[_Array, int]:
-        def scan_item(text: str, offset: int) -> tuple[tuple[int, Any], int]:
-            item, end = scan(text, offset)
-            return (offset, item), end
-
-        items, end = json.decoder.JSONArray(start, scan_item)  # type: ignore[attr-defined]
-        return _Array(items), end
-
-    decoder: Any = json.JSONDecoder(object_pairs_hook=_Object, parse_int=str, parse_float=str)
-    decoder.parse_array = parse_array
-    decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
-    return decoder  # type: ignore[no-any-return]
-
-
-def _json_mistake(error: json.JSONDecodeError) -> str:
+def _mistake(error: json.JSONDecodeError) -> str:
     """The parser says only what it expected, which names none of the usual mistakes."""
     before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
     if before.endswith(",") and rest.startswith(("]", "}")):
@@ -220,45 +265,68 @@ def _json_mistake(error: json.JSONDecodeError) -> str:
     return error.msg if rest else "the file ends too soon"
 
 
-def _json_items(text: str) -> list[tuple[int, Any]]:
-    """The items of a list, of an object's "shapes" list, or of one value to a line."""
-    decoder, space = _json_decoder(), re.compile(r"\s*")
-    values, offset = [], 0
-    while (gap := space.match(text, offset)) and gap.end() < len(text):
-        try:
-            value, offset = decoder.raw_decode(text, gap.end())
-        except json.JSONDecodeError as error:
-            raise _LineError(error.lineno, f"not valid JSON: {_json_mistake(error)}") from None
-        except RecursionError:
-            raise ValueError("its JSON is nested too deeply") from None
-        values.append((gap.end(), value))
-    if len(values) != 1:
-        return values
-    top = values[0][1]
-    if isinstance(top, _Object):
-        lists = [value for key, value in top if tidy(key).lower() == "shapes"]
-        if len(lists) > 1:
-            raise ValueError(f"'shapes' is given {len(lists)} times")
-        top = lists[0] if lists else top
-    if not isinstance(top, _Array):
-        return values
-    is_one_shape = len(top) == 3 and all(str(item).isdigit() for _, item in top)
-    return [(values[0][0], top)] if is_one_shape else top
+def _as_text(value: object) -> str:
+    if isinstance(value, _Object):
+        return "{...}"
+    if isinstance(value, list):
+        return "x".join(map(_as_text, value))
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value)
 
 
-def _read_json(text: str) -> Iterator[tuple[list[int], str]]:
-    def as_text(value: object) -> str:
-        if isinstance(value, _Array):
-            return "x".join(as_text(item) for _, item in value)
-        if isinstance(value, _Object):
-            return "{...}"
-        return value if isinstance(value, str) else "" if value is None else json.dumps(value)
+def _json_items(top: Any) -> list[Any]:
+    """The shapes in a file's only value: itself, its items, or those of its lists."""
+    if not isinstance(top, _Object):
+        is_list = isinstance(top, list) and not (
+            len(top) == 3 and all(str(size).isdigit() for size in top)
+        )
+        return top if is_list else [top]
+    keys = [tidy(key).lower() for key, _ in top]
+    if keys.count("shapes") > 1:
+        raise ValueError(f"'shapes' is given {keys.count('shapes')} times")
+    if "shapes" in keys:
+        items = top[keys.index("shapes")][1]
+        items = items if type(items) is list else [items]
+        if not all(isinstance(item, _Object) and not _has_key(item, "shape") for item in items):
+            for key, value in top:
+                with _at(quoted(key)):
+                    if type(value) is not list or all(isinstance(each, str) for each in value):
+                        _check_remark(_as_text(value), "MNK")
+        return items
+    if any(_has_key(top, key) for key in ("m", "n", "k", "shape")):
+        return [top]
+    # Under any other key only objects are safe, since they name their sizes.
+    lists = (
+        value
+        for _, value in top
+        if type(value) is list and any(isinstance(item, _Object) for item in value)
+    )
+    return [item for value in lists for item in value] or [top]
 
-    for offset, item in _json_items(text):
-        try:
-            if isinstance(item, _Object):
-                yield _from_fields([(key, as_text(value)) for key, value in item], ",")
-            else:
-                yield parse_product(as_text(item)), ""
-        except ValueError as error:
-            raise _LineError(text.count("\n", 0, offset) + 1, error) from None
+
+def _has_key(item: _Object, name: str) -> bool:
+    return any(tidy(key).lower() == name for key, _ in item)
+
+
+def _keywords(inputs: str) -> list[tuple[str, str]]:
+    """tritonbench keeps a call as the Python text of (arguments, keywords)."""
+    try:
+        _, keywords = ast.literal_eval(inputs)
+        return [(str(key), str(value)) for key, value in keywords.items()]
+    except (SyntaxError, ValueError, TypeError, AttributeError, MemoryError):
+        raise ValueError(
+            f"inputs is {quoted(inputs)}, but must be like ((), {{'M': 1, 'N': 2, 'K': 3}})"
+        ) from None
+
+
+def _read_json(text: str) -> Iterator[Record]:
+    values = _json_values(text)
+    for number, item in enumerate(_json_items(values[0]) if len(values) == 1 else values, 1):
+        with _at(f"item {number}"):
+            pairs = item if isinstance(item, _Object) else [("shape", item)]
+            fields = [(key, _as_text(value)) for key, value in pairs]
+            keys = {tidy(key).lower() for key, _ in fields}
+            if "inputs" in keys and not keys & {"m", "shape"}:
+                fields += [
+                    pair for key, value in fields if key == "inputs" for pair in _keywords(value)
+                ]
+            yield _record(fields, ",", "MNK")

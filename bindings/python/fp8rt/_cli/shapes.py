@@ -1,54 +1,41 @@
 """Turns a command's arguments into shapes: sizes, named sets and files."""
 
-from __future__ import annotations
-
 import math
 import random
+from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 
-from .problems import CommandError, Shape
+from .output import CommandError
+from .problems import Shape
 from .shape_files import read_shapes
 from .sizes import looks_like_product, parse_product, quoted
 
 SETS = {
-    "large": [
-        (1024, 1024, 1024),
-        (2048, 2048, 2048),
-        (4096, 4096, 4096),
-        (8192, 8192, 8192),
-        (8192, 6144, 4096),
-        (8192, 28672, 4096),
-        (8192, 4096, 14336),
-        (4096, 7168, 2048),
-        (4096, 2112, 7168),
-    ],
-    "skinny": [
-        (512, 4096, 4096),
-        (256, 14336, 4096),
-        (128, 4096, 14336),
-        (64, 7168, 16384),
-        (32, 28672, 4096),
-        (16, 6144, 4096),
-        (1, 4096, 4096),
-        (1, 4096, 14336),
-    ],
-    "ragged": [(4096, 4096, 4096), (4099, 4093, 4091), (8192, 50257, 768)],
-    "training": [
-        (1024, 1024, 1024),
-        (2048, 2048, 2048),
-        (4096, 4096, 4096),
-        (8192, 14336, 4096),
-        (8192, 50257, 768),
-        (4099, 4093, 4091),
-    ],
-    "layers": [
-        (tokens, width, width)
-        for width in (1024, 2048, 4096, 8192)
-        for tokens in (256, 512, 1024, 2048, 4096, 8192, 16384)
-    ],
-    "cpu": [(2048, 2048, 2048), (1, 4096, 14336)],
+    "large": "1024x1024x1024 2048x2048x2048 4096x4096x4096 8192x8192x8192 8192x6144x4096 "
+    "8192x28672x4096 8192x4096x14336 4096x7168x2048 4096x2112x7168",
+    "skinny": "512x4096x4096 256x14336x4096 128x4096x14336 64x7168x16384 32x28672x4096 "
+    "16x6144x4096 1x4096x4096 1x4096x14336",
+    "ragged": "4096x4096x4096 4099x4093x4091 8192x50257x768",
+    "training": "1024x1024x1024 2048x2048x2048 4096x4096x4096 8192x14336x4096 8192x50257x768 "
+    "4099x4093x4091",
+    "layers": " ".join(f"{2**m}x{2**n}x{2**n}" for n in range(10, 14) for m in range(8, 15)),
+    "cpu": "2048x2048x2048 1x4096x14336",
 }
-SET_NAMES = (*SETS, "random")
+SET_NAMES = (*SETS, "random", "models")
+# The widths of the hidden state, of all query heads, of all key heads, and of the MLP.
+_MODELS = {
+    "Qwen2.5-1.5B": (1536, 1536, 256, 8960),
+    "Qwen3-4B": (2560, 4096, 1024, 9728),
+    "Qwen2.5-7B": (3584, 3584, 512, 18944),
+    "Llama3-8B": (4096, 4096, 1024, 14336),
+    "Gemma2-9B": (3584, 4096, 2048, 14336),
+    "Qwen2.5-14B": (5120, 5120, 1024, 13824),
+    "Qwen3-32B": (5120, 8192, 1024, 25600),
+    "Llama3-70B": (8192, 8192, 1024, 28672),
+}
+# From decoding to prefill, and closest together where servers batch.
+_BATCH_EDGES = (0, 16, 64, 128, 192, 256, 320, 448, 640, 896, 1280, 2048, 4096)
 
 
 def random_shapes(seed: int, count: int) -> list[Shape]:
@@ -63,16 +50,45 @@ def random_shapes(seed: int, count: int) -> list[Shape]:
     ]
 
 
-def resolve(words: list[str], seed: int, count: int, *, matrices: bool = False) -> list[Shape]:
-    """With `matrices`, MxK is a shape too, for the commands that have no use for N."""
+def over_batch_sizes(
+    n: int, k: int, seed: int, group: str = "given", name: str = ""
+) -> list[Shape]:
+    """One weight, with an M drawn from each band of batch sizes."""
+    draw = random.Random(f"{seed} {n}x{k}").random
+    sizes = [high - int(draw() * (high - low)) for low, high in pairwise(_BATCH_EDGES)]
+    return [Shape(m, n, k, group, name) for m in sizes]
+
+
+def model_shapes(seed: int) -> list[Shape]:
+    """One weight of each model, and each kind of projection twice. The seed pairs them up."""
+    draw, shapes = random.Random(seed).random, []
+    for index, model in enumerate(sorted(_MODELS, key=lambda _: draw())):
+        hidden, queries, keys, mlp = _MODELS[model]
+        projection, n, k = (
+            ("qkv", queries + 2 * keys, hidden),
+            ("out", hidden, queries),
+            ("up", mlp, hidden),
+            ("down", hidden, mlp),
+        )[index % 4]
+        shapes += over_batch_sizes(n, k, seed, "models", f"{model} {projection}")
+    return shapes
+
+
+def resolve(
+    words: list[str], seed: int, count: int, pair: Callable[[int, int], list[Shape]] | None = None
+) -> list[Shape]:
+    """`pair` gives the meaning of two sizes, for the commands that take them."""
     shapes: list[Shape] = []
     for word in words:
-        if word.lower() == "random":
+        name = word.lower()
+        if name == "random":
             shapes += random_shapes(seed, count)
-        elif word.lower() in SETS:
-            shapes += [Shape(m, n, k, word.lower()) for m, n, k in SETS[word.lower()]]
+        elif name == "models":
+            shapes += model_shapes(seed)
+        elif name in SETS:
+            shapes += [Shape(m, n, k, name) for m, n, k in map(parse_product, SETS[name].split())]
         elif looks_like_product(word) and not Path(word[:255]).is_file():
-            shapes.append(_parse(word, matrices))
+            shapes += _parse(word, pair)
         elif word and Path(word).exists():
             shapes += read_shapes(Path(word))
         else:
@@ -82,12 +98,11 @@ def resolve(words: list[str], seed: int, count: int, *, matrices: bool = False) 
     return shapes
 
 
-def _parse(word: str, matrices: bool) -> Shape:
+def _parse(word: str, pair: Callable[[int, int], list[Shape]] | None) -> list[Shape]:
     try:
-        if matrices and sum(char not in "0123456789.,_+- " for char in word) == 1:
-            m, k = parse_product(word, "MK")
-            return Shape(m, 1, k)
+        if pair and sum(char not in "0123456789.,_+- " for char in word) == 1:
+            return pair(*parse_product(word, ("rows", "columns")))
         m, n, k = parse_product(word)
     except ValueError as error:
         raise CommandError(f"shape {quoted(word)}: {error}") from None
-    return Shape(m, n, k)
+    return [Shape(m, n, k)]

@@ -1,9 +1,8 @@
 """Sizes as people and spreadsheets write them."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
+from collections.abc import Sequence
 
 from .problems import MAX_SIZE
 
@@ -59,8 +58,8 @@ def looks_like_product(text: str) -> bool:
     return re.fullmatch(r"[-+]?\d[\d.,_ ]*(x[-+\d.,_ ]*)+", _TIMES.sub("x", tidy(text))) is not None
 
 
-def parse_product(text: str, names: str = "MNK") -> list[int]:
-    """Reads sizes joined by x, one for each letter of `names`."""
+def parse_product(text: str, names: Sequence[str] = "MNK") -> list[int]:
+    """Reads sizes joined by x, one for each of `names`."""
     parts = _TIMES.split(tidy(text))
     if len(parts) != len(names):
         example = "x".join(["4096"] * len(names))

@@ -1,7 +1,5 @@
 """fp8rt tune"""
 
-from __future__ import annotations
-
 import argparse
 import signal
 import statistics
@@ -10,22 +8,21 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Event
+from typing import Literal
 
 from tqdm import tqdm
 
 from .. import Context, Plan, TuneProgress, TuneResult, cache_entries
-from .._arguments import Space
 from . import options as shared
-from .calls import Layout, Matmul, Quantize, plan_of
-from .files import check_cache_writable
-from .problems import ITEM_BYTES, CommandError, pairings
+from .output import CommandError, check_cache_writable, count_of, one_line
+from .problems import ITEM_BYTES, Layout, Matmul, Quantize, pairings, plan_of
 from .shapes import resolve
-from .text import count_of, one_line
 
+Space = Literal["default", "exhaustive"]
 _QUANTIZINGS = ("dynamic", "dynamic+T", "delayed", "delayed+T")
 _DROPS = {
     "dropped_k_block": "K block too short",
-    "dropped_transfer": "tile beyond the copy engine",
+    "dropped_transfer": "tile too large for TMA",
     "dropped_shared_memory": "too much shared memory",
     "dropped_registers": "too many registers",
     "dropped_unsuited": "unsuited to the problem",
@@ -76,7 +73,7 @@ def run(options: argparse.Namespace) -> None:
     context = Context(options.device, cache_dir=options.cache_dir)
     plans = {
         f"{shape} {scales} {mode} {':'.join(formats)} {dtype} {epilogue}": plan_of(
-            context, Matmul.laid_out(shape, scales, mode, dtype, formats).with_epilogue(epilogue)
+            context, Matmul.of(shape, scales, mode, dtype, formats).with_epilogue(epilogue)
         )
         for shape in shapes
         for scales, mode in pairings(options.scales, options.modes)

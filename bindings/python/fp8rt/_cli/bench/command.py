@@ -1,33 +1,30 @@
 """fp8rt bench: the run from set-up to report."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import importlib.util
 import json
 import platform
-from collections.abc import Iterator
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from ... import __version__, describe_system
+from ... import Context, __version__, describe_system
 from .. import options as shared
-from ..files import check_output
-from ..problems import CommandError, Shape, pairings
-from ..shapes import resolve
-from ..text import first_line, warn
-from .arguments import KINDS, add_kind
-from .arrays import Arrays, NumpyArrays, TorchArrays
-from .device import Device
-from .operands import ROTATE_BYTES
+from ..output import CommandError, check_output, first_line, warn
+from ..problems import Shape
+from ..shapes import over_batch_sizes, resolve
+from .backends import Backend, NumpyBackend, TorchBackend
+from .kinds import KINDS, add_kind
+from .reference import checked_rows
 from .report import Report
-from .rows import BF16, OURS, TUNED, Row
-from .session import Session
+from .results import BF16, BF16_BUSY, BUSY, INVARIANT, OURS, TUNED
+from .runner import Runner
+from .timing import ROTATE_BYTES
 
 
 def add_to(commands: shared.Commands) -> None:
@@ -42,24 +39,39 @@ def add_to(commands: shared.Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    kind = KINDS[options.kind]
+    shapes = _shapes(options, options.shapes)
+    for path in options.output:
+        check_output(path, (".csv", ".json"), options.shapes)
+    if options.plot:
+        _check_plot(options.plot, options.shapes)
+    with Context(options.device, cache_dir=options.cache_dir, ignore_tuning=True) as context:
+        runner, kind = _open(options, context), KINDS[options.kind]
+        defaults = kind.on_gpu if runner.backend.is_gpu else kind.on_cpu
+        with runner.backend.stream:
+            _measure(runner, shapes or _shapes(options, defaults.split()))
 
-    def shapes_of(words: list[str]) -> list[Shape]:
-        return resolve(words, options.seed, options.count, matrices=kind.matrices)
 
-    shapes = shapes_of(options.shapes)
-    _check_outputs(options)
-    session = _open(options)
-    shapes = shapes or shapes_of(kind.on_gpu if session.device.is_gpu else kind.on_cpu)
-    about = _about(options.kind, session, options.cache_dir)
-    report = Report(about, session.contenders, shapes, options.format, options.output)
-    complete = False
+def _shapes(options: argparse.Namespace, words: list[str]) -> list[Shape]:
+    if options.kind in ("quantize", "update"):
+        return resolve(words, options.seed, options.count, lambda m, k: [Shape(m, 1, k)])
+    weight = partial(over_batch_sizes, seed=options.seed) if options.kind == "sweep" else None
+    return resolve(words, options.seed, options.count, weight)
+
+
+def _measure(runner: Runner, shapes: list[Shape]) -> None:
+    options, about, complete = runner.options, _about(runner), False
+    columns = (
+        [OURS, BUSY, BF16, BF16_BUSY]
+        if options.kind == "overlap"
+        else [*runner.contexts, *runner.peers]
+    )
+    report = Report(about, columns, options, shapes)
     try:
-        for row in _rows(options.kind, session, shapes):
+        for row in KINDS[options.kind].run(runner, shapes):
             report.add(row)
         complete = True
     except RuntimeError as error:
-        if not isinstance(session.arrays, TorchArrays):
+        if not isinstance(runner.backend, TorchBackend):
             raise
         raise CommandError(f"PyTorch failed: {first_line(error)}") from None
     finally:
@@ -67,16 +79,10 @@ def run(options: argparse.Namespace) -> None:
         if options.plot and any(OURS in row.seconds for row in report.rows):
             from .plot import draw
 
-            draw(options.plot, options.kind, session.device.info.name, report.records)
+            draw(options.plot, options.kind, about["device"]["name"], report.records)
     if failed := [row for row in report.rows if row.failure]:
-        first = f"{failed[0].label} {failed[0].series}: {failed[0].failure}"
+        first = f"{failed[0]}: {failed[0].failure}"
         raise CommandError(f"{len(failed)} of {len(report.rows)} rows failed, first {first}")
-
-
-def _rows(kind: str, session: Session, shapes: list[Shape]) -> Iterator[Row]:
-    # Startup's processes run its module as a script, which must not have been imported before.
-    rows: Iterator[Row] = importlib.import_module(f".{kind}", __package__).run(session, shapes)
-    return rows
 
 
 def _plot_saved(options: argparse.Namespace) -> None:
@@ -93,34 +99,28 @@ def _plot_saved(options: argparse.Namespace) -> None:
         raise CommandError(f"{options.results} is not JSON from fp8rt bench: {cause}") from None
 
 
-def _check_outputs(options: argparse.Namespace) -> None:
-    for path in options.output:
-        check_output(path, (".csv", ".json"), options.shapes)
-    if options.plot:
-        _check_plot(options.plot, options.shapes)
-
-
 def _check_plot(path: Path, inputs: list[str]) -> None:
     check_output(path, (".png", ".svg", ".pdf"), inputs)
     if importlib.util.find_spec("matplotlib") is None:
         raise CommandError("a plot needs matplotlib: pip install matplotlib")
 
 
-def _torch(device: Device) -> Any:
+def _torch_backend(device: str) -> TorchBackend:
     try:
         torch = importlib.import_module("torch")
     except (ImportError, OSError) as error:
         raise CommandError(f"PyTorch cannot be imported: {error}") from None
-    if device.is_gpu and not torch.cuda.is_available():
-        raise CommandError(f"PyTorch {torch.__version__} cannot use {device.label}")
-    return torch
+    if device != "cpu" and not torch.cuda.is_available():
+        raise CommandError(f"PyTorch {torch.__version__} cannot use {device}")
+    return TorchBackend(device, torch)
 
 
-def _peers_and_arrays(options: argparse.Namespace, device: Device) -> tuple[list[str], Arrays]:
+def _peers_and_backend(options: argparse.Namespace, device: str) -> tuple[list[str], Backend]:
+    is_gpu = device != "cpu"
     on_cpu = "numpy" if "numpy" in KINDS[options.kind].peers else "none"
-    peers = options.peers or ("torch" if device.is_gpu or options.bf16 else on_cpu)
-    if peers == "numpy" and device.is_gpu:
-        raise CommandError(f"--peers numpy is for the CPU, but the device is {device.label}")
+    peers = options.peers or ("torch" if is_gpu or options.bf16 else on_cpu)
+    if peers == "numpy" and is_gpu:
+        raise CommandError(f"--peers numpy is for the CPU, but the device is {device}")
     if options.bf16 and peers != "torch":
         raise CommandError(f"--bf16 times PyTorch, but --peers is {peers}")
     names = {
@@ -130,82 +130,76 @@ def _peers_and_arrays(options: argparse.Namespace, device: Device) -> tuple[list
         "none": [],
     }[peers]
     needs_torch = peers in ("torch", "bf16")
-    # These check every code of large matrices, which takes NumPy far longer than the timing takes.
-    if needs_torch or (device.is_gpu and options.kind in ("quantize", "step")):
+    # Even without peers, PyTorch checks large matrices far sooner, and lends calls their workspace.
+    if needs_torch or (is_gpu and options.kind not in ("update", "startup")):
         try:
-            return names, TorchArrays(device, _torch(device))
+            return names, _torch_backend(device)
         except CommandError as absence:
             if needs_torch and (options.peers or options.bf16):
                 raise
             if needs_torch:
                 warn(f"{absence}, so there is no peer")
             names = []
-    return names, NumpyArrays(device)
+    return names, NumpyBackend(device)
 
 
-def _open(options: argparse.Namespace) -> Session:
-    device = Device(options.device, options.cache_dir, ignore_tuning=True)
-    if (options.tuned or options.config) and not device.is_gpu:
+def _open(options: argparse.Namespace, context: Context) -> Runner:
+    """Also fills in the defaults that depend on the device."""
+    device, is_gpu = context.device, context.device != "cpu"
+    if (options.tuned or options.config) and not is_gpu:
         raise CommandError("--tuned and --config are for GPUs: the CPU has no configurations")
     if options.compile_limit is not None and not options.workers:
         raise CommandError("--compile-limit stops the workers, but --workers is 0")
-    peers, arrays = _peers_and_arrays(options, device)
-    tuned = None
+    options.dtype = options.dtype or ("bfloat16" if is_gpu else "float32")
+    if options.time is None:
+        options.time = KINDS[options.kind].milliseconds if is_gpu else 500
+    contexts, another = {OURS: context}, partial(Context, device, cache_dir=options.cache_dir)
     if options.tuned:
-        tuned = Device(device.label, options.cache_dir, ignore_tuning=False)
-        tuned.stream = device.stream
-    milliseconds = (40 if device.is_gpu else 500) if options.time is None else options.time
-    return Session(
-        device,
-        tuned,
-        arrays,
-        contenders=[OURS, *[TUNED] * options.tuned, *peers],
-        pairings=pairings(options.scales, options.modes),
-        configs=options.config,
-        dtype=options.dtype or ("bfloat16" if device.is_gpu else "float32"),
-        budget=milliseconds / 1e3,
-        seed=options.seed,
-        cases=options.cases,
-        compile_workers=options.workers,
-        compile_limit=options.compile_limit,
-    )
+        contexts[TUNED] = another()
+    if options.batch_invariant:
+        contexts[INVARIANT] = another(ignore_tuning=True, batch_invariant=True)
+    peers, backend = _peers_and_backend(options, device)
+    return Runner(options, backend, contexts, peers)
 
 
-def _about(kind: str, session: Session, cache_dir: str | None) -> dict[str, Any]:
-    device = session.device
+def _about(runner: Runner) -> dict[str, Any]:
+    options, backend, info = runner.options, runner.backend, runner.contexts[OURS].info
+    kind = options.kind
     versions = {"fp8rt": __version__, "python": platform.python_version(), "numpy": np.__version__}
-    if "ml_dtypes" in session.contenders:
+    if "ml_dtypes" in runner.peers:
         versions["ml_dtypes"] = ml_dtypes.__version__
-    if isinstance(session.arrays, TorchArrays):
-        versions["torch"] = str(session.arrays.torch.__version__)
+    if isinstance(backend, TorchBackend):
+        versions["torch"] = str(backend.xp.__version__)
     method: dict[str, Any] = {
-        "data": "normal, as e4m3fn",
-        "dtype": session.dtype,
-        "seed": session.seed,
-        "error": f"relative, against float64, on up to {session.checked_rows} rows and both ends",
+        "data": "normal"
+        if kind in ("quantize", "step", "overlap", "host")
+        else "normal, as e4m3fn",
+        "dtype": options.dtype,
+        "seed": options.seed,
+        "error": f"relative, against float64, on up to {checked_rows(backend)} rows and both ends",
     }
-    if kind in ("quantize", "step", "host"):
-        method["data"] = "normal"
-    elif kind == "update":
-        method = {"data": "uniform", "seed": session.seed, "error": "none: states must be exact"}
+    if kind == "update":
+        method = {"data": "uniform", "seed": options.seed, "error": "none: states must be exact"}
+    if kind == "overlap":
+        method["held_sms"] = options.sms
     if kind == "host":
         method["timing"] = "median wall time until a call returns, contenders taking turns"
     elif kind == "startup":
         method["timing"] = "median wall time of the first call and its wait, over fresh processes"
     else:
-        clock = "graph replays between events" if device.is_gpu else "batches by the wall clock"
+        clock = "graph replays between events" if backend.is_gpu else "batches by the wall clock"
         method["timing"] = f"median of {clock}, contenders taking turns in alternating order"
-        method["milliseconds"] = session.budget * 1e3
+        method["milliseconds"] = options.time
         method["rotated_bytes"] = ROTATE_BYTES
     return {
         "kind": kind,
         "date": datetime.now().astimezone().isoformat(timespec="seconds"),
         "device": {
-            "name": device.info.name,
-            "label": device.label,
-            "architecture": device.info.architecture,
-            "processors": device.info.processors,
-            "system": describe_system(device.label, cache_dir=cache_dir).splitlines(),
+            "name": info.name,
+            "label": info.device,
+            "architecture": info.architecture,
+            "processors": info.processors,
+            "system": describe_system(info.device, cache_dir=options.cache_dir).splitlines(),
         },
         "versions": versions,
         "method": method,

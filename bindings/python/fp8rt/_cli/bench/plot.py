@@ -1,7 +1,5 @@
 """Draws a report's records, from a run or from its saved JSON."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +7,8 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, NullFormatter
 
-from ..files import replacing
-from ..text import one_line
-from .rows import OURS
+from ..output import one_line, replacing
+from .results import OURS
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
@@ -21,13 +18,32 @@ _MAX_INCHES = 100
 # Text stays text and identifiers repeat, so an SVG is small, and equal results draw equal files.
 _SVG_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "fp8rt"}
 _TIME = f"{OURS}_us"
+# The axis of each measure. Those that are not in `_AMOUNTS` are ratios.
+_AXES = {
+    _TIME: "microseconds",
+    "tflops": "TFLOP/s",
+    "tbps": "TB/s",
+    "cost": "time over the baseline's",
+    "speedup": "speedup over the fastest peer",
+    "over_bf16": "speedup over bfloat16",
+    "invariant_cost": "batch-invariant time over the default's",
+    "slowdown": "time beside held SMs over time alone",
+}
+_AMOUNTS = ("tflops", "tbps", _TIME)
 
 Record = dict[str, Any]
 
 
 def draw(path: Path, kind: str, device: str, records: list[Record]) -> None:
-    gains = [record for record in records if kind == "step" and record["over_bf16"]]
-    figure = _gains_by_size(gains) if gains else _dots(kind, records)
+    found = [key for key in _AXES if any(record.get(key) for record in records)]
+    amount = next(key for key in _AMOUNTS if key in found and (kind != "update" or key == _TIME))
+    ratios = [key for key in found if key not in _AMOUNTS]
+    if kind == "sweep":
+        figure = _lines_over_m(ratios or [amount], records)
+    elif kind == "step" and "over_bf16" in ratios:
+        figure = _lines_over_m(["over_bf16"], records)
+    else:
+        figure = _dots(kind, [amount, *ratios], records)
     figure.suptitle(f"fp8rt {one_line(kind)} on {one_line(device)}", parse_math=False)
     metadata = {"Date": None} if path.suffix.lower() == ".svg" else None
     with replacing(path) as draft, matplotlib.rc_context(_SVG_STYLE):  # type: ignore[arg-type]
@@ -39,51 +55,43 @@ def _style(index: int) -> dict[str, Any]:
     return {"marker": marker, "color": colour, "markersize": 5}
 
 
-def _gains_by_size(records: list[Record]) -> Figure:
-    """A panel for each recipe, with a line over the tokens for each size of weight."""
-    points: dict[tuple[str, tuple[int, int]], list[tuple[int, float]]] = {}
+def _series(record: Record) -> str:
+    return one_line(" ".join(filter(None, (record["scales"], record["mode"], record["case"]))))
+
+
+def _lines_over_m(measures: list[str], records: list[Record]) -> Figure:
+    """A panel for each measure and series, with a line over the tokens for each weight."""
+    points: dict[tuple[str, tuple[int, int]], dict[int, Record]] = {}
     for record in records:
         m, n, k = map(int, record["shape"].split("x"))
-        points.setdefault((record["case"], (n, k)), []).append((m, record["over_bf16"]))
-    recipes = list(dict.fromkeys(recipe for recipe, _ in points))
+        points.setdefault((_series(record), (n, k)), {})[m] = record
+    series = list(dict.fromkeys(name for name, _ in points))
     weights = sorted({weight for _, weight in points})
-    figure = Figure((max(3 * len(recipes), 5) + 2, 3.6), layout="constrained")
-    axes = figure.subplots(1, len(recipes), sharex=True, sharey=True, squeeze=False)[0]
+    figure = Figure((max(3 * len(series), 5) + 2, 3.6 * len(measures)), layout="constrained")
+    grid = figure.subplots(len(measures), len(series), sharex=True, sharey="row", squeeze=False)
     lines = {}
-    for axis, recipe in zip(axes, recipes, strict=True):
-        for index, weight in enumerate(weights):
-            if line := sorted(points.get((recipe, weight), [])):
-                (lines[weight],) = axis.plot(*zip(*line, strict=True), **_style(index))
-        axis.axhline(1, color="0.3", linewidth=1)
-        axis.set_xscale("log", base=2)
-        axis.xaxis.set_major_formatter(FormatStrFormatter("%d"))
-        axis.set_title(one_line(recipe), parse_math=False)
-        axis.set_xlabel("tokens")
-        axis.grid(color="0.9")
-        axis.spines[["top", "right"]].set_visible(False)
-    axes[0].set_ylabel("speedup over bfloat16")
-    axes[0].set_ylim(bottom=0)
+    for axes, key in zip(grid, measures, strict=True):
+        for axis, name in zip(axes, series, strict=True):
+            for index, weight in enumerate(weights):
+                line = sorted(points.get((name, weight), {}).items())
+                if values := [(m, record[key]) for m, record in line if record[key]]:
+                    (lines[weight],) = axis.plot(*zip(*values, strict=True), **_style(index))
+            if key not in _AMOUNTS:
+                axis.axhline(1, color="0.3", linewidth=1)
+            axis.set_xscale("log", base=2)
+            axis.xaxis.set_major_formatter(FormatStrFormatter("%d"))
+            axis.set_title(name, parse_math=False)
+            axis.set_xlabel("tokens")
+            axis.grid(color="0.9")
+            axis.spines[["top", "right"]].set_visible(False)
+        axes[0].set_ylabel(_AXES[key])
+        axes[0].set_ylim(bottom=0)
     names = [f"weight {n}x{k}" for n, k in lines]
     figure.legend(lines.values(), names, loc="outside right center", frameon=False)
     return figure
 
 
-def _panels(kind: str, records: list[Record]) -> list[tuple[str, str, bool]]:
-    """Each panel's title, the key of its measure, and whether that is a ratio."""
-    if kind in ("startup", "update", "host"):
-        panels = [("microseconds", _TIME, False)]
-    else:
-        panels = [("TB/s", "tbps", False) if kind == "quantize" else ("TFLOP/s", "tflops", False)]
-    if kind == "padding":
-        return [*panels, ("time over the aligned shape's", "cost", True)]
-    if kind == "quantize":
-        panels.append(("time over the static cast's", "cost", True))
-    if any(record["speedup"] for record in records):
-        panels.append(("speedup over the fastest peer", "speedup", True))
-    return panels
-
-
-def _dots(kind: str, records: list[Record]) -> Figure:
+def _dots(kind: str, measures: list[str], records: list[Record]) -> Figure:
     """A row of dots for each shape, and a colour for each series."""
     places: dict[tuple[str, str, str], int] = {}
     series: dict[str, list[tuple[int, Record]]] = {}
@@ -91,13 +99,11 @@ def _dots(kind: str, records: list[Record]) -> Figure:
         # Padding's ragged cases follow their aligned one, and share its row.
         if kind != "padding" or record["case"] == "aligned" or not places:
             place = places.setdefault((record["set"], record["name"], record["shape"]), len(places))
-        name = " ".join(filter(None, (record["scales"], record["mode"], record["case"])))
-        series.setdefault(name or kind, []).append((place, record))
-    panels = _panels(kind, records)
+        series.setdefault(_series(record) or kind, []).append((place, record))
     height = 1.8 + len(places) * (0.25 + 0.04 * len(series))
-    figure = Figure((3 + 4 * len(panels), min(height, _MAX_INCHES)), layout="constrained")
-    axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
-    for axis, (title, key, is_ratio) in zip(axes, panels, strict=True):
+    figure = Figure((3 + 4 * len(measures), min(height, _MAX_INCHES)), layout="constrained")
+    axes = figure.subplots(1, len(measures), sharey=True, squeeze=False)[0]
+    for axis, key in zip(axes, measures, strict=True):
         for index, (name, members) in enumerate(series.items()):
             shift = 0.6 * ((index + 0.5) / len(series) - 0.5)
             axis.plot(
@@ -109,7 +115,7 @@ def _dots(kind: str, records: list[Record]) -> Figure:
             )
         for place in range(0, len(places), 2):
             axis.axhspan(place - 0.5, place + 0.5, color="0.95", zorder=0)
-        if is_ratio:
+        if key not in _AMOUNTS:
             axis.axvline(1, color="0.3", linewidth=1)
         elif kind == "startup":
             axis.set_xscale("log")
@@ -117,7 +123,7 @@ def _dots(kind: str, records: list[Record]) -> Figure:
             axis.xaxis.set_minor_formatter(NullFormatter())
         else:
             axis.set_xlim(0, axis.get_xlim()[1] * 1.05)
-        axis.set_xlabel(title)
+        axis.set_xlabel(_AXES[key])
         axis.grid(axis="x", color="0.85")
         axis.spines[["top", "right"]].set_visible(False)
     # A dollar sign in a name is not the start of a formula.

@@ -1,162 +1,183 @@
 """Quantizing an M x K matrix to e4m3fn, in every case, beside the static cast."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from ... import _abi
-from ..calls import Layout, Quantize
-from ..problems import ITEM_BYTES, Shape, round_up
-from .accuracy import ROUNDOFF, Scaled, relative_error, sample_rows
-from .arrays import E4M3_MAX, Array
-from .cases import CASES, STATIC, Case
-from .compiled_peer import CompiledPeer
-from .device import Device
-from .numpy_peers import ml_dtypes_quantize
-from .operands import Stack, copies_for, rotation_notes
-from .reference import Reference, amax_of
-from .rows import OURS, PEERS, TUNED, Row
-from .scalers import Delayed, check_amax, new_scaler
-from .session import Entry, Session
-from .timing import Contender, allocating
+from ... import Quantized, from_codes
+from ..problems import (
+    BLOCKS,
+    ITEM_BYTES,
+    Layout,
+    Quantize,
+    Shape,
+    block_counts,
+    block_extent,
+    round_up,
+    scaler_for,
+)
+from .backends import Array
+from .matmul_peers import broadcast_scales
+from .recipes import CASES, LARGEST, STATIC, Case
+from .reference import (
+    ROUNDOFF,
+    Operand,
+    Reference,
+    amax_of,
+    check_amax,
+    checked_rows,
+    relative_error,
+    sample_rows,
+)
+from .results import ALIGNED, BASELINE, OURS, PEERS, Row
+from .runner import Entry, Runner
+from .scalers import Delayed
+from .timing import Contender, allocating, cache_notes, copies_for
+from .torch_compile import CompiledPeer
 
+_LARGEST = LARGEST["e4m3fn"]
 # Given scales allow for more than the input's amax, so that one taken from the input is wrong.
 _HEADROOM = 1.25
 
 
-def run(session: Session, shapes: list[Shape]) -> Iterator[Row]:
+def run(runner: Runner, shapes: list[Shape]) -> Iterator[Row]:
     # Every row needs the static cast. It goes last, as the first contender sizes the graphs.
-    names = [*(name for name in session.cases if name != STATIC), STATIC]
+    names = [*(name for name in runner.options.cases if name != STATIC), STATIC]
     for shape in shapes:
-        per_element = 32 + 4 * len(names) * len(session.contenders)
-        session.check_fits(f"{shape.m}x{shape.k}", per_element * shape.m * shape.k)
-    every_shape = [*shapes, *filter(None, map(aligned_twin, shapes))]
-    session.prepare([_call(session, each, CASES[name]) for each in every_shape for name in names])
-    peer = CompiledPeer(session, [(name, (each.m, each.k)) for each in shapes for name in names])
+        per_element = 32 + 4 * len(names) * (len(runner.contexts) + len(runner.peers))
+        runner.check_fits(f"{shape.m}x{shape.k}", per_element * shape.m * shape.k)
+    every_shape = [*shapes, *filter(None, map(_nearest_aligned, shapes))]
+    runner.compile([_problem(runner, each, CASES[name]) for each in every_shape for name in names])
+    peer = CompiledPeer(runner, [(name, (each.m, each.k)) for each in shapes for name in names])
     for shape in shapes:
-        rows = _rows(session, peer, shape, names)
-        session.arrays.release()
-        yield from (rows[name] for name in session.cases)
+        rows = _rows(runner, peer, shape, names)
+        runner.backend.release()
+        yield from (rows[name] for name in runner.options.cases)
 
 
-def aligned_twin(shape: Shape) -> Shape | None:
+def _nearest_aligned(shape: Shape) -> Shape | None:
     """The round shape nearest to one whose rows are not aligned."""
+    m, k = (128 * round(size / 128) for size in (shape.m, shape.k))
+    return replace(shape, m=m or shape.m, k=k or round_up(shape.k, 16)) if shape.k % 16 else None
 
-    def nearest(size: int) -> int:
-        return 128 * round(size / 128)
 
-    if shape.k % 16 == 0:
-        return None
-    return replace(
-        shape, m=nearest(shape.m) or shape.m, k=nearest(shape.k) or round_up(shape.k, 16)
+def _problem(runner: Runner, shape: Shape, case: Case) -> Quantize:
+    x, out = (
+        Layout(shape.m, shape.k, runner.options.dtype),
+        Layout(shape.m, shape.k, "e4m3fn", case.block),
     )
+    return Quantize(x, out, case.scaling, case.transposed)
 
 
-def _call(session: Session, shape: Shape, case: Case) -> Quantize:
-    out = Layout(shape.m, shape.k, "e4m3fn", case.block)
-    return Quantize(Layout(shape.m, shape.k, session.dtype), out, case.scaling, case.transposed)
-
-
-def _rows(session: Session, peer: CompiledPeer, shape: Shape, names: list[str]) -> dict[str, Row]:
-    """All cases take turns in one race, with fp8rt on the aligned twin if there is one."""
-    data, twin = _Input(session, shape), aligned_twin(shape)
+def _rows(runner: Runner, peer: CompiledPeer, shape: Shape, names: list[str]) -> dict[str, Row]:
+    """All cases are timed together, with fp8rt on the nearest aligned shape if there is one."""
+    data, entries, aligned_rows = _Input(runner, shape), [], {}
     rows = {name: data.row(name) for name in names}
-    entries = [entry for row in rows.values() for entry in data.entries(row, peer)]
-    twins: dict[str, Row] = {}
-    if twin:
-        twin_data = _Input(session, twin)
-        twins = {name: twin_data.row(name) for name in session.cases}
-        entries += [Entry(row, OURS, twin_data.ours(session.device, row)) for row in twins.values()]
-    session.measure(entries)
-    peer.settle()
+    for row in rows.values():
+        entries += [*(data.ours(row, name) for name in runner.contexts), *data.peers(row, peer)]
+    if nearest := _nearest_aligned(shape):
+        data = _Input(runner, nearest)
+        aligned_rows = {name: data.row(name) for name in runner.options.cases}
+        entries += [data.ours(row, OURS) for row in aligned_rows.values()]
+    runner.measure(entries)
+    peer.keep_fastest()
 
     static = rows[STATIC]
     casts = [static.seconds[name] for name in (OURS, *PEERS) if name in static.seconds]
     for row in rows.values():
         row.failure = row.failure or (static.failure and f"the static cast: {static.failure}")
-        if casts and OURS in row.seconds:
-            row.cost = row.seconds[OURS] / min(casts)
-    for name, aligned in twins.items():
+        row.seconds |= {BASELINE: min(casts)} if casts else {}
+    for name, aligned in aligned_rows.items():
         row = rows[name]
         row.failure = row.failure or (aligned.failure and f"{aligned.label}: {aligned.failure}")
-        if (rate := row.rate(row.traffic)) and (best := aligned.rate(aligned.traffic)):
-            row.of_aligned = rate / best
-            row.notes.append(f"{best:.3g} TB/s on {aligned.label}")
+        if row.traffic and (rate := aligned.rate(aligned.traffic)):
+            row.seconds[ALIGNED] = row.traffic / rate / 1e12
+            row.notes.append(f"{rate:.3g} TB/s on {aligned.label}")
     return rows
 
 
 class _Input:
     """One shape's data, what each case must make of it, and the contenders that try."""
 
-    def __init__(self, session: Session, shape: Shape) -> None:
-        arrays, size = session.arrays, (shape.m, shape.k)
-        self._session, self._shape = session, shape
-        self._values = arrays.cast(arrays.normal(size, session.seed), session.dtype)
-        self._nbytes = shape.m * shape.k * ITEM_BYTES[session.dtype]
-        copies = copies_for(self._nbytes)
-        self._x = Stack.of(arrays, self._values, session.dtype, size, (shape.k, 1), copies)
+    def __init__(self, runner: Runner, shape: Shape) -> None:
+        backend, options = runner.backend, runner.options
+        self._runner, self._backend, self._shape = runner, backend, shape
+        self._values = backend.cast(backend.normal((shape.m, shape.k), options.seed), options.dtype)
+        self._nbytes = shape.m * shape.k * ITEM_BYTES[options.dtype]
+        self._copies = [backend.upload(self._values) for _ in range(copies_for(self._nbytes))]
         self._amax = amax_of(self._values)
         self._earlier_amax = _HEADROOM * self._amax
-        self._static_scale = float(np.float32(self._earlier_amax / E4M3_MAX))
+        self._static_scale = float(np.float32(self._earlier_amax / _LARGEST))
         self._references: dict[Case, Reference] = {}
 
     def row(self, name: str) -> Row:
-        shape, case = self._shape, CASES[name]
-        traffic = self._nbytes + (1 + case.transposed) * shape.m * shape.k
-        row = Row(shape, f"{shape.m}x{shape.k}", "", case=name, traffic=traffic)
-        row.config = self._session.device.explain(_call(self._session, shape, case))
-        row.notes = rotation_notes(self._nbytes)
-        return row
+        shape, notes = self._shape, cache_notes(self._nbytes)
+        traffic = self._nbytes + (1 + CASES[name].transposed) * shape.m * shape.k
+        return Row(shape, f"{shape.m}x{shape.k}", case=name, traffic=traffic, notes=notes)
 
-    def entries(self, row: Row, peer: CompiledPeer) -> Iterator[Entry]:
-        session, case = self._session, CASES[row.case]
-        yield Entry(row, OURS, self.ours(session.device, row))
-        if session.tuned:
-            row.tuned_config = session.tuned.explain(_call(session, self._shape, case))
-            yield Entry(row, TUNED, self.ours(session.tuned, row))
-        if not set(PEERS) & set(session.contenders):
-            return
-        given = []
-        if case.scaling != "dynamic":
-            given = [session.arrays.from_numpy(self._expected(case)[0].multipliers).reshape(())]
-        check = partial(self._check_peer, case)
-        if "torch" in session.contenders:
-            inputs = [(x, *given) for x in self._x.every_array]
-            yield from peer.entries(row, (row.case, self._x.shape), inputs, check)
-        else:
-            inputs = [(x, case, *given) for x in self._x.every_array]
-            yield Entry(row, "ml_dtypes", allocating(ml_dtypes_quantize, inputs, check))
-
-    def ours(self, device: Device, row: Row) -> Contender:
-        session, case = self._session, CASES[row.case]
-        call = _call(session, self._shape, case)
-        outputs = [Stack.quantized(session.arrays, layout) for layout in call.outputs]
+    def ours(self, row: Row, name: str) -> Entry:
+        backend, case, context = self._backend, CASES[row.case], self._runner.contexts[name]
+        problem = _problem(self._runner, self._shape, case)
+        row.configs[name] = self._runner.explain(problem, name)
+        outputs: list[Quantized] = []
         delayed = None
         if case.scaling == "delayed":
-            delayed = Delayed(device, "e4m3fn", self._earlier_amax)
-            scaler = delayed.handle
-        elif case.scaling == "static":
-            scale = self._static_scale
-            scaler = new_scaler(device, "e4m3fn", scaling=_abi.SCALING_STATIC, scale=scale)
-        else:
-            scaler = new_scaler(device, "e4m3fn")
+            with context:
+                delayed = Delayed(backend, ("e4m3fn",), [self._earlier_amax])
+        scaler = (
+            delayed.scalers[0]
+            if delayed
+            else scaler_for(case.scaling, "e4m3fn", self._static_scale)
+        )
+        quantize: Any = partial(scaler.quantize, transposed=case.transposed)
+
+        def poison() -> None:
+            outputs[:] = map(self._all_nan, problem.outputs)
+            if delayed:
+                delayed.seed()
 
         def check() -> float:
-            results = [(codes.array(), scales.array()) for codes, scales in outputs]
+            results = [[backend.download(part) for part in each.arrays()] for each in outputs]
             for reference, result in zip(self._expected(case), results, strict=True):
                 reference.check(*result)
             if delayed:
-                delayed.check(_abi.STATE_PENDING, self._amax)
-            return self._error(Scaled(*results[0], case.block))
+                check_amax(scaler.pending, self._amax)
+            return self._error(Operand(results[0][0], results[0][1], case.block))
 
-        stacks = [stack for output in outputs for stack in output]
-        resets = [delayed.seed] if delayed else []
-        return session.ours(device, call, [self._x], stacks, check, [scaler], resets)
+        def call(x: Array) -> None:
+            quantize(x, out=tuple(outputs) if case.transposed else outputs[0])
+
+        inputs, update = [[x] for x in self._copies], delayed.update if delayed else None
+        return Entry(row, name, Contender(call, inputs, poison, check, context, update))
+
+    def peers(self, row: Row, compiled: CompiledPeer) -> list[Entry]:
+        case, given = CASES[row.case], []
+        if self._runner.peers and case.scaling != "dynamic":
+            given = [self._backend.from_numpy(self._expected(case)[0].multipliers).reshape(())]
+        check = partial(self._check_peer, case)
+        if "torch" in self._runner.peers:
+            sizes = self._shape.m, self._shape.k
+            return compiled.entries(row, sizes, [(x, *given) for x in self._copies], check)
+        if "ml_dtypes" in self._runner.peers:
+            inputs = [(x, case, *given) for x in self._host_copies]
+            return [Entry(row, "ml_dtypes", allocating(_ml_dtypes_quantize, inputs, check))]
+        return []
+
+    @cached_property
+    def _host_copies(self) -> list[Array]:
+        return [self._values.copy() for _ in self._copies]
+
+    def _all_nan(self, layout: Layout) -> Quantized:
+        backend, size = self._backend, (layout.rows, layout.cols)
+        codes = backend.upload(backend.full(size, 0xFF, "uint8"))
+        scales = backend.upload(backend.full(block_counts(layout.block, *size), 1, "float32"))
+        return from_codes(codes, scales, layout.dtype, BLOCKS[layout.block], copy=False).packed(
+            "row_major"
+        )
 
     def _expected(self, case: Case) -> list[Reference]:
         """For each output. Cases that differ only in the transpose share the first."""
@@ -164,7 +185,7 @@ class _Input:
         for side in sides:
             if side not in self._references:
                 self._references[side] = Reference(
-                    self._session.arrays,
+                    self._backend,
                     self._values.T if side.transposed else self._values,
                     side.block,
                     amax=self._earlier_amax if side.scaling == "delayed" else None,
@@ -175,17 +196,48 @@ class _Input:
     def _check_peer(self, case: Case, answer: tuple[list[tuple[Array, Array]], Any]) -> float:
         (outputs, amax), results = answer, []
         for reference, (codes, scales) in zip(self._expected(case), outputs, strict=True):
-            exact = reference.scaled.scales
-            codes = self._session.arrays.as_bytes(codes)
+            exact, codes = reference.operand.scales, codes.view(self._backend.xp.uint8)
             scales = scales.reshape(exact.shape) if case.scaling == "dynamic" else exact
             reference.check_peer(codes, scales)
-            results.append(Scaled(codes, scales, case.block))
+            results.append(Operand(codes, scales, case.block))
         if case.scaling == "delayed":
             check_amax(float(amax), self._amax)
         return self._error(results[0])
 
-    def _error(self, result: Scaled) -> float:
-        arrays = self._session.arrays
-        rows = sample_rows(self._shape.m, self._session.checked_rows)
-        exact = arrays.cast(self._values[arrays.from_numpy(rows)], "float64")
-        return relative_error(result.values(arrays, rows), exact, ROUNDOFF["e4m3fn"])
+    def _error(self, result: Operand) -> float:
+        rows = sample_rows(self._shape.m, checked_rows(self._backend))
+        got, exact = (each.values(self._backend, rows) for each in (result, Operand(self._values)))
+        return relative_error(got, exact, ROUNDOFF["e4m3fn"])
+
+
+def _ml_dtypes_quantize(
+    x: Array, case: Case, multiplier: Array = None
+) -> tuple[list[tuple[Array, Array]], Array]:
+    """Each output's codes and scales, and then a delayed scaler's amax."""
+    values = x.astype(np.float32, copy=False)
+    outputs = [_quantize(values, case.block, multiplier)]
+    if case.transposed and case.block in ("row", "1x128"):
+        outputs.append(_quantize(np.ascontiguousarray(values.T), case.block, None))
+    elif case.transposed:
+        codes, scales = outputs[0]
+        outputs.append((np.ascontiguousarray(codes.T), scales.T))
+    return outputs, np.abs(values).max() if case.scaling == "delayed" else None
+
+
+def _quantize(values: Array, block: str, multiplier: Array) -> tuple[Array, Array]:
+    if multiplier is None:
+        multipliers = np.float32(_LARGEST) / _amaxes(values, block)
+    else:
+        multipliers = multiplier.reshape(1, 1)
+    scaled = values * broadcast_scales(multipliers, block, values.shape)
+    codes = np.clip(scaled, -_LARGEST, _LARGEST, out=scaled).astype(ml_dtypes.float8_e4m3fn)
+    return codes, 1 / multipliers
+
+
+def _amaxes(x: Array, block: str) -> Array:
+    (height, width), (down, across) = block_extent(block, *x.shape), block_counts(block, *x.shape)
+    magnitudes = np.abs(x)
+    if (down * height, across * width) != x.shape:
+        padding = ((0, down * height - x.shape[0]), (0, across * width - x.shape[1]))
+        magnitudes = np.pad(magnitudes, padding)
+    return magnitudes.reshape(down, height, across, -1).max((1, 3))

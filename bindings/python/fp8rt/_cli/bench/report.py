@@ -1,65 +1,44 @@
 """Shows and saves rows as they arrive, so that an interrupted run keeps them."""
 
-from __future__ import annotations
-
+import argparse
 import csv
 import io
 import json
 import sys
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+import textwrap
+from typing import Any, NamedTuple
 
-from ..files import replacing
+from ..output import aligned, one_line, replacing, spreadsheet_text
 from ..problems import Shape
-from ..text import aligned, one_line, spreadsheet_text
-from .rows import BF16, OURS, PEERS, TUNED, Row, summarize
+from .results import ALIGNED, BASELINE, OURS, RATIOS, Row, summarize
+
+WIDTH = 120
+_NAME_WIDTH = 17
 
 
-@dataclass(frozen=True)
-class _Column:
+class _Column(NamedTuple):
     key: str
     title: str
     width: int
-    number: str = ""
+    # A number's format. Without one, the column holds text.
+    form: str = ""
 
-    def cell(self, value: object) -> str:
-        if not self.number:
-            return one_line(value).ljust(self.width)
-        text = (
-            "-" if value is None else value if isinstance(value, str) else f"{value:{self.number}}"
-        )
-        return text.rjust(self.width)
+    def cell(self, value: Any) -> str:
+        if not self.form:
+            return _clipped(value, self.width).ljust(self.width)
+        text = "-" if value is None else f"{value:{self.form}}"
+        return (text if len(text) <= self.width else f"{value:.1e}").rjust(self.width)
 
 
-def _columns(kind: str, contenders: list[str], shapes: list[Shape], row: Row) -> list[_Column]:
-    """The table's columns. Widths are fixed beforehand, since rows are printed one by one."""
+def _clipped(text: str, width: int) -> str:
+    text = one_line(text)
+    return text if len(text) <= width else text[: width - 3] + "..."
 
-    def words(key: str, texts: list[str]) -> list[_Column]:
-        widest = max(len(one_line(text)) for text in texts)
-        return [_Column(key, key, max(widest, len(key)))] if widest else []
 
-    def number(key: str, title: str, form: str, width: int = 7) -> _Column:
-        return _Column(key, title, max(width, len(title)), form)
-
-    columns = words("set", [shape.group for shape in shapes])
-    columns += words("name", [shape.name for shape in shapes])
-    columns += words("shape", [str(shape) for shape in shapes])
-    columns += [_Column("scales", "scales", 7)] if row.scales else []
-    columns += [_Column("mode", "mode", 7)] if row.mode else []
-    columns += [_Column("case", "case", 16 if kind == "padding" else 9)] if row.case else []
-    for name in contenders:
-        columns += [number(f"{name}_us", f"{name} us", ".2f" if kind == "quantize" else ".1f", 9)]
-        if name == OURS:
-            columns += [number("tflops", "TFLOP/s", ".4g")] if row.flops else []
-            columns += [number("tbps", "TB/s", ".3g")] if row.traffic else []
-        columns += [number(f"{name}_error", "error", ".1e")]
-    if set(contenders) & set(PEERS):
-        columns += [number("speedup", "speedup", ".3f")]
-        columns += [number("tuned_speedup", "tuned", ".3f")] if TUNED in contenders else []
-    columns += [number("over_bf16", "over bf16", ".3f")] if BF16 in contenders else []
-    columns += [number("cost", "cost", ".3f", 6)] if kind in ("padding", "quantize") else []
-    return columns + ([number("of_aligned", "of aligned", ".3f")] if kind == "quantize" else [])
+def _print_wrapped(text: str, indent: str = "") -> None:
+    print(
+        textwrap.fill(one_line(text), WIDTH, initial_indent=indent, subsequent_indent=indent + "  ")
+    )
 
 
 class Report:
@@ -67,16 +46,13 @@ class Report:
         self,
         about: dict[str, Any],
         contenders: list[str],
+        options: argparse.Namespace,
         shapes: list[Shape],
-        style: str,
-        outputs: list[Path],
     ) -> None:
-        self.about = about
+        """`shapes` set the widths of columns, since rows are printed one by one."""
         self.rows: list[Row] = []
-        self._contenders = contenders
+        self._about, self._contenders, self._options = about, contenders, options
         self._shapes = shapes
-        self._style = style
-        self._outputs = outputs
         self._columns: list[_Column] = []
 
     @property
@@ -86,23 +62,24 @@ class Report:
     def add(self, row: Row) -> None:
         self.rows.append(row)
         self._save(complete=False)
-        if self._style == "table":
+        if self._options.format == "table":
             self._print_row(row)
-        elif self._style == "csv":
-            print(self._csv([row], header=len(self.rows) == 1), end="", flush=True)
+        elif self._options.format == "csv":
+            print(self._csv([row], header=len(self.rows) == 1), end="")
+        sys.stdout.flush()
 
     def finish(self, complete: bool) -> None:
         if not self.rows:
             return
         self._save(complete)
-        if self._style == "json":
+        if self._options.format == "json":
             print(self._json(complete), end="")
-        elif self._style == "table":
+        elif self._options.format == "table":
             self._print_summary()
         sys.stdout.flush()
 
     def _save(self, complete: bool) -> None:
-        for path in self._outputs:
+        for path in self._options.output:
             is_json = path.suffix.lower() == ".json"
             text = self._json(complete) if is_json else self._csv(self.rows, header=True)
             with replacing(path) as draft:
@@ -110,7 +87,8 @@ class Report:
 
     def _json(self, complete: bool) -> str:
         results = {"complete": complete, "rows": self.records, "summary": summarize(self.rows)}
-        return json.dumps(self.about | results, indent=1) + "\n"
+        # With an indent the encoder is pure Python, too slow to run after each row of a sweep.
+        return json.dumps(self._about | results, indent=1 if complete else None) + "\n"
 
     def _csv(self, rows: list[Row], header: bool) -> str:
         def cell(value: object) -> object:
@@ -118,7 +96,7 @@ class Report:
                 return f"{value:.6g}"
             return spreadsheet_text(one_line(value)) if isinstance(value, str) else value
 
-        device = {"device": self.about["device"]["name"]}
+        device = {"device": self._about["device"]["name"]}
         records = [row.record(self._contenders) | device for row in rows]
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
@@ -127,30 +105,80 @@ class Report:
         writer.writerows(map(cell, record.values()) for record in records)
         return text.getvalue()
 
+    def _choose_columns(self, row: Row) -> list[_Column]:
+        """Those that fit. The files have the rest."""
+
+        def number(key: str, title: str, form: str, width: int = 7) -> _Column:
+            return _Column(key, title, max(width, len(title)), form)
+
+        kind = self._about["kind"]
+        widths = {
+            "name": min(max(len(one_line(each.name)) for each in self._shapes), _NAME_WIDTH),
+            # Rounded up, N and K can each gain a digit.
+            "shape": max(len(str(each)) for each in self._shapes) + 2 * (kind == "padding"),
+            "scales": 7 * bool(row.scales),
+            "mode": 7 * bool(row.mode),
+            "case": (16 if kind == "padding" else 9) * bool(row.case),
+        }
+        texts = [_Column(key, key, max(width, len(key))) for key, width in widths.items() if width]
+        form = ".2f" if kind == "quantize" else ".1f"
+        times = [
+            number(f"{name}_us", f"{name.replace('_', ' ')} us", form, 9)
+            for name in self._contenders
+        ]
+        extras = [number("tflops", "TFLOP/s", ".4g")] * bool(row.flops)
+        extras += [number("tbps", "TB/s", ".3g")] * bool(row.traffic)
+        extras += [number(f"{OURS}_error", "error", ".1e")]
+        timed = {
+            *self._contenders,
+            *{"padding": [BASELINE], "quantize": [BASELINE, ALIGNED]}.get(kind, []),
+        }
+        ratios = [
+            number(key, ratio.title, ".3f")
+            for key, ratio in RATIOS.items()
+            if ratio.under in timed and timed & set(ratio.over)
+        ]
+        columns, optional = [*texts, *times, *extras, *ratios], [*times[1:], *extras]
+        while optional and sum(column.width + 2 for column in columns) - 2 > WIDTH:
+            columns.remove(optional.pop())
+        return columns
+
     def _print_row(self, row: Row) -> None:
         if not self._columns:
-            self._columns = _columns(self.about["kind"], self._contenders, self._shapes, row)
-            versions = ", ".join(" ".join(pair) for pair in self.about["versions"].items())
-            print(f"{self.about['device']['name']}; {versions}")
-            print(*(column.cell(column.title) for column in self._columns), "details", sep="  ")
+            self._columns = self._choose_columns(row)
+            versions = ", ".join(" ".join(pair) for pair in self._about["versions"].items())
+            _print_wrapped(f"{self._about['device']['name']}; {versions}")
+            titles = (
+                each.title.rjust(each.width) if each.form else each.cell(each.title)
+                for each in self._columns
+            )
+            print(*titles, sep="  ")
+        if len(self.rows) == 1 or self.rows[-2].shape.group != row.shape.group:
+            _print_wrapped(f"{row.shape.group}:")
         record = row.record(self._contenders)
-        details = [row.failure and f"FAILED: {row.failure}", row.config]
-        details += (
-            [f"tuned: {row.tuned_config}"] if row.tuned_config not in ("", row.config) else []
-        )
-        cells = [column.cell(record[column.key]) for column in self._columns]
-        cells.append(one_line("; ".join(filter(None, details + row.notes))))
-        print("  ".join(cells).rstrip(), flush=True)
+        print(*(column.cell(record[column.key]) for column in self._columns), sep="  ")
+        details = [row.failure and f"FAILED: {row.failure}", "; ".join(row.notes)]
+        if self._options.verbose or self._options.tuned or self._options.config or row.failure:
+            details += [f"{name}: {config}" for name, config in row.configs.items()]
+        for detail in filter(None, details):
+            _print_wrapped(detail, "    ")
 
     def _print_summary(self) -> None:
-        summary = summarize(self.rows)
-        if not summary:
-            return
-        keys = [key for key in summary[0] if any(entry[key] for entry in summary)]
-
-        def cell(value: object) -> object:
-            return f"{value:.3f}" if isinstance(value, float) else "-" if value is None else value
-
-        lines = [[cell(entry[key]) for key in keys] for entry in summary]
-        print("\nSpeedup over the fastest peer" if "geomean" in keys else "\nSummary")
-        print(aligned([[key.replace("_", " ") for key in keys], *lines]))
+        lines = [
+            (
+                _clipped(entry["set"], _NAME_WIDTH),
+                " ".join(filter(None, (entry["scales"], entry["mode"], entry["case"]))),
+                ratio.title,
+                f"{entry[ratio.prefix + 'geomean']:.3f}",
+                f"{entry[ratio.prefix + ratio.worst]:.3f}",
+                entry[f"{ratio.prefix}{ratio.worst}_at"],
+                f"{entry[ratio.prefix + 'compared']} of {entry['rows']}",
+            )
+            for ratio in RATIOS.values()
+            for entry in summarize(self.rows)
+            if entry[ratio.prefix + "compared"]
+        ]
+        if lines:
+            print(
+                "\n" + aligned([("set", "case", "ratio", "geomean", "worst", "at", "rows"), *lines])
+            )

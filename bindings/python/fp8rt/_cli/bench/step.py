@@ -1,143 +1,217 @@
 """A linear layer's training step: forward, and backward for the input and the weight."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
-from ... import _abi
-from ..calls import Step
-from ..problems import ITEM_BYTES, Shape
-from .arrays import Array, TorchArrays
-from .cases import HISTORY, LARGEST, RECIPES, Recipe
-from .compiled_peer import CompiledPeer
-from .device import Device
-from .layer import Products, random_layer
-from .matmul import share_rivals
-from .operands import Stack, copies_for, rotation_notes
-from .reference import amax_of, multiplier_for
-from .rows import BF16, OURS, TUNED, Row
-from .scalers import Delayed, check_amax
-from .session import Entry, Session
-from .timing import Contender, allocating
+from ..problems import ITEM_BYTES, SCALES, Shape, Step
+from .backends import Array
+from .recipes import HISTORY, LARGEST, RECIPES, Recipe
+from .reference import (
+    ROUNDOFF,
+    Operand,
+    Product,
+    Reference,
+    WrongAnswerError,
+    amax_of,
+    check_amax,
+    matmul_limit,
+    multiplier_for,
+)
+from .results import BF16, OURS, Row
+from .runner import Entry, Runner
+from .scalers import Delayed
+from .timing import Contender, allocating, cache_notes, copies_for
+from .torch_compile import CompiledPeer
+
+# Each result is a @ b.T. These are the places of a and b in x, w, g, x.T, w.T, g.T.
+_FACTORS = {"y": (0, 1), "grad_x": (2, 4), "grad_weight": (5, 3)}
 
 
-def run(session: Session, shapes: list[Shape]) -> Iterator[Row]:
+class Products:
+    """A step's three results, from operands that a recipe quantizes, or without one as they are."""
+
+    def __init__(
+        self, runner: Runner, values: list[Array], recipe: Recipe | None, fast: bool = False
+    ) -> None:
+        backend, dtype, operands = (
+            runner.backend,
+            runner.options.dtype,
+            [*values, *(x.T for x in values)],
+        )
+        self._checks = []
+        for name, pair in _FACTORS.items():
+            if recipe is None:
+                a, b = (Operand(operands[place]) for place in pair)
+                limit, ties = max(3 * ROUNDOFF[dtype], 1e-5), 0.0
+            else:
+                scales = SCALES[recipe.scales]
+                blocks, formats = 2 * (scales.a, scales.w, scales.a), 2 * recipe.formats
+                a, b = (
+                    Reference(backend, operands[at], blocks[at], formats[at]).operand for at in pair
+                )
+                mode = "fast" if fast and name == "y" and not scales.is_blockwise else "default"
+                limit = matmul_limit(backend, mode, a.codes.shape[1], dtype)
+                # Up to one 16-bit value in 16 is a tie, and half of those can round the other way.
+                ties = (ROUNDOFF[a.format] + ROUNDOFF[b.format]) / 4
+            self._checks.append((name, Product(backend, a, b), limit, ties))
+
+    def check(self, results: Sequence[Array], *, exact_codes: bool = True) -> float:
+        """The largest error of those that are not None. A peer's codes need not be exact."""
+        errors = []
+        for result, (name, product, limit, ties) in zip(results, self._checks, strict=False):
+            try:
+                if result is not None:
+                    errors.append(product.check(result, limit + (0 if exact_codes else ties)))
+            except WrongAnswerError as wrong:
+                raise WrongAnswerError(f"in {name}, {wrong}") from None
+        return max(errors)
+
+
+def random_layer(runner: Runner, shape: Shape) -> list[Array]:
+    """x, the weight and y's gradient."""
+    backend, options = runner.backend, runner.options
+    sizes = enumerate(
+        [(shape.m, shape.k), (shape.n, shape.k), (shape.m, shape.n)], 3 * options.seed
+    )
+    return [backend.cast(backend.normal(size, seed), options.dtype) for seed, size in sizes]
+
+
+def _problem(runner: Runner, shape: Shape, recipe: Recipe, fast: bool) -> Step:
+    return Step(shape, runner.options.dtype, recipe.scales, fast, recipe.formats * recipe.delayed)
+
+
+def prepare(runner: Runner, shapes: list[Shape], fast: bool) -> None:
+    names = runner.options.cases
     for shape in shapes:
-        session.check_fits(str(shape), (24 + 16 * len(session.contenders)) * _elements(shape))
-    problems = [(name, shape) for shape in shapes for name in session.cases]
-    session.prepare([_call(session, shape, RECIPES[name]) for name, shape in problems])
-    peer = CompiledPeer(session, [(name, (each.m, each.n, each.k)) for name, each in problems])
-    # Dynamic and delayed scaling share a race. All recipes at once would need too much memory.
-    races: dict[str, list[str]] = {}
-    for name in session.cases:
-        races.setdefault(RECIPES[name].scales, []).append(name)
-    for shape in shapes:
-        layer = _Layer(session, shape)
-        for names in races.values():
-            rows = layer.race(names, peer)
-            session.arrays.release()
-            yield from rows
-        del layer
+        per_element = 24 + 16 * (len(runner.contexts) + len(runner.peers))
+        runner.check_fits(
+            str(shape), per_element * ((shape.m + shape.n) * shape.k + shape.m * shape.n)
+        )
+    runner.compile(
+        [_problem(runner, each, RECIPES[name], fast) for each in shapes for name in names]
+    )
 
 
-def _elements(shape: Shape) -> int:
-    return (shape.m + shape.n) * shape.k + shape.m * shape.n
+class Layer:
+    """One shape's data, and the contenders that take a step on it."""
 
-
-def _call(session: Session, shape: Shape, recipe: Recipe) -> Step:
-    return Step(shape, session.dtype, recipe.scales, recipe.formats if recipe.delayed else ())
-
-
-class _Layer:
-    def __init__(self, session: Session, shape: Shape) -> None:
-        self._session, self._shape = session, shape
-        self._values = random_layer(session, shape)
+    def __init__(self, runner: Runner, shape: Shape, fast: bool) -> None:
+        self._runner, self._backend, self._shape, self._fast = runner, runner.backend, shape, fast
+        self._values = random_layer(runner, shape)
         self._amaxes = [amax_of(values) for values in self._values]
-        self._nbytes = _elements(shape) * ITEM_BYTES[session.dtype]
-        copies = copies_for(self._nbytes)
+        self._nbytes = (
+            sum(x.shape[0] * x.shape[1] for x in self._values) * ITEM_BYTES[runner.options.dtype]
+        )
         self._inputs = [
-            Stack.of(session.arrays, each, session.dtype, each.shape, (each.shape[1], 1), copies)
-            for each in self._values
+            list(map(self._backend.upload, self._values)) for _ in range(copies_for(self._nbytes))
         ]
 
-    def race(self, names: list[str], peer: CompiledPeer) -> list[Row]:
+    def products(self, name: str) -> Products:
         """Delayed scalers have seen these inputs before, so their products are the dynamic ones."""
-        session, shape = self._session, self._shape
-        products = Products(session, self._values, RECIPES[names[0]])
-        rows, entries = [self._row(name) for name in names], []
-        for row in rows:
-            recipe = RECIPES[row.case]
-            call = _call(session, shape, recipe)
-            row.config = session.device.explain(call)
-            entries.append(Entry(row, OURS, self._ours(session.device, call, products)))
-            if session.tuned:
-                row.tuned_config = session.tuned.explain(call)
-                entries.append(Entry(row, TUNED, self._ours(session.tuned, call, products)))
-            if "torch" in session.contenders:
-                problem = (row.case, (shape.m, shape.n, shape.k))
-                inputs = self._peer_inputs(*self._peer_state(recipe))
-                check = partial(self._check_peer, recipe, products)
-                entries += peer.entries(row, problem, inputs, check)
-        unquantized = self._row(BF16)
-        if BF16 in session.contenders:
-            entries.append(Entry(unquantized, BF16, self._without_fp8()))
-        session.measure(entries)
-        peer.settle()
-        share_rivals(unquantized, rows)
-        return rows
+        return Products(self._runner, self._values, RECIPES[name], self._fast)
 
-    def _row(self, name: str) -> Row:
-        shape, notes = self._shape, rotation_notes(self._nbytes)
-        return Row(shape, str(shape), "", case=name, flops=3 * shape.flops, notes=notes)
+    def row(self, name: str) -> Row:
+        shape = self._shape
+        return Row(
+            shape, str(shape), case=name, flops=3 * shape.flops, notes=cache_notes(self._nbytes)
+        )
 
-    def _ours(self, device: Device, call: Step, products: Products) -> Contender:
-        arrays = self._session.arrays
-        results = [Stack.output(arrays, each.dtype, each.rows, each.cols) for each in call.results]
-        saved = [stack for layout in call.saved for stack in Stack.quantized(arrays, layout)]
-        seeds = zip(call.delayed_formats, self._amaxes, strict=False)
-        scalers = [Delayed(device, format, amax) for format, amax in seeds]
+    def ours(self, row: Row, products: Products, name: str = OURS) -> Contender:
+        backend, context = self._backend, self._runner.contexts[name]
+        problem = _problem(self._runner, self._shape, RECIPES[row.case], self._fast)
+        row.configs[name] = self._runner.explain(problem, name)
+        with context:
+            formats = problem.delayed_formats
+            delayed = Delayed(backend, formats, self._amaxes) if formats else None
+        layer, saved = problem.layer(delayed.scalers if delayed else []), None
+        grad_x, grad_weight, y = map(backend.upload, self._values)
+
+        def step(x: Array, weight: Array, grad_y: Array) -> None:
+            nonlocal saved
+            _, saved = layer.forward(x, weight, out=y, reuse=saved)
+            layer.backward(grad_y, saved, grad_x=grad_x, grad_weight=grad_weight)
+            if delayed:
+                delayed.group.update()
+
+        def poison() -> None:
+            for result in (y, grad_x, grad_weight):
+                backend.poison(result)
+            if delayed:
+                delayed.seed()
 
         def check() -> float:
             # Seeding leaves one entry in a history, so a second shows that the step's update ran.
-            for scaler, amax in zip(scalers, self._amaxes, strict=False):
-                scaler.check(_abi.STATE_HISTORY + 1, amax)
-            return products.check([stack.array() for stack in results])
+            for scaler, amax in zip(layer.scalers, self._amaxes, strict=False):
+                check_amax(float(scaler.history[1]), amax)
+            return products.check([backend.download(each) for each in (y, grad_x, grad_weight)])
 
-        handles, resets = [each.handle for each in scalers], [each.seed for each in scalers]
-        outputs = [*results, *saved]
-        return self._session.ours(device, call, self._inputs, outputs, check, handles, resets)
+        return Contender(step, self._inputs, poison, check, context)
 
-    def _peer_inputs(self, *state: Array) -> list[tuple[Array, ...]]:
-        copies = zip(*(stack.every_array for stack in self._inputs), strict=True)
-        return [(*copy, *state) for copy in copies]
-
-    def _peer_state(self, recipe: Recipe) -> list[Array]:
-        """Empty histories, the multipliers, and each format's largest value."""
-        if not recipe.delayed:
-            return []
-        multipliers = list(map(multiplier_for, self._amaxes, recipe.formats))
-        state = np.zeros((3, HISTORY)), multipliers, [LARGEST[each] for each in recipe.formats]
-        return [self._session.arrays.from_numpy(np.array(each, np.float32)) for each in state]
-
-    def _check_peer(self, recipe: Recipe, products: Products, results: list[Array]) -> float:
+    def compiled(self, row: Row, products: Products, peer: CompiledPeer) -> list[Entry]:
+        recipe, shape, state = RECIPES[row.case], self._shape, []
         if recipe.delayed:
-            for history, amax in zip(results[3], self._amaxes, strict=True):
+            # Empty histories, the multipliers, and each format's largest value.
+            multipliers = list(map(multiplier_for, self._amaxes, recipe.formats))
+            parts = np.zeros((3, HISTORY)), multipliers, [LARGEST[each] for each in recipe.formats]
+            state = [self._backend.from_numpy(np.array(each, np.float32)) for each in parts]
+
+        def check(results: list[Array]) -> float:
+            for history, amax in zip(results[3] if state else [], self._amaxes, strict=False):
                 check_amax(float(history[0]), amax)
-        return products.check(results[:3], exact_codes=False)
+            return products.check(results[:3], exact_codes=False)
+
+        inputs = [(*copy, *state) for copy in self._inputs]
+        return peer.entries(row, (shape.m, shape.n, shape.k), inputs, check)
 
     @cached_property
     def _plain_products(self) -> Products:
-        return Products(self._session, self._values, None)
+        return Products(self._runner, self._values, None)
 
-    def _without_fp8(self) -> Contender:
-        arrays = self._session.arrays
-        assert isinstance(arrays, TorchArrays)
+    def without_fp8(self) -> Contender:
         return allocating(
-            lambda x, w, g: (x @ w.T, g @ w, g.T @ x),
-            self._peer_inputs(),
-            self._plain_products.check,
-            arrays.capture,
+            lambda x, w, g: (x @ w.T, g @ w, g.T @ x), self._inputs, self._plain_products.check
         )
+
+
+def run(runner: Runner, shapes: list[Shape]) -> Iterator[Row]:
+    prepare(runner, shapes, fast=True)
+    cases = runner.options.cases
+    peer = CompiledPeer(runner, [(name, (x.m, x.n, x.k)) for x in shapes for name in cases])
+
+    def measure(layer: Layer, products: Products, rows: list[Row], shared: Row) -> None:
+        entries = []
+        for row in rows:
+            entries += [
+                Entry(row, name, layer.ours(row, products, name)) for name in runner.contexts
+            ]
+            entries += layer.compiled(row, products, peer) if "torch" in runner.peers else []
+        if BF16 in runner.peers:
+            entries.append(Entry(shared, BF16, layer.without_fp8()))
+        runner.measure(entries)
+        peer.keep_fastest()
+
+    return measure_recipes(runner, shapes, measure, fast=True)
+
+
+def measure_recipes(
+    runner: Runner,
+    shapes: list[Shape],
+    measure: Callable[[Layer, Products, list[Row], Row], None],
+    fast: bool,
+) -> Iterator[Row]:
+    """Recipes with the same scales are timed together, and share a row of bfloat16's times."""
+    groups: dict[str, list[str]] = {}
+    for name in runner.options.cases:
+        groups.setdefault(RECIPES[name].scales, []).append(name)
+    for shape in shapes:
+        layer = Layer(runner, shape, fast)
+        for names in groups.values():
+            rows, shared = list(map(layer.row, names)), layer.row(BF16)
+            measure(layer, layer.products(names[0]), rows, shared)
+            runner.backend.release()
+            for row in rows:
+                row.add_peers(shared)
+                yield row
+        del layer

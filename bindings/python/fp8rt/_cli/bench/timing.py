@@ -1,23 +1,22 @@
-"""Times contenders against each other."""
-
-from __future__ import annotations
+"""Times contenders in turns, so that a drifting clock favours none of them."""
 
 import gc
 import math
 import operator
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle, islice, pairwise
 from typing import Any
 
-from ..problems import round_up
-from .device import Device
+from ..problems import ceil_div, round_up
+from .backends import Backend, Call
 
-Call = Callable[[], object]
-
+ROTATE_BYTES = 160 << 20
+MAX_COPIES = 2048
 _MIN_ROUNDS = 6
 _MAX_ROUNDS = 1000
 # A replay this long hides the cost of launching it, and lets the host stay ahead of the GPU.
@@ -26,38 +25,60 @@ _GPU_MIN_CALLS = 4
 _CPU_BATCH_SECONDS = 20e-3
 # Few enough that their launches fit in a GPU's queue, so that the host never waits for room.
 _HOST_BATCH_CALLS = 64
+# A delayed scaler that goes 1024 calls without an update takes a slower path.
+_CALLS_PER_UPDATE = 512
 
 
-@dataclass
+def copies_for(nbytes: int) -> int:
+    """Enough copies of the inputs that each has left the L2 cache before its next turn."""
+    return min(max(2, ceil_div(ROTATE_BYTES, nbytes)), MAX_COPIES)
+
+
+def cache_notes(nbytes: int, copies: int = 0) -> list[str]:
+    is_small = nbytes * (copies or copies_for(nbytes)) < ROTATE_BYTES
+    return ["inputs may stay in cache"] * is_small
+
+
+@dataclass(eq=False)
 class Contender:
-    """One way to compute a result, with a call for each copy of its inputs."""
+    """One way to compute a result."""
 
-    calls: list[Call]
-    # Fills the output with NaN, so that an element that is never written shows.
-    poison: Callable[[], None]
+    function: Callable[..., object]
+    # The function's arguments, once for each copy of the inputs.
+    inputs: Sequence[Sequence[Any]]
+    # Spoils the output, so that an element that is never written shows.
+    poison: Call
     # The relative error of what the output holds. Raises WrongAnswerError past the limit.
     check: Callable[[], float]
-    # Records calls as a GPU graph, and gives the function that replays it.
-    capture: Callable[[Callable[[], None]], Call] | None = None
-    # Memory that the calls know only by its address.
-    borrowed: object = None
+    context: AbstractContextManager[object] = field(default_factory=nullcontext)
+    # Updates its delayed scaler.
+    update: Call | None = None
+
+    def __post_init__(self) -> None:
+        self._rotation = cycle(self.inputs)
+
+    def calls(self) -> Iterator[Call]:
+        """One batch, without end. It takes up the rotation where the last one left it."""
+        for index, arguments in enumerate(self._rotation):
+            if self.update and index % _CALLS_PER_UPDATE == 0:
+                self.update()
+            yield partial(self.function, *arguments)
 
     def try_out(self) -> float:
-        self.poison()
-        self.calls[0]()
+        with self.context:
+            self.poison()
+            self.function(*self.inputs[0])
         return self.check()
 
 
-Timer = Callable[[Device, list[Contender], float], list[float]]
+# Gives the seconds of a call by each contender, within a budget of seconds for each.
+Timer = Callable[[Backend, list[Contender], float], list[float]]
 
 
 def allocating(
-    function: Callable[..., Any],
-    inputs: Sequence[Sequence[Any]],
-    check: Callable[[Any], float],
-    capture: Callable[[Callable[[], None]], Call] | None = None,
+    function: Callable[..., Any], inputs: Sequence[Sequence[Any]], check: Callable[[Any], float]
 ) -> Contender:
-    """A peer that makes its own outputs. Those of the last call, or last recorded, are checked."""
+    """A peer that makes its own outputs. Those of the last call, or last captured, are checked."""
     held: list[Any] = []
 
     def call(*arguments: Any) -> None:
@@ -65,94 +86,87 @@ def allocating(
         held.clear()
         held.append(function(*arguments))
 
-    calls: list[Call] = [partial(call, *each) for each in inputs]
-    return Contender(calls, held.clear, lambda: check(held[0]), capture)
-
-
-def race(device: Device, contenders: list[Contender], budget: float) -> list[float]:
-    """The median seconds of a call by each contender. The first one sets the number of rounds."""
-    timer = _race_on_gpu if device.is_gpu else _race_on_cpu
-    return at_one_clock(timer(device, contenders, budget))
-
-
-def race_on_host(device: Device, contenders: list[Contender], budget: float) -> list[float]:
-    """As `race`, but for the time until a call returns, which on a GPU is before its work ends."""
-    batches = [list(islice(cycle(each.calls), _HOST_BATCH_CALLS)) for each in contenders]
-
-    def batch(turn: int) -> float:
-        device.synchronize()
-        start = time.perf_counter()
-        for call in batches[turn]:
-            call()
-        return time.perf_counter() - start
-
-    warm_up = [batch(turn) for turn in range(len(contenders))]
-    samples: list[list[float]] = [[] for _ in contenders]
-    for turn in turns(len(contenders), warm_up[0], budget):
-        samples[turn].append(batch(turn) / _HOST_BATCH_CALLS)
-    return at_one_clock(samples)
-
-
-def at_one_clock(samples: list[list[float]]) -> list[float]:
-    """Each contender's median, once its time in every lap is scaled to the median lap's pace.
-
-    A GPU's clock moves in steps of 10% and more, and plain medians could fall on either side of
-    one. A lap is a round forwards and one backwards.
-    """
-    laps = [list(map(statistics.mean, zip(row[::2], row[1::2], strict=True))) for row in samples]
-    paces = [statistics.geometric_mean(times) for times in zip(*laps, strict=True)]
-    return [
-        statistics.median(paces) * statistics.median(map(operator.truediv, times, paces))
-        for times in laps
-    ]
+    return Contender(call, inputs, held.clear, lambda: check(held[0]))
 
 
 def turns(contenders: int, batch_seconds: float, budget: float) -> list[int]:
-    """Forwards, then backwards, so that a drifting clock favours nobody."""
+    """The order A B B A, repeated."""
     rounds = min(max(round(budget / batch_seconds), _MIN_ROUNDS), _MAX_ROUNDS)
     return [*range(contenders), *reversed(range(contenders))] * math.ceil(rounds / 2)
 
 
-def _record(contender: Contender, least: int) -> tuple[Call, int]:
+def medians(order: list[int], times: list[float]) -> list[float]:
+    """Each contender's median, after every A B B A is normalized to the median one's clock rate.
+
+    A GPU's clock moves in steps of 10% and more, and plain medians could straddle one.
+    """
+    samples: list[list[float]] = [[] for _ in set(order)]
+    for turn, seconds in zip(order, times, strict=True):
+        samples[turn].append(seconds)
+    means = [list(map(statistics.mean, zip(row[::2], row[1::2], strict=True))) for row in samples]
+    clocks = [statistics.geometric_mean(each) for each in zip(*means, strict=True)]
+    typical = statistics.median(clocks)
+    return [typical * statistics.median(map(operator.truediv, row, clocks)) for row in means]
+
+
+def _capture(backend: Backend, contender: Contender, least: int) -> tuple[Call, int]:
     """A graph of whole rotations, so that one replay never starts on the last one's inputs."""
-    count = round_up(max(least, _GPU_MIN_CALLS), len(contender.calls))
-
-    def calls() -> None:
-        for call in islice(cycle(contender.calls), count):
-            call()
-
-    assert contender.capture is not None
-    # Collecting an earlier row's graph or memory would wait for the GPU, which ruins a recording.
+    count = round_up(max(least, _GPU_MIN_CALLS), len(contender.inputs))
+    # Collecting an earlier row's graph or memory would wait for the GPU, which ruins a capture.
     gc.disable()
     try:
-        return contender.capture(calls), count
+        with contender.context:
+            return backend.capture(
+                lambda: [call() for call in islice(contender.calls(), count)]
+            ), count
     finally:
         gc.enable()
 
 
-def _replay(device: Device, warm_up: list[Call], timed: list[Call]) -> list[float]:
+def _replay(backend: Backend, warm_up: list[Call], timed: list[Call]) -> list[float]:
     """Queues everything before waiting, so that the host's speed is in none of the times."""
-    events = device.events(len(timed) + 1)
     for replay in warm_up:
         replay()
-    device.record(events[0])
-    for replay, event in zip(timed, events[1:], strict=True):
+    events = [backend.event()]
+    for replay in timed:
         replay()
-        device.record(event)
-    device.synchronize()
-    return [device.elapsed(start, end) for start, end in pairwise(events)]
+        events.append(backend.event())
+    backend.synchronize()
+    return [backend.elapsed(start, end) for start, end in pairwise(events)]
 
 
-def _race_on_gpu(device: Device, contenders: list[Contender], budget: float) -> list[list[float]]:
-    trial, count = _record(contenders[0], 1)
-    estimate = _replay(device, [trial], [trial])[0] / count
-    graphs = [_record(each, math.ceil(_GPU_BATCH_SECONDS / estimate)) for each in contenders]
-    order = turns(len(contenders), estimate * graphs[0][1], budget)
-    times = _replay(device, [replay for replay, _ in graphs], [graphs[turn][0] for turn in order])
-    samples: list[list[float]] = [[] for _ in contenders]
-    for turn, seconds in zip(order, times, strict=True):
-        samples[turn].append(seconds / graphs[turn][1])
-    return samples
+def graphs_of(
+    backend: Backend, contenders: list[Contender]
+) -> tuple[list[tuple[Call, int]], float]:
+    """Each one's replay and its number of calls, and the seconds that the first replay takes."""
+    trial, count = _capture(backend, contenders[0], 1)
+    estimate = _replay(backend, [trial], [trial])[0] / count
+    least = math.ceil(_GPU_BATCH_SECONDS / estimate)
+    graphs = [_capture(backend, each, least) for each in contenders]
+    return graphs, estimate * graphs[0][1]
+
+
+def time_graphs(backend: Backend, contenders: list[Contender], budget: float) -> list[float]:
+    graphs, seconds = graphs_of(backend, contenders)
+    order = turns(len(contenders), seconds, budget)
+    times = _replay(backend, [replay for replay, _ in graphs], [graphs[turn][0] for turn in order])
+    return medians(order, [each / graphs[turn][1] for turn, each in zip(order, times, strict=True)])
+
+
+def time_launches(backend: Backend, contenders: list[Contender], budget: float) -> list[float]:
+    """The time until a call returns, which on a GPU is before its work ends."""
+
+    def sample(contender: Contender) -> float:
+        calls = list(islice(contender.calls(), _HOST_BATCH_CALLS))
+        backend.synchronize()
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        return (time.perf_counter() - start) / len(calls)
+
+    warm_up = list(map(sample, contenders))
+    order = turns(len(contenders), warm_up[0] * _HOST_BATCH_CALLS, budget)
+    return medians(order, [sample(contenders[turn]) for turn in order])
 
 
 def _wait_until_idle() -> None:
@@ -165,19 +179,15 @@ def _wait_until_idle() -> None:
             return
 
 
-def _race_on_cpu(device: Device, contenders: list[Contender], budget: float) -> list[list[float]]:
-    rotations = [cycle(contender.calls) for contender in contenders]
-
-    def batch(turn: int) -> tuple[float, int]:
+def time_on_cpu(backend: Backend, contenders: list[Contender], budget: float) -> list[float]:
+    def sample(contender: Contender) -> float:
         _wait_until_idle()
-        start, elapsed, count = time.perf_counter(), 0.0, 0
-        while count == 0 or elapsed < min(_CPU_BATCH_SECONDS, budget):
-            next(rotations[turn])()
-            elapsed, count = time.perf_counter() - start, count + 1
-        return elapsed, count
+        with contender.context:
+            calls, start, elapsed, count = contender.calls(), time.perf_counter(), 0.0, 0
+            while count == 0 or elapsed < min(_CPU_BATCH_SECONDS, budget):
+                next(calls)()
+                elapsed, count = time.perf_counter() - start, count + 1
+        return elapsed / count
 
-    samples: list[list[float]] = [[] for _ in contenders]
-    for turn in turns(len(contenders), batch(0)[0], budget):
-        elapsed, count = batch(turn)
-        samples[turn].append(elapsed / count)
-    return samples
+    order = turns(len(contenders), max(sample(contenders[0]), _CPU_BATCH_SECONDS), budget)
+    return medians(order, [sample(contenders[turn]) for turn in order])

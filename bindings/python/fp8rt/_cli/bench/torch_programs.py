@@ -1,7 +1,5 @@
 """Quantizing and a layer's training step as a user of PyTorch writes them, for torch.compile."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from ..problems import SCALES, block_extent
-from .cases import CASES, HISTORY, LARGEST, RECIPES, Case, Recipe
+from .recipes import CASES, HISTORY, LARGEST, RECIPES, Case, Recipe
 
 Tensor = Any
 # Codes and their scales.
@@ -114,7 +112,7 @@ def _product(a: Operand, b: Operand, b_block: str, dtype: Any, fast: bool) -> Te
 def _step_program(recipe: Recipe) -> Program:
     """Gives y, grad_x and grad_weight, and with delayed scaling the next step's state."""
     x_block, w_block = SCALES[recipe.scales].a, SCALES[recipe.scales].w
-    formats, has_blocks = recipe.formats, SCALES[recipe.scales].change_along_k
+    formats, has_blocks = recipe.formats, SCALES[recipe.scales].is_blockwise
     multiple = 128 if has_blocks else 16
 
     def both(real: Tensor, block: str, format: str, multiplier: Tensor) -> tuple[Operand, Operand]:

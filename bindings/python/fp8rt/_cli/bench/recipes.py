@@ -1,7 +1,5 @@
 """The ways to quantize a matrix, and a layer's recipes, by the names that the options use."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 HISTORY = 1024
