@@ -59,5 +59,14 @@ def test_update_takes_a_pure_dict(trained, tmp_path, extract):
         nnx.merge(nnx.graphdef(model), nnx.to_pure_dict(trained, lambda _: [None] * 3))
 
 
+def test_a_pure_dict_of_release_1_0_takes_a_target_of_raw_values(trained, tmp_path):
+    state = nnx.state(make())
+    saved, target = (
+        nnx.to_pure_dict(each, nnx.Variable.get_raw_value) for each in (trained, state)
+    )
+    nnx.replace_by_pure_dict(state, through_orbax(tmp_path, saved, target))
+    assert_same(state, trained)
+
+
 def test_merge_takes_a_pure_dict_that_kept_its_scalers(trained):
     assert_same(nnx.state(nnx.merge(nnx.graphdef(make()), nnx.to_pure_dict(trained))), trained)

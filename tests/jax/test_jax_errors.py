@@ -25,6 +25,7 @@ CASES = {
     r"recipe is 'rows'": lambda: linear(X, W, recipe="rows"),
     r"out_dtype is 'e5m2'": lambda: linear(X, W, out_dtype="e5m2"),
     r"must be an fp8rt.jax.Scalers": lambda: linear(X, W, scalers=Scaler.dynamic()),
+    r"with new scalers as its target": lambda: linear(X, W, scalers={"input": {"state": X[0]}}),
     r"scalers.input is of type float": lambda: linear(X, W, scalers=Scalers(0.5)),
     r"use the tensor recipe": lambda: linear(X, W, recipe="row", scalers=Scalers.delayed()),
     r"all OCP or all fnuz": lambda: linear(

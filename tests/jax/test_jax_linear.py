@@ -56,7 +56,7 @@ def test_empty_sums_are_zero(device, m, n, k):
 def test_one_scaler_chooses_the_family_of_formats(device):
     x, w, grad_y = sample(16, 32), sample(32, 16), sample(16, 16)
     layer = functools.partial(linear, scalers=Scalers(weight=Scaler.dynamic("e4m3fnuz")))
-    exact = expected(x, w, grad_y, formats=("e4m3fnuz", "e5m2fnuz"))
+    exact = expected(x, w, grad_y, "row", formats=("e4m3fnuz", "e5m2fnuz"))
     assert_all_close(jax.jit(passes(layer))(grad_y, x, w), exact)
 
 

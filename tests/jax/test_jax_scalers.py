@@ -121,7 +121,7 @@ def test_a_checkpoint_resumes_bit_for_bit(device):
 
 def test_static_scales_are_data_and_never_move(device):
     grad_y, x, w = batch(0)
-    for scales in ([2**-5, 2**-4, 2**-36], [2**-3, 2**-6, 2**-38]):
+    for scales in ([2**-5, 2**-4, 2**-36], [2**-3, 2**-6, 2**-34]):
         formats, tops = ["e4m3fn", "e4m3fn", "e5m2"], [448, 448, 57344]
         scalers = Scalers(*map(Scaler.static, formats, scales))
         after, found = train_step(scalers, grad_y, x, w)

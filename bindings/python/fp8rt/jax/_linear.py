@@ -32,8 +32,8 @@ def linear(
     """`x @ w + bias` in FP8, for x [..., K], w [K, N] and bias [N]; its gradients are FP8 too.
 
     The result has x's dtype unless `out_dtype` is given, and each gradient has its operand's.
-    Scaling is dynamic unless `scalers` says otherwise, which only the tensor recipe allows. The
-    default recipe is "row", or "tensor" if a scaler is named.
+    Scaling is dynamic unless `scalers` says otherwise. The default recipe is "row", or "tensor"
+    with a delayed or a static scaler, which no other recipe takes.
     """
     x, w = floats("x", x), floats("w", w)
     if w.ndim != 2 or x.shape[-1] != w.shape[0]:
@@ -45,8 +45,9 @@ def linear(
         if array is not None:
             check_not_split(name, array)
     scalers = _checked_scalers(scalers)
+    states = tuple(each and each.state for each in scalers)
     if recipe is None:
-        recipe = "tensor" if any(scalers) else "row"
+        recipe = "row" if all(each is None for each in states) else "tensor"
     layer_recipe = LayerRecipe(
         choice("recipe", recipe, RECIPES),
         flag("fast_accum", fast_accum),
@@ -54,13 +55,17 @@ def linear(
     )
     dtype = x.dtype if out_dtype is None else float_dtype("out_dtype", out_dtype)
     layer = Layer(layer_recipe, *encodings(default_context(), layer_recipe), dtype)
-    states = tuple(each and each.state for each in scalers)
     return _fp8_linear(layer, inputs, states, tuple(each and each._probe for each in scalers))
 
 
 def _checked_scalers(scalers: Scalers | None) -> Scalers:
     if scalers is None:
         return Scalers()
+    if isinstance(scalers, dict):
+        raise Error(
+            "scalers is a dict, but must be an fp8rt.jax.Scalers. A checkpoint holds scalers' "
+            "states without their options, so restore it with new scalers as its target"
+        )
     if not isinstance(scalers, Scalers):
         raise refuse("scalers", scalers, "an fp8rt.jax.Scalers, or None")
     for role, scaler in scalers._asdict().items():
