@@ -190,6 +190,18 @@ configure_tests() {
     -DFP8RT_HIP_INCLUDE_DIR="$(if_installed hip-headers)"
 }
 
+# pip_build COMMAND OPTION... It builds in the C suites' folder, so the library is compiled once.
+pip_build() {
+  configure build &&
+    CMAKE_BUILD_PARALLEL_LEVEL=$jobs "$test_env/bin/python" -m pip "$@" -q --no-build-isolation \
+      --config-settings build-dir=build --config-settings cmake.define.FP8RT_BUILD_EXAMPLES=ON .
+}
+
+# The suite newest installs this wheel. Like a user's, it is built on the oldest jaxlib's headers.
+need_newest() {
+  need_test_env && need_jax && rm -rf build/wheel && pip_build wheel --no-deps -w build/wheel
+}
+
 # Sets FP8RT_PREFIX to an installed copy of the library, unless it names one already. The copy is
 # moved after installing, so that a suite fails if anything remembers where that was.
 need_prefix() {

@@ -29,13 +29,9 @@ build_tests() {
   configure_tests && cmake --build build -j "$jobs"
 }
 
-# pip builds in the C suites' folder, so the library is compiled once for both.
 install_package() {
-  local options=(--config-settings build-dir=build --config-settings cmake.define.FP8RT_BUILD_EXAMPLES=ON)
-  configure build || return
   say "installing the Python package"
-  CMAKE_BUILD_PARALLEL_LEVEL=$jobs \
-    "$test_env/bin/python" -m pip install -q --no-build-isolation "${options[@]}" .
+  pip_build install
 }
 
 uses_amd_tools() { [[ $1 == amd || $1 == lanes ]]; }
