@@ -126,6 +126,7 @@ def test_names_survive_a_legacy_encoding():
         ('{"order": "MKN", "shapes": [[1, 2, 3]]}', "'order': .* may mean an order"),
         ('{"columns": ["m", "k", "n"], "shapes": ["1x2x3"]}', "'columns': .* may mean an order"),
         ('{"mkn": [[1, 2, 3]]}', "M is missing"),
+        ('{"a": [{"shape": "1x2x3"}], "b": ["4x5x6"]}', "M is missing"),
         ('{"op": [{"inputs": "exit(3)"}]}', "item 1: inputs is 'exit.3.', but must be like"),
         ("m,n,k\n", "holds no shapes"),
         ("", "holds no shapes"),

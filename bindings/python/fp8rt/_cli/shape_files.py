@@ -273,38 +273,32 @@ def _as_text(value: object) -> str:
     return value if isinstance(value, str) else "" if value is None else json.dumps(value)
 
 
+def _keys(pairs: list[tuple[str, Any]]) -> list[str]:
+    return [tidy(key).lower() for key, _ in pairs]
+
+
 def _json_items(top: Any) -> list[Any]:
     """The shapes in a file's only value: itself, its items, or those of its lists."""
-    if not isinstance(top, _Object):
-        is_list = isinstance(top, list) and not (
-            len(top) == 3 and all(str(size).isdigit() for size in top)
-        )
-        return top if is_list else [top]
-    keys = [tidy(key).lower() for key, _ in top]
+    if type(top) is list and not (len(top) == 3 and all(str(size).isdigit() for size in top)):
+        return top
+    keys = _keys(top) if isinstance(top, _Object) else ["shape"]
     if keys.count("shapes") > 1:
         raise ValueError(f"'shapes' is given {keys.count('shapes')} times")
     if "shapes" in keys:
         items = top[keys.index("shapes")][1]
         items = items if type(items) is list else [items]
-        if not all(isinstance(item, _Object) and not _has_key(item, "shape") for item in items):
-            for key, value in top:
-                with _at(quoted(key)):
-                    if type(value) is not list or all(isinstance(each, str) for each in value):
-                        _check_remark(_as_text(value), "MNK")
-        return items
-    if any(_has_key(top, key) for key in ("m", "n", "k", "shape")):
+    elif {"m", "n", "k", "shape"} & set(keys):
         return [top]
-    # Under any other key only objects are safe, since they name their sizes.
-    lists = (
-        value
-        for _, value in top
-        if type(value) is list and any(isinstance(item, _Object) for item in value)
-    )
-    return [item for value in lists for item in value] or [top]
-
-
-def _has_key(item: _Object, name: str) -> bool:
-    return any(tidy(key).lower() == name for key, _ in item)
+    else:
+        # Under any other key only objects are safe, since they name their sizes.
+        items = [item for _, value in top if type(value) is list for item in value]
+        if not all(isinstance(item, _Object) for item in items):
+            return [top]
+    if any(not isinstance(item, _Object) or "shape" in _keys(item) for item in items):
+        for key, value in top:
+            with _at(quoted(key)):
+                _check_remark(_as_text(value), "MNK")
+    return items
 
 
 def _keywords(inputs: str) -> list[tuple[str, str]]:
@@ -324,9 +318,6 @@ def _read_json(text: str) -> Iterator[Record]:
         with _at(f"item {number}"):
             pairs = item if isinstance(item, _Object) else [("shape", item)]
             fields = [(key, _as_text(value)) for key, value in pairs]
-            keys = {tidy(key).lower() for key, _ in fields}
-            if "inputs" in keys and not keys & {"m", "shape"}:
-                fields += [
-                    pair for key, value in fields if key == "inputs" for pair in _keywords(value)
-                ]
+            if "inputs" in dict(fields) and not {"m", "shape"} & set(_keys(fields)):
+                fields += _keywords(dict(fields)["inputs"])
             yield _record(fields, ",", "MNK")
