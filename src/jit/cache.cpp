@@ -24,20 +24,22 @@ Cache::Cache(const Settings& settings)
       audience_(settings.bake_cache ? Audience::everyone : Audience::owner) {}
 
 template <class Body>
-void Cache::tolerate(Body body) {
+bool Cache::tolerate(Body body) {
   try {
     body();
+    return true;
   } catch (const Error& error) {
     if (audience_ == Audience::everyone) {
       fail(FP8RT_FILE_FAILED, "the cache cannot be baked: ", error.what());
     }
     warn_once(error.what());
+    return false;
   }
 }
 
 template <class Body>
-void Cache::if_trusted(Part part, Body body) {
-  tolerate([&] {
+bool Cache::if_trusted(Part part, Body body) {
+  return tolerate([&] {
     const std::optional<RecordFolder> folder = RecordFolder::open(root_, part);
     if (folder && !folder->distrust().empty()) fail(FP8RT_FILE_FAILED, folder->distrust());
     if (folder) body(*folder);
@@ -46,14 +48,20 @@ void Cache::if_trusted(Part part, Body body) {
 
 std::optional<Record> Cache::find(Part part, const RecordKey& key, std::string_view compiler) {
   std::optional<Record> found;
-  if_trusted(part, [&](const RecordFolder& folder) {
+  bool is_unread = false;
+  const bool could_look = if_trusted(part, [&](const RecordFolder& folder) {
     const std::string name = folder.name_of(key, compiler);
-    std::optional<Record> record = read(folder, name);
+    std::optional<Record> record = read(folder, name, &is_unread);
     if (!record || record->key != key || record->compiler != compiler) return;
     // What an earlier, ordinary run left here belongs in the baked cache too.
     if (audience_ == Audience::everyone && !folder.is_baked(name)) write(part, *record);
     found = std::move(record);
   });
+  if (part == Part::tuning) {
+    const std::scoped_lock lock(mutex_);
+    unread_.erase(digest(key));
+    if (is_unread || !could_look) unread_.insert(digest(key));
+  }
   return found;
 }
 
@@ -79,7 +87,13 @@ std::vector<Record> Cache::read_all(Part part) {
 }
 
 void Cache::store(Part part, const Record& record) {
-  tolerate([&] { write(part, record); });
+  tolerate([&] {
+    if (const std::scoped_lock lock(mutex_); unread_.contains(digest(record.key))) {
+      fail(FP8RT_FILE_FAILED, "the stored result for ", record.key.subject,
+           " could not be read, and is kept");
+    }
+    write(part, record);
+  });
 }
 
 std::string Cache::describe() const {
@@ -103,10 +117,12 @@ void Cache::write(Part part, const Record& record) const {
   folder.write(record, audience_, limit_bytes_);
 }
 
-std::optional<Record> Cache::read(const RecordFolder& folder, const std::string& name) const {
+std::optional<Record> Cache::read(const RecordFolder& folder, const std::string& name,
+                                  bool* may_be_sound) const {
   std::optional<RecordFolder::Contents> contents = folder.read(name);
   if (!contents) return std::nullopt;
   if (contents->damage.empty()) return std::move(contents->record);
+  if (may_be_sound != nullptr) *may_be_sound = contents->may_be_sound;
   log_->write(FP8RT_LOG_INFO, "ignoring ", folder.path_of(name), ": ", contents->damage);
   return std::nullopt;
 }

@@ -3,7 +3,9 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -25,19 +27,22 @@ class Cache {
   /// Every sound record of a part.
   std::vector<Record> read_all(Part part);
 
-  /// Replaces the record of the same key and compiler. Only kernels are ever trimmed.
+  /// Replaces the record of the same key and compiler. Only kernels are ever trimmed. A tuning
+  /// result that the last `find` could not read stays, since it may be the better one.
   void store(Part part, const Record& record);
 
   /// A line for people: where it is, and what it holds or why it is not used.
   std::string describe() const;
 
  private:
+  /// These two return whether nothing failed.
   template <class Body>
-  void tolerate(Body body);
+  bool tolerate(Body body);
   template <class Body>
-  void if_trusted(Part part, Body body);
+  bool if_trusted(Part part, Body body);
   void write(Part part, const Record& record) const;
-  std::optional<Record> read(const RecordFolder& folder, const std::string& name) const;
+  std::optional<Record> read(const RecordFolder& folder, const std::string& name,
+                             bool* may_be_sound = nullptr) const;
   void warn_once(std::string_view reason);
 
   std::shared_ptr<const Log> log_;
@@ -45,6 +50,8 @@ class Cache {
   u64 limit_bytes_;
   Audience audience_;
   std::atomic<bool> warned_ = false;
+  std::mutex mutex_;
+  std::set<u64> unread_;  ///< The digests of those tuning results.
 };
 
 }  // namespace fp8rt::jit

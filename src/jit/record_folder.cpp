@@ -6,7 +6,6 @@
 
 #include "core/checksum.hpp"
 #include "core/error.hpp"
-#include "jit/replace.hpp"
 
 namespace fp8rt::jit {
 namespace {
@@ -100,9 +99,13 @@ std::vector<std::string> RecordFolder::names(const RecordKey& key) const {
 std::optional<RecordFolder::Contents> RecordFolder::read(const std::string& name) const {
   const File file = folder_.open_inside(name);
   if (!file && errno == ENOENT) return std::nullopt;
-  if (!file) return Contents{{{}, "it cannot be opened: " + last_error()}};
+  const auto unreadable = [](const char* action, u64 size) {
+    const bool is_link = errno == ELOOP;
+    return Contents{{{}, concat("it cannot be ", action, ": ", last_error())}, size, !is_link};
+  };
+  if (!file) return unreadable("opened", 0);
   const std::optional<struct stat> status = file.status();
-  if (!status) return Contents{{{}, "it cannot be examined: " + last_error()}};
+  if (!status) return unreadable("examined", 0);
   const auto size = static_cast<u64>(status->st_size);
   const auto damaged = [&](std::string damage) { return Contents{{{}, std::move(damage)}, size}; };
   if (!S_ISREG(status->st_mode)) return damaged("it is not a file");
@@ -110,7 +113,7 @@ std::optional<RecordFolder::Contents> RecordFolder::read(const std::string& name
   if (std::string reason = distrust_of(*status, "it"); !reason.empty()) return damaged(reason);
 
   const std::optional<std::string> bytes = file.read(0, size);
-  if (!bytes) return damaged("it cannot be read: " + last_error());
+  if (!bytes) return unreadable("read", size);
   Contents contents{decode(*bytes), size};
   if (contents.damage.empty() && name != name_of(contents.record.key, contents.record.compiler)) {
     return damaged("it has another record's name");

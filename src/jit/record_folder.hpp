@@ -22,6 +22,7 @@ class RecordFolder {
  public:
   struct Contents : Decoded {
     u64 bytes = 0;
+    bool may_be_sound = false;  ///< The damage is only that it could not be read.
   };
 
   /// Nothing if the folder does not exist.

@@ -15,6 +15,7 @@ namespace fp8rt::test {
 namespace {
 
 constexpr std::string_view kLabelStart = "kernel ";
+constexpr std::string_view kBand = "band=";
 
 class OptionalCompiler final : public StubCompiler {
  public:
@@ -73,14 +74,15 @@ bool CacheUser::builds(int kernel) {
 uint64_t CacheUser::compiled() const { return parts_->builder.compiled(); }
 
 void CacheUser::tune(int problem, int version) {
-  parts_->store.store(step_of(problem),
-                      gpu::matmul::parse_config(concat("tile=128x256x128 band=", version)));
+  parts_->store.store(step_of(problem), gpu::matmul::Choice::parse(
+                                            concat("tile=128x256x128 ", kBand, version), traits()));
 }
 
 std::vector<int> CacheUser::winners(int problem) {
   std::vector<int> versions;
   for (const gpu::matmul::Choice& winner : parts_->store.incumbents(step_of(problem))) {
-    versions.push_back(std::get<gpu::matmul::Config>(winner).band);
+    const std::string line = concat(winner);
+    versions.push_back(std::stoi(line.substr(line.find(kBand) + kBand.size())));
   }
   return versions;
 }

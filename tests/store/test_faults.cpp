@@ -226,11 +226,25 @@ void baking_a_cached_kernel(void** /*state*/) {
 void replacing_a_winner(void** /*state*/) {
   for (const int problem : {0, kBakedProblem}) {
     const auto tune = [=](CacheUser& user) {
+      user.winners(problem);  // As the tuner does.
       user.tune(problem, 2);
       if (user.winners(problem).at(0) != 2) fail(FP8RT_INTERNAL, "it took no effect");
       return true;
     };
     fail_each_call({tune, [=] { return stored_version(problem) == 2; }});
+  }
+}
+
+void a_winner_that_could_not_be_read_is_kept(void** /*state*/) {
+  for (const Call call : {Call::open, Call::stat, Call::read}) {
+    restore_full_cache();
+    CacheUser user;
+    user.winners(0);
+    const auto misses = [](CacheUser& tuner) { return tuner.winners(0).size() == 1; };
+    assert_true(act_under({"EIO", EIO, {call}, true}, 0, {misses}, user).is_whole);
+    user.tune(0, 2);
+    assert_int_equal(user.warnings().size(), 1);
+    assert_int_equal(stored_version(0), 1);
   }
 }
 
@@ -294,6 +308,7 @@ int main() {
       FAULT_TEST(baking_into_new_folders),
       FAULT_TEST(baking_a_cached_kernel),
       FAULT_TEST(replacing_a_winner),
+      FAULT_TEST(a_winner_that_could_not_be_read_is_kept),
       FAULT_TEST(loading_the_winners),
       FAULT_TEST(visiting),
       FAULT_TEST(clearing),
