@@ -1,10 +1,13 @@
-"""Today's Python package and command offer all that each release's did."""
+"""Today's Python package and command offer all that each release's docs showed."""
 
 import pytest
 import python_surface
 import surface
 
 each_release = pytest.mark.parametrize("release", surface.RELEASES, ids=lambda path: path.name)
+
+# Defaults that gave wrong results. The parameter must stay, with any default.
+MENDED = {"recipe='tensor'": "recipe"}
 
 
 @each_release
@@ -14,7 +17,8 @@ def test_every_name_takes_the_arguments_that_it_took(release):
     today = python_surface.python_names()
     frozen = python_surface.from_text((release / "python.txt").read_text())
     assert set() < frozen.keys() <= today.keys()
-    for name, before in frozen.items():
+    for name, parameters in frozen.items():
+        before = [MENDED.get(each, each) for each in parameters]
         assert python_surface.accepts(today[name], before), (name, before, today[name])
 
 

@@ -95,9 +95,9 @@ def test_a_tuning_result_is_used(cache, architecture, call):
     assert f"{stored.split(' -> ')[1]} (tuned)" in plan.explain()
 
 
-def test_a_baked_kernel_serves_a_machine_without_a_compiler(cache, monkeypatch):
-    """Once the source of `fill` changes, this must show instead that it is compiled again."""
-    monkeypatch.setenv("FP8RT_NVRTC", "none")
+def test_a_baked_kernel_whose_source_has_changed_is_compiled_again(cache):
+    (baked,) = cache.glob("kernels/*")
     context = fp8rt.Context(offline="sm_90", cache_dir=cache)
     context.compile(["fill"])
-    assert (context.info.kernels_from_cache, context.info.kernels_compiled) == (1, 0)
+    assert (context.info.kernels_from_cache, context.info.kernels_compiled) == (0, 1)
+    assert baked.read_bytes() == (STORED / "cache/kernels" / baked.name).read_bytes()

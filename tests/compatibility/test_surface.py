@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import surface
@@ -23,9 +24,9 @@ def abi(tmp_path_factory):
 
 
 def abidiff(old, new):
-    """A struct that grows needs a suppression here. That hides its other changes too, which is
-    why the headers' fields are also compared."""
-    command = ["abidiff", "--no-added-syms", old, new]
+    """A suppression hides all of a struct's changes, so the headers' fields are also compared."""
+    grown = Path(__file__).with_name("grown.suppr")
+    command = ["abidiff", "--no-added-syms", "--suppressions", grown, old, new]
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
