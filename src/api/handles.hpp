@@ -4,7 +4,6 @@
 #include <memory>
 
 #include "api/boundary.hpp"
-#include "core/enums.hpp"
 #include "ops/operations.hpp"
 
 struct fp8rt_context {

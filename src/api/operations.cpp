@@ -3,6 +3,28 @@
 using namespace fp8rt;
 using namespace fp8rt::api;
 
+namespace {
+
+ops::LinearOptions linear_options_from(const fp8rt_linear_options* options) {
+  const fp8rt_linear_options given = read_struct("options", options);
+  check_enum("recipe", given.recipe, FP8RT_RECIPE_BLOCK, "fp8rt_recipe");
+  return {.recipe = static_cast<ops::LayerRecipe>(given.recipe),
+          .fast_accum = given.fast_accum != 0,
+          .accumulate = given.accumulate != 0,
+          .input_scaler = scaler_or_null(given.input_scaler),
+          .weight_scaler = scaler_or_null(given.weight_scaler),
+          .gradient_scaler = scaler_or_null(given.gradient_scaler)};
+}
+
+fp8rt_tensor_desc desc_to_create(const Quantized& saved) {
+  return {.dtype = static_cast<fp8rt_dtype>(saved.codes.dtype),
+          .rows = saved.codes.rows,
+          .cols = saved.codes.cols,
+          .block = block_value(saved.block)};
+}
+
+}  // namespace
+
 FP8RT_EXPORT fp8rt_status fp8rt_quantize(fp8rt_scaler* scaler, const fp8rt_tensor* x,
                                          fp8rt_tensor* out, fp8rt_tensor* out_transposed,
                                          const fp8rt_quantize_options* options,
@@ -47,5 +69,44 @@ FP8RT_EXPORT fp8rt_status fp8rt_matmul(const fp8rt_tensor* a, const fp8rt_tensor
                  .fast_accum = given.fast_accum != 0,
                  .config = text_or_empty(given.config)},
                 run_from(run));
+  });
+}
+
+FP8RT_EXPORT fp8rt_status fp8rt_linear_describe_saved(
+    const fp8rt_tensor* x, const fp8rt_tensor* weight, fp8rt_tensor_desc* saved_input,
+    fp8rt_tensor_desc* saved_weight, const fp8rt_linear_options* options, fp8rt_error* error) {
+  return guard(__func__, error, [&] {
+    const ops::LinearOptions given = linear_options_from(options);
+    const Quantized input =
+        ops::saved_input_of(required("x", x), required("weight", weight), given);
+    if (saved_input != nullptr) check_struct_size("saved_input", *saved_input);
+    if (saved_weight != nullptr) {
+      write_struct("saved_weight", saved_weight,
+                   desc_to_create(ops::saved_weight_of(*x, *weight, given)));
+    }
+    if (saved_input != nullptr) write_struct("saved_input", saved_input, desc_to_create(input));
+  });
+}
+
+FP8RT_EXPORT fp8rt_status fp8rt_linear_forward(const fp8rt_tensor* x, const fp8rt_tensor* weight,
+                                               const fp8rt_tensor* bias, fp8rt_tensor* y,
+                                               fp8rt_tensor* saved_input,
+                                               fp8rt_tensor* saved_weight,
+                                               const fp8rt_linear_options* options,
+                                               const fp8rt_run* run, fp8rt_error* error) {
+  return guard(__func__, error, [&] {
+    ops::linear_forward(required("x", x), required("weight", weight), bias, required("y", y),
+                        {saved_input, saved_weight}, linear_options_from(options), run_from(run));
+  });
+}
+
+FP8RT_EXPORT fp8rt_status fp8rt_linear_backward(
+    const fp8rt_tensor* grad_y, const fp8rt_tensor* saved_input, const fp8rt_tensor* saved_weight,
+    fp8rt_tensor* grad_x, fp8rt_tensor* grad_weight, fp8rt_tensor* grad_bias,
+    const fp8rt_linear_options* options, const fp8rt_run* run, fp8rt_error* error) {
+  return guard(__func__, error, [&] {
+    ops::linear_backward(required("grad_y", grad_y), {saved_input, saved_weight},
+                         {grad_x, grad_weight, grad_bias}, linear_options_from(options),
+                         run_from(run));
   });
 }

@@ -4,6 +4,7 @@
 
 #include "core/context.hpp"
 #include "core/matrix.hpp"
+#include "fp8rt.h"
 
 namespace fp8rt {
 
@@ -57,5 +58,14 @@ void check_span(const Matrix& matrix);
 /// Gives the matrix its address, or a placeholder's for 0, after checking that every element then
 /// has a sound one. `name` is the address's, for errors.
 Matrix placed(Matrix matrix, Address address, u64 alignment, const char* name);
+
+// Checked conversions from the ABI's integers.
+
+/// For an enumeration that runs from 0 to `last`.
+void check_enum(const char* name, i32 value, i32 last, const char* type);
+
+DType dtype_from(const char* name, fp8rt_dtype value);
+Block block_from(fp8rt_block value);
+fp8rt_block block_value(Block block);
 
 }  // namespace fp8rt

@@ -5,7 +5,6 @@
 #include "core/scratch.hpp"
 #include "cpu/float_mode.hpp"
 #include "cpu/host.hpp"
-#include "cpu/memory.hpp"
 #include "cpu/open.hpp"
 #include "cpu/steps/steps.hpp"
 #include "cpu/streams.hpp"
@@ -128,8 +127,6 @@ class CpuBackend : public Backend {
     scratch.take(shared_scratch_bytes(machine_, steps));
     return explain_steps(machine_, steps);
   }
-
-  void prepare(Steps steps) override { check_steps(steps); }
 
   void compile_kernels(std::span<const std::string_view> lines) override {
     if (lines.empty()) return;

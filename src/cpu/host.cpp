@@ -1,6 +1,7 @@
 #include "cpu/host.hpp"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/utsname.h>
@@ -8,13 +9,17 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <charconv>
 #include <climits>
+#include <limits>
+#include <new>
 #include <thread>
 
+#include "core/backend.hpp"
+#include "core/error.hpp"
 #include "core/text.hpp"
-#include "cpu/memory.hpp"
 
 namespace fp8rt::cpu {
 namespace {
@@ -88,6 +93,36 @@ i64 affinity_cores() {
 
 u64 page_bytes() { return static_cast<u64>(sysconf(_SC_PAGESIZE)); }
 
+/// Lies just before the memory that it counts the owners of.
+struct Header {
+  void* block;
+  std::atomic<int> owners;
+};
+
+Header& header_of(Address address) { return *pointer<Header>(address - sizeof(Header)); }
+
+/// Page faults are most of the cost of filling a new tensor, and huge pages take far fewer.
+void prefer_huge_pages([[maybe_unused]] Address address, [[maybe_unused]] u64 bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr u64 kHugePage = u64{2} << 20;
+  const Address first = round_up(address, kHugePage);
+  const Address end = (address + bytes) / kHugePage * kHugePage;
+  if (first < end) madvise(pointer<void>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
+constinit std::mutex mutex;
+constinit u64 generation = 0;
+
+void watch_forks() {
+  static const int status = pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); },
+                                           [] {
+                                             ++generation;
+                                             mutex.unlock();
+                                           });
+  if (status != 0) throw std::bad_alloc();
+}
+
 }  // namespace
 
 int usable_cores() {
@@ -115,6 +150,39 @@ bool is_mapped(Extent extent) {
   // An asynchronous msync writes nothing, and fails on a hole in the range.
   const Address first = extent.first - extent.first % page_bytes();
   return msync(pointer<void>(first), extent.end - first, MS_ASYNC) == 0 || errno != ENOMEM;
+}
+
+Address allocate_memory(u64 bytes) {
+  // Aligned by hand: glibc's aligned allocations do not reuse a freed block of the same size.
+  constexpr u64 kSlack = sizeof(Header) + Backend::kAlignment;
+  const bool fits = bytes <= std::numeric_limits<size_t>::max() - kSlack;
+  void* block = fits ? ::operator new(bytes + kSlack, std::nothrow) : nullptr;
+  if (block == nullptr) fail(FP8RT_OUT_OF_MEMORY, "the host cannot allocate ", bytes, " bytes");
+  const Address address = round_up(address_of(block) + sizeof(Header), Backend::kAlignment);
+  new (&header_of(address)) Header{block, 1};
+  prefer_huge_pages(address, bytes);
+  return address;
+}
+
+void release_memory(Address address) noexcept {
+  if (address == 0) return;
+  Header& header = header_of(address);
+  if (--header.owners == 0) ::operator delete(header.block);
+}
+
+std::shared_ptr<const void> share_memory(Address address) {
+  ++header_of(address).owners;
+  return {pointer<const void>(address), [](const void* data) { release_memory(address_of(data)); }};
+}
+
+u64 fork_generation() {
+  watch_forks();
+  return generation;
+}
+
+std::mutex& fork_safe_mutex() {
+  watch_forks();
+  return mutex;
 }
 
 }  // namespace fp8rt::cpu

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/matrix.hpp"
+#include "cpu/host.hpp"
 #include "cpu/kernels.hpp"
-#include "cpu/memory.hpp"
 
 namespace fp8rt::cpu {
 

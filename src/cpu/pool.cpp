@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "cpu/float_mode.hpp"
-#include "cpu/fork.hpp"
+#include "cpu/host.hpp"
 
 namespace fp8rt::cpu {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/error.hpp"
-#include "cpu/fork.hpp"
+#include "cpu/host.hpp"
 
 namespace fp8rt::cpu {
 namespace {

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "core/settings.hpp"
 #include "jit/compiler.hpp"
@@ -23,5 +24,20 @@ Search search_for_hiprtc(std::string_view compiler_path);
 
 /// Touches no file until it is first used.
 std::unique_ptr<Compiler> make_hiprtc(HiprtcTarget target, const Settings& settings);
+
+struct Comgr {
+  std::string path;
+  std::vector<std::string> architectures;  ///< "gfx942" and so on.
+};
+
+/// The copy that was installed with this hiprtc, or "". It loads nothing.
+std::string comgr_beside(const std::string& hiprtc);
+
+/// Loads the copy that this hiprtc will then get. FP8RT_UNAVAILABLE, with the reason, if none
+/// works.
+Comgr load_comgr_of(const std::string& hiprtc);
+
+/// It covers the shared LLVM, if comgr was built on one.
+std::string comgr_fingerprint(const std::string& comgr);
 
 }  // namespace fp8rt::jit

@@ -2,17 +2,49 @@
 // The rules that all operations share are checked here, before anything runs.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <memory>
 #include <optional>
+#include <string>
+#include <vector>
 
+#include "core/error.hpp"
 #include "core/scaler.hpp"
 #include "core/scratch.hpp"
 #include "core/short_list.hpp"
 #include "core/steps.hpp"
 #include "core/tensor.hpp"
-#include "ops/plan.hpp"
 
 namespace fp8rt {
+
+/// Calls that were checked and lowered to steps, but not run.
+class Plan {
+ public:
+  struct Entry {
+    const char* operation;
+    std::vector<Step> steps;
+    u64 scratch_bytes;  ///< Taken between the steps, besides what each takes for itself.
+  };
+
+  explicit Plan(std::shared_ptr<Context> context) : context_(std::move(context)) {}
+
+  Context& context() const { return *context_; }
+  void add(Entry entry);
+
+  u64 workspace_bytes() const { return workspace_bytes_; }
+  std::string explain() const;
+  void prepare() const;
+  std::vector<std::string> configs(Space space) const;
+  void tune(Tuning& tuning) const;
+
+ private:
+  std::vector<Step> all_steps() const;
+
+  std::shared_ptr<Context> context_;
+  std::vector<Entry> entries_;
+  u64 workspace_bytes_ = 0;
+};
 
 struct Run {
   Stream stream = 0;
@@ -70,5 +102,41 @@ class Call {
   ShortList<Operand, 16> operands_;
   ShortList<Step, 4> steps_;
 };
+
+// Checks of single arguments that several operations make.
+
+inline void check_real(const char* name, const Matrix& matrix) {
+  if (!is_real(matrix.dtype)) {
+    invalid(name, " is ", matrix.dtype, ", but must be float32, float16 or bfloat16");
+  }
+}
+
+inline void check_fp8(const char* name, const Matrix& matrix) {
+  if (!is_fp8(matrix.dtype)) invalid(name, " is ", matrix.dtype, ", but must be FP8");
+}
+
+/// `reason` completes "... but must be 3x4".
+inline void check_size(const char* name, const Matrix& matrix, i64 rows, i64 cols,
+                       const char* reason) {
+  if (matrix.rows != rows || matrix.cols != cols) {
+    invalid(name, " is ", matrix, ", but must be ", rows, 'x', cols, ", ", reason);
+  }
+}
+
+inline void check_product_sizes(const char* name, const Matrix& matrix, const char* other_name,
+                                const Matrix& other) {
+  // Tile coordinates are 32-bit on GPUs, and a tile may hang over the edge.
+  constexpr i64 kLongest = (i64{1} << 31) - 1024;
+  if (std::max({matrix.rows, matrix.cols, other.rows, other.cols}) > kLongest) {
+    unsupported(name, " is ", matrix, " and ", other_name, " is ", other,
+                ", but M, N and K are at most ", kLongest);
+  }
+}
+
+inline void check_amaxes(const char* name, const Matrix& matrix, i64 rows, i64 cols,
+                         const char* reason) {
+  if (matrix.dtype != DType::float32) invalid(name, " is ", matrix.dtype, ", but must be float32");
+  check_size(name, matrix, rows, cols, reason);
+}
 
 }  // namespace fp8rt

@@ -1,6 +1,5 @@
 #include <charconv>
 
-#include "core/error.hpp"
 #include "cpu/open.hpp"
 #include "gpu/open.hpp"
 #include "ops/operations.hpp"

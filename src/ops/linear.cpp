@@ -1,7 +1,6 @@
 // A linear layer's forward and backward passes, as the steps of quantizing and of matmuls.
 #include <initializer_list>
 
-#include "ops/checks.hpp"
 #include "ops/operations.hpp"
 
 namespace fp8rt::ops {

@@ -1,4 +1,3 @@
-#include "ops/checks.hpp"
 #include "ops/operations.hpp"
 
 namespace fp8rt::ops {

@@ -5,7 +5,6 @@
 #include <string>
 #include <string_view>
 
-#include "core/group.hpp"
 #include "ops/call.hpp"
 
 namespace fp8rt::ops {

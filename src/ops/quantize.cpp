@@ -1,5 +1,4 @@
 // Operations that convert or move one matrix.
-#include "ops/checks.hpp"
 #include "ops/operations.hpp"
 
 namespace fp8rt::ops {

@@ -2,7 +2,6 @@
 #include <bit>
 
 #include "core/saved_scaler.hpp"
-#include "ops/checks.hpp"
 #include "ops/operations.hpp"
 
 namespace fp8rt::ops {

@@ -1,7 +1,6 @@
 // Moves a tensor of any layout to and from dense host memory.
 #include <algorithm>
 
-#include "core/error.hpp"
 #include "ops/operations.hpp"
 
 namespace fp8rt::ops {
