@@ -44,7 +44,7 @@ INVALID = {
     "out is of type ndarray": lambda: q(out=CODES),
     "the block is 'row', but out has 'tensor'": lambda: q(block="row", out=q()),
     "the format is 'e5m2', but out has 'e4m3fn'": lambda: q("e5m2", out=q()),
-    "out has shape [2, 4]": lambda: q(out=q()[:2]),
+    "out has shape [2, 4]": lambda: q(out=q(block="row")[:2]),
     "the index is 0": lambda: q()[0],
     "the index is slice(None, None, 2)": lambda: q()[::2],
     "the first row is 1": lambda: q(block=(128, 128))[1:],
@@ -117,6 +117,7 @@ def test_too_large_a_result_is_out_of_memory():
     column = from_codes(np.broadcast_to(CODES[0, 0], (2**23, 1)), 1.0, "e5m2")
     with pytest.raises(fp8rt.Error) as caught:
         matmul(column, column.T)
+    assert isinstance(caught.value, MemoryError)
     assert caught.value.status == Status.OUT_OF_MEMORY
 
 
@@ -137,7 +138,7 @@ def test_jax_refusals(kind):
 @only("torch")
 def test_torch_refusals(kind):
     x = kind.put(X)
-    for bad in (x.to("meta"), x.to_sparse(), x.double(), (x * 1j).conj().imag):
+    for bad in (x.to("meta"), x.to_sparse(), x.double()):
         with pytest.raises(fp8rt.Error, match=r"^x "):
             quantize(bad)
     with pytest.raises(fp8rt.Error, match="autograd"):

@@ -64,7 +64,7 @@ def test_a_weight_is_borrowed_unless_a_gpu_would_repack_it(kind, width):
     for copy in (False, True):
         forced = fp8rt.from_codes(array, scale_array, "e4m3fn", copy=copy)
         assert (forced._matrix.address != kind.address(array)) == copy
-        assert (forced._matrix.scales_address != kind.address(scale_array)) == copy
+        assert (forced._matrix.scales != kind.address(scale_array)) == copy
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_a_weight_outlives_the_arrays_that_it_borrows(kind):
         ((2, 200, 256), (2, 2, 2), (128, 128)),
         ((2, 200, 256), (2, 2, 2), None),
         ((2, 100, 256), (2, 1, 256), None),
-        ((2, 100, 128), (2,), None),
+        ((2, 100, 128), (2,), (128, 128)),
     ],
 )
 def test_a_stacked_matrix_never_gets_its_neighbours_scales(codes, scales, block):

@@ -78,8 +78,13 @@ def test_leading_dimensions_come_back(kind, lead):
     assert_close(kind, step(kind, Linear("row"), **arrays), expected_step("row", **arrays))
 
 
+def test_the_default_recipe_is_row_unless_a_scaler_is_tensor_wide():
+    assert Linear(gradient_scaler=Scaler.dynamic("e5m2")).recipe == "row"
+    assert (Linear().recipe, delayed_layer().recipe) == ("row", "tensor")
+
+
 def test_an_empty_batch_has_zero_gradients(kind):
-    y, grad_x, *sums = map(kind.get, step(kind, Linear(), x=X[:0], grad_y=GRAD_Y[:0]))
+    y, grad_x, *sums = map(kind.get, step(kind, Linear("tensor"), x=X[:0], grad_y=GRAD_Y[:0]))
     assert (y.shape, grad_x.shape) == ((0, 70, 131), (0, 70, 150))
     for found, like in zip(sums, (WEIGHT, BIAS), strict=True):
         np.testing.assert_array_equal(found, np.zeros_like(like), strict=True)
@@ -87,14 +92,14 @@ def test_an_empty_batch_has_zero_gradients(kind):
 
 def test_results_have_their_operands_dtypes(kind):
     arrays = {"x": X.astype(ml_dtypes.bfloat16), "bias": BIAS.astype(np.float16)}
-    results = step(kind, Linear(), **arrays)
+    results = step(kind, Linear("tensor"), **arrays)
     names = [kind.get(result).dtype.name for result in results]
     assert names == ["bfloat16", "bfloat16", "float32", "float16"]
     assert_close(kind, results, expected_step("tensor", **arrays))
 
 
 def test_other_dtypes_can_be_asked_for(kind):
-    x, weight, layer = X.astype(np.float16), WEIGHT.astype(np.float16), Linear()
+    x, weight, layer = X.astype(np.float16), WEIGHT.astype(np.float16), Linear("tensor")
     y, saved = layer.forward(kind.put(x), kind.put(weight), BIAS.tolist(), out_dtype="float32")
     gradients = layer.backward(kind.put(GRAD_Y), saved, grad_weight_dtype="float32")
     assert kind.get(y).dtype == kind.get(gradients.weight).dtype == np.float32
@@ -103,7 +108,7 @@ def test_other_dtypes_can_be_asked_for(kind):
 
 @pytest.mark.parametrize("wanted", [("x",), ("weight",), ("bias",), ("weight", "bias")], ids=str)
 def test_only_what_is_wanted_is_saved_and_computed(kind, wanted):
-    layer = Linear()
+    layer = Linear("tensor")
     _, saved = layer.forward(kind.put(X), kind.put(WEIGHT), kind.put(BIAS), wanted=wanted)
     assert (saved.input is not None, saved.weight is not None) == (
         "weight" in wanted,
@@ -118,7 +123,7 @@ def test_only_what_is_wanted_is_saved_and_computed(kind, wanted):
 
 
 def test_inference_saves_nothing(kind):
-    layer = Linear()
+    layer = Linear("tensor")
     y, saved = layer.forward(kind.put(X), kind.put(WEIGHT), kind.put(BIAS), wanted=())
     assert (saved.input, saved.weight) == (None, None)
     assert_close(kind, [y], expected_step("tensor")[:1])
@@ -126,7 +131,7 @@ def test_inference_saves_nothing(kind):
 
 def test_fast_accum_on_a_sum_too_short_for_it_to_matter(kind):
     arrays = {"x": sample(2, 70, 100), "weight": sample(131, 100)}
-    results = step(kind, Linear(fast_accum=True), **arrays)
+    results = step(kind, Linear("tensor", fast_accum=True), **arrays)
     assert_close(kind, results, expected_step("tensor", **arrays))
 
 
@@ -169,7 +174,10 @@ def test_quantize_weight_uses_the_weights_scaler_once(kind):
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_frozen_weight_passes_input_gradients(kind, block, packed):
     codes, scales = oracle.quantize(WEIGHT, block=block)
-    layer, w = Linear(), fp8rt.from_codes(kind.put(codes), kind.put(scales), "e4m3fn", block)
+    layer, w = (
+        Linear("tensor"),
+        fp8rt.from_codes(kind.put(codes), kind.put(scales), "e4m3fn", block),
+    )
     if packed:
         y, saved = layer.forward(kind.put(X), (w, w.T.packed("row_major")), wanted="x")
     else:
@@ -185,10 +193,10 @@ def test_a_frozen_weight_passes_input_gradients(kind, block, packed):
 
 
 def test_one_fnuz_operand_makes_the_defaults_fnuz(kind):
-    layer = Linear(gradient_scaler=Scaler.dynamic("e5m2fnuz"))
+    layer = Linear("tensor", gradient_scaler=Scaler.dynamic("e5m2fnuz"))
     assert_holds(layer.quantize_weight(kind.put(WEIGHT))[0], oracle.quantize(WEIGHT, "e4m3fnuz"))
     w = fp8rt.quantize(kind.put(WEIGHT), "e4m3fnuz")
-    y, saved = Linear().forward(kind.put(X), w, wanted="weight")
+    y, saved = Linear("tensor").forward(kind.put(X), w, wanted="weight")
     assert_holds(saved.input, oracle.quantize(folded(X).T, "e4m3fnuz"))
     assert_close(kind, [y], [rounded(X, "e4m3fnuz") @ exact(w).T])
 
@@ -207,7 +215,9 @@ def test_each_mix_of_scalers_in_its_second_step(device, mix):
             scalers.append(getattr(Scaler, scaling)(format))
             given = oracle.amax(3 * values) if scaling == "delayed" else None
         operands.append(rounded(values, format, given=given))
-    layer = Linear(input_scaler=scalers[0], weight_scaler=scalers[1], gradient_scaler=scalers[2])
+    layer = Linear(
+        "tensor", input_scaler=scalers[0], weight_scaler=scalers[1], gradient_scaler=scalers[2]
+    )
     step(kind, layer, 3 * X, 3 * WEIGHT, BIAS, 3 * GRAD_Y)
     fp8rt.update(layer.scalers)
     x, w, g = operands
@@ -227,7 +237,7 @@ def test_like_layers_record_into_their_own_scalers(kind):
 def test_a_shared_scaler_is_listed_once_and_copied_once():
     scaler = Scaler.delayed()
     layer = Linear(input_scaler=scaler, weight_scaler=scaler)
-    assert (layer.scalers, Linear().scalers) == ((scaler,), ())
+    assert (layer.scalers, Linear("tensor").scalers) == ((scaler,), ())
     layer.forward(X, WEIGHT)
     twin = copy.deepcopy(layer)
     assert twin.input_scaler is twin.weight_scaler is not scaler
@@ -251,20 +261,20 @@ def test_a_refused_call_leaves_scalers_without_a_device():
 
 @only(*MUTABLE)
 def test_repeated_calls_reuse_handles_and_memory(kind):
-    layer, saved = Linear(), None
+    layer, saved = Linear("tensor"), None
     x, weight, out = kind.put(X), kind.put(WEIGHT), kind.put(GRAD_Y)
     with fp8rt.Context(kind.device) as context:
         for _ in range(3):
             y, saved = layer.forward(x, weight, out=out, reuse=saved)
         assert y is out
-        assert len(context._thread.calls) == 1
+        assert len(context._thread.calls) == 2  # without reuse, and with it
     layer.forward(kind.put(-X), kind.put(-WEIGHT), reuse=saved)
     assert_holds(saved.input, oracle.quantize(-folded(X).T))
     assert_holds(saved.weight, oracle.quantize(-WEIGHT.T))
 
 
 def test_reuse_never_overwrites_a_weight_of_the_callers(kind):
-    layer = Linear()
+    layer = Linear("tensor")
     pair = layer.quantize_weight(kind.put(WEIGHT))
     _, saved = layer.forward(kind.put(X), pair)
     layer.forward(kind.put(X), kind.put(-WEIGHT), reuse=saved)
@@ -366,7 +376,7 @@ def test_an_offline_plan_has_a_layers_products_to_tune(recipe, tmp_path):
 
 
 def test_a_prepared_step_compiles_nothing(device):
-    kind, layer = Own(device), Linear()
+    kind, layer = Own(device), Linear("tensor")
     with fp8rt.Context(device) as context:
         x, weight, grad_y = map(kind.put, (X, WEIGHT, GRAD_Y))
         planned(fp8rt.Plan(), layer, x, weight).prepare()
@@ -377,11 +387,11 @@ def test_a_prepared_step_compiles_nothing(device):
 
 
 def forward(weight=WEIGHT, bias=None, **options):
-    return Linear().forward(X, weight, bias, **options)
+    return Linear("tensor").forward(X, weight, bias, **options)
 
 
 def backward(saved=None, **options):
-    return Linear().backward(GRAD_Y, saved or forward(bias=BIAS)[1], **options)
+    return Linear("tensor").backward(GRAD_Y, saved or forward(bias=BIAS)[1], **options)
 
 
 def scalers_apart():
@@ -399,13 +409,15 @@ INVALID = {
     "weight_scaler is of type str": lambda: Linear(weight_scaler="delayed"),
     "fast_accum is 'yes'": lambda: Linear(fast_accum="yes"),
     "different contexts": lambda: scalers_apart().forward(X, WEIGHT),
-    "x is of type Quantized": lambda: Linear().forward(fp8(), WEIGHT),
-    "only a Plan can take it": lambda: Linear().forward(placeholder((2, 150), "float32"), WEIGHT),
+    "x is of type Quantized": lambda: Linear("tensor").forward(fp8(), WEIGHT),
+    "only a Plan can take it": lambda: Linear("tensor").forward(
+        placeholder((2, 150), "float32"), WEIGHT
+    ),
     "weight has [150, 131]": lambda: forward(WEIGHT.T),
     "weight has shape [2, 70, 150]": lambda: forward(X),
-    "weight has shape [131]": lambda: Linear().quantize_weight(BIAS),
+    "weight has shape [131]": lambda: Linear("tensor").quantize_weight(BIAS),
     "weight has dtype float64": lambda: forward(WEIGHT.astype(float)),
-    "weight is already e4m3fn": lambda: Linear().quantize_weight(fp8()),
+    "weight is already e4m3fn": lambda: Linear("tensor").quantize_weight(fp8()),
     "a pair of Quantized": lambda: forward((fp8(),)),
     "weight[1] is of type ndarray": lambda: forward((fp8(), WEIGHT.T)),
     "weight[1] has shape [131, 150]": lambda: forward((fp8(), fp8())),
@@ -440,3 +452,11 @@ def test_errors_name_their_cause(message):
     with pytest.raises(fp8rt.Error, match=re.escape(message)) as caught:
         (INVALID | UNSUPPORTED)[message]()
     assert caught.value.status == (Status.INVALID if message in INVALID else Status.UNSUPPORTED)
+
+
+def test_dynamic_scalers_do_not_keep_a_layer_from_the_current_context():
+    layer = Linear(weight_scaler=Scaler.dynamic(margin=1))
+    expected = layer.forward(X, layer.quantize_weight(WEIGHT))[0]
+    with fp8rt.Context("cpu") as context:
+        np.testing.assert_array_equal(layer.forward(X, WEIGHT)[0], expected)
+    assert context._thread.calls

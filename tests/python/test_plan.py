@@ -34,6 +34,15 @@ def test_a_with_block_chooses_the_context():
     assert relative_error(y, exact(a) @ exact(a).T) < 1e-5
 
 
+@pytest.mark.parametrize("name", ["batch_invariant", "exclusive_device"])
+def test_a_switch_reaches_the_library(name, monkeypatch):
+    create, seen = lib.context_create, []
+    monkeypatch.setattr(lib, "context_create", lambda *it: seen.append(it[0]) or create(*it))
+    fp8rt.Context("cpu")
+    fp8rt.Context("cpu", **{name: True})
+    assert [getattr(options, name) for options in seen] == [0, 1]
+
+
 def test_make_default_reaches_other_threads():
     default, other = fp8rt.Context.current("cpu"), fp8rt.Context("cpu")
     seen = []

@@ -97,7 +97,7 @@ def test_alignment_is_part_of_what_a_call_remembers(kind):
     codes = oracle.quantize(sample(17, 24))[0]
     w = fp8rt.from_codes(kind.put(codes), 1.0, "e4m3fn", copy=False)
     a = fp8rt.quantize(kind.put(sample(3, 24)))
-    assert w[:16]._matrix.key != w[1:]._matrix.key
+    assert w[:16]._matrix.address % 16 != w[1:]._matrix.address % 16
     for part in (w[:16], w[1:]):
         y = kind.get(fp8rt.matmul(a, part.T))
         assert relative_error(y, exact(a) @ exact(part).T) < kind.limit

@@ -175,10 +175,10 @@ def test_a_layer_may_be_made_from_tensors():
         QuantizedLinear(weight, scale, torch.zeros(K))
 
 
-def assert_refused(model, path, message):
+def assert_refused(model, path, message, **options):
     before, kinds = copy.deepcopy(model.state_dict()), [type(each) for each in model.modules()]
     with pytest.raises(fp8rt.Error, match=message):
-        load_checkpoint(model, path)
+        load_checkpoint(model, path, **options)
     assert [type(each) for each in model.modules()] == kinds
     assert_same(model.state_dict(), before)
 
@@ -248,6 +248,45 @@ def test_without_strict_the_leftovers_are_returned(tmp_path):
     assert_computes(model[0], weight, "row")
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint8])
+def test_no_quantized_weight_is_left_behind_even_without_strict(dtype, tmp_path):
+    tensors = {name.replace("0.w", "experts.0.w"): it for name, it in checkpoint()[0].items()}
+    tensors["experts.0.weight"] = tensors["experts.0.weight"].view(dtype)
+    path, message = save_shards(tensors, tmp_path), "experts.0.weight is quantized, but the model"
+    assert_refused(make_model("cpu"), path, message, strict=False)
+
+
+@pytest.mark.parametrize("how", ["in place", "assigned"])
+def test_a_layer_computes_what_its_state_dict_says(device, how, tmp_path):
+    tensors, weight = checkpoint()
+    layer = loaded(make_model(device), tensors | {"0.input_scale": torch.ones(1)}, tmp_path)[0]
+    assert_computes(layer, weight, "tensor", 448)
+    if how == "assigned":
+        layer.input_scale = torch.full((1,), 2**-6, device=device)
+    else:
+        layer.input_scale.fill_(2**-6)
+    assert layer.state_dict()["input_scale"].item() == 2**-6
+    assert_computes(layer, weight, "tensor", 448 * 2**-6)
+
+
+def test_codes_are_never_taken_for_values(device, tmp_path):
+    tensors, weight = checkpoint("block")
+    layer, real = loaded(make_model(device), tensors, tmp_path)[0], torch.ones(N, K, device=device)
+    for use in (
+        lambda it: it.float(),
+        lambda it: it.data.t()[:2].to(torch.bfloat16),
+        lambda it: it.tolist(),
+        lambda it: real.copy_(it),
+        lambda it: it.copy_(real),
+        lambda it: nn.functional.linear(real, it),
+    ):
+        with pytest.raises(fp8rt.Error, match=r"holds FP8 codes.*layer\.dequantize"):
+            use(layer.weight)
+    assert (layer.weight.shape, layer.weight.device) == ((N, K), device)
+    assert_same(layer.weight.view(torch.uint8).cpu(), tensors["0.weight"].view(torch.uint8))
+    assert_near(layer.dequantize(), weight)
+
+
 def test_scalers_let_go_of_a_layer_whose_weight_became_fp8(tmp_path):
     model = convert(make_model("cpu"), "delayed")
     scalers = Scalers(model)
@@ -277,9 +316,9 @@ def test_a_layer_with_a_patched_forward_is_refused(tmp_path):
     assert_refused(model, save_shards(checkpoint()[0], tmp_path), "0.weight .* forward of its own")
 
 
-def test_an_input_cast_to_the_weights_dtype_is_explained(tmp_path):
+def test_an_input_cast_to_the_weights_dtype_is_refused(tmp_path):
     layer = loaded(make_model("cpu"), checkpoint()[0], tmp_path)[0]
-    with pytest.raises(fp8rt.Error, match="casts it to the dtype of this layer's weight"):
+    with pytest.raises(fp8rt.Error, match="x has dtype e4m3fn, but must be one of"):
         layer(torch.ones(2, K).to(layer.weight.dtype))
 
 

@@ -19,7 +19,7 @@ import fp8rt
 from fp8rt import _abi
 from fp8rt._matrix import aligned_layout
 from fp8rt.torch import Linear, QuantizedLinear, Scalers, _state
-from fp8rt.torch._storage import packed_bytes
+from fp8rt.torch._passes import packed_bytes
 
 
 @pytest.fixture(autouse=True)
@@ -122,7 +122,7 @@ def test_cuda_graphs_would_not_copy_a_ticket():
 
 @pytest.mark.parametrize("is_capturing", [False, True])
 def test_only_a_captured_ticket_keeps_its_address_for_good(is_capturing, monkeypatch):
-    monkeypatch.setattr(_state, "_is_capturing", lambda _: is_capturing)
+    monkeypatch.setattr(_state, "is_capturing", lambda _: is_capturing)
     layer = Linear(40, 24, recipe="delayed")
     with FlopCounterMode(display=False), torch.no_grad():  # Any mode takes the operator's path.
         layer(batch(0, "cpu"))
@@ -164,6 +164,16 @@ def test_an_fp8_weight_compiles(device):
     x = batch(0, device).requires_grad_()
     results = [(y := call(x), *torch.autograd.grad(y, x, y)) for call in (layer, compiled(layer))]
     assert_same(*results)
+
+
+def test_a_compiled_parent_sees_a_weights_device_but_not_its_codes(device):
+    codes = sample(24, 40, device=device).to(torch.float8_e4m3fn)
+    layer, x = QuantizedLinear(codes, torch.ones(1, device=device)), batch(0, device)
+    parent = torch.compile(lambda x: layer(x.to(layer.weight.device)), backend="aot_eager")
+    assert_same(parent(x), layer(x))
+    for read in (lambda: layer.weight.float().t(), lambda: layer.weight.data.T.to(x.dtype)):
+        with pytest.raises(fp8rt.Error, match="holds FP8 codes"):
+            torch.compile(read, backend="aot_eager")()
 
 
 @pytest.mark.parametrize("recipe", ["row", "delayed"])

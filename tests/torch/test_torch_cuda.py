@@ -63,6 +63,10 @@ def test_a_graph_of_an_fp8_weight_sees_what_is_loaded_later(cuda):
     layer.load_state_dict(other.state_dict())
     graph.replay()
     assert_same(y, expected)
+    layer.input_scale.fill_(0.01)
+    graph.replay()
+    assert_same(y, layer(x))
+    assert not torch.equal(y, expected)
 
 
 def test_all_work_follows_the_current_stream(cuda):

@@ -58,3 +58,12 @@ def test_fsdp_holds_no_whole_weight_between_the_passes_unless_asked(ranks):
     (_, by_default), (_, kept) = ranks[0]["held"]
     assert by_default == 0
     assert kept >= 40 * 136
+
+
+def test_ddp_shares_a_frozen_weight_once_with_its_default_options(ranks):
+    for results in ranks:
+        assert_near(results["frozen"], torch.full((2, 40), 16.0))
+
+
+def test_ranks_with_different_layers_are_refused(ranks):
+    assert "another rank has other delayed scalers" in ranks[1]["pipeline"]

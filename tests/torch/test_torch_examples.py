@@ -30,7 +30,7 @@ def assert_every_layer_matches_the_oracle(model, recipe, batch):
     for layer in layers.values():
         layer.register_forward_hook(lambda it, inputs, y: seen.update({it: (inputs[0], y)}))
         layer.register_full_backward_hook(lambda it, dx, dy: gradients.update({it: (dx[0], dy[0])}))
-    model(batch).backward()
+    model.train()(batch).backward()
     for name, layer in layers.items():
         (x, y), (grad_x, grad_y) = seen[layer], gradients[layer]
         amaxes = [each.history.max() for each in layer.scalers.values()] or [None] * 3

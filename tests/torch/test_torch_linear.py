@@ -23,7 +23,7 @@ from fp8rt.torch import Linear, Scalers
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_odd_shapes_match_the_oracle(device, recipe, dtype):
     layer = Linear(200, 131, device=device, dtype=dtype, recipe=recipe)
-    # The second call takes the shortcut.
+    # The second call comes from the cache.
     for seed in range(2):
         x = sample(3, 47, 200, device=device, dtype=dtype, seed=seed)
         y, grad_x = check_layer(layer, recipe, x)
@@ -31,13 +31,13 @@ def test_odd_shapes_match_the_oracle(device, recipe, dtype):
 
 
 def test_a_vector_and_an_input_that_does_not_fold(device):
-    layer = Linear(40, 24, bias=False, device=device)
+    layer = Linear(40, 24, bias=False, device=device, recipe="tensor")
     assert check_layer(layer, "tensor", sample(40, device=device))[0].shape == (24,)
     check_layer(layer, "tensor", sample(5, 3, 40, device=device).transpose(0, 1))
 
 
 def test_weights_may_start_at_any_byte():
-    layer = Linear(40, 24)
+    layer = Linear(40, 24, recipe="tensor")
     for parameter in layer.parameters():
         parameter.data = misaligned(parameter)
     check_layer(layer, "tensor", sample(9, 40, device="cpu"))
@@ -46,7 +46,7 @@ def test_weights_may_start_at_any_byte():
 def test_the_gradient_of_a_sum_has_no_strides(device):
     layer, x = Linear(40, 24, device=device), sample(9, 40, device=device).requires_grad_()
     layer(x).sum().backward()
-    _, grad_x, grad_weight = expected_products("tensor", x, layer.weight, torch.ones(9, 24))
+    _, grad_x, grad_weight = expected_products("row", x, layer.weight, torch.ones(9, 24))
     assert_near(x.grad, grad_x)
     assert_near(layer.weight.grad, grad_weight)
 

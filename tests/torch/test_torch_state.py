@@ -198,8 +198,7 @@ def test_an_input_on_the_wrong_device_leaves_the_scalers_where_they_are(cuda):
 
 def test_data_parallel_refuses_only_layers_with_scalers():
     fp8 = torch.ones(4, 4).to(torch.float8_e4m3fn), torch.ones(1)
-    for layer in (Linear(4, 4, recipe="row"), QuantizedLinear(*fp8)):
+    for layer in (Linear(4, 4), QuantizedLinear(*fp8), QuantizedLinear(*fp8, None, torch.ones(1))):
         assert type(layer._replicate_for_data_parallel()) is type(layer)
-    for layer in (Linear(4, 4, recipe="delayed"), QuantizedLinear(*fp8, None, torch.ones(1))):
-        with pytest.raises(fp8rt.Error, match="use DistributedDataParallel"):
-            layer._replicate_for_data_parallel()
+    with pytest.raises(fp8rt.Error, match="use DistributedDataParallel"):
+        Linear(4, 4, recipe="delayed")._replicate_for_data_parallel()

@@ -36,7 +36,7 @@ def test_both_passes_give_what_torchaos_layer_gives():
     from torchao.float8 import Float8LinearConfig
     from torchao.float8.float8_linear import Float8Linear
 
-    ours, x = Linear(48, 80), sample(64, 48, device="cpu").requires_grad_()
+    ours, x = Linear(48, 80, recipe="tensor"), sample(64, 48, device="cpu").requires_grad_()
     theirs = Float8Linear(48, 80, config=Float8LinearConfig(emulate=True))
     theirs.load_state_dict(ours.state_dict())
     grad_y = sample(64, 80, device="cpu")

@@ -28,7 +28,7 @@ from fp8rt.torch import Linear, Scalers, _passes
 def test_autocast_quantizes_float32_directly(device, dtype):
     layer = Linear(200, 131, device=device)
     call = torch.autocast(device.type, dtype)(layer.forward)
-    y, grad_x = check_layer(layer, "tensor", sample(141, 200, device=device), call=call)
+    y, grad_x = check_layer(layer, "row", sample(141, 200, device=device), call=call)
     assert (y.dtype, grad_x.dtype, layer.weight.grad.dtype) == (dtype, torch.float32, torch.float32)
 
 
@@ -56,12 +56,19 @@ def test_a_loss_scaler_sees_an_overflow_and_recovers(device, recipe):
         assert steps_seen(model[2]) == [1, 1, 1]
 
 
-def test_a_static_scaler_can_keep_an_overflow_visible(device):
-    for overflow, is_finite in (("saturate", True), ("nan", False)):
-        recipe = fp8rt.Linear(gradient_scaler=fp8rt.Scaler.static("e5m2", 1, overflow=overflow))
-        layer = Linear(40, 24, device=device, recipe=recipe)
-        (1e6 * layer(batch(0, device))).sum().backward()
-        assert layer.weight.grad.isfinite().all().item() == is_finite
+def test_a_loss_scaler_sees_a_static_gradient_scale_overflow(device):
+    recipe = fp8rt.Linear(gradient_scaler=fp8rt.Scaler.static("e5m2", 2**-13))
+    layer = Linear(40, 24, device=device, recipe=recipe)
+    optimizer, loss_scaler = (
+        torch.optim.SGD(layer.parameters(), 1),
+        torch.amp.GradScaler(device.type),
+    )
+    before = layer.weight.detach().clone()
+    loss_scaler.scale(layer(batch(0, device)).sum()).backward()
+    loss_scaler.step(optimizer)
+    loss_scaler.update()
+    assert loss_scaler.get_scale() == 2.0**15
+    assert_same(layer.weight.detach(), before)
 
 
 def test_a_discarded_step_leaves_no_trace(device):
@@ -92,12 +99,11 @@ def test_microbatches_share_a_scale_and_record_their_maximum(device):
     assert list(layer.scalers["input"].history[:3]) == [max(map(peak, inputs)), amaxes[0], 0]
 
 
-def test_eval_passes_gradients_and_records_nothing(device):
+def test_eval_takes_each_tensors_own_amax_and_records_nothing(device):
     model = mlp(device, "delayed")
     train(model, [0])
     x = 100 * batch(1, device)
-    amaxes = [scaler.history[0] for scaler in model[0].scalers.values()]
-    check_layer(model.eval()[0], "delayed", x, amaxes)
+    check_layer(model.eval()[0], "tensor", x)
     assert pending(model[0]) == [0, 0, 0]
     model.train()(x)
     assert pending(model[0])[0] == peak(x)
@@ -154,3 +160,29 @@ def _tangent(layer, x):
 def test_a_transform_that_cannot_work_is_named(name, transform, learns):
     with torch.set_grad_enabled(learns), pytest.raises(fp8rt.Error, match=f"not work under {name}"):
         transform(Linear(40, 24), batch(0, "cpu"))
+
+
+@pytest.mark.parametrize(
+    "loss", [lambda y: y.sgn().sum(), lambda y: torch.complex(0 * y.detach(), y).conj().imag.sum()]
+)
+def test_gradients_that_are_zero_or_negated_in_name_only(device, loss):
+    layer, x = Linear(40, 24, device=device), batch(0, device).requires_grad_()
+    y = layer(x)
+    (grad_y,) = torch.autograd.grad(loss(y), y)
+    expected = torch.autograd.grad(y, x, torch.empty_like(y).copy_(grad_y), True)
+    assert_same(torch.autograd.grad(loss(y), x), expected)
+
+
+def test_a_search_for_the_batch_size_sees_a_layer_run_out_of_memory(device):
+    from accelerate.utils import find_executable_batch_size
+
+    # The output is larger than a GPU's memory, or than a CPU's whole address space.
+    too_many = 2**30 if device.type == "cpu" else 2**22
+    layer, sizes = Linear(1, 2**16, device=device), iter([too_many, 4])
+
+    @find_executable_batch_size
+    def attempt(_size):
+        with torch.no_grad():
+            return layer(torch.ones(1, 1, device=device).expand(next(sizes), 1))
+
+    assert attempt().shape == (4, 2**16)

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch_support import batch, mlp, saved_by, train
 
 import fp8rt
-from fp8rt.torch import Scalers
+from fp8rt.torch import QuantizedLinear, Scalers
 
 STATIC = fp8rt.Linear(
     input_scaler=fp8rt.Scaler.static("e4m3fn", 0.25),
@@ -113,10 +113,36 @@ def bytes_held_by_fsdp(**options):
     return sizes
 
 
+def frozen_weight_under_ddp(rank):
+    """Each rank starts with a weight of its own, and runs two passes before its backward."""
+    codes = torch.full((8, 40), rank + 1.0).to(torch.float8_e4m3fn)
+    layer = QuantizedLinear(codes, torch.tensor(rank + 1.0), torch.zeros(8))
+    model, x = DistributedDataParallel(layer), torch.ones(2, 40, requires_grad=True)
+    (model(x) + model(x)).sum().backward()
+    return x.grad
+
+
+def pipeline(rank):
+    """The stages differ. The first to reach `update` would wait in it for the other."""
+    group, stage = dist.new_group([0, 1]), mlp("cpu", "delayed")[: 1 + 2 * rank]
+    scalers, message = Scalers(stage, group), None
+    if rank == 0:
+        scalers._check_peers()
+    dist.barrier()
+    if rank == 1:
+        try:
+            scalers.update()
+        except fp8rt.Error as error:
+            message = str(error)
+    return message
+
+
 def main(rank, folder):
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group("gloo", None, timedelta(seconds=120), 2, rank, store)
     results = {
+        "frozen": frozen_weight_under_ddp(rank),
+        "pipeline": pipeline(rank),
         "own group": own_group(rank),
         "resumed": resumed_fsdp(folder / "checkpoint", rank),
         "held": (bytes_held_by_fsdp(), bytes_held_by_fsdp(keep_weight=True)),

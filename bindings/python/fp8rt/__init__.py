@@ -1,4 +1,4 @@
-"""FP8 quantizing and scaled matmul for any shape, on arrays of NumPy, PyTorch, JAX and CuPy.
+"""FP8 quantization and scaled matmul (GEMM) for any shape, on any framework's arrays.
 
     x = fp8rt.quantize(activations, "e4m3fn", block="row")
     w = fp8rt.from_codes(weight, weight_scale)
@@ -16,8 +16,7 @@ from ._cache import CacheEntry, cache_entries, clear_cache
 from ._context import Context, ContextInfo, Formats, describe_system
 from ._errors import Error, Status
 from ._group import Group, update
-from ._linear import Linear
-from ._linear_operands import Gradients, Saved
+from ._linear import Gradients, Linear, Saved
 from ._matmul import matmul
 from ._plan import Plan, placeholder
 from ._quantize import amax, quantize

@@ -1,17 +1,18 @@
 """Turns users' arguments into the ABI's values. ctypes would truncate them in silence."""
 
 import contextlib
+import math
 import numbers
 import operator
 import os
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeAlias, TypeVar
 
-import ml_dtypes
 import numpy as np
 
 from . import _abi
+from ._dtypes import BLOCK_NAMES
 from ._errors import Error
 
 T = TypeVar("T")
@@ -19,40 +20,12 @@ T = TypeVar("T")
 # No framework is imported to name its types.
 AnyArray: TypeAlias = Any
 DTypeLike: TypeAlias = Any
-Block: TypeAlias = str | tuple[int, int]
 Space: TypeAlias = Literal["default", "exhaustive"]
 PathLike: TypeAlias = str | os.PathLike[str]
 
-FLOATS = {"float32": _abi.FLOAT32, "float16": _abi.FLOAT16, "bfloat16": _abi.BFLOAT16}
-FORMATS = {
-    "e4m3fn": _abi.E4M3FN,
-    "e5m2": _abi.E5M2,
-    "e4m3fnuz": _abi.E4M3FNUZ,
-    "e5m2fnuz": _abi.E5M2FNUZ,
-}
-PLAIN = {**FLOATS, "uint8": _abi.UINT8}
-RESULTS = {**FLOATS, **FORMATS}
-DTYPE_NAMES = {code: name for name, code in {**PLAIN, **FORMATS}.items()}
-NUMPY_DTYPES: dict[int, np.dtype[Any]] = {
-    _abi.FLOAT32: np.dtype(np.float32),
-    _abi.FLOAT16: np.dtype(np.float16),
-    _abi.BFLOAT16: np.dtype(ml_dtypes.bfloat16),
-    _abi.UINT8: np.dtype(np.uint8),
-    **{code: np.dtype(getattr(ml_dtypes, f"float8_{name}")) for name, code in FORMATS.items()},
-}
-NUMPY_CODES = {dtype: code for code, dtype in NUMPY_DTYPES.items()}
-
-BLOCKS: dict[int, Block] = {
-    _abi.BLOCK_TENSOR: "tensor",
-    _abi.BLOCK_ROW: "row",
-    _abi.BLOCK_COLUMN: "column",
-    _abi.BLOCK_1X128: (1, 128),
-    _abi.BLOCK_128X1: (128, 1),
-    _abi.BLOCK_128X128: (128, 128),
-}
 _BLOCK_CODES: dict[Any, int] = {
-    **{block: code for code, block in BLOCKS.items()},
-    **{f"{b[0]}x{b[1]}": code for code, b in BLOCKS.items() if isinstance(b, tuple)},
+    **{block: code for code, block in BLOCK_NAMES.items()},
+    **{f"{b[0]}x{b[1]}": code for code, b in BLOCK_NAMES.items() if isinstance(b, tuple)},
 }
 SPACES = {"default": _abi.SPACE_DEFAULT, "exhaustive": _abi.SPACE_EXHAUSTIVE}
 ORDERS = {"row_major": _abi.LAYOUT_ROW_MAJOR, "column_major": _abi.LAYOUT_COLUMN_MAJOR}
@@ -65,7 +38,7 @@ def refuse(name: str, value: object, rule: str) -> Error:
     return Error(f"{name} is {reprlib.repr(value)}, but must be {rule}")
 
 
-def one_of(choices: Mapping[str, T]) -> str:
+def one_of(choices: Iterable[object]) -> str:
     return "one of " + ", ".join(map(repr, choices))
 
 
@@ -118,32 +91,29 @@ def text(name: str, value: object) -> bytes | None:
 def shape_of(name: str, value: Any) -> tuple[int, ...]:
     sizes = value if isinstance(value, (tuple, list)) else (value,)
     shape = tuple(integer(f"a size in {name}", size, 0, _MOST_ELEMENTS) for size in sizes)
-    elements = 1
-    for size in shape:
-        elements *= max(size, 1)
-    if elements > _MOST_ELEMENTS:
+    if math.prod(max(size, 1) for size in shape) > _MOST_ELEMENTS:
         raise refuse(name, value, "a shape of at most 2^48 elements")
     return shape
 
 
 def dtype_code(name: str, value: DTypeLike, choices: Mapping[str, int]) -> int:
     """Accepts a name, or a dtype of NumPy, JAX or PyTorch."""
-    spelling = value if isinstance(value, str) else _spell(value)
-    if spelling not in choices:
-        spelling = spelling.removeprefix("torch.").removeprefix("float8_")
+    spelling = value.__name__ if isinstance(value, type) else str(value)
+    spelling = spelling.removeprefix("torch.").removeprefix("float8_")
     if spelling not in choices:
         raise refuse(name, value, one_of(choices))
     return choices[spelling]
-
-
-def _spell(dtype: DTypeLike) -> str:
-    if isinstance(dtype, type):
-        return dtype.__name__
-    return str(dtype)
 
 
 def block_code(name: str, value: object) -> int:
     try:
         return _BLOCK_CODES[tuple(value) if isinstance(value, list) else value]
     except (KeyError, TypeError):
-        raise refuse(name, value, "one of " + ", ".join(map(repr, BLOCKS.values()))) from None
+        raise refuse(name, value, one_of(BLOCK_NAMES.values())) from None
+
+
+def check_agrees(
+    name: str, asked: int | None, found: int, names: Mapping[int, Any], holder: str = "out"
+) -> None:
+    if asked is not None and asked != found:
+        raise Error(f"{name} is {names[asked]!r}, but {holder} has {names[found]!r}")

@@ -1,41 +1,31 @@
-"""Arrays in the library's own memory, so that NumPy alone is enough to use a GPU."""
+"""NumPy's arrays, and arrays in the library's own memory, so that NumPy alone can use a GPU."""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from . import _abi, _dlpack
-from ._arguments import (
-    NUMPY_CODES,
-    NUMPY_DTYPES,
-    PLAIN,
-    DTypeLike,
-    dtype_code,
-    refuse,
-    shape_of,
-)
+from ._arguments import DTypeLike, dtype_code, refuse, shape_of
 from ._context import Context, DeviceLike, context_of
-from ._errors import Error
+from ._dtypes import NUMPY_CODES, NUMPY_DTYPES, PLAIN
+from ._errors import Error, OutOfMemoryError, Status
 from ._library import Handle, call, lib
-from ._matrix import Matrix, dense_layout
-from ._place import HOST, NOWHERE, Host, Place, download, upload
+from ._matrix import Matrix, Place, Wrapper, dense_layout
 from ._streams import synchronize
 
+Host: TypeAlias = NDArray[Any]
 
-class Array:
+
+class Array(Wrapper):
     """A float32, float16, bfloat16 or uint8 array on a device. Results of it are `Array`s too."""
 
-    __slots__ = ("__weakref__", "_matrix")
-
-    def __init__(self, matrix: Matrix) -> None:
-        """Internal: use `from_numpy` or `empty`."""
-        if not isinstance(matrix, Matrix):
-            raise Error("make an Array with Array.from_numpy or Array.empty")
-        self._matrix = matrix
+    __slots__ = ()
 
     @staticmethod
     def empty(
@@ -43,8 +33,7 @@ class Array:
     ) -> Array:
         """An uninitialized, row-major array."""
         sizes, code = shape_of("shape", shape), dtype_code("dtype", dtype, PLAIN)
-        array: Array = array_place(Context.current(device).device).empty(sizes, code)[0]
-        return array
+        return array_place(Context.current(device).device).empty(sizes, code)
 
     @staticmethod
     def from_numpy(values: Host, device: DeviceLike = None) -> Array:
@@ -56,16 +45,8 @@ class Array:
         return array
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self._matrix.shape
-
-    @property
     def dtype(self) -> np.dtype[Any]:
         return NUMPY_DTYPES[self._matrix.layout.dtype]
-
-    @property
-    def device(self) -> str:
-        return self._matrix.place.device
 
     @property
     def T(self) -> Array:  # noqa: N802
@@ -79,7 +60,7 @@ class Array:
         """Overwrites the array. It waits for the current stream."""
         if not isinstance(values, np.ndarray):
             raise refuse("values", values, "a NumPy array")
-        if values.shape != self.shape or NUMPY_CODES.get(values.dtype) != self._matrix.layout.dtype:
+        if (values.shape, values.dtype) != (self.shape, self.dtype):
             raise Error(
                 f"values is {values.dtype} {list(values.shape)}, but must be like the array: "
                 f"{self.dtype} {list(self.shape)}"
@@ -109,20 +90,21 @@ class Array:
         copy: bool | None = None,
     ) -> object:
         """Waits for the current stream, after which any stream may read the array."""
-        if copy or dl_device not in (None, self.__dlpack_device__()):
-            raise BufferError("an fp8rt.Array is exported only where it lies, without a copy")
+        moves = dl_device not in (self.__dlpack_device__(), None)
+        if moves and (copy is False or dl_device != _dlpack.device_of("cpu")):
+            raise BufferError("an fp8rt.Array leaves its device only for the CPU, as a copy")
+        if copy or moves:
+            twin = Array.from_numpy(self.numpy(), "cpu" if moves else self.device)
+            return twin.__dlpack__(max_version=max_version)
         synchronize(self.device)
-        matrix, layout = self._matrix, self._matrix.layout
-        leading = [math.prod(self.shape[axis:-1]) for axis in range(1, len(self.shape))]
-        strides = (*(rows * layout.row_stride for rows in leading), layout.col_stride)
-        return _dlpack.export(
-            matrix,
-            self.device,
-            layout.dtype,
-            self.shape,
-            strides[: len(self.shape)],
-            matrix.address,
+        matrix, shape = self._matrix, self.shape
+        dtype, _, _, down, across, *_ = matrix.layout
+        strides = (*(down * rows for rows in _dlpack.dense_strides(shape[:-1])), across)
+        buffer = _dlpack.Buffer(
+            self.device, dtype, shape, strides[: len(shape)], matrix.address, True
         )
+        options = {"max_version": max_version} if max_version else {}
+        return _dlpack.export(matrix, buffer, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Array.from_numpy, (self.numpy(), self.device)
@@ -131,26 +113,87 @@ class Array:
         return f"<fp8rt.Array {self.dtype} {list(self.shape)} on {self.device}>"
 
 
-class _ArrayPlace(Place):
+class ArrayPlace(Place):
     framework = "fp8rt"
     owned_by_library = True
+    address_of = staticmethod(lambda array: array._matrix.address)
 
-    def empty(self, shape: tuple[int, ...], dtype: int) -> tuple[Any, int]:
+    def allocator(self) -> Callable[..., Any]:
+        return array_place(self.device).empty
+
+    def empty(self, shape: tuple[int, ...], dtype: int) -> Array:
         # At least a byte, since NumPy and DLPack take a null address for a mistake.
         size = max(math.prod(shape) * NUMPY_DTYPES[dtype].itemsize, 1)
         desc = _abi.TensorDesc(dtype=_abi.UINT8, rows=1, cols=size)
         context = context_of(self.device)
         memory = Handle(lib.tensor_destroy, lib.tensor_create, context._handle, desc)
         call(lib.tensor_describe, memory, desc)
-        matrix = Matrix(self, shape, dense_layout(dtype, shape), desc.address, 0, memory)
-        return Array(matrix), desc.address
+        return Array(Matrix(self, shape, dense_layout(dtype, shape), desc.address, 0, memory))
 
     def on(self, device: str) -> Place:
         return HOST.on(device)
 
 
 @functools.cache
-def array_place(device: str) -> Place:
+def array_place(device: str) -> ArrayPlace:
     if device == "offline":
         raise Error("an offline context has no memory; plan with fp8rt.placeholder instead")
-    return _ArrayPlace(device)
+    return ArrayPlace(device)
+
+
+class _Nowhere(ArrayPlace):
+    """The place of placeholders, whose addresses say only how they will be aligned."""
+
+    framework = "placeholder"
+
+    def allocator(self) -> Callable[..., Any]:
+        return lambda shape, dtype: Array(Matrix(self, shape, dense_layout(dtype, shape), 0))
+
+    def on(self, device: str) -> Place:
+        raise Error("a placeholder has no values to move")
+
+
+def _empty_host(shape: tuple[int, ...], dtype: int) -> Host:
+    try:
+        return np.empty(shape, NUMPY_DTYPES[dtype])
+    except (MemoryError, ValueError) as problem:
+        raise OutOfMemoryError(str(problem), Status.OUT_OF_MEMORY) from problem
+
+
+class _NumPy(Place):
+    framework = "NumPy"
+    address_of = staticmethod(lambda array: array.ctypes.data)
+
+    def allocator(self) -> Callable[..., Any]:
+        return _empty_host
+
+    def on(self, device: str) -> Place:
+        return self if device == "cpu" else array_place(device)
+
+
+HOST = _NumPy("cpu")
+NOWHERE = _Nowhere("no device")
+
+
+def _transfer(function: Any, matrix: Matrix, host: Host) -> Host:
+    place = matrix.place
+    if place is NOWHERE:
+        raise Error("a placeholder has no memory to read or write")
+    tensor = matrix.wrap(context_of(place.device))
+    call(function, tensor, host.ctypes.data, host.nbytes, _abi.Run(stream=place.stream()))
+    return host
+
+
+def upload(matrix: Matrix, host: Host) -> None:
+    _transfer(lib.tensor_upload, matrix, np.ascontiguousarray(host))
+
+
+def download(matrix: Matrix) -> Host:
+    return _transfer(lib.tensor_download, matrix, _empty_host(matrix.shape, matrix.layout.dtype))
+
+
+def from_host(place: Place, host: Host) -> Matrix:
+    matrix = place.dense(host.shape, NUMPY_CODES[host.dtype])
+    if place is not NOWHERE:
+        upload(matrix, host)
+    return matrix

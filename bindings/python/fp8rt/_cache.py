@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from . import _abi
 from ._arguments import PathLike, choice, text
-from ._library import call, decode, lib
+from ._library import call, lib, record_of
 
 _PARTS = {
     "kernels": [_abi.CACHE_KERNELS],
@@ -35,17 +35,8 @@ def cache_entries(cache_dir: PathLike | None = None) -> list[CacheEntry]:
 
     def visit(_user: int | None, pointer: Any) -> None:
         entry = pointer.contents
-        entries.append(
-            CacheEntry(
-                path=Path(os.fsdecode(entry.path)),
-                is_tuning=bool(entry.is_tuning),
-                bytes=entry.bytes,
-                contents=decode(entry.contents),
-                target=decode(entry.target),
-                compiler=decode(entry.compiler),
-                damage=decode(entry.damage),
-            )
-        )
+        path = Path(os.fsdecode(entry.path))
+        entries.append(record_of(CacheEntry, entry, path=path, is_tuning=bool(entry.is_tuning)))
 
     call(lib.cache_visit, text("cache_dir", cache_dir), _abi.CacheFn(visit), None)
     return entries

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import dataclasses
 import logging
@@ -12,9 +13,10 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from . import _abi
-from ._arguments import DTYPE_NAMES, SPACES, PathLike, Space, choice, flag, integer, refuse, text
+from ._arguments import SPACES, PathLike, Space, choice, flag, integer, refuse, text
+from ._dtypes import DTYPE_NAMES
 from ._errors import Error
-from ._library import Handle, call, decode, lib, read_text
+from ._library import Handle, call, decode, lib, read_text, record_of
 
 # "cpu", "cuda", "cuda:N", "hip", "hip:N", a torch.device, or None for the best one.
 DeviceLike: TypeAlias = Any
@@ -78,7 +80,7 @@ class Formats:
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.calls: dict[Any, Any] = {}
-        self.shortcuts: dict[Any, Any] = {}
+        self.blocks: list[contextlib.ExitStack] = []
 
 
 class Context:
@@ -126,8 +128,6 @@ class Context:
         )
         self._handle = Handle(lib.context_destroy, lib.context_create, options)
         self._thread = _ThreadState()
-        self._stateless_scalers: dict[Any, Handle] = {}
-        self._encodings: dict[Any, Any] = {}
         self.device: str = self.info.device
 
     @staticmethod
@@ -149,15 +149,7 @@ class Context:
     def info(self) -> ContextInfo:
         info = _abi.ContextInfo()
         call(lib.context_describe, self._handle, info)
-        return ContextInfo(
-            device=decode(info.device),
-            name=decode(info.name),
-            architecture=decode(info.architecture),
-            processors=info.processors,
-            memory_bytes=info.memory_bytes,
-            kernels_compiled=info.kernels_compiled,
-            kernels_from_cache=info.kernels_from_cache,
-        )
+        return record_of(ContextInfo, info)
 
     @property
     def native_formats(self) -> Formats:
@@ -187,11 +179,17 @@ class Context:
         _defaults[self.device] = self
 
     def __enter__(self) -> Context:
+        block = contextlib.ExitStack()
+        if torch := sys.modules.get("torch"):
+            # Autograd's own threads, which run a GPU's backward pass, would not see this block.
+            block.enter_context(torch.autograd.set_multithreading_enabled(False))
+        self._thread.blocks.append(block)
         _entered.set((self, *_entered.get()))
         return self
 
     def __exit__(self, *exception: object) -> None:
         _entered.set(_entered.get()[1:])
+        self._thread.blocks.pop().close()
 
     def __repr__(self) -> str:
         info = self.info

@@ -1,23 +1,20 @@
 """Reads and makes DLPack capsules."""
 
 import ctypes
-from typing import Any
+import math
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import _abi
-from ._arguments import NUMPY_DTYPES
+from ._dtypes import DTYPES, NUMPY_DTYPES
 
 _DEVICE_TYPES = {"cpu": 1, "cuda": 2, "hip": 10}
-_TYPE_CODES = {
-    _abi.UINT8: 1,
-    _abi.FLOAT32: 2,
-    _abi.FLOAT16: 2,
-    _abi.BFLOAT16: 4,
-    _abi.E4M3FN: 10,
-    _abi.E4M3FNUZ: 11,
-    _abi.E5M2: 12,
-    _abi.E5M2FNUZ: 13,
+# Pinned memory counts as the CPU's, and managed memory as its GPU's.
+_KINDS = {1: "cpu", 2: "cuda", 3: "cpu", 10: "hip", 11: "cpu", 13: "cuda"}
+_DTYPE_CODES = {
+    (traits.dlpack_code, 8 * NUMPY_DTYPES[code].itemsize, 1): code
+    for code, traits in DTYPES.items()
 }
 # DLManagedTensorVersioned has a version, a manager, a deleter and flags before its tensor.
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
@@ -55,53 +52,63 @@ def device_of(device: str) -> tuple[int, int]:
     return _DEVICE_TYPES[kind], int(index or 0)
 
 
-def read(capsule: object) -> tuple[str, tuple[int, ...], int]:
-    """The device, strides and address. The capsule stays unconsumed, and so owns the memory."""
+class Buffer(NamedTuple):
+    device: str
+    dtype: int | None
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    address: int
+    is_writable: bool
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    sizes = [max(size, 1) for size in shape]
+    return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(shape)))
+
+
+def read(capsule: object) -> Buffer:
+    """The capsule stays unconsumed, and so owns the memory."""
     tensor = _tensor_of(capsule)
-    kinds = {code: kind for kind, code in _DEVICE_TYPES.items()}
-    if tensor.device_type not in kinds:
+    if (kind := _KINDS.get(tensor.device_type)) is None:
         raise BufferError(f"its DLPack device type is {tensor.device_type}")
-    kind = kinds[tensor.device_type]
-    strides = [1] * tensor.ndim
-    if tensor.strides:
-        strides = tensor.strides[: tensor.ndim]
-    else:
-        for axis in reversed(range(1, tensor.ndim)):
-            strides[axis - 1] = strides[axis] * tensor.shape[axis]
-    device = kind if kind == "cpu" else f"{kind}:{tensor.device_id}"
-    return device, tuple(strides), tensor.data + tensor.byte_offset
+    shape = tuple(tensor.shape[: tensor.ndim])
+    # The flags say that it is read-only or a copy. Without them, it may be either.
+    has_flags = _TENSOR_OFFSETS[_capsule_name(capsule)] > 0
+    return Buffer(
+        kind if kind == "cpu" else f"{kind}:{tensor.device_id}",
+        _DTYPE_CODES.get((tensor.code, tensor.bits, tensor.lanes)),
+        shape,
+        tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape),
+        tensor.data + tensor.byte_offset,
+        has_flags and not ctypes.c_uint64.from_address(ctypes.addressof(tensor) - 8).value & 3,
+    )
 
 
-class _Memory:
-    def __init__(self, owner: object, interface: dict[str, Any]) -> None:
-        self.owner = owner
-        self.__array_interface__ = interface
+def view_bits(owner: object, buffer: Buffer) -> np.ndarray[Any, Any]:
+    """NumPy's view of the memory as unsigned integers, which keeps `owner` alive."""
+    assert buffer.dtype is not None
+    size = NUMPY_DTYPES[buffer.dtype].itemsize
+    interface = {
+        "version": 3,
+        "typestr": f"=u{size}",
+        "shape": buffer.shape,
+        "strides": tuple(stride * size for stride in buffer.strides),
+        # NumPy takes a null address for a mistake, even without elements.
+        "data": (buffer.address or size, not buffer.is_writable),
+    }
+    return np.asarray(SimpleNamespace(owner=owner, __array_interface__=interface))
 
 
-def export(
-    owner: object,
-    device: str,
-    dtype: int,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    address: int,
-) -> object:
+def export(owner: object, buffer: Buffer, **options: Any) -> object:
     """A capsule that keeps `owner` alive.
 
     Consumers call the deleter from any thread, even while Python exits, which a ctypes callback
     would not survive. So NumPy makes the capsule, over memory that it never reads, and we correct
     the device and the dtype.
     """
-    size = NUMPY_DTYPES[dtype].itemsize
-    interface = {
-        "version": 3,
-        "typestr": f"=u{size}",
-        "shape": shape,
-        "strides": tuple(stride * size for stride in strides),
-        "data": (address, False),
-    }
-    capsule = np.asarray(_Memory(owner, interface)).__dlpack__()
+    assert buffer.dtype is not None
+    capsule = view_bits(owner, buffer).__dlpack__(**options)
     tensor = _tensor_of(capsule)
-    tensor.device_type, tensor.device_id = device_of(device)
-    tensor.code = _TYPE_CODES[dtype]
+    tensor.device_type, tensor.device_id = device_of(buffer.device)
+    tensor.code = DTYPES[buffer.dtype].dlpack_code
     return capsule

@@ -1,4 +1,4 @@
-"""The one exception that fp8rt raises."""
+"""What fp8rt raises."""
 
 import enum
 
@@ -24,3 +24,7 @@ class Error(Exception):
     def __init__(self, message: str, status: Status = Status.INVALID) -> None:
         super().__init__(message)
         self.status = status
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """An `Error` that code which knows only Python's own exceptions can catch too."""

@@ -6,20 +6,33 @@ from typing import Any
 
 import numpy as np
 
-from . import _abi
 from ._arguments import AnyArray, instance, refuse
+from ._array import HOST
+from ._call import OPTIONAL_FLOAT32, OUTPUT, Call, Operation, Stateful, context_for, run
 from ._context import Context
 from ._errors import Error
-from ._frameworks import as_float32, as_matrix, as_output, deliver, shaped
-from ._launch import context_for, launch
+from ._frameworks import as_matrix
 from ._library import Handle, call, lib
-from ._matrix import Matrix
-from ._operations import GROUP_GATHER, GROUP_UPDATE, SCALER_UPDATE
-from ._place import HOST, Place
+from ._matrix import Matrix, Place
 from ._scaler import Scaler
 
 # How many different lists `update` remembers that begin with the same scaler.
 _REMEMBERED_GROUPS = 16
+
+
+def _gather(call: Call, out: Matrix | None, count: int, _place: Place) -> Matrix:
+    out = call.output("out", out, (count,))
+    call.invoke("group_gather", *call.scalers, out)
+    return out
+
+
+def _update(call: Call, amaxes: Matrix | None, count: int, _place: Place) -> None:
+    function = "group_update" if count > 1 else "scaler_update"
+    call.invoke(function, *call.scalers, amaxes and amaxes.shaped("amaxes", (1, count)))
+
+
+_GATHER = Operation(_gather, {"out": OUTPUT})
+_UPDATE = Operation(_update, {"amaxes": OPTIONAL_FLOAT32})
 
 
 class Group:
@@ -48,25 +61,14 @@ class Group:
 
     def gather(self, out: AnyArray = None) -> AnyArray:
         """Each scaler's pending amax, as a float32 vector in the framework of their inputs."""
-        shape = (len(self),)
-        result = None if out is None else as_output("out", out, shape)
-        place = self._place(result)
-        result = result or place.dense(shape, _abi.FLOAT32)
-        table = self._table or self._remembered_table()
-        launch(GROUP_GATHER, place, (result,), (), self._context, table)
-        return deliver(result, out)
+        place = self._place("out", out)
+        table = self._target if len(self) > 1 else Stateful(self._context, self._table())
+        return run(_GATHER, (out,), (len(self), place), (table,), place)
 
     def update(self, amaxes: AnyArray = None) -> None:
         """Each pending amax, or its stand-in from `amaxes`, enters its scaler's history."""
-        on_device = hasattr(amaxes, "__dlpack__") and not isinstance(amaxes, np.ndarray)
-        place = self._place(as_matrix("amaxes", amaxes) if on_device else None)
-        matrix = None
-        if amaxes is not None:
-            matrix = shaped("amaxes", as_float32("amaxes", amaxes, place), (1, len(self)))
-        if self._table is None:
-            launch(SCALER_UPDATE, place, (matrix,), (), self._context, self.scalers[0]._handle)
-        else:
-            launch(GROUP_UPDATE, place, (matrix,), (), self._context, self._table)
+        place = self._place("amaxes", None if isinstance(amaxes, np.ndarray) else amaxes)
+        run(_UPDATE, (amaxes,), (len(self), place), (self._target,), place)
         if place.stream() == 0 and not any(scaler._place for scaler in self.scalers):
             # The first input may come on any stream, and must find this done.
             call(lib.synchronize, self._context._handle, 0)
@@ -74,13 +76,14 @@ class Group:
     def __reduce__(self) -> tuple[Any, ...]:
         return Group, (self.scalers,)
 
-    def _place(self, array: Matrix | None) -> Place:
+    def _place(self, name: str, array: AnyArray) -> Place:
         """Where the work runs: with the call's array, or else with the scalers' inputs."""
+        given = as_matrix(name, array).place if hasattr(array, "__dlpack__") else None
         if not self._settled:
-            self._assemble(None if array is None else context_for(array.place))
+            self._assemble(None if given is None else context_for(given))
         device = self._context.device
-        if array is not None and array.place.device == device:
-            return array.place
+        if given is not None and given.device == device:
+            return given
         places = (scaler._place for scaler in self.scalers if scaler._place)
         return next(places, None) or HOST.on(device)
 
@@ -97,10 +100,12 @@ class Group:
                     f"(on {context.device}), but a group's scalers must share one"
                 )
         self._context = context
-        self._table = self._remembered_table() if len(self) > 1 else None
+        # Not the lone scaler itself, which an update would bind to this device.
+        handle = self._table() if len(self) > 1 else self.scalers[0]._handle
+        self._target = Stateful(context, handle)
         self._settled = len(settled) == len(self)
 
-    def _remembered_table(self) -> Handle:
+    def _table(self) -> Handle:
         """The library's group, which the first scaler keeps for later groups of the same."""
         members = tuple([scaler._handle for scaler in self.scalers])
         first = self.scalers[0]

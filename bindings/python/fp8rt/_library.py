@@ -6,10 +6,12 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from . import _abi
-from ._errors import Error, Status
+from ._errors import Error, OutOfMemoryError, Status
+
+T = TypeVar("T")
 
 
 @functools.cache
@@ -36,41 +38,43 @@ def _load() -> ctypes.CDLL:
 class _Functions:
     """The library's functions without their prefix. Each is declared when first used."""
 
-    def __init__(self, checked: bool) -> None:
-        self._checked = checked
-
     def __getattr__(self, name: str) -> Any:
         if name not in _abi.FUNCTIONS:
             raise AttributeError(name)
         function = _load()["fp8rt_" + name]
-        function.restype, *argtypes = _abi.FUNCTIONS[name]
-        if self._checked:
-            function.argtypes = argtypes
+        function.restype, *function.argtypes = _abi.FUNCTIONS[name]
         setattr(self, name, function)
         return function
 
 
-lib = _Functions(checked=True)
-# For repeated calls, where converting the arguments would cost more than the rest of ctypes does.
-# Each must be None, a Handle, or from `ctypes.byref` or `word`: a bare int would lose its top half.
-unchecked = _Functions(checked=False)
+lib = _Functions()
 word = ctypes.c_void_p.from_param
+
+
+@functools.cache
+def unchecked(name: str, holds_gil: bool = False) -> Any:
+    """A function for repeated calls, where converting arguments would be most of ctypes' cost.
+
+    Each must be None, a ctypes object or from `word`: a bare int would lose its top half.
+    """
+    return (ctypes.PyDLL if holds_gil else ctypes.CDLL)(_load()._name)["fp8rt_" + name]
 
 
 def decode(text: bytes | None) -> str:
     return (text or b"").decode(errors="replace")
 
 
-def fail(record: _abi.ErrorRecord) -> NoReturn:
+def error_of(record: _abi.ErrorRecord) -> Error:
     # A later minor version of the library may know more statuses.
     status = Status(min(record.status, Status.INTERNAL))
-    raise Error(decode(record.message), status)
+    kind = OutOfMemoryError if status == Status.OUT_OF_MEMORY else Error
+    return kind(decode(record.message), status)
 
 
 def call(function: Callable[..., int], *arguments: Any) -> None:
     record = _abi.ErrorRecord()
     if function(*arguments, record):
-        fail(record)
+        raise error_of(record)
 
 
 def read_bytes(function: Callable[..., int], *before: Any, after: tuple[Any, ...] = ()) -> bytes:
@@ -92,6 +96,13 @@ def read_text(function: Callable[..., int], *arguments: Any) -> str:
     return decode(read_bytes(function, *arguments).rstrip(b"\0"))
 
 
+def record_of(kind: type[T], struct: _abi.Struct, **others: Any) -> T:
+    """A dataclass of the struct's fields of the same names, unless `others` has them."""
+    fields = {name: getattr(struct, name) for name in kind.__annotations__.keys() - others.keys()}
+    texts = {name: decode(it) for name, it in fields.items() if isinstance(it, bytes | None)}
+    return kind(**fields | texts | others)
+
+
 class Handle:
     """Owns one object of the library, and stands for it as an argument."""
 
@@ -106,11 +117,6 @@ class Handle:
     @property
     def address(self) -> int | None:
         return self._as_parameter_.value
-
-    @property
-    def argument(self) -> object:
-        """The form that `unchecked` takes fastest. It does not keep the handle alive."""
-        return word(self.address)
 
     def __reduce__(self) -> NoReturn:
         raise Error(

@@ -1,61 +1,251 @@
 """A linear layer's forward and backward passes."""
 
-from typing import Any, Literal
+from collections.abc import Collection, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ._arguments import BLOCKS, DTYPE_NAMES, AnyArray, DTypeLike, choice, flag, instance
-from ._context import context_of
-from ._frameworks import as_floats, as_operand, as_writable, deliver
-from ._launch import Matrices, context_for
-from ._linear_operands import (
-    Gradients,
-    Saved,
-    Wanted,
-    backward_operands,
-    forward_operands,
-    real_weight,
-    reusable,
-    weight_and_transpose,
-)
-from ._linear_recipe import RECIPES, LayerRecipe, encodings
-from ._linear_scalers import LayerScalers
+from . import _abi
+from ._arguments import AnyArray, DTypeLike, choice, flag, instance, refuse
+from ._array import NOWHERE
+from ._call import INPUT, OPTIONAL_INPUT, OUTPUT, QUANTIZED, QUANTIZED_OUTPUT, Call, Operation, run
+from ._context import Context, context_of
+from ._errors import Error
+from ._frameworks import as_floats_or_quantized
+from ._library import Handle, call, lib
 from ._matrix import Matrix
-from ._operations import LINEAR_BACKWARD, LINEAR_FORWARD
-from ._quantize import Pair, quantize
+from ._quantize import Pair, Recipe, Runner
 from ._quantized import Quantized
 from ._scaler import Scaler
+
+RECIPES = {"tensor": _abi.RECIPE_TENSOR, "row": _abi.RECIPE_ROW, "block": _abi.RECIPE_BLOCK}
+ROLES = ("input", "weight", "gradient")
+Wanted: TypeAlias = str | Collection[str] | None
+
+
+class LayerRecipe(NamedTuple):
+    """A layer without its scalers' state."""
+
+    code: int
+    fast_accum: bool
+    # By role. None leaves one to the library.
+    scalers: tuple[Recipe | None, ...]
+
+    def scalers_for(self, call: Call) -> list[Any]:
+        """The call's own, or else new ones of these recipes, which are then all dynamic."""
+        return call.scalers or [each and call.scaler(each) for each in self.scalers]
+
+    def options(self, scalers: Sequence[Any]) -> dict[str, Any]:
+        """The fields of `fp8rt_linear_options`."""
+        by_role = {f"{role}_scaler": each for role, each in zip(ROLES, scalers, strict=False)}
+        return {"recipe": self.code, "fast_accum": self.fast_accum, **by_role}
+
+
+class Encoding(NamedTuple):
+    format: int
+    block: int
+
+
+def set_scalers(options: _abi.LinearOptions, scalers: Sequence[Handle | None]) -> None:
+    for role, scaler in zip(ROLES, scalers, strict=True):
+        setattr(options, f"{role}_scaler", scaler and scaler.address)
+
+
+def encodings(
+    context: Context, recipe: LayerRecipe, weight_dtype: int = _abi.FLOAT32
+) -> tuple[Encoding, Encoding]:
+    """The input's and a real weight's. The library refuses scalers that do not suit the recipe."""
+    x, weight = (NOWHERE.dense((1, 1), dtype) for dtype in (_abi.FLOAT32, weight_dtype))
+    scalers = [each and each.without_state(context) for each in recipe.scalers]
+    set_scalers(options := _abi.LinearOptions(recipe=recipe.code), scalers)
+    of_input, of_weight = _abi.TensorDesc(), _abi.TensorDesc()
+    saved = of_input, None if weight.layout.is_fp8 else of_weight
+    call(lib.linear_describe_saved, x.wrap(context), weight.wrap(context), *saved, options)
+    return Encoding(of_input.dtype, of_input.block), Encoding(of_weight.dtype, of_weight.block)
+
+
+class Gradients(NamedTuple):
+    """What `Linear.backward` gives. A gradient that was not wanted is None."""
+
+    x: AnyArray
+    weight: AnyArray
+    bias: AnyArray
+
+
+class Outline(NamedTuple):
+    """All that `Saved` knows besides its two matrices."""
+
+    wanted: tuple[str, ...]
+    y_shape: tuple[int, ...]
+    # The shape and the dtype of each gradient.
+    likes: tuple[tuple[tuple[int, ...], int], ...]
+
+
+class Saved:
+    """What `Linear.forward` leaves for `Linear.backward`. It refers to no real-valued array.
+
+    `input` is x.T in FP8, if the weight's gradient is wanted, and `weight` is weight.T in FP8, if
+    x's is. `wanted` names the gradients.
+    """
+
+    __slots__ = ("_outline", "_version", "input", "weight")
+
+    def __init__(self, input: Quantized | None, weight: Quantized | None, outline: Outline) -> None:
+        """Internal: use `Linear.forward`."""
+        self.input, self.weight, self._outline = input, weight, outline
+        self._version: int | None = None  # of a weight that is the caller's
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        return self._outline.wanted
+
+    def __repr__(self) -> str:
+        return f"<fp8rt.Saved for y of {list(self._outline.y_shape)}, wanted={self.wanted}>"
+
+
+def check_weight(weight: Matrix, x: Matrix | None = None) -> None:
+    if len(weight.shape) != 2:
+        raise Error(f"weight has shape {list(weight.shape)}, but must be [N, K]")
+    if x is not None and x.layout.cols != weight.layout.cols:
+        raise Error(
+            f"x has shape {list(x.shape)} and weight has {list(weight.shape)}, but their last "
+            "dimensions must agree: the weight is [N, K]"
+        )
+
+
+def _gradient_names(wanted: Wanted) -> tuple[str, ...]:
+    names = (wanted,) if isinstance(wanted, str) else wanted
+    if not isinstance(names, (tuple, list, set, frozenset)) or not all(
+        isinstance(name, str) and name in Gradients._fields for name in names
+    ):
+        raise refuse("wanted", wanted, "a tuple of any of 'x', 'weight' and 'bias'")
+    return tuple(name for name in Gradients._fields if name in names)
+
+
+def _quantize_weight(call: Call, weight: Matrix, out: Any, out_t: Any, recipe: LayerRecipe) -> Pair:
+    check_weight(weight)
+    _, how = encodings(call.context, recipe)
+    own = recipe.scalers[1] or Recipe(_abi.SCALING_DYNAMIC, how.format)
+    scaler = call.scalers[0] if call.scalers else call.scaler(own)
+    out = call.quantized_output("out", out, weight.shape, *how)
+    out_t = call.quantized_output("out[1]", out_t, weight.shape[::-1], *how)
+    call.invoke("quantize", scaler, weight, out, out_t, config=None)
+    return Quantized(out), Quantized(out_t)
+
+
+def _forward(call: Call, x: Matrix, weight: Matrix, bias: Matrix | None, *arguments: Any) -> Any:
+    out, old_input, old_weight, recipe, is_frozen, out_dtype, wanted = arguments
+    check_weight(weight, x)
+    if wanted is None:
+        wanted = ["x", *["weight"] * (not is_frozen), *["bias"] * (bias is not None)]
+    names, dtype, (n, k) = _gradient_names(wanted), x.layout.dtype, weight.shape
+    y = call.output("out", out, (*x.shape[:-1], n), dtype, out_dtype)
+    of_input, of_weight = encodings(call.context, recipe, weight.layout.dtype)
+    input_t = weight_t = None
+    if "weight" in names:
+        input_t = call.quantized_output("reuse.input", old_input, (k, x.layout.rows), *of_input)
+    if "x" in names and not weight.layout.is_fp8:
+        weight_t = call.quantized_output("reuse.weight", old_weight, (k, n), *of_weight)
+    tensors = x, weight, bias, y, input_t, weight_t
+    call.invoke("linear_forward", *tensors, **recipe.options(recipe.scalers_for(call)))
+    likes = (
+        (x.shape, dtype),
+        (weight.shape, dtype if weight.layout.is_fp8 else weight.layout.dtype),
+        ((n,), dtype) if bias is None else (bias.shape, bias.layout.dtype),
+    )
+    saved = (each and Quantized(each) for each in (input_t, weight_t))
+    return y, *saved, Outline(names, y.shape, likes)
+
+
+def _backward(call: Call, grad_y: Matrix, input_t: Any, weight_t: Any, *arguments: Any) -> Any:
+    *outs, recipe, outline, accumulate, wanted, grad_weight_dtype = arguments
+    if grad_y.shape != outline.y_shape:
+        raise Error(f"grad_y has shape {list(grad_y.shape)}, but y had {list(outline.y_shape)}")
+    accumulate = flag("accumulate", accumulate)
+    names = outline.wanted if wanted is None else _gradient_names(wanted)
+    if not names:
+        raise Error("no gradient is wanted; name them in forward's wanted")
+    gradients: list[Matrix | None] = []
+    for name, out, (shape, default) in zip(Gradients._fields, outs, outline.likes, strict=True):
+        if name not in names:
+            if out is not None:
+                raise Error(f"grad_{name} is given, but {name!r} is not among the wanted {names}")
+            gradients.append(None)
+            continue
+        if name not in outline.wanted:
+            raise Error(f"wanted has {name!r}, but forward prepared only for {outline.wanted}")
+        if accumulate and out is None and name != "x":
+            raise Error(f"accumulate is True, but there is no grad_{name} to add to")
+        dtype, label = grad_weight_dtype if name == "weight" else None, f"grad_{name}"
+        gradients.append(call.output(label, out, shape, default, dtype, f"{label}_dtype"))
+    saved = input_t if "weight" in names else None, weight_t if "x" in names else None
+    options = recipe.options(recipe.scalers_for(call))
+    call.invoke("linear_backward", grad_y, *saved, *gradients, accumulate=accumulate, **options)
+    return tuple(gradients)
+
+
+_QUANTIZE_WEIGHT = Operation(
+    _quantize_weight, {"weight": INPUT, "out": QUANTIZED_OUTPUT, "out[1]": QUANTIZED_OUTPUT}
+)
+_FORWARD = Operation(
+    _forward,
+    {"x": INPUT, "weight": INPUT._replace(read=as_floats_or_quantized)}
+    | {"bias": OPTIONAL_INPUT, "out": OUTPUT}
+    | dict.fromkeys(["reuse.input", "reuse.weight"], QUANTIZED_OUTPUT),
+)
+_BACKWARD = Operation(
+    _backward,
+    {"grad_y": INPUT}
+    | dict.fromkeys(["saved.input", "saved.weight"], QUANTIZED._replace(is_optional=True))
+    | dict.fromkeys(["grad_x", "grad_weight", "grad_bias"], OUTPUT),
+)
+
+
+def _split_pair(pair: Any) -> Pair:
+    if len(pair) != 2:
+        raise refuse("weight", pair, "an array, a Quantized or a pair of Quantized")
+    weight, transpose = (instance(f"weight[{at}]", pair[at], Quantized) for at in (0, 1))
+    if transpose.shape != weight.shape[::-1]:
+        raise Error(
+            f"weight[1] has shape {list(transpose.shape)}, but must be the transpose of "
+            f"weight[0], which has {list(weight.shape)}"
+        )
+    return weight, transpose
 
 
 class Linear:
     """`y = x @ weight.T + bias` and its gradients, with all three products in FP8.
 
     It holds a recipe and scalers, but no weight, and keeps nothing between calls. A scaler left
-    None is dynamic, and only the "tensor" recipe takes other kinds. `fast_accum` is for y alone.
+    None is dynamic. The recipe defaults to "row", or to "tensor" with a delayed or a static scaler,
+    which no other recipe takes. `fast_accum` is for y alone.
     """
 
     def __init__(
         self,
-        recipe: Literal["tensor", "row", "block"] = "tensor",
+        recipe: Literal["tensor", "row", "block"] | None = None,
         *,
         input_scaler: Scaler | None = None,
         weight_scaler: Scaler | None = None,
         gradient_scaler: Scaler | None = None,
         fast_accum: bool = False,
     ) -> None:
-        roles = (input_scaler, weight_scaler, gradient_scaler)
-        for name, scaler in zip(("input", "weight", "gradient"), roles, strict=True):
+        self._roles = (input_scaler, weight_scaler, gradient_scaler)
+        for role, scaler in zip(ROLES, self._roles, strict=True):
             if scaler is not None:
-                instance(f"{name}_scaler", scaler, Scaler)
-        self._scalers = LayerScalers(roles)
+                instance(f"{role}_scaler", scaler, Scaler)
+        # Dynamic scalers hold no state, so they need not tie the layer to their context.
+        self._state = self._roles if any(it.scaling != "dynamic" for it in self.scalers) else ()
+        if recipe is None:
+            recipe = "tensor" if self._state else "row"
         self._name = recipe
         self._recipe = LayerRecipe(
             choice("recipe", recipe, RECIPES),
             flag("fast_accum", fast_accum),
-            tuple(None if scaler is None else scaler._recipe for scaler in roles),
+            tuple(None if each is None else each._recipe for each in self._roles),
         )
         encodings(context_of("cpu"), self._recipe)  # Refuses unsuitable scalers now.
 
     @property
-    def recipe(self) -> str:
+    def recipe(self) -> Literal["tensor", "row", "block"]:
         return self._name
 
     @property
@@ -64,27 +254,24 @@ class Linear:
 
     @property
     def input_scaler(self) -> Scaler | None:
-        return self._scalers.roles[0]
+        return self._roles[0]
 
     @property
     def weight_scaler(self) -> Scaler | None:
-        return self._scalers.roles[1]
+        return self._roles[1]
 
     @property
     def gradient_scaler(self) -> Scaler | None:
-        return self._scalers.roles[2]
+        return self._roles[2]
 
     @property
     def scalers(self) -> tuple[Scaler, ...]:
         """The scalers that were given, each once, as `fp8rt.update` takes them."""
-        return self._scalers.given
+        return tuple(dict.fromkeys(filter(None, self._roles)))
 
     def quantize_weight(self, weight: AnyArray, *, out: Pair | None = None) -> Pair:
         """The weight and its transpose as `forward` would quantize them, to serve many calls."""
-        _, (format, block) = encodings(context_for(real_weight(weight).place), self._recipe)
-        if self.weight_scaler is None:
-            return quantize(weight, DTYPE_NAMES[format], BLOCKS[block], transposed=True, out=out)
-        return self.weight_scaler.quantize(weight, BLOCKS[block], transposed=True, out=out)
+        return self._quantize_weight(run, weight, out)
 
     def forward(
         self,
@@ -104,32 +291,7 @@ class Linear:
         By default it is all that were given, but for a frozen weight. `reuse` is an earlier call's
         `Saved`, whose memory this call overwrites instead of allocating.
         """
-        matrix = as_floats("x", x)
-        place, recipe, scalers = matrix.place, self._recipe, self._scalers
-        w, transpose = weight_and_transpose(weight)
-        offset = None if bias is None else as_operand("bias", bias, place)
-        y = None if out is None else as_writable("out", out)
-        old_input, old_weight = (None, None) if reuse is None else reusable(reuse)
-        given = (matrix, w, offset, y, _matrix_of(old_input), _matrix_of(old_weight))
-        # The weight's type tells a frozen one from a pair, which prepares for more gradients.
-        key = (LINEAR_FORWARD, recipe, type(weight), out_dtype, wanted, *_keys(given))
-        if shortcut := scalers.find_shortcut(place, key):
-            _, _, _, new_y, new_input, new_weight = scalers.repeat(shortcut, place, given)
-            outline = shortcut.note
-            saved = Saved(
-                new_input or old_input if "weight" in outline.wanted else None,
-                transpose or new_weight or old_weight if "x" in outline.wanted else None,
-                outline,
-            )
-            return deliver(y, out) if y else new_y, saved
-
-        weight = weight if transpose else w
-        matrices, saved = forward_operands(
-            context_for(place), recipe, place, matrix, weight, offset, y, out_dtype, wanted, reuse
-        )
-        bound = scalers.launch(LINEAR_FORWARD, place, matrices, (recipe, False))
-        scalers.keep_shortcut(place, key, bound, given, matrices, saved._outline)
-        return deliver(matrices[3], out), saved
+        return self._forward(run, x, weight, bias, out, out_dtype, wanted, reuse)
 
     def backward(
         self,
@@ -148,40 +310,49 @@ class Linear:
         Each goes into the array of its name, or else a new one like its operand; an FP8 weight's
         has x's dtype. `accumulate` adds to `grad_weight` and `grad_bias`, never to `grad_x`.
         """
-        matrix = as_floats("grad_y", grad_y)
-        place, recipe, scalers = matrix.place, self._recipe, self._scalers
-        outline, outs = instance("saved", saved, Saved)._outline, (grad_x, grad_weight, grad_bias)
-        into = (
-            None if grad_x is None else as_writable("grad_x", grad_x),
-            None if grad_weight is None else as_writable("grad_weight", grad_weight),
-            None if grad_bias is None else as_writable("grad_bias", grad_bias),
-        )
-        given = (matrix, _matrix_of(saved.input), _matrix_of(saved.weight), *into)
-        options = flag("accumulate", accumulate), wanted, grad_weight_dtype
-        key = (LINEAR_BACKWARD, recipe, outline, options, *_keys(given))
-        if shortcut := scalers.find_shortcut(place, key):
-            gradients = scalers.repeat(shortcut, place, given)[3:]
-            for index, result in enumerate(into):
-                if result:
-                    gradients[index] = deliver(result, outs[index])
-            return Gradients(*gradients)
-
-        matrices, settings = backward_operands(
-            recipe, place, matrix, saved, Gradients(*into), *options
-        )
-        bound = scalers.launch(LINEAR_BACKWARD, place, matrices, settings)
-        scalers.keep_shortcut(place, key, bound, given, matrices)
-        results = zip(matrices[3:], outs, strict=True)
-        return Gradients(*[result and deliver(result, out) for result, out in results])
+        outs, options = (grad_x, grad_weight, grad_bias), (accumulate, wanted, grad_weight_dtype)
+        return self._backward(run, grad_y, saved, outs, options)
 
     def __repr__(self) -> str:
-        scalings = ", ".join(each.scaling if each else "dynamic" for each in self._scalers.roles)
+        scalings = ", ".join(each.scaling if each else "dynamic" for each in self._roles)
         return f"<fp8rt.Linear {self.recipe!r} ({scalings})>"
 
+    def _quantize_weight(self, runner: Runner, weight: AnyArray, out: Any) -> Pair:
+        if isinstance(weight, Quantized):
+            raise Error(f"weight is already {weight.format}; give it to forward as it is")
+        if out is not None and not (isinstance(out, (tuple, list)) and len(out) == 2):
+            raise refuse("out", out, "a pair of Quantized")
+        operands = (weight, *(out or (None, None)))
+        scalers = (self.weight_scaler,) if self._state and self.weight_scaler else ()
+        pair: Pair = runner(_QUANTIZE_WEIGHT, operands, (self._recipe,), scalers)
+        return pair
 
-def _matrix_of(saved: Quantized | None) -> Matrix | None:
-    return None if saved is None else saved._matrix
+    def _forward(self, runner: Runner, x: Any, weight: Any, *arguments: Any) -> tuple[Any, Saved]:
+        bias, out, out_dtype, wanted, reuse = arguments
+        transpose, old = None, (None, None)
+        if is_frozen := isinstance(weight, Quantized):
+            transpose = weight.T
+        elif isinstance(weight, (tuple, list)) and Quantized in map(type, weight):
+            weight, transpose = _split_pair(weight)
+        if reuse is not None:
+            is_own = instance("reuse", reuse, Saved)._version is None
+            old = reuse.input, reuse.weight if is_own else None
+        options = self._recipe, is_frozen, out_dtype, wanted
+        y, *parts = runner(_FORWARD, (x, weight, bias, out, *old), options, self._state)
+        saved = Saved(*parts)
+        if transpose is not None and "x" in saved.wanted:
+            saved.weight, saved._version = transpose, transpose._matrix.owner.version()
+            if reuse is not None and reuse.weight is transpose:
+                reuse._version = saved._version
+        return y, saved
 
-
-def _keys(matrices: Matrices) -> list[object]:
-    return [matrix and matrix.key for matrix in matrices]
+    def _backward(
+        self, runner: Runner, grad_y: AnyArray, saved: Any, outs: Any, options: Any
+    ) -> Gradients:
+        version, wanted = instance("saved", saved, Saved)._version, options[1]
+        is_changed = version is not None and version != saved.weight._matrix.owner.version()
+        if is_changed and (wanted is None or "x" in _gradient_names(wanted)):
+            raise Error("the FP8 weight has changed since forward; change it only after backward")
+        operands = grad_y, saved.input, saved.weight, *outs
+        options = self._recipe, saved._outline, *options
+        return Gradients(*runner(_BACKWARD, operands, options, self._state))

@@ -5,15 +5,9 @@ from typing import Any, Literal
 
 from . import _abi
 from ._arguments import (
-    BLOCKS,
-    DTYPE_NAMES,
-    FORMATS,
-    NUMPY_DTYPES,
     ORDERS,
-    RESULTS,
     SPACES,
     AnyArray,
-    Block,
     DTypeLike,
     Space,
     block_code,
@@ -23,36 +17,16 @@ from ._arguments import (
     integer,
     refuse,
     shape_of,
-    text,
 )
-from ._array import Array
+from ._array import NOWHERE, Array
+from ._call import Call, Operation, workspace_of
 from ._context import Context
-from ._frameworks import as_floats, as_operand
-from ._launch import Call, Matrices, Operation, workspace_of
+from ._dtypes import NUMPY_DTYPES, RESULTS, Block
 from ._library import Handle, call, lib, read_text
-from ._linear import Linear
-from ._linear_operands import (
-    Gradients,
-    Saved,
-    Wanted,
-    backward_operands,
-    forward_operands,
-    real_weight,
-    weight_and_transpose,
-)
-from ._linear_recipe import LayerRecipe, encodings
-from ._matmul import matmul_operands, operand
-from ._matrix import ALIGNMENT, Matrix, aligned_layout
-from ._operations import LINEAR_BACKWARD, LINEAR_FORWARD, MATMUL, QUANTIZE
-from ._place import NOWHERE
-from ._quantize import (
-    Pair,
-    Recipe,
-    dynamic_recipe,
-    quantize_operands,
-    quantize_results,
-    scaler_without_state,
-)
+from ._linear import Gradients, Linear, Saved, Wanted
+from ._matmul import MATMUL
+from ._matrix import ALIGNMENT, Matrix, Memory, aligned_layout
+from ._quantize import Pair, quantize_with
 from ._quantized import Quantized
 from ._scaler import Scaler
 from ._tuning import TuneProgress, TuneResult, tune
@@ -73,17 +47,18 @@ def placeholder(
     `alignment` is the power of two that the address will be a multiple of.
     """
     sizes, code = shape_of("shape", shape), dtype_code("dtype", dtype, RESULTS)
-    is_fp8, direction = code in FORMATS.values(), choice("order", order, ORDERS)
+    direction = choice("order", order, ORDERS)
     if integer("alignment", alignment, NUMPY_DTYPES[code].itemsize).bit_count() != 1:
         raise refuse("alignment", alignment, "a power of two")
     layout = aligned_layout(code, sizes, block_code("block", block), direction)[0]
-    if not (is_fp8 if padded is None else padded):
+    if not (layout.is_fp8 if padded is None else padded):
         if direction == _abi.LAYOUT_ROW_MAJOR:
             layout = layout._replace(row_stride=layout.cols)
         else:
             layout = layout._replace(col_stride=layout.rows)
-    matrix = Matrix(NOWHERE, sizes, layout, alignment, 0, None)
-    return Quantized(matrix) if is_fp8 else Array(matrix)
+    if layout.is_fp8:
+        return Quantized(Matrix(NOWHERE, sizes, layout, alignment, 0, Memory(NOWHERE, (), set())))
+    return Array(Matrix(NOWHERE, sizes, layout, alignment))
 
 
 class Plan:
@@ -119,17 +94,11 @@ class Plan:
         config: str | None = None,
     ) -> Any:
         """Adds `fp8rt.quantize`, or with a `scaler` its `quantize`."""
-        if scaler is None:
-            recipe = dynamic_recipe(format, margin, power_of_two, out)
-        elif format is None and not margin and not power_of_two:
-            recipe = instance("scaler", scaler, Scaler)._recipe
-        else:
+        scaling: Any = format, margin, power_of_two
+        if scaler is not None and (format is not None or margin or power_of_two):
             raise refuse("scaler", scaler, "None when format, margin or power_of_two is given")
-        matrices = quantize_operands(
-            as_floats("x", x), NOWHERE, recipe.format, block, transposed, amax, out
-        )
-        self._add(QUANTIZE, matrices, (recipe, text("config", config)), recipe)
-        return quantize_results(matrices[1], matrices[2], out)
+        scaling = scaling if scaler is None else instance("scaler", scaler, Scaler)
+        return quantize_with(self._add, scaling, x, block, amax, transposed, out, config)
 
     def matmul(
         self,
@@ -146,32 +115,13 @@ class Plan:
         config: str | None = None,
     ) -> Any:
         """Adds `fp8rt.matmul`."""
-        matrices, settings = matmul_operands(
-            NOWHERE,
-            operand("a", a),
-            operand("b", b),
-            None if bias is None else as_operand("bias", bias, NOWHERE),
-            out,
-            out_dtype,
-            accumulate,
-            fast_accum,
-            out_scaler,
-            out_block,
-            config,
-        )
-        recipe = settings[3]
-        self._add(MATMUL, matrices, settings, recipe)
-        if out is not None:
-            return out
-        return Array(matrices[2]) if recipe is None else Quantized(matrices[2])
+        scalers = () if out_scaler is None else (instance("out_scaler", out_scaler, Scaler),)
+        options = out_dtype, out_block, accumulate, fast_accum, config
+        return self._add(MATMUL, (a, b, bias, out), options, scalers)
 
     def quantize_weight(self, layer: Linear, weight: AnyArray, *, out: Pair | None = None) -> Any:
         """Adds `layer.quantize_weight`."""
-        recipe = instance("layer", layer, Linear)._recipe
-        _, (format, block) = encodings(self._context_for([real_weight(weight)]), recipe)
-        scaler = layer.weight_scaler
-        name = DTYPE_NAMES[format] if scaler is None else None
-        return self.quantize(weight, name, BLOCKS[block], scaler=scaler, transposed=True, out=out)
+        return instance("layer", layer, Linear)._quantize_weight(self._add, weight, out)
 
     def forward(
         self,
@@ -186,14 +136,8 @@ class Plan:
         reuse: Saved | None = None,
     ) -> tuple[Any, Saved]:
         """Adds `layer.forward`."""
-        recipe = instance("layer", layer, Linear)._recipe
-        matrix = as_floats("x", x)
-        context = self._context_for([matrix, weight_and_transpose(weight)[0]])
-        matrices, saved = forward_operands(
-            context, recipe, NOWHERE, matrix, weight, bias, out, out_dtype, wanted, reuse
-        )
-        self._add_layer(LINEAR_FORWARD, matrices, (recipe, False))
-        return Array(matrices[3]) if out is None else out, saved
+        forward = instance("layer", layer, Linear)._forward
+        return forward(self._add, x, weight, bias, out, out_dtype, wanted, reuse)
 
     def backward(
         self,
@@ -209,14 +153,8 @@ class Plan:
         grad_weight_dtype: DTypeLike = None,
     ) -> Gradients:
         """Adds `layer.backward`."""
-        recipe = instance("layer", layer, Linear)._recipe
-        matrix, outs = as_floats("grad_y", grad_y), Gradients(grad_x, grad_weight, grad_bias)
-        matrices, settings = backward_operands(
-            recipe, NOWHERE, matrix, saved, outs, accumulate, wanted, grad_weight_dtype
-        )
-        self._add_layer(LINEAR_BACKWARD, matrices, settings)
-        results = zip(matrices[3:], outs, strict=True)
-        return Gradients(*[each and Array(each) if out is None else out for each, out in results])
+        outs, options = (grad_x, grad_weight, grad_bias), (accumulate, wanted, grad_weight_dtype)
+        return instance("layer", layer, Linear)._backward(self._add, grad_y, saved, outs, options)
 
     @property
     def workspace_bytes(self) -> int:
@@ -253,26 +191,13 @@ class Plan:
             self._plan = Handle(lib.plan_destroy, lib.plan_create, self.context._handle)
         return self._plan
 
-    def _add(
-        self,
-        operation: Operation,
-        matrices: Matrices,
-        settings: tuple[Any, ...],
-        recipe: Recipe | None,
-    ) -> None:
-        context = self._context_for(matrices)
-        scaler = recipe and scaler_without_state(context, recipe)
-        Call(context, operation, matrices, settings).add_to(self._handle(), scaler)
-
-    def _add_layer(
-        self, operation: Operation, matrices: Matrices, settings: tuple[LayerRecipe, bool]
-    ) -> None:
-        context = self._context_for(matrices)
-        scalers = [each and scaler_without_state(context, each) for each in settings[0].scalers]
-        Call(context, operation, matrices, settings).add_to(self._handle(), scalers)
-
-    def _context_for(self, matrices: Matrices) -> Context:
+    def _add(self, operation: Operation, operands: Any, options: Any, scalers: Any = ()) -> Any:
+        """Stands in for `run`."""
+        matrices = operation.read(operands, NOWHERE)
         if self._context is None:
             devices = (each.place.device for each in matrices if each and each.place is not NOWHERE)
             self._context = Context.current(next(devices, None))
-        return self._context
+        traced = Call(operation, self._context, NOWHERE, matrices, options, scalers)
+        stand_ins = [each and each._recipe.without_state(self._context) for each in scalers]
+        traced.add_to(self._handle(), stand_ins)
+        return traced.pick(traced.placeholders(operands))

@@ -1,35 +1,20 @@
-"""Quantizing: the part that functions, scalers and plans share, and the dynamic functions."""
+"""Quantization: what functions, scalers and plans share, and the functions with dynamic scaling."""
 
-from typing import Any, Literal, NamedTuple, TypeAlias, overload
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 from . import _abi
-from ._arguments import (
-    BLOCKS,
-    DTYPE_NAMES,
-    FORMATS,
-    AnyArray,
-    Block,
-    DTypeLike,
-    block_code,
-    dtype_code,
-    flag,
-    instance,
-    integer,
-    refuse,
-    text,
-)
+from ._arguments import AnyArray, DTypeLike, block_code, dtype_code, flag, integer, refuse, text
+from ._call import INPUT, OPTIONAL_FLOAT32, OUTPUT, QUANTIZED_OUTPUT, Call, Operation, run
 from ._context import Context
-from ._errors import Error
-from ._frameworks import as_float32, as_floats, as_output, deliver, shaped
-from ._launch import context_for, launch
+from ._dtypes import FORMATS, Block, scales_shape
 from ._library import Handle, lib
-from ._matrix import Matrix, scales_shape
-from ._operations import AMAX, QUANTIZE
-from ._place import Place
-from ._quantized import Quantized, check_agrees
-from ._shortcut import find_shortcut, keep_shortcut
+from ._matrix import Matrix
+from ._quantized import Quantized
 
 Pair: TypeAlias = tuple[Quantized, Quantized]
+# `run`, or a plan's stand-in for it.
+Runner: TypeAlias = Callable[..., Any]
 
 
 class Recipe(NamedTuple):
@@ -47,60 +32,60 @@ class Recipe(NamedTuple):
     def desc(self) -> _abi.ScalerDesc:
         return _abi.ScalerDesc(**self._asdict())
 
+    def without_state(self, context: Context) -> Handle:
+        """A scaler that a plan can take, and that can run if it is dynamic."""
+        return Handle(lib.scaler_destroy, lib.scaler_wrap, context._handle, self.desc(), 0)
 
-def dynamic_recipe(
-    format: DTypeLike, margin: int, power_of_two: bool, out: object = None
-) -> Recipe:
-    """Without a format, it is that of `out`, or else e4m3fn."""
-    if format is None:
-        first = out[0] if isinstance(out, (tuple, list)) and out else out
-        format = first.format if isinstance(first, Quantized) else "e4m3fn"
+
+def dynamic_recipe(format: DTypeLike, margin: int, power_of_two: bool) -> Recipe:
     return Recipe(
         _abi.SCALING_DYNAMIC,
-        dtype_code("format", format, FORMATS),
+        dtype_code("format", "e4m3fn" if format is None else format, FORMATS),
         integer("margin", margin, 0, 16),
         flag("power_of_two", power_of_two),
     )
 
 
-def scaler_without_state(context: Context, recipe: Recipe) -> Handle:
-    """A scaler that a plan can take, and that can run if it is dynamic. It allocates nothing."""
-    return Handle(lib.scaler_destroy, lib.scaler_wrap, context._handle, recipe.desc(), 0)
+def _quantize(call: Call, x: Matrix, *arguments: Any) -> Any:
+    out, out_t, amax, amax_t, scaling, block, transposed, config = arguments
+    if call.scalers:
+        scaler = call.scalers[0]
+    elif scaling[0] is None and out:
+        scaler = call.scaler(dynamic_recipe(*scaling)._replace(format=out.layout.dtype))
+    else:
+        scaler = call.scaler(dynamic_recipe(*scaling))
+    format, code = scaler.recipe.format, None if block is None else block_code("block", block)
+    out = call.quantized_output("out", out, x.shape, format, code)
+    _, rows, cols, _, _, code, _, _ = out.layout
+    if transposed:
+        out_t = call.quantized_output("out[1]", out_t, (cols, rows), format, code)
+    amax = amax and amax.shaped("amax", scales_shape(rows, cols, code))
+    amax_t = amax_t and amax_t.shaped("amax[1]", scales_shape(cols, rows, code))
+    config = text("config", config)
+    call.invoke("quantize", scaler, x, out, out_t, amax=amax, amax_transposed=amax_t, config=config)
+    return (Quantized(out), Quantized(out_t)) if transposed else Quantized(out)
 
 
-def dynamic_scaler(context: Context, recipe: Recipe) -> Handle:
-    scalers = context._stateless_scalers
-    return scalers.get(recipe) or scalers.setdefault(recipe, scaler_without_state(context, recipe))
+_QUANTIZE = Operation(
+    _quantize,
+    {"x": INPUT}
+    | dict.fromkeys(["out", "out[1]"], QUANTIZED_OUTPUT)
+    | dict.fromkeys(["amax", "amax[1]"], OPTIONAL_FLOAT32),
+)
 
 
-def quantized_output(
-    name: str, out: object, place: Place, shape: tuple[int, ...], format: int, block: int | None
-) -> Matrix:
-    """The memory of `out`, checked against what was asked for, or else new memory."""
-    if out is None:
-        return place.quantized(shape, format, block or _abi.BLOCK_TENSOR)
-    matrix = instance(name, out, Quantized)._matrix
-    if not matrix.writable:
-        raise Error(f"{name} cannot be written: it borrows a JAX array or a read-only one")
-    if matrix.shape != shape:
-        raise Error(f"{name} has shape {list(matrix.shape)}, but the result has {list(shape)}")
-    check_agrees("the format", format, matrix.layout.dtype, DTYPE_NAMES, name)
-    check_agrees("the block", block, matrix.layout.block, BLOCKS, name)
-    return matrix
-
-
-def quantize_operands(
-    x: Matrix,
-    place: Place,
-    format: int,
+def quantize_with(
+    runner: Runner,
+    scaling: Any,
+    x: AnyArray,
     block: Block | None,
-    transposed: bool,
     amax: Any,
+    transposed: bool,
     out: Any,
-) -> tuple[Matrix, Matrix, Matrix | None, Matrix | None, Matrix | None]:
-    """The matrices of `QUANTIZE`, with new outputs in `place`."""
-    code = None if block is None else block_code("block", block)
-    out_t = amax_t = second = None
+    config: str | None,
+) -> Any:
+    """`scaling` is a scaler, or the arguments of `dynamic_recipe`."""
+    out_t = amax_t = None
     if flag("transposed", transposed):
         if out is not None:
             if not isinstance(out, (tuple, list)) or len(out) != 2:
@@ -110,50 +95,12 @@ def quantize_operands(
             if len(amax) != 2:
                 raise refuse("amax", amax, "an array, or a tuple of one for each output")
             amax, amax_t = amax
-    first = quantized_output("out", out, place, x.shape, format, code)
-    _, rows, cols, _, _, code, _, _ = first.layout
-    if transposed:
-        second = quantized_output("out[1]", out_t, place, (cols, rows), format, code)
-    if amax is not None:
-        amax = shaped("amax", as_float32("amax", amax, place), scales_shape(rows, cols, code))
-    if amax_t is not None:
-        wanted = scales_shape(cols, rows, code)
-        amax_t = shaped("amax[1]", as_float32("amax[1]", amax_t, place), wanted)
-    return x, first, second, amax, amax_t
+    operands = x, out, out_t, amax, amax_t
+    if isinstance(scaling, tuple):
+        return runner(_QUANTIZE, operands, (scaling, block, transposed, config))
+    return runner(_QUANTIZE, operands, (None, block, transposed, config), (scaling,))
 
 
-def quantize_results(first: Matrix, second: Matrix | None, out: Any) -> Any:
-    if out is not None:
-        return out if second is None else tuple(out)
-    return Quantized(first) if second is None else (Quantized(first), Quantized(second))
-
-
-@overload
-def quantize(
-    x: AnyArray,
-    format: DTypeLike = ...,
-    block: Block | None = ...,
-    *,
-    margin: int = ...,
-    power_of_two: bool = ...,
-    amax: AnyArray = ...,
-    transposed: Literal[False] = ...,
-    out: Quantized | None = ...,
-    config: str | None = ...,
-) -> Quantized: ...
-@overload
-def quantize(
-    x: AnyArray,
-    format: DTypeLike = ...,
-    block: Block | None = ...,
-    *,
-    margin: int = ...,
-    power_of_two: bool = ...,
-    amax: AnyArray = ...,
-    transposed: Literal[True],
-    out: Pair | None = ...,
-    config: str | None = ...,
-) -> Pair: ...
 def quantize(
     x: AnyArray,
     format: DTypeLike = None,
@@ -173,32 +120,20 @@ def quantize(
     second is exactly `quantize(x.T)`; `out` is then a pair too, and `amax` may be a tuple of two.
     `config` pins a line of `Plan.configs()`.
     """
-    matrix = as_floats("x", x)
-    place = matrix.place
-    context = context_for(place)
-    given, key = (matrix, None, None, None, None), None
-    if out is None and amax is None and config is None:
-        scaling = format, integer("margin", margin, 0, 16), flag("power_of_two", power_of_two)
-        key = (QUANTIZE, matrix.key, scaling, block, flag("transposed", transposed))
-        if shortcut := find_shortcut(context, key):
-            _, first, second, _, _ = shortcut.run(given, shortcut.note)
-            return first if second is None else (first, second)
+    scaling = format, integer("margin", margin, 0, 16), power_of_two
+    return quantize_with(run, scaling, x, block, amax, transposed, out, config)
 
-    recipe = dynamic_recipe(format, margin, power_of_two, out)
-    operands = quantize_operands(matrix, place, recipe.format, block, transposed, amax, out)
-    scaler = dynamic_scaler(context, recipe)
-    bound = launch(QUANTIZE, place, operands, (recipe, text("config", config)), context, scaler)
-    if key is not None:
-        keep_shortcut(context, key, bound, given, operands, scaler)
-    return quantize_results(operands[1], operands[2], out)
+
+def _amax(call: Call, x: Matrix, out: Matrix | None, block: Block) -> Matrix:
+    code = block_code("block", block)
+    out = call.output("out", out, scales_shape(x.layout.rows, x.layout.cols, code))
+    call.invoke("amax", x, code, out)
+    return out
+
+
+_AMAX = Operation(_amax, {"x": INPUT, "out": OUTPUT})
 
 
 def amax(x: AnyArray, block: Block = "tensor", *, out: AnyArray = None) -> AnyArray:
     """The largest finite magnitude in each block, as float32 [blocks down, blocks across]."""
-    matrix, code = as_floats("x", x), block_code("block", block)
-    shape = scales_shape(matrix.layout.rows, matrix.layout.cols, code)
-    result = (
-        matrix.place.dense(shape, _abi.FLOAT32) if out is None else as_output("out", out, shape)
-    )
-    launch(AMAX, matrix.place, (matrix, result), (code,))
-    return deliver(result, out)
+    return run(_AMAX, (x, out), (block,))

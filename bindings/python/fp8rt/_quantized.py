@@ -9,51 +9,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _abi
-from ._arguments import (
-    BLOCKS,
-    DTYPE_NAMES,
-    FLOATS,
-    FORMATS,
-    ORDERS,
-    AnyArray,
-    Block,
-    DTypeLike,
-    block_code,
-    choice,
-    dtype_code,
-    flag,
-)
+from ._arguments import ORDERS, AnyArray, DTypeLike, block_code, choice, dtype_code, flag
+from ._array import download, upload
+from ._call import OUTPUT, QUANTIZED, Call, Operation, check_device, run
 from ._context import Context, DeviceLike
+from ._dtypes import BLOCKS, DTYPE_NAMES, FORMATS, Block, scales_shape
 from ._errors import Error
-from ._frameworks import as_float32, as_matrix, as_output, deliver, place_of, shaped
-from ._launch import check_device, launch
-from ._matrix import Layout, Matrix, matrix_shape, scales_shape
-from ._operations import COPY, DEQUANTIZE
-from ._place import Place, download, upload
-
-# GPUs read an operand in place only if its address and its pitch are multiples of this.
-_GPU_ALIGNMENT = 16
+from ._frameworks import as_float32, as_matrix, place_of
+from ._matrix import GPU_ALIGNMENT, Layout, Matrix, Place, Wrapper, aligned_layout, matrix_shape
 
 
-class Quantized:
+class Quantized(Wrapper):
     """FP8 codes and their scales, where `real = code * scale`.
 
     It stays on its input's device and remembers that input's framework. Blocks lie over the matrix
     whose rows are all the leading dimensions.
     """
 
-    __slots__ = ("__weakref__", "_matrix", "_transpose")
-
-    def __init__(self, matrix: Matrix) -> None:
-        """Internal: use `quantize` or `from_codes`."""
-        if type(matrix) is not Matrix:
-            raise Error("make a Quantized with fp8rt.quantize or fp8rt.from_codes")
-        self._matrix = matrix
-        self._transpose: Quantized | None = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._matrix.shape
+    __slots__ = ("_transpose",)
+    _transpose: Quantized
 
     @property
     def format(self) -> str:
@@ -61,16 +35,12 @@ class Quantized:
 
     @property
     def block(self) -> Block:
-        return BLOCKS[self._matrix.layout.block]
-
-    @property
-    def device(self) -> str:
-        return self._matrix.place.device
+        return self._matrix.layout.block_traits.name
 
     @property
     def T(self) -> Quantized:  # noqa: N802
         """A view of the transposed matrix, block and scales included."""
-        if self._transpose is None:
+        if not hasattr(self, "_transpose"):
             self._transpose = Quantized(self._matrix.transposed())
         return self._transpose
 
@@ -80,53 +50,35 @@ class Quantized:
 
     def codes(self) -> NDArray[np.uint8]:
         """A NumPy copy of the bytes, in the input's shape. It waits for the stream."""
-        return download(self._matrix.codes())
+        return download(self._matrix.codes_view())
 
     def scales(self) -> NDArray[np.float32]:
         """A NumPy copy of the scales, as [blocks down, blocks across]. It waits for the stream."""
-        return download(self._matrix.scales())
+        return download(self._matrix.scales_view())
 
     def arrays(self) -> tuple[AnyArray, AnyArray]:
         """`codes()` and `scales()` as row-major copies on the device, in the input's framework."""
-        place = self._matrix.place
-        copies = []
-        for part in (self._matrix.codes(), self._matrix.scales()):
-            copy = place.dense(part.shape, part.layout.dtype)
-            launch(COPY, place, (part, copy))
-            copies.append(deliver(copy, None))
-        return copies[0], copies[1]
+        codes, scales = run(_SPLIT, (self,))
+        return codes, scales
 
     def dequantize(self, dtype: DTypeLike = None, *, out: AnyArray = None) -> AnyArray:
         """The real values, as float32 unless `dtype` or `out` says otherwise."""
-        matrix = self._matrix
-        code = None if dtype is None else dtype_code("dtype", dtype, FLOATS)
-        if out is None:
-            result = matrix.place.dense(matrix.shape, code or _abi.FLOAT32)
-        else:
-            result = as_output("out", out, matrix.shape)
-            check_agrees("dtype", code, result.layout.dtype, DTYPE_NAMES)
-        launch(DEQUANTIZE, matrix.place, (matrix, result))
-        return deliver(result, out)
+        return run(_DEQUANTIZE, (self, out), (dtype,))
 
     def packed(self, order: Literal["row_major", "column_major"] | None = None) -> Quantized:
         """A copy in the aligned layout, which GPUs read in place if K is its contiguous dimension.
 
         By default the contiguous dimension stays the same.
         """
-        matrix, layout = self._matrix, self._matrix.layout
-        code = _order_of(layout) if order is None else choice("order", order, ORDERS)
-        copy = matrix.place.quantized(matrix.shape, layout.dtype, layout.block, code)
-        launch(COPY, matrix.place, (matrix, copy))
-        return Quantized(copy)
+        copy: Quantized = run(_REPACK, (self,), (self._matrix.layout.dtype, order))
+        return copy
 
     def as_fnuz(self) -> Quantized:
         """An e4m3fn matrix's exact values in e4m3fnuz, which MI300 multiplies. Scales double."""
-        matrix, layout = self._matrix, self._matrix.layout
-        if layout.dtype != _abi.E4M3FN:
+        if self.format != "e4m3fn":
             raise Error(f"the format is {self.format}, but only e4m3fn converts exactly to fnuz")
-        copy = matrix.place.quantized(matrix.shape, _abi.E4M3FNUZ, layout.block, _order_of(layout))
-        launch(COPY, matrix.place, (matrix, copy))
-        return Quantized(copy)
+        copy: Quantized = run(_REPACK, (self,), (_abi.E4M3FNUZ, None))
+        return copy
 
     def to(self, device: DeviceLike) -> Quantized:
         """Itself if it is on that device, or else an aligned copy there, made through the host.
@@ -136,9 +88,8 @@ class Quantized:
         name = Context.current(device).device
         if name == self.device:
             return self
-        return _filled(
-            self._matrix.place.on(name), self._matrix.layout, self.codes(), self.scales()
-        )
+        place = self._matrix.place.on(name)
+        return _filled(place, self._matrix.layout, self.codes(), self.scales())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Quantized:
         return self.packed()
@@ -157,10 +108,37 @@ class Quantized:
         )
 
 
+def _split(call: Call, x: Matrix) -> tuple[Matrix, ...]:
+    parts = x.codes_view(), x.scales_view()
+    copies = tuple(call.dense(part.shape, part.layout.dtype) for part in parts)
+    for part, copy in zip(parts, copies, strict=True):
+        call.invoke("copy", part, copy)
+    return copies
+
+
+def _dequantize(call: Call, x: Matrix, out: Matrix | None, dtype: DTypeLike) -> Matrix:
+    y = call.output("out", out, x.shape, dtype=dtype, dtype_name="dtype")
+    call.invoke("dequantize", x, y)
+    return y
+
+
+def _repack(call: Call, x: Matrix, format: int, order: str | None) -> Quantized:
+    code = x.layout.order if order is None else choice("order", order, ORDERS)
+    copy = call.quantized(x.shape, format, x.layout.block, code)
+    call.invoke("copy", x, copy)
+    return Quantized(copy)
+
+
+_SPLIT = Operation(_split, {"x": QUANTIZED})
+_DEQUANTIZE = Operation(_dequantize, {"x": QUANTIZED, "out": OUTPUT})
+_REPACK = Operation(_repack, {"x": QUANTIZED})
+
+
 def _filled(place: Place, like: Layout, codes: NDArray[Any], scales: NDArray[Any]) -> Quantized:
-    matrix = place.quantized(codes.shape, like.dtype, like.block, _order_of(like))
-    upload(matrix.codes(), codes)
-    upload(matrix.scales(), scales)
+    layout, offset, size = aligned_layout(like.dtype, codes.shape, like.block, like.order)
+    matrix = place.adopt(place.dense((size,), _abi.UINT8).owner, codes.shape, layout, offset)
+    upload(matrix.codes_view(), codes)
+    upload(matrix.scales_view(), scales)
     return Quantized(matrix)
 
 
@@ -170,44 +148,33 @@ def _unpickle(
     return _filled(place_of(framework, device), Layout(*layout), codes, scales)
 
 
-def _order_of(layout: Layout) -> int:
-    by_column = layout.row_stride == 1 and layout.col_stride != 1
-    return _abi.LAYOUT_COLUMN_MAJOR if by_column else _abi.LAYOUT_ROW_MAJOR
-
-
-def check_agrees(
-    name: str, asked: int | None, found: int, names: dict[int, Any], holder: str = "out"
-) -> None:
-    if asked is not None and asked != found:
-        raise Error(f"{name} is {names[asked]!r}, but {holder} has {names[found]!r}")
-
-
 def is_aligned(matrix: Matrix) -> bool:
-    _, rows, cols, row_stride, col_stride, *_ = matrix.layout
-    by_column = _order_of(matrix.layout) == _abi.LAYOUT_COLUMN_MAJOR
-    length, step, pitch = (rows, 1, col_stride) if by_column else (cols, col_stride, row_stride)
-    return step == 1 and pitch >= length and (matrix.address | pitch) % _GPU_ALIGNMENT == 0
+    by_row = matrix.layout.order == _abi.LAYOUT_ROW_MAJOR
+    _, _, length, pitch, step, *_ = matrix.layout if by_row else matrix.layout.transposed()
+    return step == 1 and pitch >= length and (matrix.address | pitch) % GPU_ALIGNMENT == 0
 
 
 def _infer_block(rows: int, cols: int, shape: tuple[int, ...]) -> int:
     # Where two blocks need scales of one shape they cut the matrix alike, but only the square ones
-    # suit both sides of a matmul.
-    blocks = (_abi.BLOCK_TENSOR, _abi.BLOCK_128X128, *BLOCKS)
-    candidates = [(shape[0], 1), (1, shape[0])] if len(shape) == 1 else [matrix_shape(shape)]
-    for candidate in candidates:
-        for block in blocks:
-            if scales_shape(rows, cols, block) == candidate:
-                return block
-    raise Error(f"scales has shape {list(shape)}, which fits no block of a {rows}x{cols} matrix")
+    # suit both sides of a matmul. A vector would often fit several that do not.
+    blocks, wanted = [_abi.BLOCK_TENSOR, _abi.BLOCK_128X128, *BLOCKS], matrix_shape(shape)
+    if len(shape) == 1:
+        blocks, wanted = [_abi.BLOCK_TENSOR, _abi.BLOCK_ROW], (shape[0], 1)
+    for block in blocks:
+        if scales_shape(rows, cols, block) == wanted:
+            return block
+    hint = "; a vector has a scale for each row, unless block is given" * (len(shape) == 1)
+    raise Error(
+        f"scales has shape {list(shape)}, which fits no block of a {rows}x{cols} matrix{hint}"
+    )
 
 
-def _check_stack(codes: tuple[int, ...], scales: tuple[int, ...], block: int) -> None:
+def _check_stack(codes: tuple[int, ...], scales: tuple[int, ...], height: int) -> None:
     """Scales made for each matrix of a stack can, by chance, also fit the folded matrix."""
-    is_tall = block in (_abi.BLOCK_128X1, _abi.BLOCK_128X128)
-    if is_tall and len(scales) != 2 and math.prod(codes[:-2]) > 1 and codes[-2] % 128 != 0:
+    if height and len(scales) != 2 and math.prod(codes[:-2]) > 1 and codes[-2] % height:
         raise Error(
-            f"codes has shape {list(codes)} and scales {list(scales)}, but a block of 128 rows "
-            "would span two of the stacked matrices; import each matrix alone"
+            f"codes has shape {list(codes)} and scales {list(scales)}, but a block of {height} "
+            "rows would span two of the stacked matrices; import each matrix alone"
         )
 
 
@@ -233,24 +200,29 @@ def from_codes(
             f"codes has dtype {DTYPE_NAMES[layout.dtype]} and format is {format!r}, but codes must "
             "be FP8 of that format, or uint8 with a format"
         )
-    if copy is None:
-        copy = place.device != "cpu" and not is_aligned(matrix)
     values = as_float32("scales", scales, place)
     check_device("scales", values, place)
     if block is None:
         code = _infer_block(layout.rows, layout.cols, values.shape)
     else:
         code = block_code("block", block)
-    _check_stack(matrix.shape, values.shape, code)
-    values = shaped("scales", values, scales_shape(layout.rows, layout.cols, code))
-    borrowed = Matrix(
-        place,
-        matrix.shape,
-        Layout(dtype, *layout[1:5], code, *values.layout[3:5]),
-        matrix.address,
-        values.address,
-        place.guard(matrix.owner, values.owner),
-        matrix.writable and values.writable,
-        set(),
+    _check_stack(matrix.shape, values.shape, BLOCKS[code].rows)
+    grid = values.shaped("scales", scales_shape(layout.rows, layout.cols, code))
+
+    borrowed = matrix.scaled_by(grid, dtype, code)
+    borrowed.owner = place.memory(place, (matrix.owner, values.owner), set())
+    borrowed.read_only = matrix.read_only or values.read_only
+    if sources := [each for each in (codes, scales) if place.is_tracked(each)]:
+        borrowed.owner.origin = place.refuse_gradient(None, sources)
+    result = Quantized(borrowed)
+    if copy is not None and flag("copy", copy):
+        return result.packed()
+    if copy is None and place.device != "cpu" and not is_aligned(matrix):
+        result = result.packed()
+    elif matrix.original is None and values.original is None:
+        return result
+    result._matrix.read_only = (
+        "from_codes had to copy its codes or its scales, so the arrays that it was given would not "
+        "both change; pass copy=True, or float32 scales on the codes' device and copy=False"
     )
-    return Quantized(borrowed).packed() if flag("copy", copy) else Quantized(borrowed)
+    return result

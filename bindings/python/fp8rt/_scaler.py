@@ -2,37 +2,19 @@
 
 from __future__ import annotations
 
-import threading
-from typing import Any, Literal, overload
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _abi
-from ._arguments import (
-    DTYPE_NAMES,
-    FORMATS,
-    AnyArray,
-    Block,
-    DTypeLike,
-    choice,
-    dtype_code,
-    flag,
-    integer,
-    real,
-    refuse,
-    text,
-)
+from ._arguments import AnyArray, DTypeLike, choice, dtype_code, flag, integer, real, refuse
+from ._call import INPUT, Operation, Stateful, captured, run
 from ._context import Context, DeviceLike, context_of
+from ._dtypes import DTYPE_NAMES, FORMATS, Block
 from ._errors import Error
-from ._frameworks import as_floats
-from ._launch import Call, Matrices, Operation, context_for, launch
 from ._library import Handle, call, lib, read_bytes
-from ._operations import QUANTIZE
-from ._place import Place
-from ._quantize import Pair, Recipe, dynamic_recipe, quantize_operands, quantize_results
-from ._quantized import Quantized
-from ._shortcut import find_shortcut, keep_shortcut
+from ._quantize import Recipe, dynamic_recipe, quantize_with
 from ._streams import current_stream, recordings
 
 _SCALINGS = {
@@ -42,6 +24,9 @@ _SCALINGS = {
 }
 _ALGORITHMS = {"max": _abi.ALGORITHM_MAX, "most_recent": _abi.ALGORITHM_MOST_RECENT}
 _OVERFLOWS = {"saturate": _abi.OVERFLOW_SATURATE, "nan": _abi.OVERFLOW_NAN}
+_OBSERVE = Operation(
+    lambda call, x: call.invoke("quantize", *call.scalers, x, None, None, config=None), {"x": INPUT}
+)
 
 
 def _saved_bytes(saved: object) -> bytes:
@@ -50,31 +35,33 @@ def _saved_bytes(saved: object) -> bytes:
     return bytes(saved)
 
 
-class Scaler:
+def _handle_of(source: Recipe | bytes, context: Context) -> Handle:
+    if isinstance(source, Recipe):
+        return Handle(lib.scaler_destroy, lib.scaler_create, context._handle, source.desc())
+    if isinstance(source, bytes):
+        return Handle(lib.scaler_destroy, lib.scaler_load, context._handle, source, len(source))
+    raise Error("make a Scaler with Scaler.dynamic, Scaler.delayed or Scaler.static")
+
+
+class Scaler(Stateful):
     """Chooses scales. Make one with `dynamic`, `delayed`, `static` or `load`.
 
     Its state lives on its device, which is that of its first input unless one is named. Its own
     work goes to the current stream of the framework that it last had an input from.
     """
 
+    _recipe: Recipe
+
     def __init__(self, source: Recipe | bytes, device: DeviceLike = None) -> None:
         """Internal: use the static methods."""
         # Until it has a device it waits on the CPU, where all but quantizing already works.
         self._settled = device is not None
-        self._context = Context.current(device) if self._settled else context_of("cpu")
-        context = self._context._handle
-        if isinstance(source, Recipe):
-            self._handle = Handle(lib.scaler_destroy, lib.scaler_create, context, source.desc())
-        elif isinstance(source, bytes):
-            self._handle = Handle(lib.scaler_destroy, lib.scaler_load, context, source, len(source))
-        else:
-            raise Error("make a Scaler with Scaler.dynamic, Scaler.delayed or Scaler.static")
+        context = Context.current(device) if self._settled else context_of("cpu")
+        super().__init__(context, _handle_of(source, context))
         desc = _abi.ScalerDesc()
         call(lib.scaler_describe, self._handle, desc)
         self._recipe = Recipe(*(getattr(desc, field) for field in Recipe._fields))
-        self._place: Place | None = None
         self._groups: dict[tuple[Handle, ...], Handle] = {}
-        self._lock = threading.RLock()
 
     @staticmethod
     def dynamic(
@@ -165,28 +152,6 @@ class Scaler:
     def frozen(self, frozen: bool) -> None:
         self._change(lib.scaler_freeze, flag("frozen", frozen))
 
-    @overload
-    def quantize(
-        self,
-        x: AnyArray,
-        block: Block | None = ...,
-        *,
-        amax: AnyArray = ...,
-        transposed: Literal[False] = ...,
-        out: Quantized | None = ...,
-        config: str | None = ...,
-    ) -> Quantized: ...
-    @overload
-    def quantize(
-        self,
-        x: AnyArray,
-        block: Block | None = ...,
-        *,
-        amax: AnyArray = ...,
-        transposed: Literal[True],
-        out: Pair | None = ...,
-        config: str | None = ...,
-    ) -> Pair: ...
     def quantize(
         self,
         x: AnyArray,
@@ -198,26 +163,11 @@ class Scaler:
         config: str | None = None,
     ) -> Any:
         """As `fp8rt.quantize`, with this scaler's format and scales."""
-        matrix = as_floats("x", x)
-        place, recipe = matrix.place, self._recipe
-        given, key = (matrix, None, None, None, None), None
-        if out is None and amax is None and config is None:
-            key = (QUANTIZE, matrix.key, recipe, block, flag("transposed", transposed))
-            if self._settled and (shortcut := find_shortcut(self._context, key)):
-                _, first, second, _, _ = shortcut.run(given, self._handle)
-                self._place = place
-                return first if second is None else (first, second)
-
-        operands = quantize_operands(matrix, place, recipe.format, block, transposed, amax, out)
-        bound = self._launch(QUANTIZE, place, operands, (recipe, text("config", config)))
-        if key is not None:
-            keep_shortcut(self._context, key, bound, given, operands)
-        return quantize_results(operands[1], operands[2], out)
+        return quantize_with(run, self, x, block, amax, transposed, out, config)
 
     def observe(self, x: AnyArray) -> None:
         """Records x's amax without quantizing it, as for calibration."""
-        matrix = as_floats("x", x)
-        self._launch(QUANTIZE, matrix.place, (matrix, None, None, None, None), (self._recipe, None))
+        run(_OBSERVE, (x,), (), (self,))
 
     def reset(self) -> None:
         """Forgets the history and the pending amax."""
@@ -256,40 +206,12 @@ class Scaler:
         elif self._place is None:
             # The first input may come on any stream, and must find this done.
             call(lib.synchronize, self._context._handle, run.stream)
+        elif self._place.is_capturing():
+            captured.add(self._handle)
 
     def _move(self, context: Context) -> None:
-        """Takes the state of a scaler without a device to another context."""
         with self._lock:
             if not self._settled and context is not self._context:
-                saved = self.save()
-                self._handle = Handle(
-                    lib.scaler_destroy, lib.scaler_load, context._handle, saved, len(saved)
-                )
+                self._handle = _handle_of(self.save(), context)
                 self._context, self._place = context, None
                 self._groups.clear()
-
-    def _launch(
-        self, operation: Operation, place: Place, matrices: Matrices, settings: tuple[Any, ...]
-    ) -> Call:
-        if self._settled:
-            return self._launch_here(operation, place, matrices, settings)
-        with self._lock:
-            self._move(context_for(place))
-            bound = self._launch_here(operation, place, matrices, settings)
-            self._settled = True
-            return bound
-
-    def _launch_here(
-        self, operation: Operation, place: Place, matrices: Matrices, settings: tuple[Any, ...]
-    ) -> Call:
-        self._check_device(place)
-        bound = launch(operation, place, matrices, settings, self._context, self._handle)
-        self._place = place
-        return bound
-
-    def _check_device(self, place: Place) -> None:
-        if place.device != self._context.device:
-            raise Error(
-                f"the input is on {place.device}, but this scaler is on {self._context.device}; "
-                "Scaler.load(scaler.save(), device) makes a copy elsewhere"
-            )

@@ -8,7 +8,7 @@ from typing import Any
 
 from . import _abi
 from ._errors import Error, Status
-from ._library import Handle, call, decode, lib
+from ._library import Handle, call, lib, record_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,16 +71,7 @@ class _Search(threading.Thread):
     def _report(self, _user: int | None, pointer: Any) -> bool:
         if self.cancelled:
             return True
-        step = pointer.contents
-        self.steps.put(
-            TuneProgress(
-                done=step.done,
-                total=step.total,
-                config=decode(step.config),
-                failure=decode(step.failure),
-                seconds=step.seconds,
-            )
-        )
+        self.steps.put(record_of(TuneProgress, pointer.contents))
         return self.answers.get()
 
 
@@ -99,5 +90,4 @@ def tune(plan: Handle, space: int, progress: Callable[[TuneProgress], object] | 
     cancelled = isinstance(failure, Error) and failure.status == Status.CANCELLED
     if failure is not None and not cancelled:
         raise failure
-    names = [field.name for field in dataclasses.fields(TuneResult) if field.name != "cancelled"]
-    return TuneResult(**{name: getattr(search.result, name) for name in names}, cancelled=cancelled)
+    return record_of(TuneResult, search.result, cancelled=cancelled)

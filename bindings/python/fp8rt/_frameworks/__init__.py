@@ -1,4 +1,8 @@
-"""Recognizes users' arrays. A framework's module is imported only once one of its arrays is met."""
+"""Recognizes users' arrays. A framework's module is imported only once one of its arrays is met.
+
+Each module has `read`, which checks an array and gives all that a `Matrix` needs. One whose arrays
+can take the cached path also has `sign`, which checks nothing.
+"""
 
 import importlib
 import sys
@@ -8,56 +12,63 @@ from typing import Any
 import numpy as np
 
 from .. import _abi
-from .._arguments import DTYPE_NAMES, FLOATS, NUMPY_CODES, AnyArray, refuse
-from .._array import Array, array_place
+from .._arguments import AnyArray, refuse
+from .._array import HOST, Array, Host, array_place, download, from_host
+from .._dtypes import DTYPE_NAMES, FLOATS, NUMPY_CODES
 from .._errors import Error, Status
-from .._matrix import Layout, Matrix, folded_layout
-from .._place import HOST, Host, Place, Strided, download, element_strides
+from .._matrix import Matrix, Memory, Place, Wrapper, folded_layout
 from .._streams import recordings
+from . import _foreign, _numpy
 
-# The classes of each framework's arrays. Its reader is in the module named after it.
+# The classes of each framework's arrays.
 _CLASSES = {"torch": ["Tensor"], "jax": ["Array", "core.Tracer"], "cupy": ["ndarray"]}
 _HOST_VALUES = (list, tuple, int, float, np.generic)
 
 
-def _read_numpy(array: Host) -> Strided:
-    address, dtype = array.ctypes.data, NUMPY_CODES.get(array.dtype)
-    strides = element_strides(array, address) if dtype else None
-    return HOST, dtype, array.shape, strides, address, array, array.flags.writeable
+def sign_matrix(matrix: Matrix, addresses: list[int]) -> tuple[Any, ...]:
+    place, address, memory = matrix.place, matrix.address, matrix.owner
+    addresses.append(address)
+    signature = place, matrix.shape, matrix.layout, address % place.alignment, matrix.read_only
+    if not isinstance(memory, Memory):
+        return signature
+    addresses.append(matrix.scales)
+    is_tracked = memory.origin is not None and place.is_tracked(memory.origin)
+    return (*signature, matrix.scales % place.alignment, is_tracked)
 
 
-_readers: dict[type, Callable[[Any], Strided]] = {np.ndarray: _read_numpy}
+# By an operand's type, a function that appends its addresses to a list and gives its signature:
+# its place, and then all the metadata that a call's checks and its workspace depend on.
+signers: dict[type, Callable[[Any, list[int]], tuple[Any, ...]]] = {Matrix: sign_matrix}
 
 
-def _find_reader(name: str, array: object) -> Callable[[Any], Strided]:
+def _module_of(name: str, array: object) -> Any:
     if isinstance(array, np.ndarray) and not hasattr(array, "mask"):
-        return _read_numpy
+        return _numpy
     for framework, paths in _CLASSES.items():
         for path in paths:
             kind: Any = sys.modules.get(framework)
             for attribute in path.split("."):
                 kind = getattr(kind, attribute, None)
             if kind is not None and isinstance(array, kind):
-                module = importlib.import_module(f"._{framework}", __name__)
-                return _readers.setdefault(type(array), module.read)
+                return importlib.import_module(f"._{framework}", __name__)
+    if _foreign.is_array(array):
+        return _foreign
     raise Error(
-        f"{name} is of type {type(array).__name__}, but must be an array of NumPy, PyTorch, JAX or "
-        "CuPy, or an fp8rt.Array"
+        f"{name} is of type {type(array).__name__}, but must be an array without a mask that has "
+        "__dlpack__ or __cuda_array_interface__"
     )
 
 
 def place_of(framework: str, device: str) -> Place:
     """The place that `Place.framework` and `Place.device` name."""
-    if framework == "fp8rt":
-        return array_place(device)
-    if framework == HOST.framework:
-        return HOST
+    if framework in ("fp8rt", HOST.framework):
+        return array_place(device) if framework == "fp8rt" else HOST
     module = {"PyTorch": "._torch", "JAX": "._jax", "CuPy": "._cupy"}[framework]
     place: Place = importlib.import_module(module, __name__).place_on(device)
     return place
 
 
-def _host_floats(name: str, values: object) -> Host:
+def _host_floats(name: str, values: object, place: Place) -> Matrix:
     try:
         host = np.asarray(values)
     except (TypeError, ValueError, RuntimeError):
@@ -65,58 +76,46 @@ def _host_floats(name: str, values: object) -> Host:
     if host.dtype.kind not in "fiu" and host.dtype not in NUMPY_CODES:
         raise refuse(name, values, "an array, a number, or evenly nested lists of numbers")
     with np.errstate(over="ignore"):
-        return host.astype(np.float32)
+        matrix = from_host(place, host.astype(np.float32))
+    matrix.original = values
+    return matrix
 
 
-def as_matrix(name: str, array: AnyArray, column: bool = False) -> Matrix:
-    """Borrows an array, or a copy if no two strides describe it. `column` adds a dimension of 1."""
-    reader = _readers.get(type(array))
-    if reader is None:
-        if type(array) is Matrix:  # Read already, in order to look for a shortcut.
-            return array
-        if isinstance(array, Array):
-            return _as_column(name, array._matrix) if column else array._matrix
-        if isinstance(array, _HOST_VALUES):
-            array = _host_floats(name, array)
-        reader = _find_reader(name, array)
+def _unwrap(wrapper: Wrapper) -> Matrix:
+    signers.setdefault(type(wrapper), lambda it, addresses: sign_matrix(it._matrix, addresses))
+    return wrapper._matrix
+
+
+def as_matrix(name: str, array: AnyArray, place: Place | None = None) -> Matrix:
+    """Borrows an array, or a copy if no two strides describe it. Numbers go to `place`."""
+    if isinstance(array, Array):
+        return _unwrap(array)
+    if isinstance(array, _HOST_VALUES):
+        return _host_floats(name, array, place or HOST)
+    module = _module_of(name, array)
     try:
-        place, dtype, shape, strides, address, owner, writable = reader(array)
+        place, dtype, shape, strides, address, owner, read_only = module.read(array)
     except (BufferError, RuntimeError) as problem:
         raise Error(f"{name} cannot be used: {problem}", Status.UNSUPPORTED) from problem
     if dtype is None:
         raise Error(
-            f"{name} has dtype {array.dtype}, but fp8rt takes values as float32, float16 or "
-            "bfloat16, and codes as FP8 or uint8; convert it first"
+            f"{name} has dtype {getattr(array, 'dtype', 'unknown')}, but fp8rt takes values as "
+            "float32, float16 or bfloat16, and codes as FP8 or uint8; convert it first"
         )
-    if strides is not None:
-        layout = (
-            folded_layout(dtype, (*shape, 1), (*strides, 1))
-            if column
-            else folded_layout(dtype, shape, strides)
-        )
-        if layout is not None:
-            return Matrix(place, shape, layout, address, 0, owner, writable)
+    if hasattr(module, "sign"):
+        signers[type(array)] = module.sign
+    if strides is not None and (layout := folded_layout(dtype, shape, strides)):
+        return Matrix(place, shape, layout, address, 0, owner, read_only)
     if (place.device, place.stream()) in recordings:
         raise Error(f"{name} needs a copy to fold into rows, and a graph cannot record that")
-    is_torch = hasattr(array, "new_empty")
-    copy = array.new_empty(shape).copy_(array) if is_torch else array.copy(order="C")
-    matrix = as_matrix(name, copy, column)
-    matrix.writable = writable
+    matrix = as_matrix(name, place.copy(owner))
+    matrix.original, matrix.read_only = owner, read_only
     return matrix
 
 
-def _as_column(name: str, matrix: Matrix) -> Matrix:
-    dtype, rows, cols, row_stride, col_stride, *_ = matrix.layout
-    layout = folded_layout(dtype, (rows, cols, 1), (row_stride, col_stride, 1))
-    if layout is None:
-        raise Error(f"{name} is a transposed view, but must be row-major here")
-    return matrix.view(matrix.shape, layout)
-
-
-def as_floats(name: str, array: AnyArray) -> Matrix:
-    matrix = as_matrix(name, array)
-    if matrix.layout.dtype > _abi.BFLOAT16:
-        found = DTYPE_NAMES[matrix.layout.dtype]
+def as_floats(name: str, array: AnyArray, place: Place | None = None) -> Matrix:
+    matrix = as_matrix(name, array, place)
+    if (found := DTYPE_NAMES[matrix.layout.dtype]) not in FLOATS:
         raise Error(
             f"{name} has dtype {found}, but must be one of {', '.join(FLOATS)}; "
             "fp8rt.from_codes takes what is already FP8"
@@ -124,62 +123,35 @@ def as_floats(name: str, array: AnyArray) -> Matrix:
     return matrix
 
 
-def as_operand(name: str, array: AnyArray, place: Place) -> Matrix:
-    """Floats that accompany an input. Numbers and lists go to its device."""
-    if isinstance(array, _HOST_VALUES):
-        return place.from_host(_host_floats(name, array))
-    return as_floats(name, array)
-
-
 def as_float32(name: str, array: AnyArray, place: Place) -> Matrix:
     """Scales or amaxes as float32 in `place`, borrowed if they are that already."""
     if isinstance(array, np.ndarray) and array.dtype == np.float64:
-        array = _host_floats(name, array)
-    matrix = as_floats(name, array)
-    if matrix.layout.dtype != _abi.FLOAT32 or (
-        matrix.place is not place and not isinstance(array, Array)
-    ):
-        matrix = place.from_host(download(matrix).astype(np.float32))
-    return matrix
-
-
-def shaped(name: str, matrix: Matrix, shape: tuple[int, int]) -> Matrix:
-    """The matrix in that shape, where a vector may stand for a column."""
-    _, rows, cols, _, col_stride, *_ = matrix.layout
-    if (rows, cols) == shape:
+        return _host_floats(name, array, place)
+    matrix = as_floats(name, array, place)
+    if matrix.layout.dtype == _abi.FLOAT32 and (matrix.place is place or isinstance(array, Array)):
         return matrix
-    if len(matrix.shape) == 1 and (cols, rows) == shape:
-        return matrix.view(shape, Layout(_abi.FLOAT32, cols, 1, col_stride, 1))
-    raise Error(f"{name} has shape {list(matrix.shape)}, but must have shape {list(shape)}")
+    values: Host = download(matrix)
+    return _host_floats(name, values, place)
 
 
-def as_writable(name: str, array: AnyArray, column: bool = False) -> Matrix:
-    if isinstance(array, _HOST_VALUES):
-        raise refuse(name, array, "an array")
-    matrix = as_matrix(name, array, column)
-    if not matrix.writable:
+def _is_quantized(value: object) -> bool:
+    return isinstance(value, Wrapper) and isinstance(value._matrix.owner, Memory)
+
+
+def as_quantized(name: str, value: Any, place: Place | None = None) -> Matrix:
+    if not _is_quantized(value):
         raise Error(
-            f"{name} cannot be written: it is a JAX array, read-only, or recorded by autograd"
+            f"{name} is of type {type(value).__name__}, but must be an fp8rt.Quantized; make one "
+            "with fp8rt.quantize or fp8rt.from_codes"
         )
-    return matrix
+    return _unwrap(value)
 
 
-def as_output(name: str, array: AnyArray, shape: tuple[int, ...], column: bool = False) -> Matrix:
-    matrix = as_writable(name, array, column)
-    if matrix.shape != shape:
-        raise Error(f"{name} has shape {list(matrix.shape)}, but the result has {list(shape)}")
-    return matrix
+def as_floats_or_quantized(name: str, value: Any, place: Place | None = None) -> Matrix:
+    return _unwrap(value) if _is_quantized(value) else as_floats(name, value, place)
 
 
-def deliver(matrix: Matrix, out: AnyArray) -> AnyArray:
-    """The result for the user, copied back if `out` could not be written in place."""
-    if out is None:
-        return matrix.place.publish(matrix.owner)
-    if matrix.owner is out:
-        matrix.place.mark_written(out)
-    elif not isinstance(out, Array):
-        try:
-            out[...] = matrix.owner
-        except RuntimeError as problem:
-            raise Error(f"out cannot be written: {problem}") from problem
-    return out
+def as_output(name: str, value: Any, place: Place | None = None) -> Matrix:
+    if isinstance(value, _HOST_VALUES):
+        raise refuse(name, value, "an array")
+    return as_floats_or_quantized(name, value)

@@ -9,21 +9,26 @@ from typing import Any
 
 import cupy
 
-from .._arguments import NUMPY_CODES, NUMPY_DTYPES
-from .._place import HOST, Place, Strided, element_strides
+from .._array import HOST
+from .._dtypes import NUMPY_CODES, NUMPY_DTYPES
+from .._matrix import Memory, Place
+from ._numpy import Strided, element_strides
 
 _GPU = "hip" if cupy.cuda.runtime.is_hip else "cuda"
 
 
-class _Guard:
+class _Memory(Memory):
     """The pool reuses freed memory on the stream that allocated it, which must wait for others."""
 
-    def __init__(self, index: int, arrays: tuple[Any, ...]) -> None:
-        self.arrays = arrays
-        self.index = index
-        self.home = cupy.cuda.get_current_stream(index)
+    def __init__(self, place: Any, arrays: tuple[Any, ...], streams: set[int]) -> None:
+        super().__init__(place, arrays, streams)
+        self.index, self.process = place.index, os.getpid()
+        self.home = cupy.cuda.get_current_stream(self.index)
         self.visited: list[Any] = []
-        self.process = os.getpid()
+
+    def share(self) -> None:
+        if (stream := cupy.cuda.get_current_stream(self.index)).ptr != self.home.ptr:
+            self.visited.append(stream)
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not self.visited or exiting() or os.getpid() != self.process:
@@ -37,36 +42,30 @@ class _Guard:
 
 class _Gpu(Place):
     framework = "CuPy"
+    memory = _Memory
     lends_workspace = True
+    address_of = staticmethod(lambda array: array.data.ptr)
 
     def __init__(self, index: int) -> None:
         super().__init__(f"{_GPU}:{index}")
-        self._index = index
+        self.index = index
 
-    def empty(self, shape: tuple[int, ...], dtype: int) -> tuple[Any, int]:
-        with cupy.cuda.Device(self._index):
-            array = cupy.empty(shape, NUMPY_DTYPES[dtype])
-        return array, array.data.ptr
+    def allocator(self) -> Callable[..., Any]:
+        return self._empty
+
+    def _empty(self, shape: tuple[int, ...], dtype: int) -> Any:
+        with cupy.cuda.Device(self.index):
+            return cupy.empty(shape, NUMPY_DTYPES[dtype])
 
     def on(self, device: str) -> Place:
         return place_on(device)
 
     def stream(self) -> int:
-        stream: int = cupy.cuda.get_current_stream(self._index).ptr
-        return stream
+        return int(cupy.cuda.get_current_stream(self.index).ptr)
 
-    def guard(self, *arrays: Any) -> Any:
-        return _Guard(self._index, arrays)
-
-    def share(self, owner: Any) -> None:
-        stream = cupy.cuda.get_current_stream(self._index)
-        if stream.ptr != owner.home.ptr:
-            owner.visited.append(stream)
-
-    def workspace(self, size: int) -> tuple[Any, int]:
-        # The pool would hand a graph's workspace to others between replays.
-        stream = cupy.cuda.get_current_stream(self._index)
-        return (None, 0) if stream.ptr and stream.is_capturing() else super().workspace(size)
+    def is_capturing(self) -> bool:
+        stream = cupy.cuda.get_current_stream(self.index)
+        return bool(stream.ptr and stream.is_capturing())
 
 
 _place = functools.cache(_Gpu)
@@ -76,9 +75,14 @@ def place_on(device: str) -> Place:
     return HOST if device == "cpu" else _place(int(device.partition(":")[2]))
 
 
-def read(array: Any) -> Strided:
-    address = array.data.ptr
-    strides = element_strides(array, address)
+def sign(array: Any, addresses: list[int]) -> tuple[Any, ...]:
+    addresses.append(address := array.data.ptr)
     # An array without elements has no memory, and so no device.
-    index = array.device.id if address else cupy.cuda.runtime.getDevice()
-    return _place(index), NUMPY_CODES.get(array.dtype), array.shape, strides, address, array, True
+    place = _place(array.device.id if address else cupy.cuda.runtime.getDevice())
+    return place, array.shape, array.strides, array.dtype, address % place.alignment
+
+
+def read(array: Any) -> Strided:
+    place, address = sign(array, [])[0], array.data.ptr
+    strides = element_strides(array.strides, array.itemsize, address)
+    return place, NUMPY_CODES.get(array.dtype), array.shape, strides, address, array, ""

@@ -12,23 +12,18 @@ import jax.core
 import jax.dlpack
 
 from .. import _dlpack
-from .._arguments import NUMPY_CODES, AnyArray
-from .._array import array_place
-from .._place import Place, Strided
+from .._arguments import AnyArray
+from .._dtypes import NUMPY_CODES
+from .._matrix import Place
+from ._foreign import ForeignPlace
+from ._numpy import Strided
 
 
-class _Jax(Place):
+class _Jax(ForeignPlace):
     framework = "JAX"
-    synchronous = True
-
-    def empty(self, shape: tuple[int, ...], dtype: int) -> tuple[Any, int]:
-        return array_place(self.device).empty(shape, dtype)
 
     def on(self, device: str) -> Place:
         return place_on(device)
-
-    def stream(self) -> int:
-        return 0
 
     def publish(self, array: Any) -> AnyArray:
         return jax.dlpack.from_dlpack(array)
@@ -39,14 +34,11 @@ place_on = functools.cache(_Jax)
 
 def read(array: Any) -> Strided:
     if isinstance(array, jax.core.Tracer):
-        raise BufferError(
-            "it is a JAX tracer, and this function needs concrete arrays; call it outside jit, "
-            "grad and vmap"
-        )
+        raise BufferError("it is a JAX tracer; under jit, grad and vmap, use fp8rt.jax")
     dtype = NUMPY_CODES.get(array.dtype)
     if dtype is None:
-        return place_on("cpu"), None, array.shape, None, 0, array, False
+        return place_on("cpu"), None, array.shape, None, 0, array, ""
     # The capsule also keeps the buffer from being donated or deleted under a Quantized.
     capsule = array.block_until_ready().__dlpack__()
-    device, strides, address = _dlpack.read(capsule)
-    return place_on(device), dtype, array.shape, strides, address, capsule, False
+    device, _, shape, strides, address, _ = _dlpack.read(capsule)
+    return place_on(device), dtype, shape, strides, address, capsule, "JAX's arrays are immutable"

@@ -1,103 +1,161 @@
 """PyTorch tensors, by their address and the current stream, which cost far less than DLPack."""
 
 import functools
-import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch import is_grad_enabled
+from torch.autograd import forward_ad
 
-from .._arguments import NUMPY_DTYPES, AnyArray
-from .._place import Place, Strided
+from .._arguments import AnyArray
+from .._dlpack import dense_strides
+from .._dtypes import NUMPY_DTYPES
+from .._errors import Error, Status
+from .._matrix import Memory, Place
+from ._numpy import Strided
 
-_DTYPES = {
-    code: getattr(torch, dtype.name)
-    for code, dtype in NUMPY_DTYPES.items()
-    if hasattr(torch, dtype.name)
-}
+_DTYPES = {code: getattr(torch, dtype.name) for code, dtype in NUMPY_DTYPES.items()}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _GPU = "hip" if torch.version.hip else "cuda"
-_REMEMBERED_SHAPES = 4096
 
 
-@functools.lru_cache(_REMEMBERED_SHAPES)
-def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    sizes = [max(size, 1) for size in shape]
-    return tuple([math.prod(sizes[axis + 1 :]) for axis in range(len(shape))])
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Any, *sources: Any) -> Any:
+        ctx.mark_dirty(result)
+        ctx.is_fp8rt = True
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> NoReturn:
+        raise Error(
+            "fp8rt's functions have no derivatives; train with fp8rt.torch, or detach their inputs",
+            Status.UNSUPPORTED,
+        )
+
+    jvp = backward
+
+
+class _Memory(Memory):
+    def _tensors(self) -> list[Any]:
+        return [each for each in self.arrays if isinstance(each, torch.Tensor)]
+
+    def share(self) -> None:
+        for tensor in self._tensors():
+            if tensor.is_cuda:
+                tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+    def version(self) -> int:
+        return self.writes + sum(it._version for it in self._tensors() if not it.is_inference())
 
 
 class _Cpu(Place):
     framework = "PyTorch"
-    lends_workspace = True
+    memory = _Memory
+    lends_workspace = allocates_for_graphs = True
+    address_of = staticmethod(torch.Tensor.data_ptr)
 
-    def __init__(self, device: str) -> None:
-        super().__init__(device)
-        self._device = torch.device(device.replace("hip", "cuda"))
+    def __init__(self, name: str, device: Any) -> None:
+        super().__init__(name)
+        self._device = device
         # What compiled graphs call. It skips the dispatcher, but knows only the current device.
-        guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
-        self._empty_strided = getattr(guards, f"_empty_strided_{self._device.type}", None)
-        self._index = self._device.index
-        self._current_index: Callable[[], int | None] = lambda: None
+        self._empty: Any = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
 
-    def empty(self, shape: tuple[int, ...], dtype: int) -> tuple[Any, int]:
-        if self._empty_strided and self._current_index() == self._index:
-            tensor = self._empty_strided(shape, _dense_strides(shape), _DTYPES[dtype])
-        else:
-            tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=self._device)
-        return tensor, tensor.data_ptr()
+    def request(self, shape: tuple[int, ...], dtype: int) -> tuple[Any, ...]:
+        return shape, dense_strides(shape), _DTYPES[dtype]
+
+    def allocator(self) -> Any:
+        return self._empty
 
     def on(self, device: str) -> Place:
         return place_on(device)
 
+    def copy(self, array: AnyArray) -> AnyArray:
+        copy = torch.empty(array.shape, dtype=array.dtype, device=self._device)
+        return copy.copy_(array.detach())
+
     def mark_written(self, array: AnyArray) -> None:
         # A backward pass that saved the old values then fails, instead of using the new ones.
-        if not array.is_inference():
+        if isinstance(array, torch.Tensor) and not array.is_inference():
             torch.autograd.graph.increment_version(array)
+
+    def is_tracked(self, array: Any) -> bool:
+        return isinstance(array, torch.Tensor) and bool(
+            (array.requires_grad and is_grad_enabled()) or forward_ad._current_level >= 0
+        )
+
+    def refuse_gradient(self, result: AnyArray, sources: list[AnyArray]) -> AnyArray:
+        if result is None:
+            result = torch.empty(0)
+        elif not (isinstance(result, torch.Tensor) and result.is_floating_point()):
+            return result
+        elif result.grad_fn is not None:
+            result.detach_()  # Or else an output that is used again would grow a chain of nodes.
+        return _NoGradient.apply(result, *sources)
 
 
 class _Gpu(_Cpu):
-    def __init__(self, device: str) -> None:
-        super().__init__(device)
+    def __init__(self, name: str, device: Any) -> None:
+        super().__init__(name, device)
         torch.cuda.init()
-        self._current_index = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-        # What compiled graphs call. The public way builds a Stream object, in microseconds.
-        self._raw_stream = getattr(
-            torch._C,
-            "_cuda_getCurrentRawStream",
-            lambda index: torch.cuda.current_stream(index).cuda_stream,
+        self._index, self._current_index = device.index, torch._C._cuda_getDevice
+        # The public way builds a Stream object, in microseconds.
+        self.stream: Callable[[], int] = functools.partial(
+            torch._C._cuda_getCurrentRawStream, device.index
         )
 
-    def stream(self) -> int:
-        stream: int = self._raw_stream(self._index)
-        return stream
+    def allocator(self) -> Any:
+        return self._empty if self._current_index() == self._index else self._empty_elsewhere
 
-    def share(self, owner: Any) -> None:
-        for array in owner:
-            if isinstance(array, torch.Tensor):
-                array.record_stream(torch.cuda.current_stream(self._index))
+    def _empty_elsewhere(self, shape: Any, strides: Any, dtype: Any) -> Any:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+
+    def is_capturing(self) -> bool:
+        return bool(torch.cuda.is_current_stream_capturing())
+
+    def translate(self, error: Error) -> Exception:
+        # Tools that lower the batch size look for this type, or for these words.
+        exhausted: Exception = torch.OutOfMemoryError(f"{_GPU.upper()} out of memory. {error}")
+        return exhausted if error.status == Status.OUT_OF_MEMORY else error
 
 
 @functools.cache
 def _place(device: Any) -> Place:
-    if device.type == "cpu":
-        return _Cpu("cpu")
-    if device.type == "cuda":
-        return _Gpu(f"{_GPU}:{device.index}")
-    raise BufferError(f"it is on the device {device}, but must be on a CPU or a GPU")
+    if device.type not in ("cpu", "cuda"):
+        raise BufferError(f"it is on the device {device}, but must be on a CPU or a GPU")
+    return _Cpu("cpu", device) if device.type == "cpu" else _Gpu(f"{_GPU}:{device.index}", device)
 
 
 def place_on(device: str) -> Place:
     return _place(torch.device(device.replace("hip", "cuda")))
 
 
-def read(tensor: Any) -> Strided:
+def sign(tensor: Any, addresses: list[int]) -> tuple[Any, ...]:
+    addresses.append(address := tensor.data_ptr())
     place = _place(tensor.device)
-    if tensor.is_neg():
-        raise BufferError("it is a lazily negated view; call resolve_neg() first")
-    address = tensor.data_ptr()
-    if not address and tensor.numel():
+    return (
+        place,
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        address % place.alignment if address else None,
+        tensor.is_neg(),
+        (tensor.requires_grad and is_grad_enabled()) or forward_ad._current_level >= 0,
+    )
+
+
+def read(tensor: Any) -> Strided:
+    place, address = _place(tensor.device), tensor.data_ptr()
+    if torch.jit.is_tracing():
+        raise BufferError("torch.jit.trace cannot record fp8rt's functions")
+    # Autograd makes tensors that are zero or negated in name only.
+    is_lazy = tensor.is_neg() or tensor._is_zerotensor()
+    if not (address or is_lazy) and tensor.numel():
         raise BufferError(f"this {type(tensor).__name__} has no memory of its own")
-    writable = not (tensor.requires_grad and torch.is_grad_enabled())
     # A tensor that maps a file, as transformers' weights do, may start at any byte.
-    strides = None if address % 4 and address % tensor.itemsize else tensor.stride()
-    return place, _CODES.get(tensor.dtype), tuple(tensor.shape), strides, address, tensor, writable
+    strides = None if is_lazy or address % tensor.itemsize else tensor.stride()
+    read_only = ""
+    if tensor.requires_grad and is_grad_enabled() and not hasattr(tensor.grad_fn, "is_fp8rt"):
+        read_only = "autograd is recording it; call this under torch.no_grad()"
+    return place, _CODES.get(tensor.dtype), tuple(tensor.shape), strides, address, tensor, read_only

@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 
 from .._abi import SCALING_DELAYED, SCALING_DYNAMIC
 from .._errors import Error, Status
-from .._linear_recipe import Encoding, LayerRecipe
+from .._linear import Encoding, LayerRecipe
 from .._quantize import Recipe
 from ._custom_call import LINEAR_BACKWARD, MATMUL, Call, custom_call
 from ._operands import ArrayType, Operand, aligned_fp8, reading, writing

@@ -8,7 +8,7 @@ import jax
 
 from .._arguments import AnyArray, DTypeLike, choice, flag, refuse
 from .._errors import Error
-from .._linear_recipe import RECIPES, LayerRecipe, encodings
+from .._linear import RECIPES, LayerRecipe, encodings
 from ._custom_call import default_context
 from ._layer import Inputs, Layer, PerScaler, apply_layer
 from ._operands import checked_bias, float_dtype, floats

@@ -7,16 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _abi
-from .._arguments import FLOATS, NUMPY_CODES, NUMPY_DTYPES, AnyArray, DTypeLike, dtype_code
+from .._arguments import AnyArray, DTypeLike, dtype_code
+from .._dtypes import BLOCK_TRANSPOSES, FLOATS, NUMPY_CODES, NUMPY_DTYPES, scales_shape
 from .._errors import Error, Status
-from .._matrix import (
-    _BLOCK_SIZES,
-    _BLOCK_TRANSPOSES,
-    Layout,
-    aligned_layout,
-    dense_layout,
-    scales_shape,
-)
+from .._matrix import Layout, aligned_layout, dense_layout
 
 FLOAT32 = NUMPY_DTYPES[_abi.FLOAT32]
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
@@ -36,7 +30,7 @@ class Operand(NamedTuple):
     @property
     def block_shape(self) -> tuple[int, int]:
         """The rows and columns under one scale, where 0 is all of them."""
-        return _BLOCK_SIZES[self.layout.block]
+        return self.layout.block_traits[1:3]
 
     @property
     def scales(self) -> ArrayType:
@@ -47,7 +41,7 @@ class Operand(NamedTuple):
     def T(self) -> "Operand":  # noqa: N802
         """The same memory, read as the transposed matrix."""
         dtype, rows, cols, down, across, block, scales_down, scales_across = self.layout
-        block = _BLOCK_TRANSPOSES[block]
+        block = BLOCK_TRANSPOSES[block]
         layout = Layout(dtype, cols, rows, across, down, block, scales_across, scales_down)
         return self._replace(layout=layout)
 

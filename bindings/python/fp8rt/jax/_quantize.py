@@ -7,8 +7,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from .._arguments import BLOCKS, FORMATS, AnyArray, Block, DTypeLike, block_code, dtype_code, flag
+from .._arguments import AnyArray, DTypeLike, block_code, dtype_code, flag
 from .._context import Context
+from .._dtypes import BLOCK_NAMES, FORMATS, Block
 from .._errors import Error
 from .._quantize import Recipe, dynamic_recipe
 from ._custom_call import MATMUL, Call, custom_call, default_context
@@ -45,7 +46,7 @@ class Quantized:
         """The transposed matrix. Under `jit`, `matmul(a, w.T)` reads w where it is."""
         layout = operand_of("the array", self).T.layout
         codes = self.codes.reshape(layout.cols, layout.rows)
-        return Quantized(codes.T, self.scales.T, BLOCKS[layout.block])
+        return Quantized(codes.T, self.scales.T, BLOCK_NAMES[layout.block])
 
     def dequantize(self, dtype: DTypeLike = "float32") -> jax.Array:
         """The real values. This is ordinary JAX, so XLA can fuse it into what reads them."""
@@ -105,9 +106,9 @@ def quantize_with(
         layout = out.T.layout
         out = dense_fp8((layout.rows, layout.cols), recipe.format, layout.block)
         _, (codes, scales), amax = run_quantize(recipe, state, x, None, out)
-        return Quantized(codes.T.reshape(x.shape), scales.T, BLOCKS[block]), amax
+        return Quantized(codes.T.reshape(x.shape), scales.T, BLOCK_NAMES[block]), amax
     (codes, scales), _, amax = run_quantize(recipe, state, x, out, None)
-    return Quantized(codes, scales, BLOCKS[block]), amax
+    return Quantized(codes, scales, BLOCK_NAMES[block]), amax
 
 
 def matmul(

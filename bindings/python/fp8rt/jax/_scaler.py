@@ -9,19 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from .. import _abi
-from .._arguments import (
-    DTYPE_NAMES,
-    FORMATS,
-    AnyArray,
-    Block,
-    DTypeLike,
-    block_code,
-    choice,
-    dtype_code,
-    integer,
-    real,
-    refuse,
-)
+from .._arguments import AnyArray, DTypeLike, block_code, choice, dtype_code, integer, real, refuse
+from .._dtypes import DTYPE_NAMES, FORMATS, Block
 from .._errors import Error, Status
 from .._quantize import Recipe, dynamic_recipe
 from .._scaler import _ALGORITHMS, _OVERFLOWS, _SCALINGS

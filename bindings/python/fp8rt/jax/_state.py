@@ -20,7 +20,8 @@ from .._abi import STATE_HISTORY as HISTORY
 from .._abi import STATE_MULTIPLIER as MULTIPLIER
 from .._abi import STATE_PENDING as PENDING
 from .._abi import STATE_SCALE as SCALE
-from .._arguments import NUMPY_DTYPES, AnyArray
+from .._arguments import AnyArray
+from .._dtypes import NUMPY_DTYPES
 from .._quantize import Recipe
 from ._custom_call import QUANTIZE, SCALER_UPDATE, Call, custom_call
 from ._operands import FLOAT32, Operand, reading, writing

@@ -10,7 +10,7 @@ from flax.nnx.nn.dtypes import promote_dtype
 
 from .._arguments import choice
 from .._errors import Error
-from .._linear_recipe import RECIPES
+from .._linear import RECIPES
 from ._flax import ScalersInit, apply_dense, check_options
 from ._linear import RecipeName
 from ._scaler import Scalers

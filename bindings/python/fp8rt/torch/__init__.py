@@ -1,6 +1,6 @@
 """FP8 linear layers for PyTorch.
 
-    model = fp8rt.torch.convert(model, "row", filter=lambda layer, name: name != "lm_head")
+    model = fp8rt.torch.convert(model, filter=lambda layer, name: name != "lm_head")
 
 docs/torch.md is the manual.
 """

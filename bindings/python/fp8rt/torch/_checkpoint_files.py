@@ -1,8 +1,9 @@
-"""Reads a safetensors checkpoint: one file, or the shards of an index."""
+"""Reads a safetensors checkpoint: one file or the shards of an index, and its config.json."""
 
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,27 +13,44 @@ from .._errors import Error, Status
 _INDEX = ".safetensors.index.json"
 
 
-def read_checkpoint(path: PathLike) -> dict[str, torch.Tensor]:
-    """Every tensor by its name. They map the files, so nothing large is read yet."""
+def read_checkpoint(path: PathLike) -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
+    """Every tensor by its name, and the `quantization_config` beside them, if there is one."""
     if not isinstance(path, (str, os.PathLike)):
         raise refuse("path", path, "a safetensors file, an index of them, or a folder with either")
-    file = _file_in(Path(path)) if Path(path).is_dir() else Path(path)
+    folder = Path(path) if Path(path).is_dir() else Path(path).parent
+    config, modelopt = (
+        _read_json(file) if file.exists() else {}
+        for file in (folder / "config.json", folder / "hf_quant_config.json")
+    )
+    file = _file_in(folder, config) if Path(path).is_dir() else Path(path)
+    holders = (config, config.get("text_config") or {})
+    found = (it.get(key) for it in holders for key in ("quantization_config", "compression_config"))
+    return _read_tensors(file), next(filter(None, found), modelopt.get("quantization"))
+
+
+def _read_tensors(file: Path) -> dict[str, torch.Tensor]:
+    """They map the files, so nothing large is read yet."""
     if file.suffix != ".json":
         return _read_file(file)
 
-    shards: dict[str, dict[str, torch.Tensor]] = {}
+    if not isinstance(index := _read_json(file).get("weight_map"), dict):
+        raise Error(f"{file} has no weight_map, so it is not an index", Status.FILE_FAILED)
+    shards: dict[Path, dict[str, torch.Tensor]] = {}
     tensors = {}
-    for name, shard in _read_index(file).items():
-        if shard not in shards:
-            shards[shard] = _read_file(file.parent / shard, f", which should hold {name},")
+    for name, shard_name in index.items():
+        if (shard := _inside(file, shard_name, name)) not in shards:
+            shards[shard] = _read_file(shard, f", which should hold {name},")
         if name not in shards[shard]:
-            raise Error(f"{name} is not in {shard}, where {file} puts it", Status.FILE_FAILED)
+            raise Error(f"{name} is not in {shard_name}, where {file} puts it", Status.FILE_FAILED)
         tensors[name] = shards[shard][name]
     return tensors
 
 
-def _file_in(folder: Path) -> Path:
-    for name in (f"model{_INDEX}", "model.safetensors"):
+def _file_in(folder: Path, config: dict[str, Any]) -> Path:
+    """In the order of transformers, whose `save_pretrained` can leave an older index behind."""
+    if name := config.get("transformers_weights"):
+        return _inside(folder / "config.json", name, "its weights")
+    for name in ("model.safetensors", f"model{_INDEX}"):
         if (folder / name).exists():
             return folder / name
     files = sorted(folder.glob(f"*{_INDEX}")) or sorted(folder.glob("*.safetensors"))
@@ -45,21 +63,21 @@ def _file_in(folder: Path) -> Path:
     return files[0]
 
 
-def _read_index(file: Path) -> dict[str, str]:
+def _inside(file: Path, name: object, what: str) -> Path:
+    if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+        raise Error(
+            f"{file} puts {what} in {name!r}, but that must be in the index's folder",
+            Status.FILE_FAILED,
+        )
+    return file.parent / name
+
+
+def _read_json(file: Path) -> dict[str, Any]:
     try:
-        index = json.loads(file.read_bytes())
+        contents = json.loads(file.read_bytes())
     except (OSError, ValueError) as problem:
         raise Error(f"{file} cannot be read: {problem}", Status.FILE_FAILED) from None
-    shards = index.get("weight_map") if isinstance(index, dict) else None
-    if not isinstance(shards, dict):
-        raise Error(f"{file} has no weight_map, so it is not an index", Status.FILE_FAILED)
-    for name, shard in shards.items():
-        if not isinstance(shard, str) or Path(shard).is_absolute() or ".." in Path(shard).parts:
-            raise Error(
-                f"{file} puts {name} in {shard!r}, but a shard must be in the index's folder",
-                Status.FILE_FAILED,
-            )
-    return shards
+    return contents if isinstance(contents, dict) else {}
 
 
 def _read_file(file: Path, role: str = "") -> dict[str, torch.Tensor]:

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, TypeVar
 
 import torch
@@ -11,17 +11,19 @@ from torch.nn.utils import parametrize
 from .._arguments import flag, refuse
 from .._errors import Error
 from ._layers import Linear, TrainableLayer, TransposedLayer
-from ._parents import bypassed_layers, disable_fused_paths
 from ._state import LayerState, Recipe, template_of
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# What torch.compile and checkpoint_wrapper add to a module's name.
+CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module"
+_WRAPPERS = ("_orig_mod", CHECKPOINT_WRAPPER)
 
 
 def convert(
     model: Model,
-    recipe: Recipe = "tensor",
+    recipe: Recipe = "row",
     filter: Callable[[torch.nn.Module, str], bool] | None = None,
     *,
     keep_weight: bool | None = None,
@@ -40,7 +42,7 @@ def convert(
     # All that can fail comes first, so that an error leaves the model as it was.
     bypassed, changes, left = bypassed_layers(model), [], []
     for name, layer in model.named_modules():
-        base = linear_base(type(layer))
+        base = _linear_base(type(layer))
         if base is None or layer in bypassed or (filter is not None and not filter(layer, name)):
             continue
         if obstacle := _obstacle(layer, base):
@@ -66,7 +68,28 @@ def check_model(model: object) -> None:
         raise Error(f"model is of type {type(model).__name__}, but must be a torch.nn.Module")
 
 
-def linear_base(kind: type) -> Any:
+def bare_name(name: str, wrappers: tuple[str, ...] = _WRAPPERS) -> str:
+    return ".".join(part for part in name.split(".") if part and part not in wrappers)
+
+
+def bypassed_layers(model: torch.nn.Module) -> set[torch.nn.Module]:
+    """Those that are never called, so that converting them would change nothing but their name."""
+    attentions = (each for each in model.modules() if isinstance(each, torch.nn.MultiheadAttention))
+    return {attention.out_proj for attention in attentions}
+
+
+def disable_fused_paths(model: torch.nn.Module, layers: Set[torch.nn.Module]) -> None:
+    """For inference an encoder has one kernel for a whole block, which would skip `layers`."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.TransformerEncoderLayer):
+            if not layers.isdisjoint(module.children()):
+                # It serves only to choose that kernel; `activation` is what runs otherwise.
+                module.activation_relu_or_gelu = 0
+        elif isinstance(module, torch.nn.TransformerEncoder):
+            module.use_nested_tensor &= layers.isdisjoint(module.modules())
+
+
+def _linear_base(kind: type) -> Any:
     """The class whose `forward` fp8rt can stand in for, found without importing transformers."""
     for base in kind.__mro__:
         is_conv1d = (base.__module__, base.__name__) == ("transformers.pytorch_utils", "Conv1D")

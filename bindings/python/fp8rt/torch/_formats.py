@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from .._arguments import FORMATS
 from .._context import Context
+from .._dtypes import FORMATS
 from .._group import Group
 from .._quantized import from_codes
 from .._scaler import Scaler

@@ -6,18 +6,23 @@ from typing import Any
 import torch
 
 from .._arguments import flag
+from .._errors import Error, Status
 from .._scaler import Scaler
-from ._autograd import linear
 from ._formats import is_fp8
-from ._state import LayerState, Recipe, template_of
+from ._operators import linear
+from ._state import LayerState, Recipe, is_sharded, template_of
 
 
 class TrainableLayer(torch.nn.Module):
-    """Keeps a layer's scalers in step with its device, its mode and its weights."""
+    """Keeps a layer's scalers in step with its device and its weights."""
 
     def _adopt(self, state: LayerState, keep_weight: bool | None) -> None:
-        state.freeze(not self.training)
         self._fp8, self._keep_weight = state, keep_weight
+        state.trust(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._fp8.trust(self)
 
     @property
     def scalers(self) -> dict[str, Scaler]:
@@ -25,11 +30,13 @@ class TrainableLayer(torch.nn.Module):
         return self._fp8.scalers
 
     def _multiply(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        keep = self._keep_weight
+        state, keep = self._fp8, self._keep_weight
         if keep is None:
             # FSDP frees a gathered weight after forward, and a whole FP8 copy would defeat that.
-            keep = "_is_fsdp_managed_module" not in self.__dict__
-        return linear(x, weight, self.bias, self._fp8, keep)
+            keep = not is_sharded(self)
+        # Only scalers depend on the mode, and reading it would cost others a second compile.
+        training = state.ticket is not None and self.training
+        return linear(x, weight, self.bias, state.scales, None, None, state, keep, training)
 
     def _follow_weight(self) -> None:
         # Not `self.weight`, which a parametrization would compute.
@@ -37,36 +44,53 @@ class TrainableLayer(torch.nn.Module):
         if parameter is not None:
             self._fp8.move(parameter.device)
 
-    def train(self, mode: bool = True) -> Any:
-        super().train(mode)
-        self._fp8.freeze(not mode)
-        return self
-
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
         self._follow_weight()
+        self._fp8.note_move()
         return self
 
     def _replicate_for_data_parallel(self) -> Any:
-        self._fp8.check_replicable()
+        if self._fp8.ticket is not None:
+            raise Error(
+                "nn.DataParallel would share this layer's scalers between devices; use "
+                "DistributedDataParallel, or a recipe without scalers",
+                Status.UNSUPPORTED,
+            )
         return super()._replicate_for_data_parallel()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         *_, errors = rest
-        if is_fp8(state_dict.get(f"{prefix}weight")):
+        state, weight = self._fp8, state_dict.get(f"{prefix}weight")
+        if is_fp8(weight):
             # `copy_` would take the codes for values.
             errors.append(f"{prefix}weight is FP8, so it needs fp8rt.torch.load_checkpoint")
             return
+        # Restored scalers belong with the weights that are loaded just before or just after them.
+        keeps = state.loaded == "scalers" or (state.loaded == "both" and self._holds(weight))
         super()._load_from_state_dict(state_dict, prefix, *rest)
         self._follow_weight()
-        # Even without a key of its own: its weight may be tied, and its input comes from others.
-        self._fp8.reset()
+        if keeps:
+            state.trust()
+            state.loaded = state.loaded if weight is None else "both"
+        else:
+            # Even without a key of its own: its weight may be tied, and its input is others' work.
+            state.reset()
+            state.loaded = "weights"
+
+    def _holds(self, weight: Any) -> bool:
+        """Whether loading it would change nothing, as when a checkpoint was read in place."""
+        own = self._parameters.get("weight")
+        if not isinstance(weight, torch.Tensor) or own is None or own.is_meta or weight.is_meta:
+            return weight is None
+        own, weight = (it.to_local() if hasattr(it, "to_local") else it for it in (own, weight))
+        return bool(torch.equal(own, weight.to(own)))
 
 
 class Linear(TrainableLayer, torch.nn.Linear):
     """A `torch.nn.Linear` whose output and both gradients are products in FP8.
 
-    `recipe` is "tensor", "row", "block", "delayed", or an `fp8rt.Linear` whose options and scalers
+    `recipe` is "row", "tensor", "block", "delayed", or an `fp8rt.Linear` whose options and scalers
     this layer copies. With `keep_weight`, forward saves the weight in FP8; without, backward
     quantizes it again. By default it is kept, except under FSDP.
     """
@@ -79,7 +103,7 @@ class Linear(TrainableLayer, torch.nn.Linear):
         device: Any = None,
         dtype: torch.dtype | None = None,
         *,
-        recipe: Recipe = "tensor",
+        recipe: Recipe = "row",
         keep_weight: bool | None = None,
     ) -> None:
         template = template_of(recipe)

@@ -9,16 +9,20 @@ import torch
 from .._arguments import PathLike, flag, refuse
 from .._errors import Error, Status
 from ._checkpoint_files import read_checkpoint
-from ._convert import check_model
+from ._convert import (
+    CHECKPOINT_WRAPPER,
+    bare_name,
+    bypassed_layers,
+    check_model,
+    disable_fused_paths,
+)
 from ._formats import is_fp8
 from ._layers import Linear
-from ._parents import CHECKPOINT_WRAPPER, bypassed_layers, disable_fused_paths
-from ._quantized_linear import Fp8Weight, QuantizedLinear
+from ._quantization_config import Scheme, pretrained_model, scheme_of, write_config
+from ._quantized_linear import SCALE_NAMES, Fp8Weight, QuantizedLinear
+from ._state import LayerState
 
 Tensors = dict[str, torch.Tensor]
-
-# Despite its name, the second is not to be inverted.
-_SCALE_NAMES = ("weight_scale", "weight_scale_inv")
 
 
 class Leftovers(NamedTuple):
@@ -37,15 +41,20 @@ def load_checkpoint(
     """
     check_model(model)
     strict, device = flag("strict", strict), _real_device(device)
-    tensors = read_checkpoint(path)
+    (tensors, config), pretrained = read_checkpoint(path), pretrained_model(model)
+    is_fresh = not any(isinstance(each, QuantizedLinear) for each in model.modules())
+    if config is None and pretrained is not None and is_fresh:
+        config = getattr(pretrained.config, "quantization_config", None)
+        config = config.to_dict() if hasattr(config, "to_dict") else config  # type: ignore[union-attr]
+    scheme = scheme_of(config) if any(map(is_fp8, tensors.values())) else Scheme()
     slots: Tensors = model.state_dict(keep_vars=True)
-    fp8_weights = _take_fp8_weights(model, tensors, slots)
+    fp8_weights = _take_fp8_weights(model, tensors, slots, scheme)
     leftovers = _match(tensors, slots)
     if strict and any(leftovers):
         raise Error(f"{path} does not fit the model: {_describe(leftovers)}")
 
     # Memory may run out, so whatever needs more of it is made before the model changes.
-    donors = {layer: _donor(layer, weight, device) for layer, weight in fp8_weights.items()}
+    donors = {layer: _donor(layer, weight, device) for layer, (weight, _) in fp8_weights.items()}
     loaded = {name: tensor for name, tensor in tensors.items() if name in slots}
     made = {
         slots[name]: tensor.to(device, slots[name].dtype, copy=True)
@@ -54,10 +63,13 @@ def load_checkpoint(
     }
 
     for layer, donor in donors.items():
-        _become(layer, donor)
+        _become(layer, donor, fp8_weights[layer][1], scheme)
     _materialize(model, made)
     model.load_state_dict(loaded, strict=False)
     disable_fused_paths(model, donors.keys())
+    if pretrained is not None and donors:
+        modules = {bare_name(name): each for name, each in pretrained.named_modules()}
+        write_config(pretrained, modules, config or {})
     _warn_of_meta_buffers(model, leftovers)
     return leftovers
 
@@ -80,18 +92,27 @@ def _warn_of_meta_buffers(model: torch.nn.Module, leftovers: Leftovers) -> None:
 
 
 def _take_fp8_weights(
-    model: torch.nn.Module, tensors: Tensors, slots: Tensors
-) -> dict[torch.nn.Module, Fp8Weight]:
+    model: torch.nn.Module, tensors: Tensors, slots: Tensors, scheme: Scheme
+) -> dict[torch.nn.Module, tuple[Fp8Weight, str]]:
     """Removes the FP8 weights and their scales from `tensors`, and their places from `slots`."""
     # A wrapper comes before the module that it wraps, which then takes over its name.
     layers = {
-        ".".join(part for part in name.split(".") if part != CHECKPOINT_WRAPPER): module
+        bare_name(name, (CHECKPOINT_WRAPPER,)): module
         for name, module in model.named_modules(remove_duplicate=False)
     }
     bypassed, weights = bypassed_layers(model), {}
-    for name in [name for name, tensor in tensors.items() if is_fp8(tensor) and name in slots]:
+    for name, tensor in list(tensors.items()):
         path, _, leaf = name.rpartition(".")
-        if leaf in _SCALE_NAMES or name not in tensors:
+        if leaf.endswith(("scale", "scale_inv", "zero_point")):
+            continue
+        has_scale = f"{name}_scale" in tensors or f"{name}_scale_inv" in tensors
+        if name not in slots and (is_fp8(tensor) or has_scale):
+            raise Error(
+                f"{name} is quantized, but the model has no place for it, and would run without "
+                "these weights; build the model with this checkpoint's names",
+                Status.UNSUPPORTED,
+            )
+        if not is_fp8(tensor):
             continue
         layer = layers.get(path)
         if layer is None:
@@ -105,20 +126,21 @@ def _take_fp8_weights(
         elif "forward" in vars(layer):
             reason = "its layer has a forward of its own, which would read it without its scale"
         else:
-            _check_shape(name, tensors[name], slots[name])
-            weights[layer] = _take_fp8_weight(tensors, name.removesuffix("weight"))
+            _check_shape(name, tensor, slots[name])
+            weights[layer] = _take_fp8_weight(tensors, name.removesuffix("weight"), scheme)
             continue
         raise Error(f"{name} is FP8, but {reason}", Status.UNSUPPORTED)
 
     for name in list(slots):
         path, _, leaf = name.rpartition(".")
-        if layers.get(path) in weights and leaf in Fp8Weight._fields:
+        if layers.get(path) in weights and leaf in (*Fp8Weight._fields, *SCALE_NAMES):
             del slots[name]
     return weights
 
 
-def _take_fp8_weight(tensors: Tensors, prefix: str) -> Fp8Weight:
-    names = [name for name in _SCALE_NAMES if prefix + name in tensors]
+def _take_fp8_weight(tensors: Tensors, prefix: str, scheme: Scheme) -> tuple[Fp8Weight, str]:
+    """With the name that its scales have in the file."""
+    names = [name for name in SCALE_NAMES if prefix + name in tensors]
     if len(names) != 1:
         raise Error(
             f"{prefix}weight is FP8 and needs either {prefix}weight_scale or "
@@ -127,13 +149,20 @@ def _take_fp8_weight(tensors: Tensors, prefix: str) -> Fp8Weight:
     for name in (f"{prefix}weight_zero_point", f"{prefix}input_zero_point"):
         if name in tensors and tensors.pop(name).float().any():
             raise Error(f"{name} is not zero, but FP8 scales have no offset", Status.UNSUPPORTED)
-    weight = Fp8Weight(
-        tensors.pop(f"{prefix}weight"),
-        tensors.pop(prefix + names[0]),
-        tensors.pop(f"{prefix}input_scale", None),
+    input_scale = tensors.pop(
+        f"{prefix}input_scale", tensors.pop(f"{prefix}activation_scale", None)
     )
+    if scheme.is_static and input_scale is None:
+        raise Error(f"the config says that scales are static, but {prefix}input_scale is missing")
+    codes, scale = tensors.pop(f"{prefix}weight"), tensors.pop(prefix + names[0])
+    weight = Fp8Weight(codes, scale, None if scheme.is_static is False else input_scale)
     weight.check(prefix, names[0])
-    return weight
+    if scheme.has_blocks and not weight.has_blocks:
+        raise Error(
+            f"the config says blocks of 128x128, but {prefix}{names[0]} has shape "
+            f"{list(scale.shape)} for a weight of {list(codes.shape)}"
+        )
+    return weight, names[0]
 
 
 def _check_shape(name: str, tensor: torch.Tensor, slot: torch.Tensor) -> None:
@@ -187,13 +216,15 @@ def _donor(layer: torch.nn.Module, tensors: Fp8Weight, device: torch.device) -> 
     return QuantizedLinear(weight, scale, None, input_scale)
 
 
-def _become(layer: torch.nn.Module, donor: QuantizedLinear) -> None:
+def _become(layer: Any, donor: QuantizedLinear, scale_name: str, scheme: Scheme) -> None:
     """The layer stays the same object, with its bias and its hooks."""
-    del layer.weight
+    layer._parameters.pop("weight", None)
+    if vars(layer).pop("_fp8", None):
+        LayerState.changes += 1
     layer.__class__ = QuantizedLinear
-    layer._fp8 = donor._fp8
-    for name in Fp8Weight._fields:
-        layer.register_buffer(name, getattr(donor, name))
+    layer._buffers.update(donor._buffers)
+    layer._scales, layer._scale_name = donor._scales, scale_name
+    layer._input_limit = scheme.input_limit
 
 
 def _materialize(model: torch.nn.Module, made: dict[torch.Tensor, torch.Tensor]) -> None:

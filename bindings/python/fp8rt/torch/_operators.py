@@ -1,120 +1,188 @@
-"""The passes as custom operators, for compilers, selective checkpointing and other tracers.
+"""The differentiable layer, and its passes as custom operators for compilers and other tracers.
 
-They change none of their arguments. A delayed scaler does record an amax, but no result depends on
-that before `Scalers.update`, and a maximum is the same however calls are ordered or repeated.
+A call goes through the dispatcher only if something there is watching. The operators change none
+of their arguments. A delayed scaler does record an amax, but no result depends on that before
+`Scalers.update`, and a maximum is the same however calls are ordered or repeated.
 """
 
 import math
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
+from .._errors import Error, Status
 from . import _passes
-from ._state import retire_if_captured
-from ._storage import packed_bytes
+from ._passes import packed_bytes
 
-Results = tuple[Tensor, Tensor, Tensor]
+# A subclass may have no memory of its own, or want to see the operator.
+_PLAIN = frozenset([Tensor, torch.nn.Parameter])
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+_is_in_torch_func = torch._C._are_functorch_transforms_active
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+# `torch.library.custom_op` would take three times as long to dispatch. As in ATen's own
+# operators, a result that was not asked for is None.
+_library = torch.library.Library("fp8rt", "DEF")
+_library.define(
+    "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? weight_scale, Tensor? ticket, "
+    "str scales, bool fast_accum, ScalarType? out_dtype, bool save_input, bool save_weight, "
+    "Tensor? input_scale=None, bool training=True) -> (Tensor, Tensor, Tensor)",
+    tags=torch.Tag.pt2_compliant_tag,
+)
+_library.define(
+    "linear_backward(Tensor grad_y, Tensor? saved_input, Tensor? weight, Tensor? weight_scale, "
+    "Tensor? ticket, str scales, SymInt in_features, ScalarType? x_dtype, "
+    "ScalarType? weight_dtype, ScalarType? bias_dtype, bool by_column, bool training=True) "
+    "-> (Tensor, Tensor, Tensor)",
+    tags=torch.Tag.pt2_compliant_tag,
+)
+_library.impl("linear", lambda *given: _passes.forward(*given), "CompositeExplicitAutograd")
+_library.impl("linear_backward", _passes.backward, "CompositeExplicitAutograd")
+_linear, _linear_backward = torch.ops.fp8rt.linear.default, torch.ops.fp8rt.linear_backward.default
 
 
-def _results(like: Tensor, *tensors: Tensor | None) -> Results:
-    """An operator cannot return None, so an empty tensor stands for it."""
-    a, b, c = (like.new_empty(0, dtype=torch.uint8) if each is None else each for each in tensors)
-    return a, b, c
+@torch.library.register_fake(_linear, lib=_library)
+def _linear_shapes(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    scales, _, out_dtype, save_input, save_weight = rest[3:8]
+    (n, k), leading = weight.shape, x.shape[:-1]
+    torch._check(
+        x.dim() > 0 and x.shape[-1] == k,
+        lambda: f"x has shape {list(x.shape)}, but must end in the weight's {k} features",
+    )
+
+    def transpose(cols: int, is_weight: bool) -> Tensor:
+        return x.new_empty(packed_bytes(k, cols, scales, is_weight), dtype=torch.uint8)
+
+    return (
+        x.new_empty((*leading, n), dtype=out_dtype),
+        transpose(math.prod(leading), False) if save_input else None,
+        transpose(n, True) if save_weight else None,
+    )
 
 
-@torch.library.custom_op("fp8rt::linear", mutates_args=())
+@torch.library.register_fake(_linear_backward, lib=_library)
+def _gradient_shapes(grad_y: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    k, x_dtype, weight_dtype, bias_dtype, by_column = rest[5:10]
+    *leading, n = grad_y.shape
+
+    def gradient(dtype: torch.dtype | None, *shape: int) -> Any:
+        return dtype and grad_y.new_empty(shape, dtype=dtype)
+
+    grad_weight = gradient(weight_dtype, k, n).t() if by_column else gradient(weight_dtype, n, k)
+    return gradient(x_dtype, *leading, k), grad_weight, gradient(bias_dtype, n)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    x, weight, bias, weight_scale, ticket, scales, _, _, _, saved_weight, _, training = inputs
+    for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
+    ctx.save_for_backward(
+        output[1] if for_weight else None,
+        (output[2] if saved_weight else weight) if for_x else None,
+        weight_scale if for_x else None,
+    )
+    ctx.options = (
+        ticket,
+        scales,
+        weight.shape[1],
+        x.dtype if for_x else None,
+        weight.dtype if for_weight else None,
+        bias.dtype if for_bias else None,
+        # Autograd would copy a gradient whose strides are not its parameter's.
+        for_weight and not weight.is_contiguous() and weight.stride(0) == 1,
+        training,
+    )
+    # Otherwise the operator's saved outputs would each get a gradient of zeros.
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, grad_y: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
+    needed = ctx.needs_input_grad
+    if grad_y is None or True not in needed[:3]:
+        return (None,) * len(needed)
+    if is_grad_enabled():
+        raise Error(
+            "create_graph is True, but an FP8 layer has no second derivative; "
+            "leave this layer out of convert with its filter",
+            Status.UNSUPPORTED,
+        )
+    is_watched = is_dynamo_compiling() or type(grad_y) not in _PLAIN or _dispatch_modes()
+    run = _linear_backward if is_watched or grad_y.is_meta else _passes.backward
+    return (*run(grad_y, *ctx.saved_tensors, *ctx.options), *(None,) * (len(needed) - 3))
+
+
+torch.library.register_autograd(_linear, _backward, setup_context=_save, lib=_library)
+
+
+class Fp8Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _x: Tensor, _weight: Tensor, _bias: Tensor | None, call: Any) -> Tensor:
+        # The state is kept for a backward pass that outlives its layer.
+        inputs, ctx.state = call
+        output = _passes.forward(*inputs)
+        _save(ctx, inputs, output)
+        return output[0]
+
+    backward = staticmethod(_backward)
+
+
+def _check_transforms(*operands: Tensor | None) -> None:
+    """These cannot see into the library, and would fail obscurely or lose a derivative."""
+    if _is_jit_tracing():
+        transform = "torch.jit.trace"
+    elif _is_in_torch_func():
+        transform = "torch.func"
+    elif any(it is not None and forward_ad.unpack_dual(it).tangent is not None for it in operands):
+        transform = "forward-mode differentiation"
+    else:
+        return
+    raise Error(f"an FP8 layer does not work under {transform}", Status.UNSUPPORTED)
+
+
 def linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    weight_scale: Tensor | None,
-    ticket: Tensor | None,
     scales: str,
-    fast_accum: bool,
-    out_dtype: torch.dtype,
-    save_input: bool,
-    save_weight: bool,
-) -> Results:
-    retire_if_captured(ticket)
-    tensors = x, weight, bias, weight_scale, ticket
-    options = scales, fast_accum, out_dtype, save_input, save_weight
-    return _results(x, *_passes.forward(*tensors, *options))
-
-
-@linear.register_fake
-def _linear_shapes(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    weight_scale: Tensor | None,
-    ticket: Tensor | None,
-    scales: str,
-    fast_accum: bool,
-    out_dtype: torch.dtype,
-    save_input: bool,
-    save_weight: bool,
-) -> Results:
-    out_features, in_features = weight.shape
-    torch._check(
-        x.shape[-1] == in_features,
-        lambda: (
-            f"x has shape {list(x.shape)} and weight has {list(weight.shape)}, but their last "
-            "dimensions must agree"
-        ),
-    )
-
-    def transpose(cols: int, is_weight: bool) -> Tensor:
-        return x.new_empty(packed_bytes(in_features, cols, scales, is_weight), dtype=torch.uint8)
-
-    return _results(
+    weight_scale: Tensor | None = None,
+    input_scale: Tensor | None = None,
+    state: Any = None,
+    keep_weight: bool = False,
+    training: bool = False,
+) -> Tensor:
+    """Under autocast only y's dtype changes: operands are quantized from whatever they are."""
+    is_watched = is_dynamo_compiling()
+    if not is_watched:
+        is_watched = type(x) not in _PLAIN
+        if is_watched and (not isinstance(x, Tensor) or x.is_nested):
+            raise Error(f"the input is of type {type(x).__name__}, but must be a dense tensor")
+        if _is_jit_tracing() or _is_in_torch_func() or forward_ad._current_level >= 0:
+            _check_transforms(x, weight, bias)
+        is_watched = is_watched or type(weight) not in _PLAIN or x.is_meta or _dispatch_modes()
+    dtype = None
+    if _is_any_autocast_enabled():
+        kind = "cuda" if x.is_cuda else "cpu"
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    learns = is_grad_enabled()
+    inputs = (
         x,
-        x.new_empty((*x.shape[:-1], out_features), dtype=out_dtype),
-        transpose(math.prod(x.shape[:-1]), False) if save_input else None,
-        transpose(out_features, True) if save_weight else None,
+        weight,
+        bias,
+        weight_scale,
+        None if state is None else state.ticket,
+        scales,
+        state is not None and state.fast_accum,
+        dtype,
+        learns and weight.requires_grad,
+        learns and keep_weight and x.requires_grad,
+        input_scale,
+        training,
     )
-
-
-@torch.library.custom_op("fp8rt::linear_backward", mutates_args=())
-def linear_backward(
-    grad_y: Tensor,
-    saved_input: Tensor | None,
-    weight: Tensor | None,
-    weight_scale: Tensor | None,
-    ticket: Tensor | None,
-    scales: str,
-    in_features: int,
-    x_dtype: torch.dtype | None,
-    weight_dtype: torch.dtype | None,
-    bias_dtype: torch.dtype | None,
-    by_column: bool,
-) -> Results:
-    tensors = grad_y, saved_input, weight, weight_scale, ticket
-    dtypes = x_dtype, weight_dtype, bias_dtype
-    arguments = (*tensors, scales, in_features, *dtypes, by_column)
-    return _results(grad_y, *_passes.backward(*arguments))
-
-
-@linear_backward.register_fake
-def _gradient_shapes(
-    grad_y: Tensor,
-    saved_input: Tensor | None,
-    weight: Tensor | None,
-    weight_scale: Tensor | None,
-    ticket: Tensor | None,
-    scales: str,
-    in_features: int,
-    x_dtype: torch.dtype | None,
-    weight_dtype: torch.dtype | None,
-    bias_dtype: torch.dtype | None,
-    by_column: bool,
-) -> Results:
-    def gradient(dtype: torch.dtype | None, *shape: int) -> Tensor | None:
-        return None if dtype is None else grad_y.new_empty(shape, dtype=dtype)
-
-    *leading, out_features = grad_y.shape
-    if by_column and weight_dtype is not None:
-        grad_weight = grad_y.new_empty((in_features, out_features), dtype=weight_dtype).t()
-    else:
-        grad_weight = gradient(weight_dtype, out_features, in_features)
-    grad_x, grad_bias = gradient(x_dtype, *leading, in_features), gradient(bias_dtype, out_features)
-    return _results(grad_y, grad_x, grad_weight, grad_bias)
+    if is_watched:
+        return _linear(*inputs)[0]
+    if learns:
+        return Fp8Linear.apply(x, weight, bias, (inputs, state))
+    return _passes.forward(*inputs)[0]

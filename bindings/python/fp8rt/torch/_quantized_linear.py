@@ -1,24 +1,28 @@
 """A layer whose weight exists only in FP8."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from .. import _abi
-from .._errors import Error
-from .._linear import Linear as Products
-from .._scaler import Scaler
+from .._dtypes import scales_shape
+from .._errors import Error, Status
+from .._matrix import GPU_ALIGNMENT
+from .._quantized import from_codes
 from . import _formats
-from ._autograd import linear
-from ._state import LayerState, template_of
-from ._storage import round_up, weight_block
+from ._operators import linear
+from ._passes import as_static_state, round_up, weight_block
 
+# Despite its name, the second is not to be inverted.
+SCALE_NAMES = ("weight_scale", "weight_scale_inv")
+_SQUARES = _abi.BLOCK_128X128
 _SCALE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**126
-# A GPU repacks, on every call, an operand whose address or pitch is not a multiple of this.
-_ALIGNMENT = 16
 
 
 class Fp8Weight(NamedTuple):
@@ -27,6 +31,12 @@ class Fp8Weight(NamedTuple):
     weight: Tensor
     weight_scale: Tensor
     input_scale: Tensor | None
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether the scales fit blocks of 128x128, which those of a small weight all do."""
+        rows, cols = self.weight.shape
+        return bool(self.weight_scale.numel() == math.prod(scales_shape(rows, cols, _SQUARES)))
 
     def check(self, prefix: str = "", scale_name: str = "weight_scale") -> None:
         weight, scale, input_scale = self
@@ -64,10 +74,39 @@ def _check_scales(name: str, scales: Tensor, smallest: float) -> None:
 
 def _aligned(weight: Tensor) -> Tensor:
     rows, cols = weight.shape
-    if weight.stride(1) == 1 and (weight.data_ptr() | weight.stride(0)) % _ALIGNMENT == 0:
+    if weight.stride(1) == 1 and (weight.data_ptr() | weight.stride(0)) % GPU_ALIGNMENT == 0:
         return weight
-    padded = weight.new_zeros((rows, round_up(cols, _ALIGNMENT)), dtype=torch.uint8)
+    padded = weight.new_zeros((rows, round_up(cols, GPU_ALIGNMENT)), dtype=torch.uint8)
     return padded[:, :cols].copy_(weight.view(torch.uint8)).view(weight.dtype)
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.itemsize > 1
+
+
+class _Codes(Tensor):
+    """An FP8 weight as other modules see it, which cannot be mixed up with real values."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(cls.__torch_function__)(func, _types, args, kwargs)
+        name = getattr(func, "__name__", "")
+        with torch._C.DisableTorchFunctionSubclass():
+            if name.startswith(("new_", "_scaled_mm")) or name.endswith(("_like", ".default")):
+                return func(*args, **(kwargs or {}))  # It reads no values, or takes scales too.
+            if func == Tensor._base.__get__:
+                return func(*args)  # As a new view, it would have a base again, without end.
+            if name not in ("item", "tolist", "__set__") and not any(_is_real(it) for it in args):
+                result = func(*args, **(kwargs or {}))
+                if not _is_real(result):
+                    is_new = _formats.is_fp8(result) and not isinstance(result, cls)
+                    return result.as_subclass(cls) if is_new else result
+        raise Error(
+            "this weight holds FP8 codes, which are not its values without their scales. Read "
+            "layer.dequantize(), write with load_state_dict, or keep this layer out of FP8",
+            Status.UNSUPPORTED,
+        )
 
 
 class QuantizedLinear(torch.nn.Module):
@@ -77,9 +116,12 @@ class QuantizedLinear(torch.nn.Module):
     by `input_scale` if there is one, and otherwise dynamically. Gradients reach the input and bias.
     """
 
-    weight: Tensor
     weight_scale: Tensor
     input_scale: Tensor | None
+    _buffers: dict[str, Any]
+    # The scales' key in the `state_dict`, and the bound that a checkpoint puts on inputs.
+    _scale_name = "weight_scale"
+    _input_limit: float | None = None
 
     def __init__(
         self,
@@ -105,60 +147,65 @@ class QuantizedLinear(torch.nn.Module):
         self.register_parameter("bias", bias)
         self._install(tensors)
 
+    @property
+    def weight(self) -> Tensor:
+        """The codes. Converting them to a real dtype raises an error."""
+        if torch.compiler.is_dynamo_compiling():
+            # It would drop the subclass at its next graph break.
+            return torch.compiler.disable(lambda: self.weight)()
+        return self._buffers["weight"].as_subclass(_Codes)
+
+    @property
+    def weight_scale_inv(self) -> Tensor:
+        return self.weight_scale
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The weight's real values."""
+        return from_codes(*self._tensors()[:2], copy=False).dequantize(dtype)
+
     def forward(self, input: Tensor) -> Tensor:
-        if _formats.is_fp8(input):
-            raise Error(
-                f"the input is {input.dtype}, but must hold real values. If the model casts it to "
-                "the dtype of this layer's weight, as T5 does, that weight cannot be FP8"
-            )
-        return linear(input, self.weight, self.bias, self._fp8, weight_scale=self.weight_scale)
+        # Straight from the tables, since a module's attributes take a microsecond each.
+        buffers, bias = self._buffers, self._parameters["bias"]
+        if self._input_limit is not None:
+            input = input.clamp(-self._input_limit, self._input_limit)
+        input_scale = buffers["input_scale"]
+        scales = self._scales if input_scale is None else "tensor"
+        return linear(input, buffers["weight"], bias, scales, buffers["weight_scale"], input_scale)
 
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, scales={list(self.weight_scale.shape)}, {self._fp8}"
+            f"bias={self.bias is not None}, scales={list(self.weight_scale.shape)}, "
+            f"inputs={self._scales if self.input_scale is None else 'static'}"
         )
 
     def _install(self, tensors: Fp8Weight) -> None:
         """Takes a checkpoint's tensors, into the form that their device reads in place."""
-        weight, device = tensors.weight.detach(), tensors.weight.device
-        scale = tensors.weight_scale.detach().to(device, torch.float32)
-        if scale.data_ptr() % scale.itemsize:
-            scale = scale.clone()  # It maps a file, where it may start at any byte.
-        input_scale = tensors.input_scale
-        if input_scale is not None:
-            input_scale = input_scale.detach().to(device, torch.float32)
+        weight, device = tensors.weight.detach().as_subclass(Tensor), tensors.weight.device
+        scale, input_scale = (_float32(each, device) for each in tensors[1:])
         if _formats.is_fnuz(device):
             weight, scale = _formats.to_fnuz(weight, scale)
+            input_scale = None if input_scale is None else 2 * input_scale
+        self._scales = "block" if weight_block(weight.shape, scale.shape) == _SQUARES else "row"
+        self._buffers.update(
+            weight=_aligned(weight) if weight.is_cuda else weight,
+            weight_scale=scale,
+            input_scale=None if input_scale is None else as_static_state(input_scale),
+        )
 
-        if input_scale is not None and not input_scale.is_meta:
-            template = Products(input_scaler=Scaler.static("e4m3fn", input_scale.item()))
-        elif weight_block(weight.shape, scale.shape) == _abi.BLOCK_128X128:
-            template = template_of("block")
-        else:
-            template = template_of("row")
-        self._adopt(LayerState(template, device))
-        self.register_buffer("weight", _aligned(weight) if weight.is_cuda else weight)
-        self.register_buffer("weight_scale", scale)
-        self.register_buffer("input_scale", input_scale)
-
-    def _adopt(self, state: LayerState) -> None:
-        old = self.__dict__.get("_fp8")
-        if old is not None and state.scalers and old.device == state.device:
-            # In place, because a CUDA graph may hold the scaler's address.
-            old.scalers["input"].restore(state.scalers["input"].save())
-        else:
-            self._fp8 = state
+    def _tensors(self) -> Fp8Weight:
+        return Fp8Weight(*(self._buffers[name] for name in Fp8Weight._fields))
 
     def _portable(self) -> Fp8Weight:
-        weight, scale = self.weight, self.weight_scale
-        if weight.dtype == torch.float8_e4m3fnuz:
-            weight, scale = _formats.from_fnuz(weight, scale)
-        return Fp8Weight(weight, scale, self.input_scale)
+        weight, scale, input_scale = self._tensors()
+        if weight.dtype != torch.float8_e4m3fnuz:
+            return Fp8Weight(weight, scale, input_scale)
+        halved = None if input_scale is None else input_scale / 2
+        return Fp8Weight(*_formats.from_fnuz(weight, scale), halved)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # `fn` may cast floats, so it gets no buffer, and only shows where it would send one.
-        buffers, self._buffers = self._buffers, {}  # type: ignore[has-type]
+        buffers, self._buffers = self._buffers, {}
         try:
             super()._apply(fn, recurse)
         finally:
@@ -168,15 +215,15 @@ class QuantizedLinear(torch.nn.Module):
             self._install(Fp8Weight(*(_moved(each, device) for each in self._portable())))
         return self
 
-    def _replicate_for_data_parallel(self) -> Any:
-        self._fp8.check_replicable()
-        return super()._replicate_for_data_parallel()
-
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *rest)
-        weight, scale, _ = self._portable()
+        weight, scale, input_scale = self._portable()
+        del destination[f"{prefix}weight_scale"]
         destination[f"{prefix}weight"] = weight.contiguous()
-        destination[f"{prefix}weight_scale"] = scale
+        destination[prefix + self._scale_name] = scale
+        if input_scale is not None:
+            # safetensors refuses a tensor that is only part of its storage.
+            destination[f"{prefix}input_scale"] = input_scale.clone()
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
@@ -185,7 +232,7 @@ class QuantizedLinear(torch.nn.Module):
         if f"{prefix}weight_scale_inv" in state_dict and f"{prefix}weight_scale" not in state_dict:
             # Otherwise `strict=False` would put new codes under the old scales.
             state_dict[f"{prefix}weight_scale"] = state_dict.pop(f"{prefix}weight_scale_inv")
-        held, current = (self.weight, self.weight_scale), self._portable()
+        held, current = self._tensors(), self._portable()
         tensors = Fp8Weight(
             *(state_dict.get(prefix + name, each) for name, each in current._asdict().items())
         )
@@ -198,18 +245,25 @@ class QuantizedLinear(torch.nn.Module):
             errors.append(str(problem))
             return
         if is_given:
-            self.weight, self.weight_scale = current.weight, current.weight_scale
+            self._buffers.update(current._asdict())
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
-        if is_given:
-            self._install(self._portable())
-            if held[0].dtype == self.weight.dtype == torch.float8_e4m3fnuz:
-                self._return_to(*held)
+        if not is_given:
+            return
+        self._install(self._portable())
+        weight = self.weight
+        if held.weight.dtype == weight.dtype == torch.float8_e4m3fnuz:
+            # A change of format makes new tensors, but a graph may hold the old ones' addresses.
+            for name, old in held._asdict().items():
+                if old is not None and old.device == weight.device:
+                    self._buffers[name] = old.copy_(self._buffers[name])
 
-    def _return_to(self, weight: Tensor, scale: Tensor) -> None:
-        """Undoes the move that a change of format makes, since a graph may hold the addresses."""
-        if weight.device == self.weight.device:
-            self.weight = weight.copy_(self.weight)
-            self.weight_scale = scale.copy_(self.weight_scale)
+
+def _float32(scale: Any, device: torch.device) -> Any:
+    if scale is None:
+        return None
+    scale = scale.detach().to(device, torch.float32)
+    # One that maps a file may start at any byte.
+    return scale.clone() if scale.data_ptr() % scale.itemsize else scale
 
 
 def _moved(tensor: Any, device: torch.device) -> Any:
@@ -217,3 +271,20 @@ def _moved(tensor: Any, device: torch.device) -> Any:
         return None
     # `to_empty` gives a layer memory to load into, and until then its scales must be sound.
     return torch.ones_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+
+
+@register_module_module_registration_hook
+def _broadcast_once(parent: Any, name: str, model: Any) -> None:
+    """DDP would send frozen weights before every forward pass, in a dtype that gloo refuses."""
+    if name != "module" or not isinstance(parent, torch.nn.parallel.DistributedDataParallel):
+        return
+    for path, layer in model.named_modules():
+        if isinstance(layer, QuantizedLinear):
+            for key, buffer in layer.named_buffers(path, recurse=False):
+                if key not in parent.parameters_to_ignore:
+                    parent.parameters_to_ignore.add(key)
+                    bits = buffer.view(torch.uint8) if _formats.is_fp8(buffer) else buffer
+                    dist.broadcast(
+                        sent := bits.contiguous(), group=parent.process_group, group_src=0
+                    )
+                    bits.copy_(sent)

@@ -1,33 +1,40 @@
 """All of a model's delayed scalers: ends their step, and saves and restores them."""
 
+import collections
+import hashlib
 import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .._arguments import flag, refuse
 from .._errors import Error
 from .._group import Group
-from .._linear import Linear as Products
 from .._scaler import Scaler
-from ._convert import check_model, linear_base
+from ._convert import bare_name, check_model
 from ._formats import in_family
 from ._layers import TrainableLayer
-from ._parents import CHECKPOINT_WRAPPER
+from ._state import LayerState, is_capturing
 
-# What torch.compile and checkpoint_wrapper add to names.
-_WRAPPERS = ("_orig_mod", CHECKPOINT_WRAPPER)
+# For each process group, the lists of scalers that this process has compared with its peers'.
+_compared: dict[str, list[str]] = collections.defaultdict(list)
+
+
+@register_module_module_registration_hook
+def _note_new_module(*_: object) -> None:
+    LayerState.changes += 1
 
 
 class Scalers:
     """The delayed scalers of a converted model. With other recipes it has nothing to do.
 
-    Like an optimizer, it is made once the model is complete, is called once a step, and has a
-    `state_dict` of its own. If torch.distributed is running, the ranks of `process_group`, by
-    default all, must hold the same layers, and agree on their scales at each `update`.
+    Like an optimizer, it is called once a step, and has a `state_dict` of its own. If
+    torch.distributed is running, the ranks of `process_group`, by default all, must hold the same
+    layers, and agree on their scales at each `update`.
     """
 
     def __init__(self, model: torch.nn.Module, process_group: Any = None) -> None:
@@ -38,14 +45,8 @@ class Scalers:
             raise refuse("process_group", process_group, "a ProcessGroup that has this rank")
         while isinstance(model := getattr(model, "_orig_mod", model), DistributedDataParallel):
             model = model.module
-        # Those not in FP8 too, since they may be converted later.
-        self._linears = {
-            tuple(part for part in name.split(".") if part and part not in _WRAPPERS): layer
-            for name, layer in model.named_modules()
-            if linear_base(type(layer))
-        }
-        self._process_group = process_group
-        for layer in self._layers.values():
+        self._model, self._process_group = model, process_group
+        for layer, _ in self._delayed().values():
             layer._follow_weight()
         self._assemble()
 
@@ -62,9 +63,9 @@ class Scalers:
             self._update(discard)
 
     def reset(self) -> None:
-        """Forgets every history, as is right after changing weights other than by loading them."""
-        for layer in self._layers.values():
-            layer._fp8.reset()
+        """Forgets every history."""
+        for state in {layer._fp8 for layer, _ in self._delayed().values()}:
+            state.reset()
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Each scaler's versioned and checksummed bytes, as a tensor on the CPU."""
@@ -74,28 +75,31 @@ class Scalers:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, torch.Tensor]) -> None:
-        """Call it after the model's own, which resets the scalers. An error changes nothing."""
+        """Call it just before or just after the model's own. An error changes nothing."""
         if not isinstance(state_dict, Mapping):
             raise refuse("state_dict", state_dict, "what Scalers.state_dict gave")
         delayed = self._delayed()
         for name in state_dict.keys() - delayed.keys():
             raise Error(f"state_dict has {name!r}, but the model has no such delayed scaler")
-        restored = [
-            (scaler, _restored(name, state_dict.get(name), scaler, frozen=not layer.training))
-            for name, (layer, scaler) in delayed.items()
-        ]
-        for scaler, saved in restored:
+        restored = [_restored(name, state_dict.get(name), it) for name, (_, it) in delayed.items()]
+        for (_, scaler), saved in zip(delayed.values(), restored, strict=True):
             scaler.restore(saved)
+        for state in {layer._fp8 for layer, _ in delayed.values()}:
+            state.loaded = "both" if state.loaded == "weights" else "scalers"
+            state.trust()
 
     def _update(self, discard: bool | torch.Tensor) -> None:
         if not isinstance(discard, torch.Tensor):
             discard = flag("discard", discard)
         elif discard.numel() != 1:
             raise Error(f"discard has shape {list(discard.shape)}, but must have one element")
-        if self._products != self._current_products():
+        if self._changes != LayerState.changes:
             self._assemble()
         if not self._groups:
             return
+        is_replayed = any(map(is_capturing, self._tickets))
+        for state in self._states:
+            state.note_update(is_replayed)
         is_shared = dist.is_available() and dist.is_initialized()
         is_shared = is_shared and dist.get_world_size(self._process_group) > 1
         if discard is False and not is_shared:
@@ -105,31 +109,43 @@ class Scalers:
 
         amaxes = self._gather(discard)
         if is_shared:
+            self._check_peers()
             dist.all_reduce(amaxes, dist.ReduceOp.MAX, self._process_group)
         amaxes = amaxes[:-1].masked_fill(amaxes[-1] != 0, 0)
         for device, places, group in self._groups:
             group.update(amaxes[places].to(device))
 
-    @property
-    def _layers(self) -> dict[tuple[str, ...], TrainableLayer]:
-        return {path: it for path, it in self._linears.items() if isinstance(it, TrainableLayer)}
+    def _check_peers(self) -> None:
+        """Other scalers on another rank would hang the all-reduce, or mix unrelated amaxes."""
+        group = self._process_group or dist.group.WORLD
+        compared = _compared[group.group_name]
+        if self._digest in compared or dist.get_backend(group) == "fake":
+            return
+        # The first rank to come sets the key, so none waits for another.
+        store = dist.distributed_c10d._get_process_group_store(group)
+        if store.compare_set(f"fp8rt/{len(compared)}", "", self._digest).decode() != self._digest:
+            raise Error(
+                "another rank has other delayed scalers than this one, as in a pipeline; give "
+                "Scalers the process_group of the ranks that hold the same layers"
+            )
+        compared.append(self._digest)
 
     def _delayed(self) -> dict[str, tuple[TrainableLayer, Scaler]]:
         return {
-            ".".join([*path, role]): (layer, scaler)
-            for path, layer in self._layers.items()
+            bare_name(f"{name}.{role}"): (layer, scaler)
+            for name, layer in self._model.named_modules()
+            if isinstance(layer, TrainableLayer)
             for role, scaler in layer.scalers.items()
             if scaler.scaling == "delayed"
         }
 
-    def _current_products(self) -> list[Products]:
-        """A layer gets new ones when it moves or is converted again."""
-        return [it._fp8.products for it in self._linears.values() if isinstance(it, TrainableLayer)]
-
     def _assemble(self) -> None:
         """Makes a group for each run of scalers on one device, so that all ranks keep one order."""
-        self._products = self._current_products()
-        devices = {scaler: layer._fp8.device for layer, scaler in self._delayed().values()}
+        self._changes, delayed = LayerState.changes, self._delayed()
+        self._digest = hashlib.sha256(repr(list(delayed)).encode()).hexdigest()
+        self._states = {layer._fp8 for layer, _ in delayed.values()}
+        self._tickets = list({state.device: state.ticket for state in self._states}.values())
+        devices = {scaler: layer._fp8.device for layer, scaler in delayed.values()}
         self._groups: list[tuple[Any, slice, Group]] = []
         self._count = 0
         for device, run in itertools.groupby(devices, devices.get):
@@ -155,8 +171,8 @@ class Scalers:
         return amaxes
 
 
-def _restored(name: str, data: object, scaler: Scaler, frozen: bool) -> bytes:
-    """Saved bytes, checked, and adapted to the formats and the mode that `scaler` has now."""
+def _restored(name: str, data: object, scaler: Scaler) -> bytes:
+    """Saved bytes, checked, in the format that `scaler` has now, and frozen only if it is."""
     if data is None:
         raise Error(f"state_dict lacks {name!r}, which is a delayed scaler of the model")
     if not isinstance(data, torch.Tensor) or data.dtype != torch.uint8:
@@ -174,5 +190,5 @@ def _restored(name: str, data: object, scaler: Scaler, frozen: bool) -> bytes:
                 f"state_dict[{name!r}] is of a scaler whose {field} is {found}, but the model's "
                 f"is {wanted}"
             )
-    saved.frozen = frozen
+    saved.frozen = scaler.frozen
     return saved.save()

@@ -6,38 +6,71 @@ DDP cannot broadcast over it, and a compiler cannot make an operator record into
 
 import functools
 import itertools
+import math
 import secrets
 import weakref
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._arguments import refuse
-from .._errors import Error, Status
+from .._errors import Error
 from .._frameworks._torch import place_on
+from .._linear import RECIPES, ROLES
 from .._linear import Linear as Products
 from .._scaler import Scaler
 from . import _formats
 
 Recipe: TypeAlias = Literal["tensor", "row", "block", "delayed"] | Products
+# A mode, and each role's recipe. In the mode "delayed", delayed scalers give the scales. In
+# "recording" each tensor's own amax does, and they record it. In "dynamic" they take no part.
+Use: TypeAlias = tuple[Literal["delayed", "recording", "dynamic"], tuple[Any, ...]]
 
-_ROLES = ("input", "weight", "gradient")
+# The training steps that may pass without an update before a delayed scale counts as stale.
+PATIENCE = 8
+
 _CPU = torch.device("cpu")
 # An exported program carries its tickets to other processes, where they must match no layer.
 _numbers = itertools.count(secrets.randbits(62))
 _by_number: "weakref.WeakValueDictionary[int, LayerState]" = weakref.WeakValueDictionary()
 _by_address: "weakref.WeakValueDictionary[int, LayerState]" = weakref.WeakValueDictionary()
+# Inductor replays a graph whenever its inputs have the addresses that it recorded, so the address
+# of a ticket in a CUDA graph must never be another's.
 _captured: dict[int, torch.Tensor] = {}
+
+
+class _Clock:
+    """Counts the steps of all optimizers, and the rounds in which each steps at most once."""
+
+    def __init__(self) -> None:
+        self.steps = self.rounds = 0
+        self._stepped: set[int] = set()
+        # A compiled step would otherwise be compiled again for every count.
+        register_optimizer_step_post_hook(torch._disable_dynamo(lambda it, *_: self._tick(it)))
+
+    def _tick(self, optimizer: object) -> None:
+        self.steps += 1
+        if id(optimizer) in self._stepped:
+            self.rounds += 1
+            self._stepped.clear()
+            for state in filter(None, map(_by_address.get, _captured)):
+                if self.rounds == state.updated_at + PATIENCE:
+                    state.reset()  # A replay runs no Python, and sees only the device's state.
+        self._stepped.add(id(optimizer))
+
+
+_clock = functools.cache(_Clock)
 
 
 def template_of(recipe: Recipe) -> Products:
     if isinstance(recipe, Products):
         return recipe
-    if not isinstance(recipe, str) or recipe not in ("tensor", "row", "block", "delayed"):
+    if not isinstance(recipe, str) or recipe not in (*RECIPES, "delayed"):
         raise refuse("recipe", recipe, "'tensor', 'row', 'block', 'delayed' or an fp8rt.Linear")
     if recipe != "delayed":
-        return _without_scalers(recipe, False)
+        return Products(recipe)
     return Products(
         input_scaler=Scaler.delayed("e4m3fn"),
         weight_scaler=Scaler.delayed("e4m3fn"),
@@ -45,22 +78,11 @@ def template_of(recipe: Recipe) -> Products:
     )
 
 
-@functools.cache
-def _without_scalers(scales: Any, fast_accum: bool) -> Products:
-    return Products(scales, fast_accum=fast_accum)
-
-
 def _with_scalers(template: Products, change: Callable[[Scaler], Scaler]) -> Products:
     changed = {scaler: change(scaler) for scaler in template.scalers}
-    input, weight, gradient = (each and changed[each] for each in template._scalers.roles)
-    scales: Any = template.recipe
-    return Products(
-        scales,
-        input_scaler=input,
-        weight_scaler=weight,
-        gradient_scaler=gradient,
-        fast_accum=template.fast_accum,
-    )
+    roles = zip(ROLES, template._roles, strict=True)
+    scalers = {f"{role}_scaler": scaler and changed[scaler] for role, scaler in roles}
+    return Products(template.recipe, **scalers, fast_accum=template.fast_accum)
 
 
 def _copy_on(device: torch.device, scaler: Scaler) -> Scaler:
@@ -75,6 +97,10 @@ def _usable(device: torch.device) -> torch.device:
     return device if device.type == "cuda" else _CPU
 
 
+def is_capturing(tensor: Any) -> bool:
+    return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 class LayerState:
     """Copies of a template's scalers, which follow their layer from device to device.
 
@@ -82,26 +108,36 @@ class LayerState:
     once for each layer. So the number is in a tensor, `ticket`, which is None without scalers.
     """
 
+    # Rises whenever any model may have gained or lost a scaler.
+    changes = 0
+
     def __init__(self, template: Products, device: torch.device) -> None:
         self.scales, self.fast_accum = template.recipe, template.fast_accum
         self.products = template
         self.device: torch.device | None = None
         self.ticket: torch.Tensor | None = None
-        self._frozen: bool | None = None
+        # What was loaded since the last pass: "", "weights", "scalers" or "both".
+        self.loaded = ""
+        self._layer: Callable[[], Any] = lambda: None
+        # The round of the last update, and what has been seen of the layer since.
+        self.updated_at = math.inf
+        self._seen: tuple[int | None, int] = (None, 0)
+        self._is_stale = self._awaits_step = self._has_run = False
+        scalings = {each.scaling for each in template.scalers}
+        self._has_delayed, self._has_static = "delayed" in scalings, "static" in scalings
         self._number = next(_numbers)
         _by_number[self._number] = self
+        LayerState.changes += 1
         self.move(device)
 
     @property
     def scalers(self) -> dict[str, Scaler]:
-        roles = zip(_ROLES, self.products._scalers.roles, strict=True)
-        return {role: scaler for role, scaler in roles if scaler is not None}
+        return {role: it for role, it in zip(ROLES, self.products._roles, strict=True) if it}
 
     def move(self, device: torch.device) -> None:
         if not self.products.scalers:
             return
-        device = _usable(device)
-        self.on(device)
+        self._move_scalers(device := _usable(device))
         if self.ticket is not None and self.ticket.device == device:
             return
         with torch.inference_mode(False):
@@ -111,32 +147,63 @@ class LayerState:
         self.ticket = ticket
         _by_address[ticket.data_ptr()] = self
 
-    def on(self, device: torch.device) -> Products:
-        """Moves the scalers if need be, since FSDP moves weights without telling their module."""
+    def _move_scalers(self, device: torch.device) -> None:
         if device != self.device and (device := _usable(device)) != self.device:
             self.products = _with_scalers(self.products, functools.partial(_copy_on, device))
             self.device = device
-        return self.products
+            LayerState.changes += 1
 
-    def freeze(self, frozen: bool) -> None:
-        if frozen != self._frozen:
-            for scaler in self.products.scalers:
-                if scaler.scaling == "delayed":
-                    scaler.frozen = frozen
-            self._frozen = frozen
+    def begin_pass(self, device: torch.device, training: bool, is_forward: bool) -> tuple[Any, Use]:
+        """The scalers by role, or none if the pass needs no state and can run in any context."""
+        self._move_scalers(device)  # FSDP moves weights without telling their module.
+        self.loaded = ""
+        roles, recipes = self.products._roles, self.products._recipe.scalers
+        if not (training and self._has_delayed):
+            return roles if self._has_static else (), ("dynamic", recipes)
+        if is_forward:
+            (version, steps), self._seen = self._seen, self._look()
+            if version != self._seen[0]:
+                # Not an optimizer's doing: an average, a merged adapter, or a step by hand.
+                self._is_stale |= steps == self._seen[1] and not self._awaits_step
+                self._awaits_step = False
+            self._is_stale |= _clock().rounds >= self.updated_at + PATIENCE
+            self._has_run = True
+        return roles, ("recording" if self._is_stale else "delayed", recipes)
+
+    def _look(self) -> tuple[int | None, int]:
+        """The weight's version, if that says when it changed, and the count of optimizer steps."""
+        layer = self._layer()
+        weight = None if layer is None or is_sharded(layer) else layer._parameters.get("weight")
+        return None if weight is None or weight.is_inference() else weight._version, _clock().steps
+
+    def trust(self, layer: Any = None) -> None:
+        """Takes the scalers to suit the layer's weight as it is now."""
+        if layer is not None:
+            self._layer = weakref.ref(layer)
+        if self._has_delayed:
+            self._seen, self.updated_at = self._look(), _clock().rounds
+            self._is_stale = self._awaits_step = self._has_run = False
+
+    def note_move(self) -> None:
+        """A cast or a move may give the weight a new version, but no new values."""
+        if self._has_delayed:
+            self._seen = self._look()
+
+    def note_update(self, is_replayed: bool) -> None:
+        assert self.ticket is not None
+        if self._has_run or self.ticket.data_ptr() in _captured:
+            # A loop may update first and step afterwards.
+            before, layer = self._seen, self._layer()
+            self.trust()
+            self._awaits_step = before == self._seen and _learns(layer)
+        if is_replayed:
+            self.updated_at = math.inf
 
     def reset(self) -> None:
         for scaler in self.products.scalers:
             if scaler.scaling == "delayed":
                 scaler.reset()
-
-    def check_replicable(self) -> None:
-        if self.ticket is not None:
-            raise Error(
-                "nn.DataParallel would share this layer's scalers between devices; use "
-                "DistributedDataParallel, or a recipe without scalers",
-                Status.UNSUPPORTED,
-            )
+        self.trust()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Through the CPU, and with the ticket for a device, so that `map_location` applies.
@@ -148,29 +215,21 @@ class LayerState:
         return ", ".join([f"recipe={self.scales}", *scalings, *["fast_accum"] * self.fast_accum])
 
 
+def is_sharded(layer: torch.nn.Module) -> bool:
+    return "_is_fsdp_managed_module" in layer.__dict__
+
+
+def _learns(layer: Any) -> bool:
+    return layer is not None and getattr(layer._parameters.get("weight"), "requires_grad", False)
+
+
 def _unpickle(template: Products, ticket: torch.Tensor | None) -> LayerState:
     return LayerState(template, _CPU if ticket is None else ticket.device)
 
 
-def retire_if_captured(ticket: torch.Tensor | None) -> None:
-    """Keeps the address of a ticket in a CUDA graph from ever being another ticket's.
-
-    Inductor replays a graph whenever its inputs have the addresses that it recorded. For a new or
-    moved layer, that would run on scalers that are gone.
-    """
-    if ticket is not None and _is_capturing(ticket):
+def state_of(ticket: torch.Tensor) -> LayerState:
+    if is_capturing(ticket):
         _captured[ticket.data_ptr()] = ticket
-
-
-def _is_capturing(tensor: torch.Tensor) -> bool:
-    return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def products_for(
-    ticket: torch.Tensor | None, scales: str, fast_accum: bool, operand: torch.Tensor
-) -> Products:
-    if ticket is None:
-        return _without_scalers(scales, fast_accum)
     # Reading a ticket waits for its device, so only a copy of one is read.
     state = _by_address.get(ticket.data_ptr()) or _by_number.get(int(ticket.item()))
     if state is None:
@@ -178,4 +237,4 @@ def products_for(
             "this layer's scalers are gone: it was deleted or converted again since it was run or "
             "exported, or it is in another process"
         )
-    return state.on(operand.device)
+    return state

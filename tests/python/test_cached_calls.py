@@ -7,18 +7,25 @@ import pytest
 
 import fp8rt
 import oracle
-from fp8rt import Linear, Scaler
-from fp8rt._shortcut import Shortcut
+from fp8rt import Linear, Scaler, _call
 from frameworks import MUTABLE, STRIDED, only
 from oracle import assert_holds, sample
 
 
-@pytest.fixture
-def taken(monkeypatch):
-    """The shortcuts that have run."""
-    run, log = Shortcut.run, []
-    monkeypatch.setattr(Shortcut, "run", lambda self, *rest: log.append(self) or run(self, *rest))
+def log_of(monkeypatch, holder, name):
+    function, log = getattr(holder, name), []
+    monkeypatch.setattr(holder, name, lambda *given: log.append(given) or function(*given))
     return log
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    return log_of(monkeypatch, _call.Call, "__init__")
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    return log_of(monkeypatch, _call, "_run_with_checks")
 
 
 def on_host(kind, result):
@@ -48,7 +55,7 @@ def product(x, w, **options):
     return fp8rt.matmul(fp8rt.quantize(x), fp8rt.quantize(w).T, **options)
 
 
-# Neighbours differ in one thing, so a key that leaves it out hands one the other's shortcut.
+# Neighbours differ in one thing, so a key that leaves it out hands one the other's trace.
 CALLS = [
     lambda x, w, g: fp8rt.quantize(x),
     lambda x, w, g: fp8rt.quantize(x, "e5m2"),
@@ -94,47 +101,32 @@ def operands(kind, seed, lead=(2, 3)):
     return [kind.put(sample(*shape, seed=seed)) for shape in [(*lead, 40), (5, 40), (*lead, 5)]]
 
 
-@pytest.fixture
-def any_alignment(monkeypatch):
-    """The CPU's allocators align as they please, which would make shortcuts a matter of luck."""
-    init = fp8rt._matrix.Matrix.__init__
-
-    def without_alignment(self, *arguments):
-        init(self, *arguments)
-        if self.place.device == "cpu":
-            self.key = self.key[:3]
-
-    monkeypatch.setattr(fp8rt._matrix.Matrix, "__init__", without_alignment)
-
-
 @only(*MUTABLE)
-@pytest.mark.usefixtures("any_alignment")
-def test_repeated_calls_give_what_first_calls_give(kind, taken):
+def test_repeated_calls_give_what_first_calls_give(kind, traced):
     problems = [(call, lead) for lead in [(2, 3), (6,)] for call in CALLS]
     with fp8rt.Context(kind.device) as context:
         expected = []
         for call, lead in problems:
-            context._thread.shortcuts.clear()
+            context._thread.calls.clear()
             expected.append(on_host(kind, call(*operands(kind, 1, lead))))
         # These results stay alive, so no later call can find its memory where they left it.
         earlier = [call(*operands(kind, 0, lead)) for call, lead in problems]
         before = on_host(kind, tuple(earlier))
-        taken.clear()
+        traced.clear()
         results = [call(*operands(kind, 1, lead)) for call, lead in problems]
-        assert set(taken) == set(context._thread.shortcuts.values()) != set()
+        assert not traced
     assert on_host(kind, tuple(results)) == expected
     assert on_host(kind, tuple(earlier)) == before
 
 
 @only(*MUTABLE)
-def test_like_scalers_keep_their_own_state(kind, taken):
+def test_like_scalers_keep_their_own_state(kind):
     x, w, g = operands(kind, 0)
     scalers = [Scaler.delayed(device=kind.device) for _ in range(4)]
     for scaler in scalers[:2]:
         scaler.quantize(x)
     for scaler in scalers[2:]:
         step(x, w, g, layer=Linear(weight_scaler=scaler))
-    assert len(taken) >= 2
     amaxes = [np.abs(kind.get(each)).max() for each in (x, x, w, w)]
     assert [scaler.pending for scaler in scalers] == amaxes
     assert len({scaler._place for scaler in scalers}) == 1
@@ -150,18 +142,40 @@ def test_a_scaler_without_a_device_gets_one_after_others_like_it():
 
 
 @only(*STRIDED)
-@pytest.mark.usefixtures("any_alignment")
-def test_an_output_that_needs_a_copy_is_still_written(kind, taken):
+def test_an_output_that_needs_a_copy_is_still_written(kind):
     x, w, g = operands(kind, 0)
     expected = kind.get(Linear().forward(x, w, out=g)[0])
     out = kind.put(sample(3, 2, 5)).swapaxes(0, 1)
-    taken.clear()
-    assert Linear().forward(x, w, out=out)[0] is out
-    assert taken
-    np.testing.assert_array_equal(kind.get(out), expected)
+    for _ in range(2):
+        out[...] = 0
+        assert Linear().forward(x, w, out=out)[0] is out
+        np.testing.assert_array_equal(kind.get(out), expected)
 
 
-@pytest.mark.usefixtures("any_alignment")
+@only(*MUTABLE)
+def test_a_hit_checks_nothing_and_builds_no_matrix(kind, checked, monkeypatch):
+    x, w, g = operands(kind, 0)
+    layer, a, b = (
+        Linear(input_scaler=Scaler.delayed(device=kind.device)),
+        *map(fp8rt.quantize, (x, w)),
+    )
+    saved = layer.forward(x, w)[1]
+
+    def calls():
+        layer.forward(x, w, reuse=saved)
+        layer.backward(g, saved)
+        fp8rt.matmul(fp8rt.quantize(x, out=a), b.T)
+        fp8rt.amax(a.dequantize())
+
+    calls()
+    checked.clear()
+    matrices = log_of(monkeypatch, fp8rt._matrix.Matrix, "__init__")
+    calls()
+    assert not checked
+    # The results of an Array are Arrays, which hold one each.
+    assert len(matrices) == (6 if isinstance(x, fp8rt.Array) else 0)
+
+
 def test_bad_arguments_are_refused_after_good_ones_like_them():
     x, w, out = sample(4, 8), sample(3, 8), sample(4, 3)
     fp8rt.quantize(x, margin=1)
@@ -180,17 +194,14 @@ def test_bad_arguments_are_refused_after_good_ones_like_them():
 
 
 @only("torch")
-def test_a_new_stream_is_made_known_to_the_allocator(kind, monkeypatch, taken):
+def test_a_new_stream_is_made_known_to_the_allocator(kind, monkeypatch):
     a = fp8rt.quantize(kind.put(sample(4, 8)))
     fp8rt.matmul(a, a.T)
-    place, shared, stream = a._matrix.place, [], fp8rt.Stream("cpu")
-    monkeypatch.setattr(place, "share", shared.append)
-    taken.clear()
-    with stream:
+    shared = log_of(monkeypatch, a._matrix.owner, "share")
+    with fp8rt.Stream("cpu"):
         fp8rt.matmul(a, a.T)
         fp8rt.matmul(a, a.T)
-    assert len(taken) == 2
-    assert [owner is a._matrix.owner for owner in shared] == [True]
+    assert len(shared) == 1
 
 
 def test_a_graph_keeps_the_memory_of_a_call_that_has_run_before():
@@ -198,7 +209,7 @@ def test_a_graph_keeps_the_memory_of_a_call_that_has_run_before():
     fp8rt.quantize(x)
     with fp8rt.Graph(fp8rt.Stream("cpu")) as graph:
         q = fp8rt.quantize(x)
-    assert any(q._matrix in matrices for matrices, _, _ in graph._kept)
+    assert any(each is q for _, arrays, _ in graph._kept for each in arrays)
     graph.launch()
     assert_holds(q, oracle.quantize(x))
 

@@ -1,0 +1,485 @@
+"""The one path from Python into the library's operations, for the package and for fp8rt.torch.
+
+A small kernel takes a GPU less time than checking its arguments takes Python. But whether a call
+passes its checks, and what it must allocate, depends only on its options and its operands'
+metadata. So an operation is a description that is traced once for each combination of those, and
+each thread caches the result. A hit allocates, sets addresses and calls C.
+"""
+
+import contextlib
+import ctypes
+import operator
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from . import _abi, _frameworks
+from ._arguments import DTypeLike, check_agrees, dtype_code
+from ._array import NOWHERE
+from ._context import Context, context_of
+from ._dtypes import BLOCK_NAMES, DTYPE_NAMES, FLOATS
+from ._errors import Error
+from ._frameworks import signers
+from ._library import Handle, call, error_of, lib, unchecked, word
+from ._matrix import Matrix, Memory, Place, Wrapper, aligned_layout, dense_layout
+from ._streams import current_stream, recordings
+
+CACHED_CALLS = 1024
+# A traced address is an index into the call's addresses times this, plus an offset. Views of a
+# traced matrix then remember where their memory will come from.
+_SPAN = 2**50
+# A framework's graph holds only addresses, and tells nobody when it is gone.
+captured: set[Handle] = set()
+
+
+class Stateful:
+    """What a call takes by its handle: a scaler, or a group of them."""
+
+    _recipe: Any = None
+    # Whether it has its device, and the place of the last call that used it.
+    _settled = True
+    _place: Place | None = None
+
+    def __init__(self, context: Context, handle: Handle) -> None:
+        self._context, self._handle, self._lock = context, handle, threading.RLock()
+
+    def _move(self, context: Context) -> None:
+        """Takes the state to another context, unless it has settled."""
+
+
+class Role(NamedTuple):
+    """How an operand is read. The first one's place is where the others' numbers and lists go."""
+
+    read: Callable[[str, Any, Any], Matrix]
+    is_optional: bool = False
+    is_written: bool = False
+
+
+INPUT = Role(_frameworks.as_floats)
+OPTIONAL_INPUT = Role(_frameworks.as_floats, True)
+OPTIONAL_FLOAT32 = Role(_frameworks.as_float32, True)
+QUANTIZED = Role(_frameworks.as_quantized)
+OUTPUT = Role(_frameworks.as_output, True, True)
+QUANTIZED_OUTPUT = Role(_frameworks.as_quantized, True, True)
+
+
+class Operation:
+    """`describe(call, *operands, *options)` checks its arguments and tells `call` what to do.
+
+    Its operands are matrices without memory, or None, in the order of `roles`. It returns the
+    result, or a tuple of two or more: a matrix for its array, a `Quantized` of one, or a constant.
+    """
+
+    def __init__(self, describe: Callable[..., Any], roles: dict[str, Role]) -> None:
+        self.describe, self.roles = describe, roles
+
+    def read(self, operands: Sequence[Any], place: Place | None) -> list[Any]:
+        matrices: list[Any] = []
+        for (name, role), value in zip(self.roles.items(), operands, strict=True):
+            matrix = None if value is None and role.is_optional else role.read(name, value, place)
+            if matrix and role.is_written and matrix.read_only:
+                raise Error(f"{name} cannot be written: {matrix.read_only}")
+            matrices.append(matrix)
+            place = place or matrices[0].place
+        return matrices
+
+
+class TracedScaler(NamedTuple):
+    """In a description, a scaler of the call's own, or the index of one that each run gives."""
+
+    recipe: Any
+    source: Handle | int
+
+
+class Call:
+    """An operation traced for one combination of metadata and options. It holds no array."""
+
+    def __init__(
+        self,
+        operation: Operation,
+        context: Context,
+        place: Place,
+        matrices: Sequence[Any],
+        options: tuple[Any, ...],
+        scalers: Sequence[Any],
+    ) -> None:
+        self.context, self.place = context, place
+        self.scalers = [it and TracedScaler(it._recipe, at) for at, it in enumerate(scalers)]
+        self._requests: list[tuple[Any, ...]] = []
+        self._workspace: tuple[Any, ...] | None = None
+        self._operand_count = len(matrices)
+        # For each address, the index of its array, and its value in this first call.
+        self._addresses: list[tuple[int, int]] = [(0, 0)]
+        self._pointers: list[tuple[Any, Any, int, int, int, int]] = []
+        self._cells: list[tuple[ctypes.c_void_p, int]] = []
+        self._steps: list[tuple[Any, tuple[Any, ...]]] = []
+        self._handles: list[Handle] = []
+        self._run, self._error = _abi.Run(), _abi.ErrorRecord()
+        self._error_pointer = ctypes.byref(self._error)
+
+        given = [(index, matrix) for index, matrix in enumerate(matrices) if matrix]
+        roles = list(operation.roles.values())
+        self.written = [(index, it.place) for index, it in given if roles[index].is_written]
+        self._quantized = [
+            index for index, it in given if isinstance(it.owner, Memory) and it.place is place
+        ]
+        traced = [matrix and self._trace(index, matrix) for index, matrix in enumerate(matrices)]
+        self._note_results(operation.describe(self, *traced, *options))
+
+    # What a description calls.
+
+    def dense(self, shape: tuple[int, ...], dtype: int) -> Matrix:
+        """A new row-major array."""
+        address = self._address(self._operand_count + len(self._requests), 0)
+        self._requests.append(self.place.request(shape, dtype))
+        return Matrix(NOWHERE, shape, dense_layout(dtype, shape), address)
+
+    def quantized(
+        self, shape: tuple[int, ...], format: int, block: int, order: int = _abi.LAYOUT_ROW_MAJOR
+    ) -> Matrix:
+        """A new FP8 matrix, in one array of bytes: its padded codes, and then its scales."""
+        layout, offset, size = aligned_layout(format, shape, block, order)
+        address = self.dense((size,), _abi.UINT8).address
+        return Matrix(NOWHERE, shape, layout, address, address + offset)
+
+    def output(
+        self,
+        name: str,
+        out: Matrix | None,
+        shape: tuple[int, ...],
+        default: int = _abi.FLOAT32,
+        dtype: DTypeLike = None,
+        dtype_name: str = "out_dtype",
+    ) -> Matrix:
+        """The user's real-valued `out`, checked against the `dtype` asked for, or a new one."""
+        code = None if dtype is None else dtype_code(dtype_name, dtype, FLOATS)
+        if out is None:
+            return self.dense(shape, code or default)
+        check_agrees(dtype_name, code, out.layout.dtype, DTYPE_NAMES, name)
+        return _of_shape(name, out, shape)
+
+    def quantized_output(
+        self, name: str, out: Matrix | None, shape: tuple[int, ...], format: int, block: int | None
+    ) -> Matrix:
+        if out is None:
+            return self.quantized(shape, format, block or _abi.BLOCK_TENSOR)
+        check_agrees("the format", format, out.layout.dtype, DTYPE_NAMES, name)
+        check_agrees("the block", block, out.layout.block, BLOCK_NAMES, name)
+        return _of_shape(name, out, shape)
+
+    def scaler(self, recipe: Any, state: Matrix | None = None) -> TracedScaler:
+        """A dynamic scaler, or a static one whose state is an operand."""
+        self._handles.append(handle := recipe.without_state(self.context))
+        if state is not None:
+            function = unchecked("scaler_set_address", holds_gil=True)
+
+            def point(scaler: Any, address: Any, _scales: Any, error: Any) -> Any:
+                return function(scaler, address, error)
+
+            self._pointers.append((point, handle, *divmod(state.address, _SPAN), 0, 0))
+        return TracedScaler(recipe, handle)
+
+    def invoke(self, name: str, *arguments: Any, **options: Any) -> None:
+        """Adds a function of the library. `options` fill the struct that follows `arguments`."""
+        kinds = _abi.FUNCTIONS[name][1:]
+        values = [self._fill(kind(), it) for kind, it in zip(kinds, arguments, strict=False)]
+        if options:
+            struct = kinds[len(arguments)]._type_()
+            for field, value in options.items():
+                if isinstance(value, (Matrix, TracedScaler)):
+                    offset = getattr(type(struct), field).offset
+                    self._fill(ctypes.c_void_p.from_buffer(struct, offset), value)
+                else:
+                    setattr(struct, field, value)
+            values.append(ctypes.byref(struct))
+        self._steps.append(
+            (unchecked(name), (*values, ctypes.byref(self._run), self._error_pointer))
+        )
+
+    def _fill(self, cell: Any, value: Any) -> Any:
+        if isinstance(value, Matrix):
+            value = self._wrap(value)
+        elif isinstance(value, TracedScaler) and isinstance(value := value.source, int):
+            self._cells.append((cell, value))
+            return cell
+        cell.value = value.address if isinstance(value, Handle) else value
+        return cell
+
+    def _address(self, array: int, value: int) -> int:
+        self._addresses.append((array, value))
+        return (len(self._addresses) - 1) * _SPAN
+
+    def _trace(self, index: int, matrix: Matrix) -> Matrix:
+        address = self._address(index, matrix.address)
+        scales = self._address(index, matrix.scales) if isinstance(matrix.owner, Memory) else 0
+        return matrix.at(matrix.place, address, scales)
+
+    def _wrap(self, matrix: Matrix) -> Handle:
+        sources = divmod(matrix.address, _SPAN), divmod(matrix.scales, _SPAN)
+        address, scales = (self._addresses[index][1] + offset for index, offset in sources)
+        self._handles.append(handle := matrix.at(matrix.place, address, scales).wrap(self.context))
+        point = unchecked("tensor_set_address", holds_gil=True)
+        self._pointers.append((point, word(handle.address), *sources[0], *sources[1]))
+        return handle
+
+    def _note_results(self, results: Any) -> None:
+        self.returned: list[int] = []
+        self._constants: list[Any] = []
+        self._wrapped: list[tuple[Any, ...]] = []
+        picks = []
+        for result in results if type(results) is tuple else (results,):
+            matrix = result._matrix if isinstance(result, Wrapper) else result
+            if not isinstance(matrix, Matrix):
+                self._constants.insert(0, result)
+                picks.append(-len(self._constants))
+                continue
+            picks.append(index := self._addresses[matrix.address // _SPAN][0])
+            self.returned.append(index)
+            if result is not matrix and index >= self._operand_count:
+                offset = matrix.scales - matrix.address
+                self._wrapped.append((index, type(result), matrix.shape, matrix.layout, offset))
+        # Takes the results out of the arrays that `run` gives.
+        self.pick = operator.itemgetter(*picks)
+
+    # What is done with the traced call.
+
+    def add_to(self, plan: Handle, scalers: Sequence[Any]) -> None:
+        for cell, index in self._cells:
+            cell.value = scalers[index].address
+        self._run.plan = plan.address
+        for function, arguments in self._steps:
+            if function(*arguments):
+                raise error_of(self._error)
+        self._run.plan = None
+
+    def plan_workspace(self, scalers: Sequence[Any]) -> None:
+        plan = Handle(lib.plan_destroy, lib.plan_create, self.context._handle)
+        self.add_to(plan, [each and each._handle for each in scalers])
+        self._workspace_bytes = workspace_of(plan)
+        if self._workspace_bytes:
+            self._workspace = self.place.request((self._workspace_bytes,), _abi.UINT8)
+
+    def run(self, operands: Sequence[Any], addresses: list[int], scalers: Any) -> list[Any]:
+        """Queues the call, and gives every array that it uses."""
+        place, run, error = self.place, self._run, self._error_pointer
+        arrays, allocate, address_of = [*operands], place.allocator(), place.address_of
+        for request in self._requests:
+            arrays.append(array := allocate(*request))
+            addresses.append(address_of(array))
+        if self._workspace and (place.allocates_for_graphs or not place.is_capturing()):
+            arrays.append(array := allocate(*self._workspace))
+            run.workspace, run.workspace_bytes = address_of(array), self._workspace_bytes
+        else:
+            run.workspace = run.workspace_bytes = 0
+        run.stream = stream = place.stream()
+        for index in self._quantized:
+            if stream not in (memory := operands[index]._matrix.owner).streams:
+                memory.share()
+                memory.streams.add(stream)
+        for cell, index in self._cells:
+            cell.value = scalers[index]._handle.address
+        for point, handle, codes, offset, scales, scales_offset in self._pointers:
+            address, scales_address = addresses[codes] + offset, addresses[scales] + scales_offset
+            if point(handle, word(address), word(scales_address) if scales else None, error):
+                raise error_of(self._error)
+        for function, arguments in self._steps:
+            if function(*arguments):
+                raise place.translate(error_of(self._error))
+        if scalers:
+            for scaler in filter(None, scalers):
+                scaler._place = place
+            if place.is_capturing():
+                captured.update(scaler._handle for scaler in scalers if scaler)
+        for index, home in self.written:
+            _mark_written(home, operands[index])
+        if self._wrapped:
+            self._wrap_results(arrays)
+        return arrays + self._constants
+
+    def placeholders(self, operands: Sequence[Any]) -> list[Any]:
+        """What `run` would give, for a call that was traced for no device."""
+        arrays = [*operands, *(NOWHERE.allocator()(*request) for request in self._requests)]
+        self._wrap_results(arrays)
+        return arrays + self._constants
+
+    def _wrap_results(self, arrays: list[Any]) -> None:
+        for index, kind, shape, layout, offset in self._wrapped:
+            arrays[index] = kind(self.place.adopt(arrays[index], shape, layout, offset))
+
+
+def _of_shape(name: str, out: Matrix, shape: tuple[int, ...]) -> Matrix:
+    if out.shape != shape:
+        raise Error(f"{name} has shape {list(out.shape)}, but the result has {list(shape)}")
+    return out
+
+
+def _memory_of(value: object) -> Memory | None:
+    owner = value._matrix.owner if isinstance(value, Wrapper) else None
+    return owner if isinstance(owner, Memory) else None
+
+
+def _mark_written(place: Place, out: Any) -> None:
+    if memory := _memory_of(out):
+        memory.writes += 1
+    for array in memory.arrays if memory else (out,):
+        place.mark_written(array)
+
+
+def workspace_of(plan: Handle) -> int:
+    size = ctypes.c_uint64()
+    call(lib.plan_workspace, plan, size)
+    return size.value
+
+
+def context_for(place: Place) -> Context:
+    if place is NOWHERE:
+        raise Error("a placeholder has no memory, so only a Plan can take it")
+    return context_of(place.device)
+
+
+def _key(
+    operation: Operation, operands: Sequence[Any], options: Any, scalers: Any, addresses: list[int]
+) -> tuple[Any, ...]:
+    key = [operation, options]
+    for each in operands:
+        key.append(each if each is None else signers[type(each)](each, addresses))
+    for each in scalers:
+        key.append(each and (each._recipe, each._context._handle, each._settled))
+    return tuple(key)
+
+
+def run(
+    operation: Operation,
+    operands: Sequence[Any],
+    options: tuple[Any, ...] = (),
+    scalers: Sequence[Any] = (),
+    place: Place | None = None,
+) -> Any:
+    """Queues the operation on the stream of its first operand's place, and gives its results.
+
+    `scalers` is empty, or has at least one that is not None. A `place` must be an option too.
+    """
+    addresses = [0]
+    try:
+        key = _key(operation, operands, options, scalers, addresses)
+        if scalers:
+            traced = next(filter(None, scalers))._context._thread.calls[key]
+        else:
+            traced = context_of(key[2][0].device)._thread.calls[key]
+    except Exception:  # A miss, or an argument that the checks will name.
+        traced = None
+    if traced is None or recordings:
+        return _run_with_checks(operation, operands, options, scalers, place)
+    return traced.pick(traced.run(operands, addresses, scalers))
+
+
+def _run_with_checks(
+    operation: Operation, operands: Sequence[Any], options: Any, scalers: Any, place: Place | None
+) -> Any:
+    """Serves a first call, and each one that needs a copy, a wait, a graph's care or autograd's."""
+    matrices = operation.read(operands, place)
+    place = place or matrices[0].place
+    context, stream = context_for(place), place.stream()
+    recording = recordings.get((place.device, stream))
+    if recording is None and (place.device, current_stream(place.device)) in recordings:
+        raise Error(  # It would run once, now, and be missing from every replay.
+            f"{place.framework} arrays run on a stream of their own, which this Graph is not "
+            "recording; use fp8rt.Array, or the framework's own graphs"
+        )
+
+    waits, is_plain, sources = place.synchronous, True, []
+    for (name, role), value, matrix in zip(
+        operation.roles.items(), operands, matrices, strict=True
+    ):
+        if matrix is None:
+            continue
+        if matrix.place is not place:
+            check_device(name, matrix, place)
+            if place.device != "cpu" and not matrix.place.owned_by_library:
+                call(lib.synchronize, context._handle, matrix.place.stream())
+                waits = True
+        is_plain &= matrix.place is place and matrix.original is None and type(value) in signers
+        source = memory.origin if (memory := _memory_of(value)) else value
+        if place.is_tracked(source):
+            is_plain = False
+            sources += [] if role.is_written else [source]
+
+    addresses = [0]
+    with _settling(scalers, context, place) as (context, is_settled):
+        # Only a call that needs nothing else of this function gets the key that `run` looks for.
+        if is_plain and is_settled and not waits and _is_hashable(options):
+            key: Any = _key(operation, operands, options, scalers, addresses)
+        else:
+            key = place, _key(operation, matrices, repr(options), scalers, addresses)
+        calls = context._thread.calls
+        if (traced := calls.get(key)) is None:
+            traced = Call(operation, context, place, matrices, options, scalers)
+            if place.lends_workspace:
+                traced.plan_workspace(scalers)
+            if len(calls) >= CACHED_CALLS:
+                del calls[next(iter(calls))]
+            calls[key] = traced
+        arrays = traced.run(operands, addresses, scalers)
+    if recording is not None:
+        recording.append((matrices, arrays, [each and each._handle for each in scalers]))
+    if waits:
+        call(lib.synchronize, context._handle, stream)
+    return traced.pick(_deliver(traced, matrices, list(arrays), sources))
+
+
+def _deliver(traced: Call, matrices: list[Any], arrays: list[Any], sources: list[Any]) -> list[Any]:
+    """Copies outputs back, and makes new arrays the framework's own."""
+    for index, _ in traced.written:
+        if (out := matrices[index]).original is not None:
+            try:
+                out.original[...] = out.owner
+            except RuntimeError as problem:
+                raise Error(f"out cannot be written: {problem}") from problem
+    for index in traced.returned:
+        if memory := _memory_of(arrays[index]):
+            if sources:
+                memory.origin = traced.place.refuse_gradient(None, sources)
+            continue
+        if index >= len(matrices):
+            arrays[index] = traced.place.publish(arrays[index])
+        if sources:
+            traced.place.refuse_gradient(arrays[index], sources)
+    return arrays
+
+
+def _is_hashable(options: object) -> bool:
+    with contextlib.suppress(TypeError):
+        return hash(options) is not None
+    return False
+
+
+def check_device(name: str, matrix: Matrix, place: Place) -> None:
+    if matrix.place.device != place.device:
+        raise Error(
+            f"{name} is on {matrix.place.device}, but the first input is on {place.device}, and "
+            "a call's arrays must share a device"
+        )
+
+
+@contextlib.contextmanager
+def _settling(scalers: Any, context: Context, place: Place) -> Iterator[tuple[Context, bool]]:
+    """The call's context, which scalers without a device join for good if the call succeeds."""
+    # One order of locks for every thread, since layers may share scalers in different roles.
+    given = sorted(set(filter(None, scalers)), key=id)
+    unsettled = [scaler for scaler in given if not scaler._settled]
+    with contextlib.ExitStack() as locks:
+        for scaler in unsettled:
+            locks.enter_context(scaler._lock)
+        context = next((scaler._context for scaler in given if scaler._settled), context)
+        if context.device != place.device:
+            raise Error(
+                f"the input is on {place.device}, but this scaler is on {context.device}; "
+                "Scaler.load(scaler.save(), device) makes a copy elsewhere"
+            )
+        for scaler in given:
+            scaler._move(context)
+            if scaler._context is not context:
+                raise Error("the scalers are in different contexts, but must share one")
+        yield context, not unsettled
+        for scaler in unsettled:
+            scaler._settled = True
