@@ -111,11 +111,10 @@ def race(
     steps = max(2, round(options.turn / bf16.seconds.pop()))
     bf16.host_seconds.clear()
     order = list(contenders.values())
-    with torch.autograd.set_multithreading_enabled(not options.one_thread):
-        for index in range(options.rounds):
-            first = index % len(order)
-            for each in order[first:] + order[:first]:
-                each.take_turn(steps)
+    for index in range(options.rounds):
+        first = index % len(order)
+        for each in order[first:] + order[:first]:
+            each.take_turn(steps)
 
     print(f"\n{title}: {options.rounds} turns of {steps} steps")
     print(f"{'':24} {'us a step':>10} {'speedup':>8} {'host us':>8} {'error':>6} {'peak MiB':>9}")
@@ -147,9 +146,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--rounds", type=int, default=12, help="turns for each contender")
     parser.add_argument("--turn", type=float, default=0.04, help="seconds that bf16's turn lasts")
-    parser.add_argument(
-        "--one-thread", action="store_true", help="run backward on the calling thread, for all"
-    )
     parser.add_argument("--device", default="cuda")
     options = parser.parse_args(arguments)
     device, (batch, length, width, hidden) = torch.device(options.device), options.block
