@@ -149,12 +149,21 @@ def test_a_ticket_of_another_process_finds_no_layer_of_this_one():
     assert abs(foreign - layer._fp8.ticket) > 2**20
     inputs = (batch(0, "cpu"), layer.weight, None, None, foreign)
     with pytest.raises(fp8rt.Error, match="or it is in another process"):
-        torch.ops.fp8rt.linear(*inputs, "tensor", False, torch.float32, False, False)
+        torch.ops.fp8rt.linear(*inputs, True, "tensor", False, torch.float32, False, False)
 
 
 def test_a_dynamic_recipe_exports(device):
     model, x = mlp(device, "row"), batch(0, device)
     assert_same(torch.export.export(model, (x,)).module()(x), model(x))
+
+
+@pytest.mark.parametrize("learner", ["x", "weight"])
+def test_an_exported_layer_needs_only_some_of_what_it_saves(device, learner):
+    layer, x = Linear(40, 24, device=device), batch(0, device).requires_grad_()
+    exported = torch.export.export(layer, (x,)).module()
+    learns, frozen = (x, layer.weight) if learner == "x" else (layer.weight, x)
+    frozen.requires_grad_(False)
+    assert_same(*(torch.autograd.grad(y := call(x), learns, y) for call in (exported, layer)))
 
 
 def test_an_fp8_weight_compiles(device):
@@ -178,18 +187,17 @@ def test_a_compiled_parent_sees_a_weights_device_but_not_its_codes(device):
 
 @pytest.mark.parametrize("recipe", ["row", "delayed"])
 def test_opcheck(device, recipe):
-    # It compares every byte of the saved matrices, so these sizes leave them no padding.
-    layer = Linear(16, 48, device=device, recipe=recipe)
-    x, state = sample(32, 16, device=device).requires_grad_(), layer._fp8
-    shared = (None, state.ticket, state.scales)
-    inputs = (x, layer.weight, layer.bias, *shared, False, torch.float32, True, True)
+    # It compares every saved byte, so these sizes leave no padding, as would follow a lone scale.
+    layer, keep = Linear(64, 48, device=device, recipe=recipe), recipe == "row"
+    x, state = sample(32, 64, device=device).requires_grad_(), layer._fp8
+    shared = (None, state.ticket, True, state.scales)
+    inputs = (x, layer.weight, layer.bias, *shared, False, torch.float32, True, keep)
     torch.library.opcheck(torch.ops.fp8rt.linear.default, inputs)
 
-    y, *saved = torch.ops.fp8rt.linear(*inputs)
-    options = (16, torch.float32, torch.float32, None, recipe == "row")
-    torch.library.opcheck(
-        torch.ops.fp8rt.linear_backward.default, (y.detach(), *saved, *shared, *options)
-    )
+    y, saved = torch.ops.fp8rt.linear(*inputs)
+    operands = (y.detach(), saved, None if keep else layer.weight.detach())
+    options = (True, keep, 64, torch.float32, torch.float32, None, recipe == "row")
+    torch.library.opcheck(torch.ops.fp8rt.linear_backward.default, (*operands, *shared, *options))
 
 
 def test_fake_sizes_are_the_librarys():

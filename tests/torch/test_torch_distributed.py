@@ -55,9 +55,10 @@ def test_fsdp_resumes_bit_for_bit_from_a_distributed_checkpoint(ranks):
 
 
 def test_fsdp_holds_no_whole_weight_between_the_passes_unless_asked(ranks):
-    (_, by_default), (_, kept) = ranks[0]["held"]
-    assert by_default == 0
-    assert kept >= 40 * 136
+    (by_default, first_weight), (kept, _) = ranks[0]["held"]
+    assert first_weight == [0]
+    assert by_default < 2 * 24 * (40 + 136)
+    assert kept >= by_default + 2 * 40 * 136
 
 
 def test_ddp_shares_a_frozen_weight_once_with_its_default_options(ranks):

@@ -90,12 +90,10 @@ def test_only_fp8_is_saved_and_quantizing_again_changes_no_bit(device, recipe):
         torch.manual_seed(0)
         layer = Linear(256, 128, device=device, recipe=recipe, keep_weight=keep)
         x = sample(384, 256, device=device).requires_grad_()
-        y, (input, weight) = saved_by(layer, x)
-        assert x.numel() < input.nbytes < 1.05 * x.numel()
-        if keep:
-            assert layer.weight.numel() < weight.nbytes < 1.05 * layer.weight.numel()
-        else:
-            assert weight is layer.weight
+        y, (fp8, *others) = saved_by(layer, x)
+        elements = x.numel() + keep * layer.weight.numel()
+        assert elements < fp8.nbytes < 1.05 * elements
+        assert [id(each) for each in others] == ([] if keep else [id(layer.weight)])
         results.append(torch.autograd.grad(y, (x, layer.weight), y.detach()))
     assert_same(*results)
 

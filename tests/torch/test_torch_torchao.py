@@ -21,15 +21,15 @@ def torchao_cast(x, recipe):
 @pytest.mark.parametrize("recipe", ["tensor", "row"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_layer_saves_torchaos_codes_and_scales(recipe, dtype):
-    # Without padding, what is saved is the codes and then the scales.
+    # What is saved of each matrix is its codes and then its scales, from a multiple of 256 bytes.
     layer = Linear(48, 80, dtype=dtype, recipe=recipe)
     x = sample(64, 48, device="cpu", dtype=dtype).requires_grad_()
-    _, saved = saved_by(layer, x)
-    for found, original in zip(saved, (x, layer.weight), strict=True):
+    _, (saved,) = saved_by(layer, x)
+    for found, original in ((saved, x), (saved[x.numel() + 256 :], layer.weight)):
         theirs = torchao_cast(original.detach().t().contiguous(), recipe)
         codes, scales = found[: original.numel()], found[original.numel() :].view(torch.float32)
         np.testing.assert_array_equal(codes, theirs._data.view(torch.uint8).flatten())
-        np.testing.assert_array_equal(scales, 1 / theirs._scale.flatten())
+        np.testing.assert_array_equal(scales[: theirs._scale.numel()], 1 / theirs._scale.flatten())
 
 
 def test_both_passes_give_what_torchaos_layer_gives():

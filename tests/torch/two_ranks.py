@@ -105,12 +105,13 @@ def resumed_fsdp(folder, rank):
 
 
 def bytes_held_by_fsdp(**options):
-    """What the first layer saves, once FSDP has freed its gathered weight."""
+    """What the layers save, once FSDP has freed their gathered weights."""
     model = fsdp(mlp("cpu", "row", **options))
     y, saved = saved_by(model, batch(0, "cpu").requires_grad_())
-    sizes = [each.untyped_storage().nbytes() for each in saved[:2]]
+    size = sum(each.untyped_storage().nbytes() for each in saved if each.dtype == torch.uint8)
+    weights = [each.untyped_storage().nbytes() for each in saved if each.shape == (136, 40)]
     y.sum().backward()
-    return sizes
+    return size, weights
 
 
 def frozen_weight_under_ddp(rank):

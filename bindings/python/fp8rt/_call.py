@@ -279,8 +279,8 @@ class Call:
         for cell, index in self._cells:
             cell.value = scalers[index]._handle.address
         for point, handle, codes, offset, scales, scales_offset in self._pointers:
-            address, scales_address = addresses[codes] + offset, addresses[scales] + scales_offset
-            if point(handle, word(address), word(scales_address) if scales else None, error):
+            scales_address = word(addresses[scales] + scales_offset) if scales else None
+            if point(handle, word(addresses[codes] + offset), scales_address, error):
                 raise error_of(self._error)
         for function, arguments in self._steps:
             if function(*arguments):

@@ -14,8 +14,9 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from .._errors import Error, Status
+from .._matrix import ALIGNMENT
 from . import _passes
-from ._passes import packed_bytes
+from ._passes import packed_bytes, round_up
 
 # A subclass may have no memory of its own, or want to see the operator.
 _PLAIN = frozenset([Tensor, torch.nn.Parameter])
@@ -25,19 +26,20 @@ _is_in_torch_func = torch._C._are_functorch_transforms_active
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 # `torch.library.custom_op` would take three times as long to dispatch. As in ATen's own
-# operators, a result that was not asked for is None.
+# operators, a result that was not asked for is None. Inductor's cache on disk knows an operator
+# only by its name and its arguments, so a change to the results' shapes must change those too.
 _library = torch.library.Library("fp8rt", "DEF")
 _library.define(
     "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? weight_scale, Tensor? ticket, "
-    "str scales, bool fast_accum, ScalarType? out_dtype, bool save_input, bool save_weight, "
-    "Tensor? input_scale=None, bool training=True) -> (Tensor, Tensor, Tensor)",
+    "bool training, str scales, bool fast_accum, ScalarType? out_dtype, bool save_input, "
+    "bool save_weight, Tensor? input_scale=None) -> (Tensor, Tensor)",
     tags=torch.Tag.pt2_compliant_tag,
 )
 _library.define(
-    "linear_backward(Tensor grad_y, Tensor? saved_input, Tensor? weight, Tensor? weight_scale, "
-    "Tensor? ticket, str scales, SymInt in_features, ScalarType? x_dtype, "
-    "ScalarType? weight_dtype, ScalarType? bias_dtype, bool by_column, bool training=True) "
-    "-> (Tensor, Tensor, Tensor)",
+    "linear_backward(Tensor grad_y, Tensor? saved, Tensor? weight, Tensor? weight_scale, "
+    "Tensor? ticket, bool training, str scales, bool saved_input, bool saved_weight, "
+    "SymInt in_features, ScalarType? x_dtype, ScalarType? weight_dtype, ScalarType? bias_dtype, "
+    "bool by_column) -> (Tensor, Tensor, Tensor)",
     tags=torch.Tag.pt2_compliant_tag,
 )
 _library.impl("linear", lambda *given: _passes.forward(*given), "CompositeExplicitAutograd")
@@ -47,26 +49,22 @@ _linear, _linear_backward = torch.ops.fp8rt.linear.default, torch.ops.fp8rt.line
 
 @torch.library.register_fake(_linear, lib=_library)
 def _linear_shapes(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    scales, _, out_dtype, save_input, save_weight = rest[3:8]
+    scales, _, out_dtype, save_input, save_weight = rest[4:9]
     (n, k), leading = weight.shape, x.shape[:-1]
     torch._check(
         x.dim() > 0 and x.shape[-1] == k,
         lambda: f"x has shape {list(x.shape)}, but must end in the weight's {k} features",
     )
-
-    def transpose(cols: int, is_weight: bool) -> Tensor:
-        return x.new_empty(packed_bytes(k, cols, scales, is_weight), dtype=torch.uint8)
-
-    return (
-        x.new_empty((*leading, n), dtype=out_dtype),
-        transpose(math.prod(leading), False) if save_input else None,
-        transpose(n, True) if save_weight else None,
-    )
+    size = packed_bytes(k, math.prod(leading), scales, False) if save_input else 0
+    if save_weight:
+        size = round_up(size, ALIGNMENT) + packed_bytes(k, n, scales, True)
+    saved = x.new_empty(size, dtype=torch.uint8) if save_input or save_weight else None
+    return x.new_empty((*leading, n), dtype=out_dtype), saved
 
 
 @torch.library.register_fake(_linear_backward, lib=_library)
 def _gradient_shapes(grad_y: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    k, x_dtype, weight_dtype, bias_dtype, by_column = rest[5:10]
+    k, x_dtype, weight_dtype, bias_dtype, by_column = rest[8:]
     *leading, n = grad_y.shape
 
     def gradient(dtype: torch.dtype | None, *shape: int) -> Any:
@@ -77,23 +75,24 @@ def _gradient_shapes(grad_y: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    x, weight, bias, weight_scale, ticket, scales, _, _, _, saved_weight, _, training = inputs
+    x, weight, bias, weight_scale, ticket, training, scales, _, _, has_input, has_weight, _ = inputs
     for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
-    ctx.save_for_backward(
-        output[1] if for_weight else None,
-        (output[2] if saved_weight else weight) if for_x else None,
-        weight_scale if for_x else None,
-    )
+    if for_x and not has_weight:
+        ctx.save_for_backward(output[1], weight, weight_scale)
+    else:
+        ctx.save_for_backward(output[1], None, None)
     ctx.options = (
         ticket,
+        training,
         scales,
+        has_input,
+        has_weight,
         weight.shape[1],
         x.dtype if for_x else None,
         weight.dtype if for_weight else None,
         bias.dtype if for_bias else None,
         # Autograd would copy a gradient whose strides are not its parameter's.
         for_weight and not weight.is_contiguous() and weight.stride(0) == 1,
-        training,
     )
     # Otherwise the operator's saved outputs would each get a gradient of zeros.
     ctx.set_materialize_grads(False)
@@ -115,6 +114,19 @@ def _backward(ctx: Any, grad_y: Tensor | None, *_: object) -> tuple[Tensor | Non
 
 
 torch.library.register_autograd(_linear, _backward, setup_context=_save, lib=_library)
+_autograd_kernel = torch.library.get_kernel(_linear, "AutogradCPU")
+
+
+def _dispatch(keys: Any, x: Tensor, weight: Tensor, *rest: Any) -> Any:
+    """Spares a compiled graph, which nothing records or watches, a second dispatch."""
+    is_plain = type(x) in _PLAIN and type(weight) in _PLAIN
+    if is_grad_enabled() or not is_plain or _dispatch_modes():
+        return _autograd_kernel.call_boxed(keys, x, weight, *rest)
+    return _passes.forward(x, weight, *rest)
+
+
+for _key in ("AutogradCPU", "AutogradCUDA"):
+    _library.impl("linear", _dispatch, _key, with_keyset=True)
 
 
 class Fp8Linear(torch.autograd.Function):
@@ -127,6 +139,10 @@ class Fp8Linear(torch.autograd.Function):
         return output[0]
 
     backward = staticmethod(_backward)
+
+
+# `Function.apply` adds only the support for torch.func, which is refused, in several microseconds.
+_apply = super(torch.autograd.Function, Fp8Linear).apply
 
 
 def _check_transforms(*operands: Tensor | None) -> None:
@@ -173,16 +189,16 @@ def linear(
         bias,
         weight_scale,
         None if state is None else state.ticket,
+        training,
         scales,
         state is not None and state.fast_accum,
         dtype,
         learns and weight.requires_grad,
         learns and keep_weight and x.requires_grad,
         input_scale,
-        training,
     )
     if is_watched:
         return _linear(*inputs)[0]
     if learns:
-        return Fp8Linear.apply(x, weight, bias, (inputs, state))
+        return _apply(x, weight, bias, (inputs, state))
     return _passes.forward(*inputs)[0]

@@ -1,7 +1,7 @@
 """A layer's two passes on real tensors. Eager calls and the custom operators both end here.
 
-What forward saves is one tensor of bytes for each matrix: its padded codes, then its scales.
-Autograd can then free, offload or recompute it like any other saved tensor.
+What forward saves is one tensor of bytes, which autograd can free, offload or recompute like any
+other. It holds x.T, weight.T or both in that order, each as padded codes and then scales.
 """
 
 from typing import Any
@@ -14,8 +14,8 @@ from .._call import INPUT, OPTIONAL_INPUT, Call, Operation, Role, run
 from .._dtypes import BLOCKS, scales_shape
 from .._errors import Error
 from .._frameworks import as_matrix
-from .._linear import RECIPES, Encoding, LayerRecipe, check_weight, encodings
-from .._matrix import ALIGNMENT, Matrix, aligned_layout
+from .._linear import RECIPES, LayerRecipe, check_weight, encodings
+from .._matrix import ALIGNMENT, Matrix, aligned_layout, dense_layout
 from .._quantize import Recipe
 from ._state import Use, state_of
 
@@ -43,11 +43,24 @@ def _scaled(weight: Matrix, scale: Matrix) -> Matrix:
     return weight.scaled_by(grid, weight.layout.dtype, block)
 
 
-def _unpacked(data: Matrix, shape: tuple[int, int], how: Encoding) -> Matrix:
-    layout, offset, size = aligned_layout(how.format, shape, how.block)
-    if data.layout != (_abi.UINT8, 1, size, size, 1, 0, 0, 0):
-        raise Error(f"a saved matrix must have {size} contiguous bytes, as forward wrote them")
-    return Matrix(data.place, shape, layout, data.address, data.address + offset)
+def _saved_matrices(call: Call, data: Matrix | None, *parts: Any) -> list[Any]:
+    """The bytes, new unless given, and in them a matrix for each part: a shape and an encoding."""
+    matrices: list[Any] = [None] * len(parts)
+    size = 0
+    for index, (shape, how) in ((at, part) for at, part in enumerate(parts) if part):
+        layout, offset, length = aligned_layout(how.format, shape, how.block)
+        start = round_up(size, ALIGNMENT)
+        matrices[index] = Matrix(call.place, shape, layout, start, start + offset)
+        size = start + length
+    if not size:
+        return [None, *matrices]
+    data = data or call.dense((size,), _abi.UINT8)
+    if data.layout != dense_layout(_abi.UINT8, (size,)):
+        raise Error(f"the saved tensor must have {size} contiguous bytes, as forward wrote them")
+    for matrix in filter(None, matrices):
+        matrix.address += data.address
+        matrix.scales += data.address
+    return [data, *matrices]
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -93,23 +106,25 @@ def _forward(call: Call, x: Matrix, weight: Matrix, bias: Matrix | None, *argume
     of_input, of_weight = encodings(call.context, recipe, weight.layout.dtype)
     n, k = weight.shape
     y = call.output("y", None, (*x.shape[:-1], n), x.layout.dtype, out_dtype)
-    input_t = call.quantized((k, x.layout.rows), *of_input) if saves_x else None
-    weight_t = call.quantized((k, n), *of_weight) if saves_weight else None
+    parts = saves_x and ((k, x.layout.rows), of_input), saves_weight and ((k, n), of_weight)
+    saved, input_t, weight_t = _saved_matrices(call, None, *parts)
     call.invoke("linear_forward", x, weight, bias, y, input_t, weight_t, **recipe.options(scalers))
-    return y, input_t, weight_t
+    return y, saved
 
 
-def _backward(call: Call, grad_y: Matrix, input_t: Any, weight: Any, *arguments: Any) -> Any:
-    weight_scale, scales, use, k, x_dtype, weight_dtype, bias_dtype, by_column = arguments
+def _backward(call: Call, grad_y: Matrix, saved: Any, weight: Any, *arguments: Any) -> Any:
+    weight_scale, scales, use, has_input, has_weight, k, *gradient_options = arguments
+    x_dtype, weight_dtype, bias_dtype, by_column = gradient_options
     scalers = _scalers(call, use, (None, None, grad_y))
     recipe = LayerRecipe(RECIPES[scales], False, tuple(it and it.recipe for it in scalers))
     of_input, of_weight = encodings(call.context, recipe)
     _, tokens, n, *_ = grad_y.layout
-    input_t, weight_t = input_t and _unpacked(input_t, (k, tokens), of_input), None
+    if saved is None and (has_input or has_weight):
+        raise Error("the tensor that forward saved is missing")
+    parts = has_input and ((k, tokens), of_input), has_weight and ((k, n), of_weight)
+    _, input_t, weight_t = _saved_matrices(call, saved, *parts)
     if weight_scale:
         weight_t = _scaled(weight, weight_scale).transposed()
-    elif weight and weight.layout.dtype == _abi.UINT8:
-        weight_t = _unpacked(weight, (k, n), of_weight)
     elif weight:
         scaler = scalers[1] or call.scaler(Recipe(_abi.SCALING_DYNAMIC, of_weight.format))
         weight_t = call.quantized((k, n), *of_weight)
@@ -121,7 +136,8 @@ def _backward(call: Call, grad_y: Matrix, input_t: Any, weight: Any, *arguments:
     grad_x, grad_bias = gradient(x_dtype, *grad_y.shape[:-1], k), gradient(bias_dtype, n)
     grad_weight = gradient(weight_dtype, *((k, n) if by_column else (n, k)))
     gradients = grad_x, grad_weight.transposed() if by_column else grad_weight, grad_bias
-    call.invoke("linear_backward", grad_y, input_t, weight_t, *gradients, **recipe.options(scalers))
+    needed = grad_weight and input_t, grad_x and weight_t
+    call.invoke("linear_backward", grad_y, *needed, *gradients, **recipe.options(scalers))
     return gradients
 
 
@@ -132,8 +148,7 @@ _FORWARD = Operation(
 )
 _BACKWARD = Operation(
     _backward,
-    {"grad_y": INPUT, "saved_input": _ANY_DTYPE, "weight": _ANY_DTYPE}
-    | {"weight_scale": OPTIONAL_INPUT},
+    {"grad_y": INPUT, "saved": _ANY_DTYPE, "weight": _ANY_DTYPE} | {"weight_scale": OPTIONAL_INPUT},
 )
 
 
@@ -152,15 +167,15 @@ def forward(
     bias: Tensor | None,
     weight_scale: Tensor | None,
     ticket: Tensor | None,
+    training: bool,
     scales: str,
     fast_accum: bool,
     out_dtype: torch.dtype | None,
     save_input: bool,
     save_weight: bool,
     input_scale: Tensor | None = None,
-    training: bool = True,
 ) -> Any:
-    """y, and the transposes of x and the weight in FP8, if they are to be saved."""
+    """y, and the bytes to save, if any."""
     scalers, use = (), _NO_SCALERS
     if ticket is not None:
         # By the weight, so that an input on the wrong device does not move the scalers.
@@ -173,22 +188,18 @@ def forward(
 
 def backward(
     grad_y: Tensor,
-    saved_input: Tensor | None,
+    saved: Tensor | None,
     weight: Tensor | None,
     weight_scale: Tensor | None,
     ticket: Tensor | None,
+    training: bool,
     scales: str,
-    in_features: int,
-    x_dtype: torch.dtype | None,
-    weight_dtype: torch.dtype | None,
-    bias_dtype: torch.dtype | None,
-    by_column: bool,
-    training: bool = True,
+    *options: Any,
 ) -> Any:
-    """Each gradient that has a dtype. `weight` is what forward saved of it, or else itself."""
+    """Each gradient that has a dtype among `options`, which the operator's schema names."""
     scalers, use = (), _NO_SCALERS
     if ticket is not None:
         scalers, use = state_of(ticket).begin_pass(grad_y.device, training, is_forward=False)
-    options = scales, use, in_features, x_dtype, weight_dtype, bias_dtype, by_column
-    gradients = run(_BACKWARD, (grad_y, saved_input, weight, weight_scale), options, scalers)
-    return (gradients[0], gradients[1].t(), gradients[2]) if by_column else gradients
+    found = run(_BACKWARD, (grad_y, saved, weight, weight_scale), (scales, use, *options), scalers)
+    by_column = options[-1]
+    return (found[0], found[1].t(), found[2]) if by_column else found
