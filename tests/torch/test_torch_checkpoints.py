@@ -316,9 +316,9 @@ def test_a_layer_with_a_patched_forward_is_refused(tmp_path):
     assert_refused(model, save_shards(checkpoint()[0], tmp_path), "0.weight .* forward of its own")
 
 
-def test_an_input_cast_to_the_weights_dtype_is_refused(tmp_path):
+def test_an_input_cast_to_the_weights_dtype_is_explained(tmp_path):
     layer = loaded(make_model("cpu"), checkpoint()[0], tmp_path)[0]
-    with pytest.raises(fp8rt.Error, match="x has dtype e4m3fn, but must be one of"):
+    with pytest.raises(fp8rt.Error, match="casts it to the dtype of this layer's weight"):
         layer(torch.ones(2, K).to(layer.weight.dtype))
 
 

@@ -13,15 +13,25 @@ from .. import _abi
 from .._call import INPUT, OPTIONAL_INPUT, Call, Operation, Role, run
 from .._dtypes import BLOCKS, scales_shape
 from .._errors import Error
-from .._frameworks import as_matrix
+from .._frameworks import as_floats, as_matrix
 from .._linear import RECIPES, LayerRecipe, check_weight, encodings
 from .._matrix import ALIGNMENT, Matrix, aligned_layout, dense_layout
 from .._quantize import Recipe
+from ._formats import is_fp8
 from ._state import Use, state_of
 
 _ANY_DTYPE = Role(lambda name, tensor, _: as_matrix(name, tensor), is_optional=True)
 _NO_SCALERS: Use = ("dynamic", (None, None, None))
 _WEIGHT_BLOCKS = (_abi.BLOCK_TENSOR, _abi.BLOCK_ROW, _abi.BLOCK_128X128)
+
+
+def _read_input(name: str, tensor: Tensor, _place: object) -> Matrix:
+    if is_fp8(tensor):
+        raise Error(
+            f"the input is {tensor.dtype}, but must hold real values. If the model casts it to "
+            "the dtype of this layer's weight, as T5 does, that weight cannot be FP8"
+        )
+    return as_floats(name, tensor)
 
 
 def weight_block(weight_shape: tuple[int, ...], scale_shape: tuple[int, ...]) -> int | None:
@@ -143,7 +153,7 @@ def _backward(call: Call, grad_y: Matrix, saved: Any, weight: Any, *arguments: A
 
 _FORWARD = Operation(
     _forward,
-    {"x": INPUT, "weight": _ANY_DTYPE}
+    {"x": Role(_read_input), "weight": _ANY_DTYPE}
     | dict.fromkeys(["bias", "weight_scale", "input_scale"], OPTIONAL_INPUT),
 )
 _BACKWARD = Operation(
