@@ -163,12 +163,14 @@ def test_a_transform_that_cannot_work_is_named(name, transform, learns):
 
 
 @pytest.mark.parametrize(
-    "loss", [lambda y: y.sgn().sum(), lambda y: torch.complex(0 * y.detach(), y).conj().imag.sum()]
+    "loss",
+    [lambda y: y.sgn().sum(), lambda y: (torch.complex(y.detach(), y).conj() * 2j).real.sum()],
 )
 def test_gradients_that_are_zero_or_negated_in_name_only(device, loss):
     layer, x = Linear(40, 24, device=device), batch(0, device).requires_grad_()
     y = layer(x)
     (grad_y,) = torch.autograd.grad(loss(y), y)
+    assert grad_y.is_neg() or grad_y._is_zerotensor()
     expected = torch.autograd.grad(y, x, torch.empty_like(y).copy_(grad_y), True)
     assert_same(torch.autograd.grad(loss(y), x), expected)
 
