@@ -1,5 +1,7 @@
 """Today's Python package and command offer all that each release's docs showed."""
 
+import pkgutil
+
 import pytest
 import python_surface
 import surface
@@ -16,7 +18,10 @@ def test_every_name_takes_the_arguments_that_it_took(release):
     pytest.importorskip("flax")
     today = python_surface.python_names()
     frozen = python_surface.from_text((release / "python.txt").read_text())
-    assert set() < frozen.keys() <= today.keys()
+    assert frozen
+    # A method that is no longer overridden is still there, as its framework's.
+    for name in frozen.keys() - today.keys():
+        today[name] = python_surface.parameters_of(pkgutil.resolve_name(name))
     for name, parameters in frozen.items():
         before = [MENDED.get(each, each) for each in parameters]
         assert python_surface.accepts(today[name], before), (name, before, today[name])
