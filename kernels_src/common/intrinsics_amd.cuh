@@ -81,6 +81,38 @@ FP8RT_DEVICE void atomic_max(Address address, float magnitude) {
                          __HIP_MEMORY_SCOPE_AGENT);
 }
 
+FP8RT_DEVICE u32 atomic_increment(Address address) {
+  return __hip_atomic_fetch_add(&global<u32>(address), 1U, __ATOMIC_RELAXED,
+                                __HIP_MEMORY_SCOPE_AGENT);
+}
+
+FP8RT_DEVICE u32 atomic_decrement(Address address) {
+  return __hip_atomic_fetch_add(&global<u32>(address), ~0U, __ATOMIC_RELAXED,
+                                __HIP_MEMORY_SCOPE_AGENT);
+}
+
+FP8RT_DEVICE bool compare_and_swap(Address address, u32 expected, u32 desired) {
+  return __atomic_compare_exchange_n(&global<u32>(address), &expected, desired, false,
+                                     __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
+
+FP8RT_DEVICE u32 atomic_or(Address address, u32 bits) {
+  return __hip_atomic_fetch_or(&global<u32>(address), bits, __ATOMIC_RELAXED,
+                               __HIP_MEMORY_SCOPE_AGENT);
+}
+
+FP8RT_DEVICE void atomic_add(Address address, u64 value) {
+  __hip_atomic_fetch_add(&global<u64>(address), value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+FP8RT_DEVICE u64 load_acquire(Address address) {
+  return __hip_atomic_load(&global<u64>(address), __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+FP8RT_DEVICE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"); }
+
+FP8RT_DEVICE void pause() { __builtin_amdgcn_s_sleep(1); }
+
 FP8RT_DEVICE float convert_from_float16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 
 FP8RT_DEVICE u32 convert_to_float16(float value) {

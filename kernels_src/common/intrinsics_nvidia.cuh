@@ -36,6 +36,15 @@ FP8RT_DEVICE void prefetch(Address address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address) : "memory");
 }
 
+/// Loads 16 bytes that will not be read again, and so are the first to leave the caches.
+template <class T>
+FP8RT_DEVICE void load_for_last_time(T& to, Address address) {
+  static_assert(sizeof(T) == 16);
+  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to.words[0]), "=r"(to.words[1]), "=r"(to.words[2]), "=r"(to.words[3])
+               : "l"(address));
+}
+
 FP8RT_DEVICE void sync_block() { __syncthreads(); }
 
 /// The value of the lane whose number differs in the bits of `mask`. The whole warp calls it.
@@ -51,6 +60,49 @@ FP8RT_DEVICE float warp_max(float magnitude) {
 FP8RT_DEVICE void atomic_max(Address address, float magnitude) {
   asm volatile("red.global.max.u32 [%0], %1;" ::"l"(address), "r"(bits_of(magnitude)) : "memory");
 }
+
+// Between the blocks of a launch. None of these orders other accesses, unless it says so.
+
+/// Gives the earlier value. With `add`, ptxas would wait for it at once, to share it in the warp.
+FP8RT_DEVICE u32 atomic_increment(Address address) {
+  u32 before;
+  asm volatile("atom.global.inc.u32 %0, [%1], 0x7FFFFFFF;"
+               : "=r"(before)
+               : "l"(address)
+               : "memory");
+  return before;
+}
+
+FP8RT_DEVICE u32 atomic_decrement(Address address) {
+  return atomicSub(reinterpret_cast<u32*>(address), 1);
+}
+
+FP8RT_DEVICE bool compare_and_swap(Address address, u32 expected, u32 desired) {
+  return atomicCAS(reinterpret_cast<u32*>(address), expected, desired) == expected;
+}
+
+/// Gives the earlier value.
+FP8RT_DEVICE u32 atomic_or(Address address, u32 bits) {
+  asm volatile("atom.global.or.b32 %0, [%1], %0;" : "+r"(bits) : "l"(address) : "memory");
+  return bits;
+}
+
+FP8RT_DEVICE void atomic_add(Address address, u64 value) {
+  asm volatile("red.global.add.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+/// Later accesses come after it.
+FP8RT_DEVICE u64 load_acquire(Address address) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+/// Whoever sees a later write of this thread also sees all that the thread has written or seen.
+FP8RT_DEVICE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+/// For each turn of a loop that waits for another block.
+FP8RT_DEVICE void pause() {}
 
 /// An object in global memory. Saying so spares each access the test for other address spaces.
 template <class T>

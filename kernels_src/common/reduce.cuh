@@ -1,9 +1,18 @@
-// Maxima of magnitudes across threads. Every thread of a block calls these, and gets the result.
+// Reductions and broadcasts. Every thread of a block calls these, and gets the result.
 #pragma once
 
 #include "common/intrinsics.cuh"
 
 namespace fp8rt {
+
+/// The first thread's value.
+FP8RT_DEVICE u32 broadcast(u32 value) {
+  __shared__ u32 shared;
+  sync_block();  // An earlier call may still be reading.
+  if (threadIdx.x == 0) shared = value;
+  sync_block();
+  return shared;
+}
 
 /// `warps` consecutive warps, a power of two, share a result.
 FP8RT_DEVICE float max_over_warps(float magnitude, u32 warps) {

@@ -1,8 +1,6 @@
 // The amax of a whole tensor, or of each of its rows.
-#include "common/reduce.cuh"
-#include "common/scaler_state.h"
-#include "portable/amax.h"
-#include "portable/cells.cuh"
+#include "portable/scaling.cuh"
+#include "portable/tiling.cuh"
 #include "portable/values.cuh"
 
 namespace fp8rt::portable {
@@ -10,26 +8,24 @@ namespace fp8rt::portable {
 constexpr DType kInput = DType{FP8RT_INPUT};
 using Input = Values<kInput>;
 
-FP8RT_DEVICE bool is_needed(const AmaxRowsParams& params) {
-  const float* state = &global<float>(params.state);
-  if (params.target == AmaxTarget::seed) return state[kStateMultiplier] == 0;
-  return params.target != AmaxTarget::pending || state[kStateFrozen] == 0;
-}
-
 extern "C" __global__ void __launch_bounds__(kAmaxThreads, 2)
     fp8rt_amax_rows(const AmaxRowsParams params) {
   follow_previous_kernel();
-  if (!is_needed(params)) return;
+  bool is_frozen = false;
+  if (params.target == AmaxTarget::seed || params.target == AmaxTarget::pending) {
+    const float multiplier = delayed_multiplier(params.scaler, is_frozen);
+    if (params.target == AmaxTarget::seed ? multiplier != 0 : broadcast(is_frozen)) return;
+  }
 
   const Teams& teams = params.teams;
   float amax = 0;
-  for_each_cell(teams.cells, [&](const Cell& cell) {
+  for_each_tile(teams.tiles, [&](const Tile& tile) {
     const Place place =
-        aligned_to<Input>(params.x, place_in_team<Input>(teams, cell.mirrored(teams.cells)));
-    Input runs[kRunsPerThread];
-    load_runs(runs, params.x, place);
-    spoil_infinities<kInput>(runs);
-    amax = fmaxf(amax, amax_of<kInput, kRunsPerThread>(runs));
+        aligned_to<Input>(params.x, place_in_team<Input>(teams, tile.mirrored(teams.tiles)));
+    Input vectors[kVectorsPerThread];
+    load_vectors(vectors, params.x, place);
+    infinities_to_nan<kInput>(vectors);
+    amax = fmaxf(amax, amax_of<kInput, kVectorsPerThread>(vectors));
     if (params.target == AmaxTarget::rows) {
       amax = team_max(amax, teams.size());
       if (team_lane(teams) == 0 && place.row < params.x.rows) {
@@ -43,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(kAmaxThreads, 2)
   amax = block_max(amax);
   if (threadIdx.x != 0) return;
   if (params.target == AmaxTarget::pending) {
-    atomic_max(params.state + kStatePending * sizeof(float), amax);
+    atomic_max(params.scaler.state + kStatePending * sizeof(float), amax);
   } else if (params.target == AmaxTarget::tensor) {
     atomic_max(params.out.address, amax);
   } else {

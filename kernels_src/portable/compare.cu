@@ -1,7 +1,7 @@
 // Measures how far a matrix is from a float32 reference. Each block writes one tally.
 #include "common/convert.cuh"
-#include "portable/cells.cuh"
 #include "portable/compare.h"
+#include "portable/tiling.cuh"
 
 namespace fp8rt::portable {
 
@@ -29,9 +29,9 @@ FP8RT_DEVICE Tally tally_of(const CompareParams& params, i64 row, i64 col) {
 extern "C" __global__ void __launch_bounds__(kThreads) fp8rt_compare(const CompareParams params) {
   follow_previous_kernel();
   Tally mine{};
-  for_each_cell(params.cells, [&](const Cell& cell) {
-    const i64 col = cell.across * kThreads + threadIdx.x;
-    if (col < params.got.cols) merge(mine, tally_of(params, cell.down, col));
+  for_each_tile(params.tiles, [&](const Tile& tile) {
+    const i64 col = tile.across * kThreads + threadIdx.x;
+    if (col < params.got.cols) merge(mine, tally_of(params, tile.down, col));
   });
 
   __shared__ Tally of_thread[kThreads];

@@ -23,8 +23,8 @@ struct Tally {
 
 struct CompareParams {
   View got;
-  View exact;   ///< Of float32.
-  Cells cells;  ///< Each is kThreads elements of a row.
+  View exact;    ///< Of float32.
+  Tiling tiles;  ///< Each is kThreads elements of a row.
   Address tallies;
   DType dtype;
   float rounding;  ///< The relative error that `dtype` itself explains.

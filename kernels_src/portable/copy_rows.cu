@@ -1,20 +1,20 @@
 // Copies between matrices of one orientation, whatever their pitches and alignments.
-#include "portable/cells.cuh"
-#include "portable/copy.h"
+#include "portable/elementwise.h"
+#include "portable/tiling.cuh"
 
 namespace fp8rt::portable {
 
-using Vector = Run<FP8RT_SIZE, kVectorBytes / FP8RT_SIZE>;
+using Widest = Vector<FP8RT_SIZE, kAccessBytes / FP8RT_SIZE>;
 
 extern "C" __global__ void __launch_bounds__(kThreads, 4)
     fp8rt_copy_rows(const CopyRowsParams params) {
   follow_previous_kernel();
-  for_each_cell(params.teams.cells, [&](const Cell& cell) {
-    const Place place = aligned_to<Vector>(params.out, place_in_team<Vector>(params.teams, cell));
-    Vector runs[kRunsPerThread];
-    load_runs(runs, params.x, place);
+  for_each_tile(params.teams.tiles, [&](const Tile& tile) {
+    const Place place = aligned_to<Widest>(params.out, place_in_team<Widest>(params.teams, tile));
+    Widest vectors[kVectorsPerThread];
+    load_vectors(vectors, params.x, place);
 #pragma unroll
-    for (int i = 0; i < kRunsPerThread; ++i) store_run(runs[i], params.out, place, i);
+    for (int i = 0; i < kVectorsPerThread; ++i) store_vector(vectors[i], params.out, place, i);
   });
 }
 

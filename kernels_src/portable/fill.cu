@@ -1,6 +1,6 @@
 // Sets a row of float32 values.
-#include "portable/cells.cuh"
-#include "portable/fill.h"
+#include "portable/elementwise.h"
+#include "portable/tiling.cuh"
 
 namespace fp8rt::portable {
 

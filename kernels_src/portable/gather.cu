@@ -1,6 +1,6 @@
 // Collects the pending amaxes of a group of scalers.
-#include "portable/cells.cuh"
 #include "portable/group.cuh"
+#include "portable/tiling.cuh"
 
 namespace fp8rt::portable {
 

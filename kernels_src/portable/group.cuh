@@ -1,7 +1,7 @@
 #pragma once
 
 #include "common/intrinsics.cuh"
-#include "portable/group.h"
+#include "portable/elementwise.h"
 
 namespace fp8rt::portable {
 

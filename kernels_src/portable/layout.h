@@ -22,47 +22,41 @@ struct View {
   }
 };
 
-/// The rectangle that one scale covers. Each side is 1, kBlockLength or kWhole.
+/// The rectangle that one scale covers. Each side is a power of two, or kWhole.
 struct BlockShape {
   i32 down;
   i32 across;
 };
 
 constexpr int kWhole = 0;
-constexpr int kBlockLength = 128;
+constexpr int kBlockLength = 128;  ///< Along K, in a matmul.
 
-/// Which block an index lies in, along a side of that length.
-constexpr i64 block_index(i64 index, int length) {
-  if (length == kWhole) return 0;
-  return length == 1 ? index : index >> 7;
-}
-
-/// A run is the consecutive elements of a row that one thread moves at once: this many, or
-/// kVectorBytes' worth in a copy.
-constexpr int kRunLength = 8;
-constexpr int kVectorBytes = 16;
+/// A vector is the consecutive elements of a row that one thread moves at once: this many, or
+/// kAccessBytes' worth in a copy.
+constexpr int kVectorLength = 8;
+constexpr int kAccessBytes = 16;
 constexpr int kThreads = 256;
 
-/// A matrix cut into cells, each of which is one block's work. A smaller grid takes them in turns.
-struct Cells {
+/// A matrix cut into tiles, each of which is one block's work. A smaller grid takes them in turn.
+struct Tiling {
   i64 down;
   i64 across;
 };
 
-/// Kernels named `tiles` have square cells, in which each thread holds kRunLength runs, one above
-/// the other. They can change a matrix's orientation, and reduce along both directions.
-constexpr int kTile = kBlockLength;
+/// Kernels named `tiles` have square tiles, in which each thread holds kVectorLength vectors, one
+/// above the other. They can change a matrix's orientation, and reduce along both directions.
+constexpr int kTileSide = 128;
 
 /// Kernels named `rows` stream. A team of threads shares a segment of a row, in which each holds
-/// kRunsPerThread runs, and a block's teams take consecutive rows.
+/// kVectorsPerThread vectors, and a block's teams take consecutive rows.
 struct Teams {
-  Cells cells;
+  Tiling tiles;
   i32 log2_size;
 
   constexpr int size() const { return 1 << log2_size; }
 };
 
-constexpr int kRunsPerThread = 4;
+constexpr int kVectorsPerThread = 4;
 constexpr int kLargestTeam = 1024;
 
 }  // namespace fp8rt::portable

@@ -1,8 +1,8 @@
 // A scaled matmul without tensor cores, for every format, layout and GPU. Blocks decode their
 // operands into shared memory, and multiply them in float32, in which each product is exact.
 #include "common/convert.cuh"
-#include "portable/cells.cuh"
 #include "portable/matmul.h"
+#include "portable/tiling.cuh"
 
 namespace fp8rt::portable {
 
@@ -15,11 +15,11 @@ static_assert(kMatmulThreads * kRows * kCols == kMatmulTile * kMatmulTile);
 /// level then adds more than 4096 terms, which bounds the error by 5e-4 for K up to 2^31.
 constexpr u32 kStretch = 4096 * kBlockLength;
 
-using Codes = Run<1, kVectorBytes>;
+using Codes = Vector<1, kAccessBytes>;
 static_assert(kMatmulThreads * Codes::kLength == kMatmulTile * kStageDepth);
 using Sums = float[kRows][kCols];
 
-struct alignas(kVectorBytes) Stage {
+struct alignas(kAccessBytes) Stage {
   float values[kStageDepth][kMatmulTile];
 };
 
@@ -41,7 +41,9 @@ class Feeder {
   FP8RT_DEVICE Feeder(const MatmulOperand& operand, i64 tile)
       : operand_(operand), row_(tile * kMatmulTile + threadIdx.x % kMatmulTile) {}
 
-  FP8RT_DEVICE void fetch(u32 k) { load_runs(codes_, operand_.codes, {row_, k + depth(), 0, 0}); }
+  FP8RT_DEVICE void fetch(u32 k) {
+    load_vectors(codes_, operand_.codes, {row_, k + depth(), 0, 0});
+  }
 
   FP8RT_DEVICE void decode_into(Stage& stage) const {
     const Decoder decoder(operand_.format);
@@ -81,11 +83,11 @@ FP8RT_DEVICE void load_scales(float (&scales)[Count], const MatmulOperand& opera
   }
 }
 
-FP8RT_DEVICE void apply_scales(const MatmulParams& params, const Cell& cell, u32 k, Sums& sums) {
+FP8RT_DEVICE void apply_scales(const MatmulParams& params, const Tile& tile, u32 k, Sums& sums) {
   float of_a[kRows];
   float of_b[kCols];
-  load_scales(of_a, params.a, cell.down * kMatmulTile + first_row(), k);
-  load_scales(of_b, params.b, cell.across * kMatmulTile + first_col(), k);
+  load_scales(of_a, params.a, tile.down * kMatmulTile + first_row(), k);
+  load_scales(of_b, params.b, tile.across * kMatmulTile + first_col(), k);
   for_each_output([&](int row, int col) { sums[row][col] *= of_a[row] * of_b[col]; });
 }
 
@@ -97,13 +99,13 @@ FP8RT_DEVICE void promote(Sums& from, Sums& to) {
 }
 
 /// Adds this thread's part of the scaled product to `total`. K is positive.
-FP8RT_DEVICE void add_product(const MatmulParams& params, const Cell& cell, Sums& total) {
+FP8RT_DEVICE void add_product(const MatmulParams& params, const Tile& tile, Sums& total) {
   __shared__ Stage a_stage;
   __shared__ Stage b_stage;
   const u32 depth = params.a.codes.cols;
   const bool scales_change = params.a.block.across != kWhole || params.b.block.across != kWhole;
-  Feeder a(params.a, cell.down);
-  Feeder b(params.b, cell.across);
+  Feeder a(params.a, tile.down);
+  Feeder b(params.b, tile.across);
   Sums block{};
   Sums stretch{};
 
@@ -120,11 +122,11 @@ FP8RT_DEVICE void add_product(const MatmulParams& params, const Cell& cell, Sums
     multiply(a_stage, b_stage, block);
 
     if (next % kBlockLength != 0 && next < depth) continue;
-    if (scales_change) apply_scales(params, cell, k, block);
+    if (scales_change) apply_scales(params, tile, k, block);
     promote(block, stretch);
     if (next % kStretch == 0 || next >= depth) promote(stretch, total);
   }
-  if (!scales_change) apply_scales(params, cell, 0, total);
+  if (!scales_change) apply_scales(params, tile, 0, total);
 }
 
 FP8RT_DEVICE Address element_at(const View& view, DType dtype, i64 row, i64 col) {
@@ -132,19 +134,19 @@ FP8RT_DEVICE Address element_at(const View& view, DType dtype, i64 row, i64 col)
 }
 
 /// Goes through shared memory, so that a warp writes consecutive elements of a row.
-FP8RT_DEVICE void store(const MatmulParams& params, const Cell& cell, const Sums& total) {
-  alignas(kVectorBytes) __shared__ float tile[kMatmulTile][kMatmulTile];
+FP8RT_DEVICE void store(const MatmulParams& params, const Tile& tile, const Sums& total) {
+  alignas(kAccessBytes) __shared__ float staged[kMatmulTile][kMatmulTile];
   sync_block();
   for_each_output(
-      [&](int row, int col) { tile[first_row() + row][first_col() + col] = total[row][col]; });
+      [&](int row, int col) { staged[first_row() + row][first_col() + col] = total[row][col]; });
   sync_block();
 
-  const i64 col = cell.across * kMatmulTile + threadIdx.x % kMatmulTile;
+  const i64 col = tile.across * kMatmulTile + threadIdx.x % kMatmulTile;
 #pragma unroll 1
   for (int i = threadIdx.x / kMatmulTile; i < kMatmulTile; i += kMatmulThreads / kMatmulTile) {
-    const i64 row = cell.down * kMatmulTile + i;
+    const i64 row = tile.down * kMatmulTile + i;
     if (!params.out.contains(row, col)) break;
-    float value = tile[i][threadIdx.x % kMatmulTile];
+    float value = staged[i][threadIdx.x % kMatmulTile];
     if (params.bias.rows != 0) {
       value += load_real(element_at(params.bias, params.bias_dtype, 0, col), params.bias_dtype);
     }
@@ -157,10 +159,10 @@ FP8RT_DEVICE void store(const MatmulParams& params, const Cell& cell, const Sums
 extern "C" __global__ void __launch_bounds__(kMatmulThreads, 2)
     fp8rt_portable_matmul(const MatmulParams params) {
   follow_previous_kernel();
-  for_each_cell(params.cells, [&](const Cell& cell) {
+  for_each_tile(params.tiles, [&](const Tile& tile) {
     Sums total{};
-    if (params.a.codes.cols != 0) add_product(params, cell, total);
-    store(params, cell, total);
+    if (params.a.codes.cols != 0) add_product(params, tile, total);
+    store(params, tile, total);
   });
 }
 

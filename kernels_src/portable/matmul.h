@@ -17,7 +17,7 @@ struct MatmulParams {
   MatmulOperand b;
   View out;
   View bias;  ///< 1 x N, or with no rows.
-  Cells cells;
+  Tiling tiles;
   DType out_dtype;
   DType bias_dtype;
   i32 accumulate;

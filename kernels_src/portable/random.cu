@@ -1,7 +1,7 @@
 // Fills consecutive elements with values that depend only on a seed and their index.
 #include "common/convert.cuh"
-#include "portable/cells.cuh"
 #include "portable/random.h"
+#include "portable/tiling.cuh"
 
 namespace fp8rt::portable {
 

@@ -1,8 +1,8 @@
 // Ends a step for a group of scalers, with a block for each.
 #include "common/convert.cuh"
 #include "common/reduce.cuh"
-#include "portable/cells.cuh"
 #include "portable/group.cuh"
+#include "portable/tiling.cuh"
 
 namespace fp8rt::portable {
 
@@ -34,10 +34,12 @@ FP8RT_DEVICE void update(const GroupParams& params, i64 index) {
   if (scaler.history == 0) return;
   float* state = &global<float>(scaler.state);
   const bool is_supplied = params.amaxes.rows != 0;
-  const float seen =
+  const float own =
       supplied_amax(is_supplied ? global<float>(params.amaxes.at<sizeof(float)>(0, index))
                                 : state[kStatePending]);
-  if (state[kStateFrozen] != 0) return;
+  // Another stream may be changing the state, and all threads must pass the same barriers.
+  const float seen = float_of(broadcast(bits_of(state[kStateFrozen] != 0 ? -1 : own)));
+  if (seen < 0) return;
   if (seen == 0) {
     if (is_supplied && threadIdx.x == 0) state[kStatePending] = 0;
     return;

@@ -1,27 +1,31 @@
-// Arithmetic on runs of a real dtype. It works a word at a time, which for the 16-bit dtypes is two
-// values to an instruction.
+// Arithmetic on vectors of a real dtype. It works a word at a time, which for the 16-bit dtypes is
+// two values to an instruction.
+//
+// Loops count with indices: NVRTC does not always unroll one over a range, which then puts the
+// vectors on the stack.
 #pragma once
 
 #include "common/convert.cuh"
-#include "portable/runs.cuh"
+#include "portable/vectors.cuh"
 
 namespace fp8rt::portable {
 
 template <DType Type>
-using Values = Run<size_of(Type)>;
+using Values = Vector<size_of(Type)>;
 
 template <DType Type>
-FP8RT_DEVICE float value_of(const Values<Type>& run, int index) {
-  return widen<Type>(run.element(index));
+FP8RT_DEVICE float value_of(const Values<Type>& vector, int index) {
+  return widen<Type>(vector.element(index));
 }
 
 /// Applies `nan_if_infinite` to every value. All that follows here expects that to be done.
 template <DType Type, int Count>
-FP8RT_DEVICE void spoil_infinities(Values<Type> (&runs)[Count]) {
+FP8RT_DEVICE void infinities_to_nan(Values<Type> (&vectors)[Count]) {
 #pragma unroll
-  for (Values<Type>& run : runs) {
+  for (int i = 0; i < Count; ++i) {
 #pragma unroll
-    for (u32& word : run.words) {
+    for (int at = 0; at < Values<Type>::kWords; ++at) {
+      u32& word = vectors[i].words[at];
       if constexpr (Type == DType::float32) {
         word = bits_of(nan_if_infinite(float_of(word)));
       } else {
@@ -33,13 +37,15 @@ FP8RT_DEVICE void spoil_infinities(Values<Type> (&runs)[Count]) {
 
 /// Applies `nan_if_overflowing` to every value.
 template <DType Type, DType Format, int Count>
-FP8RT_DEVICE void spoil_overflows(Values<Type> (&runs)[Count], float multiplier) {
+FP8RT_DEVICE void overflows_to_nan(Values<Type> (&vectors)[Count], float multiplier) {
   constexpr u32 kNan = ~0U >> (32 - 8 * size_of(Type));
 #pragma unroll
-  for (Values<Type>& run : runs) {
+  for (int index = 0; index < Count; ++index) {
+    Values<Type>& vector = vectors[index];
 #pragma unroll
-    for (int i = 0; i < kRunLength; ++i) {
-      if (fabsf(value_of<Type>(run, i) * multiplier) > largest_value(Format)) run.insert(i, kNan);
+    for (int i = 0; i < kVectorLength; ++i) {
+      if (fabsf(value_of<Type>(vector, i) * multiplier) > largest_value(Format))
+        vector.insert(i, kNan);
     }
   }
 }
@@ -54,51 +60,52 @@ FP8RT_DEVICE u32 raise(u32 largest, u32 word) {
   }
 }
 
-/// The amax of `Count` consecutive runs.
+/// The amax of `Count` consecutive vectors.
 template <DType Type, int Count = 1>
-FP8RT_DEVICE float amax_of(const Values<Type>* runs) {
+FP8RT_DEVICE float amax_of(const Values<Type>* vectors) {
   u32 largest = 0;
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
 #pragma unroll
-    for (const u32 word : runs[i].words) largest = raise<Type>(largest, word);
+    for (const u32 word : vectors[i].words) largest = raise<Type>(largest, word);
   }
   if constexpr (Type == DType::float32) return float_of(largest);
   return fmaxf(widen<Type>(largest), widen<Type>(largest >> 16));
 }
 
-/// The amax of each position, over all the runs.
+/// The amax of each position, over all the vectors.
 template <DType Type, int Count>
-FP8RT_DEVICE Values<Type> amax_down(const Values<Type> (&runs)[Count]) {
+FP8RT_DEVICE Values<Type> amax_down(const Values<Type> (&vectors)[Count]) {
   Values<Type> largest{};
 #pragma unroll
-  for (const Values<Type>& run : runs) {
+  for (int index = 0; index < Count; ++index) {
 #pragma unroll
     for (int i = 0; i < Values<Type>::kWords; ++i) {
-      largest.words[i] = raise<Type>(largest.words[i], run.words[i]);
+      largest.words[i] = raise<Type>(largest.words[i], vectors[index].words[i]);
     }
   }
   return largest;
 }
 
-/// The codes of a run whose scaled values are `scaled(0)`, `scaled(1)` and so on.
+/// The codes of a vector whose scaled values are `scaled(0)`, `scaled(1)` and so on.
 template <DType Format, class Scaled>
-FP8RT_DEVICE Run<1> round_run(Scaled scaled) {
-  Run<1> codes{};
+FP8RT_DEVICE Vector<1> round_vector(Scaled scaled) {
+  Vector<1> codes{};
 #pragma unroll
-  for (int i = 0; i < kRunLength; i += 2) {
+  for (int i = 0; i < kVectorLength; i += 2) {
     codes.insert(i, round_pair<Format>(scaled(i), scaled(i + 1)));
   }
   return codes;
 }
 
-/// The codes of runs that share a multiplier.
+/// The codes of vectors that share a multiplier.
 template <DType Type, DType Format, int Count>
-FP8RT_DEVICE void encode_runs(const Values<Type> (&runs)[Count], float multiplier,
-                              Run<1> (&codes)[Count]) {
+FP8RT_DEVICE void encode_vectors(const Values<Type> (&vectors)[Count], float multiplier,
+                                 Vector<1> (&codes)[Count]) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
-    codes[i] = round_run<Format>([&](int at) { return value_of<Type>(runs[i], at) * multiplier; });
+    codes[i] =
+        round_vector<Format>([&](int at) { return value_of<Type>(vectors[i], at) * multiplier; });
   }
 }
 

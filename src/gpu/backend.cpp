@@ -5,7 +5,7 @@
 
 #include "core/error.hpp"
 #include "gpu/catalog.hpp"
-#include "gpu/elementwise/strategies.hpp"
+#include "gpu/elementwise/fragments.hpp"
 #include "gpu/event.hpp"
 #include "gpu/graph.hpp"
 #include "gpu/lower.hpp"
@@ -15,8 +15,11 @@
 namespace fp8rt::gpu {
 namespace {
 
-Device limited(Device device, int max_multiprocessors) {
+Device with_settings(Device device, const Settings& settings) {
   Traits& traits = device.traits;
+  traits.exclusive_device = settings.exclusive_device;
+  traits.batch_invariant = settings.batch_invariant;
+  const int max_multiprocessors = settings.max_multiprocessors;
   matmul::apply_forced_mma(traits);
   if (max_multiprocessors <= 0 || max_multiprocessors >= traits.multiprocessors) return device;
   traits.multiprocessors = max_multiprocessors;
@@ -56,7 +59,7 @@ std::string line_of(const Launch& launch) {
 GpuBackend::GpuBackend(std::shared_ptr<Driver> driver, Device device,
                        std::unique_ptr<jit::Compiler> compiler, const Settings& settings)
     : driver_(std::move(driver)),
-      device_(limited(std::move(device), settings.max_multiprocessors)),
+      device_(with_settings(std::move(device), settings)),
       without_grids_(device_.traits),
       log_(settings.log),
       builder_(std::move(compiler), device_.traits.architecture, settings),
@@ -166,7 +169,7 @@ void GpuBackend::run(Steps steps, Stream stream, Scratch& scratch) {
     launch(steps, stream, scratch, without_grids_);
     if (!grids_refused_.exchange(true)) {
       log_->write(FP8RT_LOG_WARNING, refusal.what(),
-                  ". Quantizing now takes two launches; max_multiprocessors may avoid that");
+                  ". Quantizing now ignores exclusive_device; max_multiprocessors may avoid that");
     }
   }
 }
@@ -207,8 +210,8 @@ std::vector<std::string> GpuBackend::configs(Steps steps, Space space) {
   }
   const auto* quantize = steps.size() == 1 ? std::get_if<Quantize>(steps.data()) : nullptr;
   if (quantize != nullptr && elementwise::has_strategies(*quantize)) {
-    const elementwise::Patches patches(*quantize);
-    for (const auto& strategy : strategies_for(patches, device_.traits, space)) {
+    const elementwise::Fragments fragments(*quantize);
+    for (const auto& strategy : strategies_for(fragments, device_.traits, space)) {
       lines.push_back(concat(strategy));
     }
   }

@@ -12,7 +12,7 @@ namespace matmul {
 class Choice;
 }
 namespace elementwise {
-class Patches;
+class Fragments;
 struct Strategy;
 }  // namespace elementwise
 
@@ -43,7 +43,7 @@ class Winners {
   /// stand in its way.
   virtual std::optional<matmul::Choice> find(const Matmul& step) = 0;
   /// Every strategy's kernels are among those that `prepare` compiles.
-  virtual std::optional<elementwise::Strategy> find(const elementwise::Patches& patches) = 0;
+  virtual std::optional<elementwise::Strategy> find(const elementwise::Fragments& fragments) = 0;
 
  protected:
   ~Winners() = default;

@@ -1,4 +1,4 @@
-// Every way to find a tensor's amax gives the oracle's bytes, alone, side by side and replayed.
+// Every way to find a tensor's amaxes gives the oracle's bytes, alone, side by side and replayed.
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
@@ -12,8 +12,6 @@ typedef struct {
   char at[kMostLines][kLineBytes];
 } Lines;
 
-static bool on_amd(void) { return strncmp(context_info().architecture, "gfx", 3) == 0; }
-
 static bool has_clusters(void) {
   const fp8rt_context_info info = context_info();
   return strncmp(info.architecture, "sm_", 3) == 0 && strncmp(info.architecture, "sm_8", 4) != 0;
@@ -25,12 +23,11 @@ static void add_line(Lines* lines, const char* strategy, int blocks, int threads
 }
 
 // So few threads that even a small matrix outgrows their registers and their shared memory.
-static Lines small_crews(bool recorded) {
+static Lines small_grids(void) {
   Lines lines = {0};
   add_line(&lines, "cluster", 1, 64);
   if (has_clusters()) add_line(&lines, "cluster", 3, 128);
   add_line(&lines, "split", 5, 512);
-  if (recorded && on_amd()) return lines;
   add_line(&lines, "resident", 2, 512);
   add_line(&lines, "resident", 4, 64);
   add_line(&lines, "reread", 3, 128);
@@ -45,11 +42,15 @@ static void fill_with_spike(Matrix* x, float magnitude) {
   push(x);
 }
 
-static Quantizing new_call(const Scaler* scaler, const Matrix* x, int outputs) {
+static Quantizing call_with(const Scaler* scaler, const Matrix* x, int outputs, fp8rt_block block) {
   Quantizing call = {x};
-  if (outputs & 1) call.out = new_output(scaler, x->rows, x->cols, FP8RT_BLOCK_TENSOR);
-  if (outputs & 2) call.out_transposed = new_output(scaler, x->cols, x->rows, FP8RT_BLOCK_TENSOR);
+  if (outputs & 1) call.out = new_output(scaler, x->rows, x->cols, block);
+  if (outputs & 2) call.out_transposed = new_output(scaler, x->cols, x->rows, block);
   return call;
+}
+
+static Quantizing new_call(const Scaler* scaler, const Matrix* x, int outputs) {
+  return call_with(scaler, x, outputs, FP8RT_BLOCK_TENSOR);
 }
 
 static void poison(Quantizing call) {
@@ -64,7 +65,7 @@ static void poison(Quantizing call) {
 // A delayed scaler goes through it unseeded, and then seeded.
 static void check_line(Scaler* scaler, Matrix* x, Quantizing call, const char* line) {
   clear_notes();
-  note("x is %d by %d, pinned: %s", (int)x->rows, (int)x->cols, line);
+  note("x is %d by %d, pinned: %s", (int)x->rows, (int)x->cols, line ? line : "nothing");
   call.config = line;
   OK(fp8rt_scaler_reset, scaler->handle, NULL);
   model_reset(&scaler->model);
@@ -77,10 +78,16 @@ static void check_line(Scaler* scaler, Matrix* x, Quantizing call, const char* l
   }
 }
 
-static void check_small_crews(fp8rt_scaling scaling) {
+// Until the case ends.
+static void use_an_exclusive_device(void) {
+  context = new_context(SIZED(fp8rt_context_options, .exclusive_device = 1));
+}
+
+static void check_small_grids(fp8rt_scaling scaling, bool exclusive) {
   skip_without_gpu();
-  const Lines lines = small_crews(false);
+  const Lines lines = small_grids();
   for (int i = 0; i < sized(18, 6); ++i) {
+    if (exclusive) use_an_exclusive_device();
     const bool any_layout = i % 3 == 2;
     const int64_t rows = i % 2 ? random_between(300, 500) : 8 * random_between(40, 60);
     const int64_t cols = i % 2 ? random_between(300, 700) : 8 * random_between(40, 80);
@@ -97,8 +104,35 @@ static void check_small_crews(fp8rt_scaling scaling) {
   }
 }
 
-TEST(strategies, dynamic_with_many_turns) { check_small_crews(FP8RT_SCALING_DYNAMIC); }
-TEST(strategies, delayed_with_many_turns) { check_small_crews(FP8RT_SCALING_DELAYED); }
+TEST(strategies, dynamic_with_many_tiles) { check_small_grids(FP8RT_SCALING_DYNAMIC, false); }
+TEST(strategies, delayed_with_many_tiles) { check_small_grids(FP8RT_SCALING_DELAYED, false); }
+
+static void check_row_scales(bool exclusive) {
+  skip_without_gpu();
+  const char* lines[] = {NULL, "strategy=split blocks=1", "strategy=resident blocks=2",
+                         "strategy=resident blocks=4 threads=64",
+                         "strategy=reread blocks=3 threads=128"};
+  for (int i = 0; i < sized(24, 6); ++i) {
+    if (exclusive) use_an_exclusive_device();
+    const int64_t rows = i % 2 ? random_between(2, 500) : 8 * random_between(40, 60);
+    const int64_t cols = i % 2 ? random_between(300, 700) : 8 * random_between(1, 80);
+    Matrix* x =
+        new_matrix("x", kFloatTypes[(i + i / 4) % 3], rows, cols, (Layout){kDense, .exact = true});
+    Scaler* scaler =
+        new_scaler(random_scaler_desc(FP8RT_SCALING_DYNAMIC, kFp8Formats[(i + i / 4) % 4]));
+    const Quantizing call = call_with(scaler, x, i % 3 == 2 ? 2 : 3, FP8RT_BLOCK_ROW);
+    for (int j = 0; j < COUNT(lines); ++j) check_line(scaler, x, call, lines[j]);
+    end_case();
+  }
+}
+
+TEST(strategies, row_scales_with_the_transpose) { check_row_scales(false); }
+
+TEST(strategies, cooperative_grids_on_an_exclusive_device) {
+  check_small_grids(FP8RT_SCALING_DYNAMIC, true);
+}
+
+TEST(strategies, cooperative_grids_with_row_scales) { check_row_scales(true); }
 
 static void check_listed_lines(fp8rt_scaler_desc desc, int64_t rows, int64_t cols, int outputs) {
   Matrix* x = new_matrix("x", FP8RT_BFLOAT16, rows, cols, (Layout){kDense, .exact = true});
@@ -133,7 +167,8 @@ TEST(strategies, every_listed_line_for_a_delayed_scale) {
   check_listed_lines(delayed_desc(FP8RT_E4M3FN, 2), sized(2056, 264), sized(2304, 768), 1);
 }
 
-static void check_side_by_side(fp8rt_scaler_desc desc, const char* line, int64_t rows) {
+static void check_side_by_side(fp8rt_scaler_desc desc, const char* line, int64_t rows,
+                               fp8rt_block block) {
   clear_notes();
   note("pinned: %s", line ? line : "nothing");
   Scaler* scaler = new_scaler(desc);
@@ -143,7 +178,7 @@ static void check_side_by_side(fp8rt_scaler_desc desc, const char* line, int64_t
   for (int i = 0; i < COUNT(calls); ++i) {
     Matrix* x = new_matrix("x", FP8RT_BFLOAT16, rows, 1024, (Layout){kAligned});
     fill_with_spike(x, ldexpf(1, 2 * i));
-    calls[i] = new_call(scaler, x, 3);
+    calls[i] = call_with(scaler, x, 3, block);
     calls[i].config = line;
   }
   for (int turn = 0; turn < sized(200, COUNT(calls)); ++turn) {
@@ -155,15 +190,29 @@ static void check_side_by_side(fp8rt_scaler_desc desc, const char* line, int64_t
   end_case();
 }
 
-// Small grids run at the same time, and full ones must take turns without a deadlock.
-TEST(strategies, two_streams_at_once) {
+TEST(strategies, small_grids_on_two_streams) {
   skip_without_gpu();
-  const Lines lines = small_crews(false);
+  const Lines lines = small_grids();
   const fp8rt_scaler_desc descs[] = {dynamic_desc(FP8RT_E4M3FN), delayed_desc(FP8RT_E4M3FN, 2)};
-  for (int i = 0; i < COUNT(descs); ++i) {
-    for (int j = 0; j < lines.count; ++j) check_side_by_side(descs[i], lines.at[j], sized(512, 72));
-    check_side_by_side(descs[i], NULL, sized(4352, 136));
+  for (int i = 0; i < COUNT(descs) * lines.count; ++i) {
+    check_side_by_side(descs[i % 2], lines.at[i / 2], sized(256, 72), FP8RT_BLOCK_TENSOR);
   }
+}
+
+// Each grid then gets only a part of the GPU.
+static void check_full_grids(fp8rt_scaler_desc desc, fp8rt_block block) {
+  skip_without_gpu();
+  check_side_by_side(desc, NULL, sized(4352, 136), block);
+}
+
+TEST(strategies, dynamic_on_two_streams) {
+  check_full_grids(dynamic_desc(FP8RT_E4M3FN), FP8RT_BLOCK_TENSOR);
+}
+TEST(strategies, delayed_on_two_streams) {
+  check_full_grids(delayed_desc(FP8RT_E4M3FN, 2), FP8RT_BLOCK_TENSOR);
+}
+TEST(strategies, rowwise_on_two_streams) {
+  check_full_grids(dynamic_desc(FP8RT_E4M3FN), FP8RT_BLOCK_ROW);
 }
 
 // Two graphs at once, each of which holds the call twice.
@@ -206,11 +255,26 @@ static void check_replays(fp8rt_scaler_desc desc, const char* line) {
 
 TEST(strategies, under_replay) {
   skip_without_gpu();
-  const Lines lines = small_crews(true);
+  const Lines lines = small_grids();
   for (int i = 0; i <= lines.count; ++i) {
     const char* line = i < lines.count ? lines.at[i] : NULL;
     check_replays(dynamic_desc(FP8RT_E4M3FN), line);
     check_replays(delayed_desc(FP8RT_E4M3FN, 2), line);
+  }
+}
+
+// Far more tiles than an H100 holds on chip, or has blocks for.
+TEST(strategies, a_matrix_that_is_read_again) {
+  skip_without_gpu();
+  Matrix* x =
+      new_matrix("x", FP8RT_BFLOAT16, sized(5200, 520), sized(4104, 264), (Layout){kAligned});
+  fill_with_spike(x, 1);
+  Scaler* dynamic = new_scaler(dynamic_desc(FP8RT_E4M3FN));
+  check_quantize(dynamic, call_with(dynamic, x, 3, FP8RT_BLOCK_ROW));
+  check_quantize(dynamic, new_call(dynamic, x, 1));
+  Scaler* unseeded = new_scaler(delayed_desc(FP8RT_E4M3FN, 2));
+  for (int outputs = 1; outputs <= 3; outputs += 2) {
+    check_quantize(unseeded, new_call(unseeded, x, outputs));
   }
 }
 

@@ -205,8 +205,8 @@ void a_launch_carries_its_attributes(void** /*state*/) {
   assert_int_equal(launch.attributes[CU_LAUNCH_ATTRIBUTE_COOPERATIVE].cooperative, 1);
 }
 
-void a_refused_grid_is_quantized_in_two_launches(void** /*state*/) {
-  Bench bench;
+void a_refused_cooperative_grid_gives_way_to_a_plain_one(void** /*state*/) {
+  Bench bench({.struct_size = sizeof kGpu, .device = "cuda", .exclusive_device = 1});
   const fp8rt_scaler_desc dynamic{.struct_size = sizeof dynamic, .format = FP8RT_E4M3FN};
   fp8rt_tensor_desc desc{sizeof desc, FP8RT_BFLOAT16, 1024, 1024, FP8RT_LAYOUT_ROW_MAJOR};
   desc.address = uint64_t{1} << 40;
@@ -235,8 +235,8 @@ void a_refused_grid_is_quantized_in_two_launches(void** /*state*/) {
   cuda->sticky_error = CUDA_SUCCESS;
   assert_int_equal(launches(), 1);
   cuda->refuses_grids = true;
-  assert_int_equal(launches(), 3);
   assert_int_equal(launches(), 2);
+  assert_int_equal(launches(), 1);
   cuda->refuses_grids = false;
   assert_int_equal(bench.session.log(FP8RT_LOG_WARNING).size(), 1);
   assert_contains(bench.session.log(FP8RT_LOG_WARNING).at(0), "max_multiprocessors");
@@ -388,7 +388,7 @@ int main() {
       JIT_TEST(contexts_share_their_loaded_modules),
       JIT_TEST(a_driver_of_an_older_minor_version_loads_the_kernels),
       JIT_TEST(a_launch_carries_its_attributes),
-      JIT_TEST(a_refused_grid_is_quantized_in_two_launches),
+      JIT_TEST(a_refused_cooperative_grid_gives_way_to_a_plain_one),
       JIT_TEST(a_single_row_gets_a_valid_tensor_map),
       JIT_TEST(misuse_is_refused_and_the_recording_goes_on),
       JIT_TEST(a_graph_keeps_the_memory_that_a_forked_stream_used),

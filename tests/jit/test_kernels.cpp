@@ -135,8 +135,8 @@ void only_listed_kernels_can_be_named(void** /*state*/) {
   assert_int_equal(session.info().kernels_compiled, 0);
 
   assert_ok(
-      session.compile("cast_rows input=float16 format=e5m2\r\n \n"
-                      "  cast_rows\tformat=e5m2  input=float16\n"));
+      session.compile("cast_rows input=float16 format=e5m2 delayed=0\r\n \n"
+                      "  cast_rows\tformat=e5m2  input=float16 delayed=0\n"));
   assert_int_equal(session.info().kernels_compiled, 1);
 }
 

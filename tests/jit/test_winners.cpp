@@ -44,6 +44,26 @@ jit::Record record_for(const Matmul& step) {
 
 void write(const jit::Record& record) { jit::Cache({}).store(jit::Part::tuning, record); }
 
+void a_stored_grid_is_cooperative_only_on_an_exclusive_device(void** /*state*/) {
+  const Matmul operands = layer(3072);
+  const Quantize step{
+      .scaler = {.recipe = {.format = DType::e4m3fn}}, .x = operands.out, .outs = {operands.a}};
+  const auto check = [&](const std::string& choice) {
+    for (const bool exclusive : {false, true}) {
+      const std::string text = explain(*open_stubbed({.exclusive_device = exclusive}), step);
+      assert_contains(text, choice);
+      assert_true((text.find("cooperative") != std::string::npos) == exclusive);
+    }
+  };
+  check("(heuristic)");
+  write({{"quantize patches=180225..196608 x=bfloat16 scaling=dynamic by_rows=1 by_columns=0 "
+          "aligned=1 multiprocessors=132",
+          traits().name, "quantize tuning 1"},
+         "",
+         "strategy=reread blocks=528 threads=128"});
+  check("strategy=reread blocks=528 threads=128 (tuned)");
+}
+
 void ranges_of_m_leave_no_gap_and_are_narrow(void** /*state*/) {
   for (i64 first = 1; first < i64{1} << 31;) {
     const Range range = Range::of(first);
@@ -257,6 +277,7 @@ void every_m_at_one_n_and_k_needs_at_most_12_kernels(void** /*state*/) {
 int main() {
   using namespace fp8rt::test;
   const CMUnitTest tests[] = {
+      JIT_TEST(a_stored_grid_is_cooperative_only_on_an_exclusive_device),
       JIT_TEST(ranges_of_m_leave_no_gap_and_are_narrow),
       JIT_TEST(a_key_tells_kinds_of_problem_apart_and_reads_back),
       JIT_TEST(a_candidates_line_holds_all_of_it),

@@ -80,6 +80,13 @@ add_conformance_on(gfx1201 -tuning -layer -layer_fp8_weight -graphs -streams -th
 add_conformance_on(gfx950 codes matmul_numerics matmul_options)
 add_conformance_on(gfx90a codes matmul_numerics matmul_options)
 
+# Another stream may change a scaler's state while a launch reads it. Here every other block takes a
+# seeded scaler for unseeded, and the launch must still end.
+add_test(NAME lanes.blocks_that_disagree_about_a_scaler_do_not_hang
+         COMMAND env "FP8RT_LANES_MUTATION=portable/fragment_scales.cuh|scale_.needs_amax()|scale_.needs_amax() + blockIdx.x % 2 != 0"
+                 FP8RT_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache-disagreeing
+                 ${on_model} gfx942 ${conformance} strategies.under_replay)
+
 # Passes only if a test that passes above then finds wrong values. A mutation is no part of a cache's
 # key, so each has a cache of its own.
 function(add_mutation name architecture test mutation)

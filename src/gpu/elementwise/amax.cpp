@@ -3,7 +3,7 @@
 #include "gpu/elementwise/families.hpp"
 #include "gpu/elementwise/layout.hpp"
 #include "gpu/lower.hpp"
-#include "portable/fill.h"
+#include "portable/elementwise.h"
 
 namespace fp8rt::gpu {
 namespace elementwise {
@@ -21,21 +21,21 @@ portable::AmaxTable table_of(const BlockAmaxes& table) {
 }
 
 void reduce_rows(const Matrix& x, const Matrix& out, Sequence& sequence) {
-  const portable::Teams teams = teams_for(x.rows, aligned_runs(x), kAmaxThreads);
-  sequence.launch(amax_rows_kernel(x.dtype), grid_for(teams.cells, kAmaxThreads),
-                  portable::AmaxRowsParams{view_of(x), teams, AmaxTarget::rows, view_of(out), 0});
+  const portable::Teams teams = teams_for(x.rows, aligned_vectors(x), kAmaxThreads);
+  sequence.launch(amax_rows_kernel(x.dtype), grid_for(teams.tiles, kAmaxThreads),
+                  portable::AmaxRowsParams{view_of(x), teams, AmaxTarget::rows, view_of(out), {}});
 }
 
 }  // namespace
 
-int reduce_tensor(const Matrix& x, AmaxTarget target, Address out, Address state,
-                  Sequence& sequence, int most_parts) {
+int reduce_tensor(const Matrix& x, AmaxTarget target, Address out,
+                  const portable::CastScaler& scaler, Sequence& sequence, int most_parts) {
   const Matrix walked = x.is_dense() ? as_one_row(x) : x;
-  const portable::Teams teams = teams_for(walked.rows, aligned_runs(walked), kAmaxThreads);
-  const Geometry geometry = grid_for(teams.cells, kAmaxThreads, most_parts);
+  const portable::Teams teams = teams_for(walked.rows, aligned_vectors(walked), kAmaxThreads);
+  const Geometry geometry = grid_for(teams.tiles, kAmaxThreads, most_parts);
   sequence.launch(
       amax_rows_kernel(x.dtype), geometry,
-      portable::AmaxRowsParams{view_of(walked), teams, target, {.address = out}, state});
+      portable::AmaxRowsParams{view_of(walked), teams, target, {.address = out}, scaler});
   return static_cast<int>(geometry.grid[0] * geometry.grid[1]);
 }
 
@@ -46,7 +46,7 @@ void reduce_blocks(const Matrix& x, std::span<const BlockAmaxes> tables, Sequenc
   }
   portable::AmaxTilesParams params{view_of(x), tiles_of(x), table_of(tables[0]), {}};
   if (tables.size() == 2) params.second = table_of(tables[1]);
-  sequence.launch(amax_tiles_kernel(x.dtype), grid_for(params.cells), params);
+  sequence.launch(amax_tiles_kernel(x.dtype), grid_for(params.tiles), params);
 }
 
 void clear_amaxes(const Matrix& amaxes, Sequence& sequence) {
@@ -69,10 +69,10 @@ void lower(const Amax& step, Sequence& sequence) {
   if (has_whole_side(step.block)) clear_amaxes(step.out, sequence);
   if (step.x.empty()) return;
 
-  const bool flipped = runs_down(step.x);
+  const bool flipped = is_column_major(step.x);
   const Matrix x = flipped ? step.x.transposed() : step.x;
   if (step.block.is_tensor()) {
-    reduce_tensor(x, AmaxTarget::tensor, step.out.address, 0, sequence);
+    reduce_tensor(x, AmaxTarget::tensor, step.out.address, {}, sequence);
   } else {
     const BlockAmaxes table = flipped ? BlockAmaxes{step.out.transposed(), step.block.transposed()}
                                       : BlockAmaxes{step.out, step.block};

@@ -5,7 +5,7 @@
 
 #include "core/matrix.hpp"
 #include "gpu/sequence.hpp"
-#include "portable/amax.h"
+#include "portable/quantize.h"
 
 namespace fp8rt::gpu::elementwise {
 
@@ -13,9 +13,10 @@ namespace fp8rt::gpu::elementwise {
 constexpr int kUsualParts = 256;
 constexpr int kMostParts = 1024;
 
-/// Reduces all of x into `out` or the scaler's `state`, and returns the number of parts.
-int reduce_tensor(const Matrix& x, portable::AmaxTarget target, Address out, Address state,
-                  Sequence& sequence, int most_parts = kUsualParts);
+/// Reduces all of x into `out` or the scaler's state, and returns the number of parts.
+int reduce_tensor(const Matrix& x, portable::AmaxTarget target, Address out,
+                  const portable::CastScaler& scaler, Sequence& sequence,
+                  int most_parts = kUsualParts);
 
 struct BlockAmaxes {
   Matrix amaxes;

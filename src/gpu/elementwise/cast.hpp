@@ -4,9 +4,10 @@
 #include <optional>
 #include <span>
 
-#include "core/matrix.hpp"
+#include "core/steps.hpp"
+#include "gpu/elementwise/strategy.hpp"
 #include "gpu/sequence.hpp"
-#include "portable/cast.h"
+#include "portable/quantize.h"
 
 namespace fp8rt::gpu::elementwise {
 
@@ -16,11 +17,21 @@ struct CastTarget {
   bool streams = false;          ///< By `cast_rows`, and not by `cast_tiles`.
 };
 
+bool has_one_scale(const Quantize& step);
+
+portable::CastScaler cast_scaler(const Quantize& step);
+
 /// Sets `streams`. Two outputs of opposite orientations share one launch of `cast_tiles`.
 void choose_cast_kernels(const Matrix& x, std::span<CastTarget> targets);
 
 /// Whether the chosen kernel holds each block whole, and so can find its amax by itself.
 bool holds_whole_blocks(const Matrix& x, const CastTarget& target);
+
+/// A cast by `cast_rows` that finds the amax too if a delayed scaler needs it. Returns false,
+/// having done nothing, if that kernel cannot take the targets.
+bool cast_delayed_rows(const Matrix& x, const portable::CastScaler& scaler,
+                       const Strategy& strategy, std::span<const CastTarget> targets,
+                       Sequence& sequence);
 
 void cast(const Matrix& x, const portable::CastScaler& scaler, std::span<const CastTarget> targets,
           Sequence& sequence);

@@ -1,5 +1,5 @@
 // The steps that treat each column on its own.
-#include "portable/columns.h"
+#include "portable/elementwise.h"
 
 #include <algorithm>
 
@@ -18,10 +18,10 @@ constexpr i64 kSummingBlocks = 512;
 constexpr i64 kFewestRowsOfPart = 4 * portable::kSumRows;
 
 void sum_ranges(const Matrix& x, const Matrix& out, bool accumulate, Sequence& sequence) {
-  const portable::Cells cells{out.rows, ceil_div(x.cols, portable::kSumCols)};
+  const portable::Tiling tiles{out.rows, ceil_div(x.cols, portable::kSumCols)};
   sequence.launch(
-      sum_rows_kernel(x.dtype), grid_for(cells),
-      portable::SumRowsParams{view_of(x), view_of(out), cells, ceil_div(x.rows, out.rows),
+      sum_rows_kernel(x.dtype), grid_for(tiles),
+      portable::SumRowsParams{view_of(x), view_of(out), tiles, ceil_div(x.rows, out.rows),
                               out.dtype, accumulate ? 1 : 0});
   sequence.note("sums ", x, " into ", out, x.has_contiguous_rows() ? "" : ", element by element");
 }
@@ -42,8 +42,8 @@ void lower(const SumRows& step, Sequence& sequence) {
 
 void lower(const ScaleColumns& step, Sequence& sequence) {
   if (step.out.empty()) return;
-  const portable::Teams teams = teams_for(step.out.rows, aligned_runs(step.out));
-  sequence.launch(scale_columns_kernel(step.x.dtype), grid_for(teams.cells),
+  const portable::Teams teams = teams_for(step.out.rows, aligned_vectors(step.out));
+  sequence.launch(scale_columns_kernel(step.x.dtype), grid_for(teams.tiles),
                   portable::ScaleColumnsParams{view_of(step.x), view_of(step.factors),
                                                view_of(step.out), teams});
   sequence.note("folds the weight's row scales into ", step.x);

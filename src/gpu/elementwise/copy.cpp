@@ -1,11 +1,10 @@
-#include "portable/copy.h"
-
+// The steps that move or convert elements one by one.
 #include <algorithm>
 
 #include "gpu/elementwise/families.hpp"
 #include "gpu/elementwise/layout.hpp"
 #include "gpu/lower.hpp"
-#include "portable/fill.h"
+#include "portable/elementwise.h"
 
 namespace fp8rt::gpu {
 namespace {
@@ -21,17 +20,18 @@ void copy_rows(const Copy& step, Sequence& sequence) {
   const Matrix x = dense ? as_one_row(step.x) : step.x;
   const Matrix out = dense ? as_one_row(step.out) : step.out;
   const int size = size_of(x.dtype);
-  const portable::Teams teams = teams_for(x.rows, aligned_runs(out, portable::kVectorBytes / size));
-  sequence.launch(copy_rows_kernel(size), grid_for(teams.cells),
+  const portable::Teams teams =
+      teams_for(x.rows, aligned_vectors(out, portable::kAccessBytes / size));
+  sequence.launch(copy_rows_kernel(size), grid_for(teams.tiles),
                   portable::CopyRowsParams{view_of(x), view_of(out), teams});
 }
 
 void copy_tiles(const Copy& step, Sequence& sequence) {
   const int size = size_of(step.x.dtype);
-  const portable::Cells cells = tiles_of(step.x);
+  const portable::Tiling tiles = tiles_of(step.x);
   sequence.launch(
-      copy_tiles_kernel(size), grid_for(cells),
-      portable::CopyTilesParams{view_of(step.x), view_of(step.out.transposed()), cells});
+      copy_tiles_kernel(size), grid_for(tiles),
+      portable::CopyTilesParams{view_of(step.x), view_of(step.out.transposed()), tiles});
   if (sequence.purpose() == Purpose::prepare) sequence.also_prepare(copy_rows_kernel(size));
 }
 
@@ -40,13 +40,13 @@ void copy_tiles(const Copy& step, Sequence& sequence) {
 void lower(const Copy& step, Sequence& sequence) {
   const Matrix& x = step.x;
   if (x.empty()) return;
-  if (runs_down(x) == runs_down(step.out)) {
-    copy_rows(transposed_if(runs_down(x), step), sequence);
-  } else if (std::min(x.rows, x.cols) < portable::kRunLength) {
+  if (is_column_major(x) == is_column_major(step.out)) {
+    copy_rows(transposed_if(is_column_major(x), step), sequence);
+  } else if (std::min(x.rows, x.cols) < portable::kVectorLength) {
     // Tiles would be nearly empty, and steps along the long side are short in both matrices.
     copy_rows(transposed_if(x.rows > x.cols, step), sequence);
   } else {
-    copy_tiles(transposed_if(runs_down(x), step), sequence);
+    copy_tiles(transposed_if(is_column_major(x), step), sequence);
   }
   sequence.note("copies ", x, " of ", x.dtype);
 }
@@ -54,13 +54,29 @@ void lower(const Copy& step, Sequence& sequence) {
 void lower(const ToFnuz& step, Sequence& sequence) {
   for (const Matrix& given : {step.x.codes, step.x.scales}) {
     if (given.empty()) continue;
-    const Matrix x = runs_down(given) ? given.transposed() : given;
-    const portable::Teams teams = teams_for(x.rows, aligned_runs(x));
+    const Matrix x = is_column_major(given) ? given.transposed() : given;
+    const portable::Teams teams = teams_for(x.rows, aligned_vectors(x));
     const bool holds_scales = is_real(x.dtype);
-    sequence.launch(to_fnuz_kernel(), grid_for(teams.cells),
+    sequence.launch(to_fnuz_kernel(), grid_for(teams.tiles),
                     portable::ToFnuzParams{view_of(x), teams, holds_scales ? 1 : 0});
     sequence.note(holds_scales ? "doubles the scales" : "turns the codes into e4m3fnuz");
   }
+}
+
+void lower(const Dequantize& step, Sequence& sequence) {
+  if (step.out.empty()) return;
+  // The output has most of the bytes, so it decides the orientation.
+  auto [x, out] =
+      is_column_major(step.out) ? Dequantize{step.x.transposed(), step.out.transposed()} : step;
+  if (x.block.is_tensor() && x.codes.is_dense() && out.is_dense()) {
+    x.codes = as_one_row(x.codes);
+    out = as_one_row(out);
+  }
+  const portable::Teams teams = teams_for(out.rows, aligned_vectors(out));
+  sequence.launch(dequantize_kernel(out.dtype), grid_for(teams.tiles),
+                  portable::DequantizeParams{view_of(x.codes), view_of(x.scales), view_of(out),
+                                             teams, shape_of(x.block), x.codes.dtype});
+  sequence.note("dequantizes ", step.out, " from ", x.codes.dtype);
 }
 
 void lower(const Fill& step, Sequence& sequence) {

@@ -15,8 +15,9 @@ constexpr std::array kSizes{1, 2, 4};
 
 constexpr KernelOption kInput{"input", KernelOption::Kind::dtype};
 constexpr std::array kCastOptions{kInput, KernelOption{"format", KernelOption::Kind::dtype}};
-constexpr std::array kPatchesOptions{kCastOptions[0], kCastOptions[1], KernelOption{"whole"},
-                                     KernelOption{"jobs"}};
+constexpr std::array kFragmentsOptions{kCastOptions[0], kCastOptions[1], KernelOption{"rowwise"},
+                                       KernelOption{"aligned"}, KernelOption{"jobs"}};
+constexpr std::array kRowsOptions{kCastOptions[0], kCastOptions[1], KernelOption{"delayed"}};
 constexpr std::array kInputOptions{kInput};
 constexpr std::array kDequantizeOptions{KernelOption{"output", KernelOption::Kind::dtype}};
 constexpr std::array kCopyOptions{KernelOption{"size"}};
@@ -34,36 +35,45 @@ std::vector<Kernel> one_for_each(const Traits& /*traits*/, Space /*space*/) {
   return kernels;
 }
 
-template <auto Make>
-std::vector<Kernel> every_cast(const Traits& /*traits*/, Space /*space*/) {
+template <class Add>
+std::vector<Kernel> every_cast(Add add) {
   std::vector<Kernel> kernels;
   for (const DType input : kReals) {
-    for (const DType format : kFormats) kernels.push_back(Make(input, format));
+    for (const DType format : kFormats) add(kernels, input, format);
   }
   return kernels;
 }
 
-std::vector<Kernel> every_cast_of_patches(const Traits& traits, Space /*space*/) {
-  std::vector<Kernel> kernels;
-  for (const DType input : kReals) {
-    for (const DType format : kFormats) {
-      for (const int jobs : {1, 2}) {
-        kernels.push_back(cast_patches_kernel(input, format, false, jobs));
-        if (has_kernel_for_whole_patches(input, format, traits)) {
-          kernels.push_back(cast_patches_kernel(input, format, true, jobs));
-        }
-      }
+std::vector<Kernel> every_cast_of_tiles(const Traits& /*traits*/, Space /*space*/) {
+  return every_cast([](std::vector<Kernel>& kernels, DType input, DType format) {
+    kernels.push_back(cast_tiles_kernel(input, format));
+  });
+}
+
+std::vector<Kernel> every_cast_of_rows(const Traits& traits, Space /*space*/) {
+  return every_cast([&](std::vector<Kernel>& kernels, DType input, DType format) {
+    kernels.push_back(cast_rows_kernel(input, format));
+    if (traits.has_counters()) kernels.push_back(cast_rows_kernel(input, format, true));
+  });
+}
+
+std::vector<Kernel> every_cast_of_fragments(const Traits& traits, Space /*space*/) {
+  return every_cast([&](std::vector<Kernel>& kernels, DType input, DType format) {
+    for (const bool aligned : {false, true}) {
+      if (aligned && !has_aligned_kernel(input, format, traits)) continue;
+      for (const int jobs : {1, 2})
+        kernels.push_back(cast_fragments_kernel(input, format, false, aligned, jobs));
+      kernels.push_back(cast_fragments_kernel(input, format, true, aligned, 2));
     }
-  }
-  return kernels;
+  });
 }
 
-constexpr KernelFamily kCastPatches{"cast_patches", "portable/cast_patches.cu", kPatchesOptions,
-                                    every_cast_of_patches};
-constexpr KernelFamily kCastRows{"cast_rows", "portable/cast_rows.cu", kCastOptions,
-                                 every_cast<cast_rows_kernel>};
+constexpr KernelFamily kCastFragments{"cast_fragments", "portable/cast_fragments.cu",
+                                      kFragmentsOptions, every_cast_of_fragments};
+constexpr KernelFamily kCastRows{"cast_rows", "portable/cast_rows.cu", kRowsOptions,
+                                 every_cast_of_rows};
 constexpr KernelFamily kCastTiles{"cast_tiles", "portable/cast_tiles.cu", kCastOptions,
-                                  every_cast<cast_tiles_kernel>};
+                                  every_cast_of_tiles};
 constexpr KernelFamily kAmaxRows{"amax_rows", "portable/amax_rows.cu", kInputOptions,
                                  one_for_each<amax_rows_kernel, kReals>};
 constexpr KernelFamily kAmaxTiles{"amax_tiles", "portable/amax_tiles.cu", kInputOptions,
@@ -85,9 +95,9 @@ constexpr KernelFamily kFill{"fill", "portable/fill.cu", {}, just_one<fill_kerne
 constexpr KernelFamily kUpdate{"update", "portable/update.cu", {}, just_one<update_kernel>};
 constexpr KernelFamily kGather{"gather", "portable/gather.cu", {}, just_one<gather_kernel>};
 
-constexpr std::array kFamilies{&kCastPatches, &kCastRows, &kCastTiles, &kAmaxRows, &kAmaxTiles,
-                               &kDequantize,  &kCopyRows, &kCopyTiles, &kSumRows,  &kScaleColumns,
-                               &kLiveScales,  &kToFnuz,   &kFill,      &kUpdate,   &kGather};
+constexpr std::array kFamilies{&kCastFragments, &kCastRows, &kCastTiles, &kAmaxRows, &kAmaxTiles,
+                               &kDequantize,    &kCopyRows, &kCopyTiles, &kSumRows,  &kScaleColumns,
+                               &kLiveScales,    &kToFnuz,   &kFill,      &kUpdate,   &kGather};
 
 template <class... Values>
 Kernel kernel_of(const KernelFamily& family, Values... values) {
@@ -96,16 +106,18 @@ Kernel kernel_of(const KernelFamily& family, Values... values) {
 
 }  // namespace
 
-bool has_kernel_for_whole_patches(DType input, DType format, const Traits& traits) {
-  // It is for GPUs that start a launch early, and the rest would not fit its registers.
-  return traits.capability >= 90 && size_of(input) == 2 && !is_fnuz(format);
+bool has_aligned_kernel(DType input, DType format, const Traits& traits) {
+  // The rest would not fit its registers.
+  return traits.capability >= 89 && size_of(input) == 2 && !is_fnuz(format);
 }
 
-Kernel cast_patches_kernel(DType input, DType format, bool whole, int jobs) {
-  return kernel_of(kCastPatches, input, format, whole, jobs);
+Kernel cast_fragments_kernel(DType input, DType format, bool rowwise, bool aligned, int jobs) {
+  return kernel_of(kCastFragments, input, format, rowwise, aligned, jobs);
 }
 
-Kernel cast_rows_kernel(DType input, DType format) { return kernel_of(kCastRows, input, format); }
+Kernel cast_rows_kernel(DType input, DType format, bool delayed) {
+  return kernel_of(kCastRows, input, format, delayed);
+}
 Kernel cast_tiles_kernel(DType input, DType format) { return kernel_of(kCastTiles, input, format); }
 Kernel amax_rows_kernel(DType input) { return kernel_of(kAmaxRows, input); }
 Kernel amax_tiles_kernel(DType input) { return kernel_of(kAmaxTiles, input); }

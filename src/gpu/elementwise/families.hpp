@@ -11,10 +11,10 @@ std::span<const KernelFamily* const> elementwise_families();
 
 namespace elementwise {
 
-bool has_kernel_for_whole_patches(DType input, DType format, const Traits& traits);
+bool has_aligned_kernel(DType input, DType format, const Traits& traits);
 
-Kernel cast_patches_kernel(DType input, DType format, bool whole, int jobs);
-Kernel cast_rows_kernel(DType input, DType format);
+Kernel cast_fragments_kernel(DType input, DType format, bool rowwise, bool aligned, int jobs);
+Kernel cast_rows_kernel(DType input, DType format, bool delayed = false);
 Kernel cast_tiles_kernel(DType input, DType format);
 Kernel amax_rows_kernel(DType input);
 Kernel amax_tiles_kernel(DType input);

@@ -1,5 +1,5 @@
 // The steps on a group of scalers, each one launch.
-#include "portable/group.h"
+#include "portable/elementwise.h"
 
 #include "gpu/elementwise/families.hpp"
 #include "gpu/elementwise/layout.hpp"

@@ -7,23 +7,23 @@
 namespace fp8rt::gpu::elementwise {
 namespace {
 
-using portable::kRunsPerThread;
+using portable::kVectorsPerThread;
 
-static_assert(portable::kWhole == Block::kWhole && portable::kBlockLength == Block::kLength);
+static_assert(portable::kWhole == Block::kWhole);
 
 constexpr i64 kMostBlocksDown = 65535;
 
 /// Long enough for every access to coalesce, and short enough to waste little past a row's end.
 constexpr i64 kUsualTeam = 32;
 
-i64 at_least_one(i64 count, i64 per_cell) { return std::max<i64>(1, ceil_div(count, per_cell)); }
+i64 at_least_one(i64 count, i64 per_tile) { return std::max<i64>(1, ceil_div(count, per_tile)); }
 
-i64 team_for_row(i64 runs) {
-  return static_cast<i64>(std::bit_ceil(static_cast<u64>(ceil_div(runs, kRunsPerThread))));
+i64 team_for_row(i64 vectors) {
+  return static_cast<i64>(std::bit_ceil(static_cast<u64>(ceil_div(vectors, kVectorsPerThread))));
 }
 
-portable::Teams teams_of_size(i64 size, i64 rows, i64 runs, i64 threads) {
-  return {{at_least_one(rows, threads / size), at_least_one(runs, size * kRunsPerThread)},
+portable::Teams teams_of_size(i64 size, i64 rows, i64 vectors, i64 threads) {
+  return {{at_least_one(rows, threads / size), at_least_one(vectors, size * kVectorsPerThread)},
           std::countr_zero(static_cast<u64>(size))};
 }
 
@@ -36,7 +36,7 @@ portable::View view_of(const Matrix& matrix) {
 
 portable::BlockShape shape_of(Block block) { return {block.down, block.across}; }
 
-bool runs_down(const Matrix& matrix) {
+bool is_column_major(const Matrix& matrix) {
   if (matrix.empty() || matrix.rows == 1) return false;
   if (matrix.cols == 1) return true;
   // A repeated element is no reason to walk that way.
@@ -48,31 +48,31 @@ Matrix as_one_row(const Matrix& dense) {
   return Matrix::dense(dense.address, dense.dtype, 1, dense.elements());
 }
 
-i64 aligned_runs(const Matrix& matrix, int run_length) {
+i64 aligned_vectors(const Matrix& matrix, int vector_length) {
   const int size = size_of(matrix.dtype);
-  const int alignment = std::min(run_length * size, portable::kVectorBytes);
+  const int alignment = std::min(vector_length * size, portable::kAccessBytes);
   const bool moves = matrix.has_contiguous_rows() && !matrix.has_aligned_rows(alignment);
-  return ceil_div(matrix.cols + (moves ? alignment / size - 1 : 0), run_length);
+  return ceil_div(matrix.cols + (moves ? alignment / size - 1 : 0), vector_length);
 }
 
-portable::Teams teams_for(i64 rows, i64 runs, int threads, int smallest_team) {
+portable::Teams teams_for(i64 rows, i64 vectors, int threads, int smallest_team) {
   const i64 largest = rows >= threads / kUsualTeam ? kUsualTeam : threads;
-  return teams_of_size(std::clamp<i64>(team_for_row(runs), smallest_team, largest), rows, runs,
-                       threads);
+  return teams_of_size(std::clamp<i64>(team_for_row(vectors), smallest_team, largest), rows,
+                       vectors, threads);
 }
 
-portable::Teams teams_for_whole_rows(i64 rows, i64 runs) {
-  const i64 size = team_for_row(runs);
-  return teams_of_size(size, rows, runs, std::max<i64>(size, portable::kThreads));
+portable::Teams teams_for_whole_rows(i64 rows, i64 vectors) {
+  const i64 size = team_for_row(vectors);
+  return teams_of_size(size, rows, vectors, std::max<i64>(size, portable::kThreads));
 }
 
-portable::Cells tiles_of(const Matrix& matrix, int side) {
+portable::Tiling tiles_of(const Matrix& matrix, int side) {
   return {at_least_one(matrix.rows, side), at_least_one(matrix.cols, side)};
 }
 
-Geometry grid_for(const portable::Cells& cells, int threads, i64 most_blocks) {
-  const i64 across = std::min(cells.across, most_blocks);
-  const i64 down = std::min({cells.down, kMostBlocksDown, most_blocks / across});
+Geometry grid_for(const portable::Tiling& tiles, int threads, i64 most_blocks) {
+  const i64 across = std::min(tiles.across, most_blocks);
+  const i64 down = std::min({tiles.down, kMostBlocksDown, most_blocks / across});
   return {.grid = {static_cast<u32>(across), static_cast<u32>(down), 1},
           .threads = static_cast<u32>(threads),
           .dependent = true};

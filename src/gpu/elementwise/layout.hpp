@@ -12,29 +12,29 @@ portable::BlockShape shape_of(Block block);
 
 /// Whether a column's elements lie closer together than a row's. Kernels walk along rows, so a step
 /// on such a matrix is transposed as a whole.
-bool runs_down(const Matrix& matrix);
+bool is_column_major(const Matrix& matrix);
 
 /// A dense matrix as one row, which has no ragged edges to slow it.
 Matrix as_one_row(const Matrix& dense);
 
-/// The most runs in any row, when they are moved back until they are aligned in `matrix`.
-i64 aligned_runs(const Matrix& matrix, int run_length = portable::kRunLength);
+/// The most vectors in any row, when they are moved back until they are aligned in `matrix`.
+i64 aligned_vectors(const Matrix& matrix, int vector_length = portable::kVectorLength);
 
-/// Teams for rows of so many runs, in blocks of `threads`. There is always at least one cell.
-portable::Teams teams_for(i64 rows, i64 runs, int threads = portable::kThreads,
+/// Teams for rows of so many vectors, in blocks of `threads`. There is always at least one tile.
+portable::Teams teams_for(i64 rows, i64 vectors, int threads = portable::kThreads,
                           int smallest_team = 1);
 
 /// Teams that each hold a whole row.
-portable::Teams teams_for_whole_rows(i64 rows, i64 runs);
+portable::Teams teams_for_whole_rows(i64 rows, i64 vectors);
 
-/// There is always at least one cell.
-portable::Cells tiles_of(const Matrix& matrix, int side = portable::kTile);
+/// There is always at least one tile.
+portable::Tiling tiles_of(const Matrix& matrix, int side = portable::kTileSide);
 
 /// Any more blocks gain nothing, and this many are within every vendor's limits.
 constexpr i64 kMostBlocks = i64{1} << 21;
 
-/// A block for each cell, up to `most_blocks`.
-Geometry grid_for(const portable::Cells& cells, int threads = portable::kThreads,
+/// A block for each tile, up to `most_blocks`.
+Geometry grid_for(const portable::Tiling& tiles, int threads = portable::kThreads,
                   i64 most_blocks = kMostBlocks);
 
 /// A thread for each of `count` things, as far as a grid allows.

@@ -27,12 +27,12 @@ void lower_portable(const Matmul& step, Sequence& sequence) {
       .b = operand_of(step.b),
       .out = view_of(step.out),
       .bias = step.bias ? view_of(*step.bias) : portable::View{},
-      .cells = tiles_of(step.out, portable::kMatmulTile),
+      .tiles = tiles_of(step.out, portable::kMatmulTile),
       .out_dtype = step.out.dtype,
       .bias_dtype = step.bias ? step.bias->dtype : DType::float32,
       .accumulate = step.accumulate ? 1 : 0,
   };
-  sequence.launch(Kernel{&kPortableMatmul}, grid_for(params.cells, portable::kMatmulThreads),
+  sequence.launch(Kernel{&kPortableMatmul}, grid_for(params.tiles, portable::kMatmulThreads),
                   params);
   sequence.note("multiplies in float32, without tensor cores");
 }

@@ -48,23 +48,23 @@ std::vector<Kernel> quantize_support_kernels(DType input) {
 void fill_random(Extent extent, DType dtype, portable::Distribution distribution, float factor,
                  u32 seed, Sequence& sequence) {
   const i64 count = static_cast<i64>(extent.end - extent.first) / size_of(dtype);
-  const portable::Cells cells{1, ceil_div(count, portable::kThreads)};
-  sequence.launch(Kernel{&kRandom}, grid_for(cells, portable::kThreads, kMostFillBlocks),
+  const portable::Tiling tiles{1, ceil_div(count, portable::kThreads)};
+  sequence.launch(Kernel{&kRandom}, grid_for(tiles, portable::kThreads, kMostFillBlocks),
                   portable::RandomParams{extent.first, count, dtype, distribution, factor, seed});
 }
 
 int compare(const Matrix& got, const Matrix& exact, Address tallies, Sequence& sequence) {
-  const bool flipped = runs_down(got);
+  const bool flipped = is_column_major(got);
   const portable::View view = view_of(flipped ? got.transposed() : got);
   const portable::CompareParams params{
       .got = view,
       .exact = view_of(flipped ? exact.transposed() : exact),
-      .cells = {view.rows, ceil_div(view.cols, portable::kThreads)},
+      .tiles = {view.rows, ceil_div(view.cols, portable::kThreads)},
       .tallies = tallies,
       .dtype = got.dtype,
       .rounding = rounding_of(got.dtype),
       .flipped = flipped ? 1 : 0};
-  const Geometry geometry = grid_for(params.cells, portable::kThreads, kMostTallies);
+  const Geometry geometry = grid_for(params.tiles, portable::kThreads, kMostTallies);
   sequence.launch(Kernel{&kCompare}, geometry, params);
   return static_cast<int>(geometry.grid[0] * geometry.grid[1]);
 }

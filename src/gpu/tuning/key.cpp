@@ -110,13 +110,13 @@ void append(std::string& text, const Key& key) {
                  " multiprocessors=", key.multiprocessors);
 }
 
-std::string key_of(const elementwise::Patches& patches, const Traits& traits) {
-  const Range range = Range::of(patches.count());
-  return concat("quantize patches=", range.first, "..", range.last, " x=", patches.input(),
-                " scaling=", patches.are_delayed() ? "delayed" : "dynamic",
-                " by_rows=", patches.are_written_by_rows() ? 1 : 0,
-                " by_columns=", patches.are_transposed() ? 1 : 0,
-                " aligned=", patches.have_aligned_outputs() ? 1 : 0,
+std::string key_of(const elementwise::Fragments& fragments, const Traits& traits) {
+  const Range range = Range::of(fragments.count());
+  return concat("quantize patches=", range.first, "..", range.last, " x=", fragments.input(),
+                " scaling=", fragments.are_delayed() ? "delayed" : "dynamic",
+                " by_rows=", fragments.are_written_by_rows() ? 1 : 0,
+                " by_columns=", fragments.are_transposed() ? 1 : 0,
+                " aligned=", fragments.have_aligned_outputs() ? 1 : 0,
                 " multiprocessors=", traits.multiprocessors);
 }
 

@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "core/steps.hpp"
-#include "gpu/elementwise/patches.hpp"
+#include "gpu/elementwise/fragments.hpp"
 #include "gpu/traits.hpp"
 #include "gpu/winners.hpp"
 
@@ -43,7 +43,7 @@ struct Key {
 void append(std::string& text, const Key& key);
 
 /// The key of a strategy for quantizing. It is only ever compared, so it is its own line.
-std::string key_of(const elementwise::Patches& patches, const Traits& traits);
+std::string key_of(const elementwise::Fragments& fragments, const Traits& traits);
 
 struct KeyHash {
   size_t operator()(const Key& key) const;

@@ -7,7 +7,7 @@
 namespace fp8rt::gpu {
 namespace {
 
-using elementwise::Patches;
+using elementwise::Fragments;
 using elementwise::Strategy;
 using matmul::Choice;
 using tuning::Key;
@@ -69,25 +69,25 @@ void TuningStore::store(const Matmul& step, const Choice& winner) {
   known_empty_ = false;
 }
 
-std::optional<Strategy> TuningStore::find(const Patches& patches) {
+std::optional<Strategy> TuningStore::find(const Fragments& fragments) {
   if (is_empty()) return std::nullopt;
   const std::shared_lock lock(mutex_);
   if (strategies_.empty()) return std::nullopt;
-  const auto found = strategies_.find(tuning::key_of(patches, traits_));
+  const auto found = strategies_.find(tuning::key_of(fragments, traits_));
   return found == strategies_.end() ? std::nullopt : std::optional(found->second);
 }
 
-std::vector<Strategy> TuningStore::incumbents(const Patches& patches) {
+std::vector<Strategy> TuningStore::incumbents(const Fragments& fragments) {
   std::vector<Strategy> strategies;
-  if (const auto own = find(patches)) strategies.push_back(*own);
-  if (const auto record = cache_.find(jit::Part::tuning, record_key(patches))) {
+  if (const auto own = find(fragments)) strategies.push_back(*own);
+  if (const auto record = cache_.find(jit::Part::tuning, record_key(fragments))) {
     if (const auto strategy = strategy_in(*record)) strategies.push_back(*strategy);
   }
   return strategies;
 }
 
-void TuningStore::store(const Patches& patches, const Strategy& winner) {
-  const jit::RecordKey key = record_key(patches);
+void TuningStore::store(const Fragments& fragments, const Strategy& winner) {
+  const jit::RecordKey key = record_key(fragments);
   load();
   cache_.store(jit::Part::tuning, {key, "", concat(winner)});
   const std::scoped_lock lock(mutex_);
@@ -127,8 +127,8 @@ jit::RecordKey TuningStore::record_key(const Key& key) const {
   return {concat(key), traits_.name, std::string(kFormat)};
 }
 
-jit::RecordKey TuningStore::record_key(const Patches& patches) const {
-  return {tuning::key_of(patches, traits_), traits_.name, std::string(kQuantizeFormat)};
+jit::RecordKey TuningStore::record_key(const Fragments& fragments) const {
+  return {tuning::key_of(fragments, traits_), traits_.name, std::string(kQuantizeFormat)};
 }
 
 }  // namespace fp8rt::gpu

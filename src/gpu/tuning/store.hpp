@@ -33,9 +33,9 @@ class TuningStore final : public Winners {
   void store(const Matmul& step, const matmul::Choice& winner);
 
   // The same for quantizing.
-  std::optional<elementwise::Strategy> find(const elementwise::Patches& patches) override;
-  std::vector<elementwise::Strategy> incumbents(const elementwise::Patches& patches);
-  void store(const elementwise::Patches& patches, const elementwise::Strategy& winner);
+  std::optional<elementwise::Strategy> find(const elementwise::Fragments& fragments) override;
+  std::vector<elementwise::Strategy> incumbents(const elementwise::Fragments& fragments);
+  void store(const elementwise::Fragments& fragments, const elementwise::Strategy& winner);
 
  private:
   struct Entry {
@@ -48,7 +48,7 @@ class TuningStore final : public Winners {
   bool is_empty();
   std::optional<Entry> entry_of(const tuning::Key& key);
   jit::RecordKey record_key(const tuning::Key& key) const;
-  jit::RecordKey record_key(const elementwise::Patches& patches) const;
+  jit::RecordKey record_key(const elementwise::Fragments& fragments) const;
 
   jit::Cache& cache_;
   KernelLibrary& kernels_;

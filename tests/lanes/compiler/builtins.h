@@ -92,6 +92,7 @@ Sums multiply(Operand a, Operand b, Sums sums) {
 #define __hip_atomic_store(at, value, order, scope) __atomic_store_n(at, value, order)
 #define __hip_atomic_exchange(at, value, order, scope) __atomic_exchange_n(at, value, order)
 #define __hip_atomic_fetch_add(at, value, order, scope) __atomic_fetch_add(at, value, order)
+#define __hip_atomic_fetch_or(at, value, order, scope) __atomic_fetch_or(at, value, order)
 #define __hip_atomic_fetch_max(at, value, order, scope) __atomic_fetch_max(at, value, order)
 
 #define __builtin_amdgcn_ds_bpermute lanes::lanes_bpermute

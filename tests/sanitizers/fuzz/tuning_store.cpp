@@ -59,7 +59,8 @@ std::string explain_with_strategy(const std::string& line) {
   const Matmul operands = test::matmul_of(3072, 4096, 4096);
   const Quantize step{
       .scaler = {.recipe = {.format = DType::e4m3fn}}, .x = operands.out, .outs = {operands.a}};
-  const std::string subject = gpu::tuning::key_of(gpu::elementwise::Patches(step), test::traits());
+  const std::string subject =
+      gpu::tuning::key_of(gpu::elementwise::Fragments(step), test::traits());
   const PlantedFile file = plant({{subject, test::traits().name, "quantize tuning 1"}, "", line});
   return test::explain(*open("sm_90"), step);
 }

@@ -1,4 +1,4 @@
-// Moves runs between registers and a matrix of any layout, in the widest pieces that the layout
+// Moves vectors between registers and a matrix of any layout, in the widest pieces that the layout
 // allows, and without touching a byte that is not one of the matrix's elements.
 #pragma once
 
@@ -8,8 +8,8 @@
 namespace fp8rt::portable {
 
 /// `Length` elements of `Size` bytes.
-template <int Size, int Length = kRunLength>
-struct alignas(Size* Length < kVectorBytes ? Size * Length : kVectorBytes) Run {
+template <int Size, int Length = kVectorLength>
+struct alignas(Size* Length < kAccessBytes ? Size * Length : kAccessBytes) Vector {
   static constexpr int kSize = Size;
   static constexpr int kLength = Length;
   static constexpr int kWords = Size * Length / 4;
@@ -26,6 +26,24 @@ struct alignas(Size* Length < kVectorBytes ? Size * Length : kVectorBytes) Run {
   }
 };
 
+/// Of a power of two.
+FP8RT_DEVICE int log2_of(int value) { return (bits_of(static_cast<float>(value)) >> 23) - 127; }
+
+/// Which block an index lies in, along a side of that length.
+FP8RT_DEVICE i64 block_index(i64 index, int length) {
+  return length == kWhole ? 0 : index >> log2_of(length);
+}
+
+// All that knows the scales' dtype.
+
+FP8RT_DEVICE float load_scale(const View& scales, i64 down, i64 across) {
+  return global<float>(scales.at<sizeof(float)>(down, across));
+}
+
+FP8RT_DEVICE void store_scale(const View& scales, i64 down, i64 across, float scale) {
+  global<float>(scales.at<sizeof(float)>(down, across)) = scale;
+}
+
 template <int Size>
 FP8RT_DEVICE u32 load_element(Address address) {
   if constexpr (Size == 1) return global<u8>(address);
@@ -39,10 +57,10 @@ FP8RT_DEVICE void store_element(Address address, u32 bits) {
   if constexpr (Size == 4) global<u32>(address) = bits;
 }
 
-/// What a misaligned run is read in.
-using Piece = Run<1, 8>;
+/// What a misaligned vector is read in.
+using Piece = Vector<1, 8>;
 
-/// The aligned pieces that hold a run, which starts `offset` bytes into the first.
+/// The aligned pieces that hold a vector, which starts `offset` bytes into the first.
 template <class R>
 struct Window {
   static constexpr int kPieces = R::kWords / 2 + 1;
@@ -55,7 +73,7 @@ struct Window {
     if (offset != 0) pieces[kPieces - 1] = first[kPieces - 1];
   }
 
-  FP8RT_DEVICE R run(u32 offset) const {
+  FP8RT_DEVICE R vector(u32 offset) const {
     u32 words[R::kWords + 1];
 #pragma unroll
     for (int i = 0; i <= R::kWords; ++i) {
@@ -72,8 +90,8 @@ struct Window {
   }
 };
 
-/// Where a thread's runs lie: the first at (row, col), and each next one a step further. They may
-/// reach past the matrix, and the first may begin up to a run before its row does.
+/// Where a thread's vectors lie: the first at (row, col), and each next one a step further. They
+/// may reach past the matrix, and the first may begin up to a vector before its row does.
 struct Place {
   i64 row;
   i64 col;
@@ -81,7 +99,7 @@ struct Place {
   int col_step;
 };
 
-/// The addresses of `Count` runs. Most are whole and aligned, and can move without further tests.
+/// The addresses of `Count` vectors. Most are whole and aligned, and need no further tests.
 template <class R, int Count>
 struct Stride {
   Address first;
@@ -99,12 +117,12 @@ struct Stride {
   FP8RT_DEVICE Address operator[](int index) const { return first + index * step; }
 };
 
-/// One run's surroundings in a matrix, in numbers that fit 32 bits.
+/// One vector's surroundings in a matrix, in numbers that fit 32 bits.
 template <class R>
 struct Site {
   Address address;
-  int before;  ///< Elements of its row before the run; negative if the run begins too early.
-  int left;    ///< Elements of its row from the run's start on; not positive outside the matrix.
+  int before;  ///< Elements of its row before the vector; negative if the vector begins too early.
+  int left;    ///< Elements of its row from the vector's start on; not positive outside the matrix.
 
   FP8RT_DEVICE Site(const View& view, const Place& place, int index)
       : address(view.at<R::kSize>(place.row, place.col) +
@@ -119,7 +137,7 @@ struct Site {
   FP8RT_DEVICE bool is_whole() const { return before >= 0 && left >= R::kLength; }
   FP8RT_DEVICE u32 offset() const { return address % sizeof(Piece); }
 
-  /// Whether the run's window lies within the row.
+  /// Whether the vector's window lies within the row.
   FP8RT_DEVICE bool has_window() const {
     const int trail = -offset() % sizeof(Piece);
     return before * R::kSize >= static_cast<int>(offset()) &&
@@ -132,40 +150,40 @@ struct Site {
 
 template <class R>
 FP8RT_DEVICE R load_by_elements(const Site<R>& site, i64 stride) {
-  R run{};
+  R vector{};
   Address address = site.address;
 #pragma unroll
   for (int i = 0; i < R::kLength; ++i, address += stride * R::kSize) {
-    run.insert(i, site.has(i) ? load_element<R::kSize>(address) : 0);
+    vector.insert(i, site.has(i) ? load_element<R::kSize>(address) : 0);
   }
-  return run;
+  return vector;
 }
 
 // The two kinds of wide load, for a view with contiguous rows. Each has all its loads in flight
-// together, sets the runs that it cannot load to zero, and returns a bit for each that it loaded.
+// together, zeroes the vectors that it cannot load, and returns a bit for each that it loaded.
 
-/// Loads each run at once if it is aligned, and else a word at a time.
+/// Loads each vector at once if it is aligned, and else a word at a time.
 template <bool Aligned, class R, int Count>
-FP8RT_DEVICE u32 load_in_place(R (&runs)[Count], const View& view, const Place& place) {
+FP8RT_DEVICE u32 load_in_place(R (&vectors)[Count], const View& view, const Place& place) {
   u32 loaded = 0;
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
     const Site<R> site(view, place, i);
-    runs[i] = R{};
+    vectors[i] = R{};
     if (!site.is_whole()) continue;
     loaded |= 1 << i;
     if constexpr (Aligned) {
-      runs[i] = global<R>(site.address);
+      vectors[i] = global<R>(site.address);
     } else {
 #pragma unroll
-      for (int j = 0; j < R::kWords; ++j) runs[i].words[j] = (&global<u32>(site.address))[j];
+      for (int j = 0; j < R::kWords; ++j) vectors[i].words[j] = (&global<u32>(site.address))[j];
     }
   }
   return loaded;
 }
 
 template <class R, int Count>
-FP8RT_DEVICE u32 load_by_windows(R (&runs)[Count], const View& view, const Place& place,
+FP8RT_DEVICE u32 load_by_windows(R (&vectors)[Count], const View& view, const Place& place,
                                  bool wraps) {
   wraps = wraps && place.row > 0 && place.row + Count * place.row_step + 1 < view.rows;
   Window<R> windows[Count] = {};
@@ -179,76 +197,77 @@ FP8RT_DEVICE u32 load_by_windows(R (&runs)[Count], const View& view, const Place
     }
   }
 #pragma unroll
-  for (int i = 0; i < Count; ++i) runs[i] = windows[i].run(Site<R>(view, place, i).offset());
+  for (int i = 0; i < Count; ++i) vectors[i] = windows[i].vector(Site<R>(view, place, i).offset());
   return loaded;
 }
 
 /// Elements outside the matrix read as zero. If the view `wraps`, they may instead read as those of
 /// the next row, which spares ragged rows their slow ends. It must then be dense, with long rows.
 template <class R, int Count>
-FP8RT_DEVICE void load_runs(R (&runs)[Count], const View& view, const Place& place,
-                            bool wraps = false) {
+FP8RT_DEVICE void load_vectors(R (&vectors)[Count], const View& view, const Place& place,
+                               bool wraps = false) {
   const Stride<R, Count> stride(view, place);
   if (stride.is_plain) {
 #pragma unroll
-    for (int i = 0; i < Count; ++i) runs[i] = global<R>(stride[i]);
+    for (int i = 0; i < Count; ++i) vectors[i] = global<R>(stride[i]);
     return;
   }
   u32 loaded = 0;
   if (view.col_stride != 1) {
 #pragma unroll
-    for (R& run : runs) run = R{};
+    for (R& vector : vectors) vector = R{};
   } else if (stride.is_aligned()) {
-    loaded = load_in_place<true>(runs, view, place);
+    loaded = load_in_place<true>(vectors, view, place);
   } else if constexpr (R::kSize == sizeof(u32)) {
-    loaded = load_in_place<false>(runs, view, place);
+    loaded = load_in_place<false>(vectors, view, place);
   } else {
-    loaded = load_by_windows(runs, view, place, wraps);
+    loaded = load_by_windows(vectors, view, place, wraps);
   }
   if (loaded == (1 << Count) - 1) return;
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
     const Site<R> site(view, place, i);
-    if ((loaded >> i & 1) == 0 && site.left > 0) runs[i] = load_by_elements(site, view.col_stride);
+    if ((loaded >> i & 1) == 0 && site.left > 0)
+      vectors[i] = load_by_elements(site, view.col_stride);
   }
 }
 
-/// Stores the run of that index, without any of its elements that lie outside the matrix.
+/// Stores the vector of that index, without any of its elements that lie outside the matrix.
 template <class R>
-FP8RT_DEVICE void store_run(const R& run, const View& view, const Place& place, int index) {
+FP8RT_DEVICE void store_vector(const R& vector, const View& view, const Place& place, int index) {
   const Site<R> site(view, place, index);
   if (view.col_stride == 1 && site.is_whole() && site.address % alignof(R) == 0) {
-    global<R>(site.address) = run;
+    global<R>(site.address) = vector;
   } else if (site.left > 0) {
     Address address = site.address;
 #pragma unroll
     for (int i = 0; i < R::kLength; ++i, address += view.col_stride * R::kSize) {
-      if (site.has(i)) store_element<R::kSize>(address, run.element(i));
+      if (site.has(i)) store_element<R::kSize>(address, vector.element(i));
     }
   }
 }
 
 template <class R, int Count>
-FP8RT_DEVICE void store_runs(const R (&runs)[Count], const View& view, const Place& place) {
+FP8RT_DEVICE void store_vectors(const R (&vectors)[Count], const View& view, const Place& place) {
   const Stride<R, Count> stride(view, place);
   if (stride.is_plain) {
 #pragma unroll
-    for (int i = 0; i < Count; ++i) global<R>(stride[i]) = runs[i];
+    for (int i = 0; i < Count; ++i) global<R>(stride[i]) = vectors[i];
     return;
   }
   if (!view.contains(place.row, place.col)) return;
 #pragma unroll
-  for (int i = 0; i < Count; ++i) store_run(runs[i], view, place, i);
+  for (int i = 0; i < Count; ++i) store_vector(vectors[i], view, place, i);
 }
 
-/// Neighbouring threads hold neighbouring runs, so each asks for the cache lines of just a few.
+/// Neighbouring threads hold neighbouring vectors, so each asks for the cache lines of just a few.
 template <class R, int Count>
-FP8RT_DEVICE void prefetch_runs(const View& view, const Place& place) {
-  constexpr int kRunsOfLine = 128 / sizeof(R);
+FP8RT_DEVICE void prefetch_vectors(const View& view, const Place& place) {
+  constexpr int kVectorsOfLine = 128 / sizeof(R);
   const Stride<R, Count> stride(view, place);
 #pragma unroll
-  for (int first = 0; first < Count; first += kRunsOfLine) {
-    const int i = first + threadIdx.x % kRunsOfLine;
+  for (int first = 0; first < Count; first += kVectorsOfLine) {
+    const int i = first + threadIdx.x % kVectorsOfLine;
     if (i < Count && place.col >= 0 &&
         view.contains(place.row + i * place.row_step, place.col + i * place.col_step)) {
       prefetch(stride[i]);

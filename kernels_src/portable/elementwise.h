@@ -1,0 +1,79 @@
+// The arguments of the kernels that copy, dequantize, sum columns and keep scalers.
+#pragma once
+
+#include "common/scaler_state.h"
+#include "portable/layout.h"
+
+namespace fp8rt::portable {
+
+struct CopyRowsParams {
+  View x;
+  View out;
+  Teams teams;
+};
+
+struct CopyTilesParams {
+  View x;
+  View out;  ///< Has x's columns as its rows.
+  Tiling tiles;
+};
+
+struct ToFnuzParams {
+  View x;
+  Teams teams;
+  i32 holds_scales;
+};
+
+struct DequantizeParams {
+  View codes;
+  View scales;
+  View out;
+  Teams teams;
+  BlockShape block;
+  DType format;
+};
+
+struct FillParams {
+  View out;  ///< One row of float32.
+  float value;
+  i64 kept = -1;  ///< The index of one that stays as it is.
+};
+
+/// A block of sum_rows covers this many columns, and reads this many rows at a time.
+constexpr int kSumLanes = 32;
+constexpr int kSumCols = kSumLanes * kVectorLength;
+constexpr int kSumRows = kThreads / kSumLanes * kVectorsPerThread;
+
+/// Row i of `out` gets the sum of the i-th range of x's rows.
+struct SumRowsParams {
+  View x;
+  View out;
+  Tiling tiles;
+  i64 rows_per_tile;
+  DType out_dtype;
+  i32 accumulate;
+};
+
+struct ScaleColumnsParams {
+  View x;
+  View factors;
+  View out;
+  Teams teams;
+};
+
+struct LiveScalesParams {
+  View codes;
+  View scales;
+  View out;
+  u32 value_bits;  ///< Those that are clear in the codes of zero.
+};
+
+/// For the kernels `update` and `gather`.
+struct GroupParams {
+  Address table;  ///< Of `count` entries, or 0 for `single`.
+  i64 count;
+  ScalerEntry single;
+  View amaxes;  ///< 1 x count. In an update it has no rows if it is absent.
+};
+
+}  // namespace fp8rt::portable

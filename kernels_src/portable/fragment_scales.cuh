@@ -1,0 +1,181 @@
+// The two ways in which `cast_fragments` scales: each gathers amaxes from fragments, and then turns
+// fragments into the codes and scales of both outputs.
+#pragma once
+
+#include "portable/fragment.cuh"
+#include "portable/scaling.cuh"
+#include "portable/scheduler.cuh"
+#include "portable/values.cuh"
+
+namespace fp8rt::portable {
+
+/// One scale, so both outputs have the same codes.
+template <DType Input, DType Format>
+class PerTensor {
+ public:
+  using Source = Fragment<size_of(Input)>;
+
+  FP8RT_DEVICE explicit PerTensor(const FragmentJob& job) : job_(job), scale_(job.scaler) {}
+
+  FP8RT_DEVICE void set_up(const TileScheduler& /*scheduler*/) const {}
+  FP8RT_DEVICE void wait_for_setup(const TileScheduler& /*scheduler*/) const {}
+
+  FP8RT_DEVICE void observe(const Source& values, const Place& /*place*/) {
+    amax_ = fmaxf(amax_, amax_of<Input, kVectorLength>(values));
+  }
+
+  FP8RT_DEVICE bool settle(TileScheduler& scheduler) {
+    if (!scheduler.reduce(amax_)) return false;
+    scale_.settle(amax_);
+    return true;
+  }
+
+  /// Returns false if the scale depends on what other blocks have yet to read.
+  FP8RT_DEVICE bool settle_alone() {
+    if (job_.schedule.scope != Scope::none && scale_.needs_amax()) return false;
+    scale_.settle();
+    return true;
+  }
+
+  /// Calls `store(codes, output)` for each output.
+  template <class Store>
+  FP8RT_DEVICE void encode(Source& values, const Place& place, Store store) const {
+    if (job_.scaler.overflow_to_nan) overflows_to_nan<Input, Format>(values, scale_.multiplier());
+    Fragment<1> codes;
+    encode_vectors<Input, Format>(values, scale_.multiplier(), codes);
+    if (job_.codes[0].rows != 0) store(codes, 0);
+    if (job_.codes[1].rows != 0) store(codes, 1);
+    if (place.row != 0 || place.col != 0) return;
+    scale_.write(job_.scales[0]);
+    scale_.write(job_.scales[1]);
+  }
+
+  FP8RT_DEVICE void finish() const {
+    if (scale_.records()) scale_.record(amax_);
+  }
+
+ private:
+  const FragmentJob& job_;
+  TensorScale scale_;
+  float amax_ = 0;
+};
+
+/// A scale for each row of each output, so x's columns have them too. Their amaxes are raised in a
+/// table in global memory.
+///
+/// 32 consecutive threads hold fragments that lie 8 across and 4 down. Each of them looks after one
+/// of those 32 rows and two of those 64 columns.
+template <DType Input, DType Format>
+class PerRow {
+ public:
+  using Source = Fragment<size_of(Input)>;
+
+  FP8RT_DEVICE explicit PerRow(const FragmentJob& job) : job_(job) {}
+
+  FP8RT_DEVICE void set_up(const TileScheduler& scheduler) const {
+    if (scheduler.ticket() != 0) return;
+    // Scratch comes in whole vectors.
+    const i64 bytes = (job_.x.rows + job_.x.cols) * sizeof(float);
+    for (i64 at = threadIdx.x * kAccessBytes; at < bytes; at += blockDim.x * kAccessBytes) {
+      global<Bytes16>(job_.amaxes + at) = {};
+    }
+    scheduler.publish_setup();
+  }
+
+  FP8RT_DEVICE void wait_for_setup(const TileScheduler& scheduler) const {
+    scheduler.wait_for_setup();
+  }
+
+  FP8RT_DEVICE void observe(const Source& values, const Place& place) const {
+    if (job_.codes[0].rows != 0) {
+      const auto half = [&](int i) {
+        return scatter(amax_of<Input>(&values[i]), amax_of<Input>(&values[i + 4]), 4);
+      };
+      raise_amax(0, own_row(place),
+                 scatter(scatter(half(0), half(2), 2), scatter(half(1), half(3), 2), 1));
+    }
+    const Values<Input> columns = amax_down<Input>(values);
+    const auto half = [&](int i) {
+      return scatter(value_of<Input>(columns, i), value_of<Input>(columns, i + 4), 16);
+    };
+    raise_amax(1, own_column(place), scatter(half(0), half(2), 8));
+    raise_amax(1, own_column(place) + 1, scatter(half(1), half(3), 8));
+  }
+
+  FP8RT_DEVICE bool settle(TileScheduler& scheduler) const {
+    float unused = 0;
+    return scheduler.reduce(unused, /*publish=*/true);
+  }
+
+  FP8RT_DEVICE bool settle_alone() const { return false; }
+
+  template <class Store>
+  FP8RT_DEVICE void encode(const Source& values, const Place& place, Store store) const {
+    const i64 row = own_row(place);
+    const i64 col = own_column(place);
+    const float amaxes[] = {amax(0, row), amax(1, col), amax(1, col + 1)};
+    Fragment<1> codes;
+    if (job_.codes[0].rows != 0) {
+      const float own = multiplier(0, row, amaxes[0], place.col < 64);
+#pragma unroll
+      for (int i = 0; i < kVectorLength; ++i) {
+        const float of_row = shuffle_xor(own, across() ^ i);
+        codes[i] =
+            round_vector<Format>([&](int at) { return value_of<Input>(values[i], at) * of_row; });
+      }
+      store(codes, 0);
+    }
+    const float own[] = {multiplier(1, col, amaxes[1], place.row < 32),
+                         multiplier(1, col + 1, amaxes[2], place.row < 32)};
+    float of_column[kVectorLength];
+#pragma unroll
+    for (int i = 0; i < kVectorLength; ++i)
+      of_column[i] = shuffle_xor(own[i % 2], (down() ^ i / 2) * 8);
+#pragma unroll
+    for (int i = 0; i < kVectorLength; ++i) {
+      codes[i] = round_vector<Format>(
+          [&](int at) { return value_of<Input>(values[i], at) * of_column[at]; });
+    }
+    store(codes, 1);
+  }
+
+  FP8RT_DEVICE void finish() const {}
+
+ private:
+  static FP8RT_DEVICE int across() { return threadIdx.x % 8; }
+  static FP8RT_DEVICE int down() { return threadIdx.x / 8 % 4; }
+  static FP8RT_DEVICE i64 own_row(const Place& place) { return place.row + across(); }
+  static FP8RT_DEVICE i64 own_column(const Place& place) { return place.col + 2 * down(); }
+
+  /// A step of a reduce-scatter between the two lanes that differ in that bit. The lower gets the
+  /// larger `first` of the two, and the upper the larger `second`.
+  static FP8RT_DEVICE float scatter(float first, float second, int lane_bit) {
+    const bool is_upper = (threadIdx.x & lane_bit) != 0;
+    return fmaxf(is_upper ? second : first, shuffle_xor(is_upper ? first : second, lane_bit));
+  }
+
+  // These take an output and one of its rows.
+
+  FP8RT_DEVICE Address entry(int output, i64 row) const {
+    return job_.amaxes + (output * job_.x.rows + row) * sizeof(float);
+  }
+
+  FP8RT_DEVICE void raise_amax(int output, i64 row, float amax) const {
+    if (row < job_.codes[output].rows) atomic_max(entry(output, row), amax);
+  }
+
+  FP8RT_DEVICE float amax(int output, i64 row) const {
+    return row < job_.codes[output].rows ? global<float>(entry(output, row)) : 0;
+  }
+
+  FP8RT_DEVICE float multiplier(int output, i64 row, float amax, bool writes_scale) const {
+    const float result = multiplier_for(amax, job_.scaler.ceiling, job_.scaler.power_of_two);
+    if (writes_scale && row < job_.codes[output].rows)
+      store_scale(job_.scales[output], row, 0, 1 / result);
+    return result;
+  }
+
+  const FragmentJob& job_;
+};
+
+}  // namespace fp8rt::portable
