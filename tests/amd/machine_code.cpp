@@ -14,12 +14,6 @@
 namespace fp8rt::test {
 namespace {
 
-/// Without AMD's device library clang has no grid barrier, so a block's takes its place.
-constexpr const char* kDeviceLibrary = R"(
-extern "C" __attribute__((device, always_inline)) inline void __ockl_grid_sync() {
-  __builtin_amdgcn_s_barrier();
-})";
-
 std::string run_llvm_tool(const std::string& command) {
   // NOLINTNEXTLINE(bugprone-command-processor): the words are the test's own.
   FILE* pipe = popen(concat("'" LLVM_FOLDER "/bin'/", command, " 2>&1").c_str(), "r");
@@ -42,10 +36,9 @@ jit::Compiled compile_with_clang(const jit::Program& program, const std::string&
   for (const jit::SourceFile& file : program.files) {
     write_file(fs::path(root) / file.path, std::string(file.text));
   }
-  write_file(root + "/library.h", kDeviceLibrary);
   std::string command = concat(
       "clang --no-default-config -x hip --offload-device-only --no-gpu-bundle-output -nogpuinc ",
-      "-nogpulib --offload-arch=", architecture, " -I", root, " -include library.h ", root, '/',
+      "-nogpulib --offload-arch=", architecture, " -I", root, ' ', root, '/',
       program.files.at(0).path, " -o ", root, "/code");
   for (const std::string& option : options) command += concat(' ', option);
   for (const std::string& macro : program.macros) command += concat(" -D", macro);

@@ -1,4 +1,4 @@
-// Reads machine code for what the lane model cannot see: arithmetic that AMD's compiler changed.
+// Reads machine code for what the emulator cannot see: arithmetic that AMD's compiler changed.
 #include <array>
 
 #include "core/text.hpp"

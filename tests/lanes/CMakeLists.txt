@@ -1,4 +1,4 @@
-# The HIP back end on a model of AMD's GPUs. README.md describes it.
+# The HIP back end in an emulator of AMD's GPUs. README.md describes it.
 
 if(NOT FP8RT_LLVM_DIR OR NOT FP8RT_HIP_INCLUDE_DIR OR NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   message(WARNING "The tests in tests/lanes need x86-64, FP8RT_LLVM_DIR and FP8RT_HIP_INCLUDE_DIR, "
@@ -42,8 +42,8 @@ target_compile_definitions(lanes_compiler PRIVATE
 file(MAKE_DIRECTORY ${rocm})
 file(CREATE_LINK libhiprtc.so.7 ${rocm}/libamd_comgr.so SYMBOLIC)
 
-file(GENERATE OUTPUT on-model CONTENT "#!/bin/sh
-# on-model ARCHITECTURE COMMAND...: runs the command with a modelled GPU as its default device.
+file(GENERATE OUTPUT emulate CONTENT "#!/bin/sh
+# emulate ARCHITECTURE COMMAND...: runs the command with an emulated GPU as its default device.
 export FP8RT_LANES=$1 FP8RT_DEVICE=hip FP8RT_HIPRTC='${rocm}' FP8RT_TEST_SIZE=\${FP8RT_TEST_SIZE:-small}
 export LD_LIBRARY_PATH='${rocm}'\${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 export FP8RT_CACHE_DIR=\${FP8RT_CACHE_DIR:-'${CMAKE_CURRENT_BINARY_DIR}/cache'}
@@ -62,17 +62,17 @@ foreach(suite driver faults)
   add_test(NAME lanes.${suite} COMMAND lanes_${suite})
 endforeach()
 
-set(on_model ${CMAKE_CURRENT_BINARY_DIR}/on-model)
+set(emulate ${CMAKE_CURRENT_BINARY_DIR}/emulate)
 set(conformance $<TARGET_FILE:fp8rt_conformance>)
 
 function(add_conformance_on architecture)
-  add_test(NAME lanes.${architecture} COMMAND ${on_model} ${architecture} ${conformance} ${ARGN})
+  add_test(NAME lanes.${architecture} COMMAND ${emulate} ${architecture} ${conformance} ${ARGN})
 endfunction()
 
 add_conformance_on(gfx942 -tuning)
 # A search runs each candidate once to check it, and hundreds of times in graphs to time it.
 add_test(NAME lanes.gfx942_tuning
-         COMMAND env FP8RT_LANES_SKIP_REPLAYS=1 ${on_model} gfx942 ${conformance} tuning)
+         COMMAND env FP8RT_LANES_SKIP_REPLAYS=1 ${emulate} gfx942 ${conformance} tuning)
 # Every kernel runs in waves of 32 too. The groups left out combine the same kernels.
 add_conformance_on(gfx1201 -tuning -layer -layer_fp8_weight -graphs -streams -threads -plans
                    -matmul_fp8_output.with_several_tiles_for_each_multiprocessor)
@@ -85,7 +85,7 @@ add_conformance_on(gfx90a codes matmul_numerics matmul_options)
 add_test(NAME lanes.blocks_that_disagree_about_a_scaler_do_not_hang
          COMMAND env "FP8RT_LANES_MUTATION=portable/fragment_scales.cuh|scale_.needs_amax()|scale_.needs_amax() + blockIdx.x % 2 != 0"
                  FP8RT_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache-disagreeing
-                 ${on_model} gfx942 ${conformance} strategies.under_replay)
+                 ${emulate} gfx942 ${conformance} strategies.under_replay)
 
 # Passes only if a test that passes above then finds wrong values. A mutation is no part of a cache's
 # key, so each has a cache of its own.
@@ -94,7 +94,7 @@ function(add_mutation name architecture test mutation)
   add_test(NAME lanes.catches_${name}
            COMMAND env "FP8RT_LANES_MUTATION=${mutation}"
                    FP8RT_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache-${cache}
-                   ${on_model} ${architecture} ${conformance} ${test})
+                   ${emulate} ${architecture} ${conformance} ${test})
   set_tests_properties(lanes.catches_${name} PROPERTIES PASS_REGULAR_EXPRESSION MISMATCH)
 endfunction()
 

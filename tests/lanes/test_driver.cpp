@@ -54,8 +54,8 @@ void the_system_is_described(void** /*state*/) {
   std::array<char, 8192> text{};
   uint64_t size = 0;
   assert_ok(fp8rt_system_describe(nullptr, text.data(), text.size(), &size, &error));
-  assert_contains(text.data(), "HIP 7.0\nhip:0: Lane model of gfx942, gfx942, 4 multiprocessors");
-  assert_contains(text.data(), "hip:1: Lane model of gfx1201, gfx1201, 4 multiprocessors");
+  assert_contains(text.data(), "HIP 7.0\nhip:0: Emulated gfx942, gfx942, 4 multiprocessors");
+  assert_contains(text.data(), "hip:1: Emulated gfx1201, gfx1201, 4 multiprocessors");
   assert_contains(text.data(), "AMD compiler: hiprtc 7 at ");
 }
 
@@ -111,7 +111,7 @@ void failures_are_not_left_as_the_threads_last_error(void** /*state*/) {
   assert_int_equal(hipGetLastError(), hipSuccess);
 }
 
-void the_blocks_of_a_cooperative_grid_meet_and_keep_their_own_lds(void** /*state*/) {
+void the_blocks_of_a_cooperative_grid_run_at_once_and_keep_their_own_lds(void** /*state*/) {
   for (const int ordinal : {0, 1}) {
     const TestKernel kernel(R"(
       __shared__ u32 fixed[128];
@@ -119,14 +119,13 @@ void the_blocks_of_a_cooperative_grid_meet_and_keep_their_own_lds(void** /*state
       fixed[thread] = 1000 * blockIdx.x;
       dynamic[thread] = thread;
       if (thread == 0) {
+        out[512 + blockIdx.x] = blockIdx.x + 1;
         __hip_atomic_fetch_add(&out[1000], 1, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_AGENT);
         while (__hip_atomic_load(&out[1000], __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT) < gridDim.x) {
           __builtin_amdgcn_s_sleep(1);
         }
       }
       sync_block();
-      out[512 + blockIdx.x] = blockIdx.x + 1;
-      __ockl_grid_sync();
       out[blockIdx.x * 128 + thread] =
           fixed[127 - thread] + dynamic[127 - thread] + 10000 * out[515 - blockIdx.x];)",
                             ordinal);
@@ -174,7 +173,7 @@ int main() {
       JIT_TEST(the_callers_device_and_another_librarys_capture_survive),
       JIT_TEST(addresses_are_checked_to_their_last_byte_and_their_gpu),
       JIT_TEST(failures_are_not_left_as_the_threads_last_error),
-      JIT_TEST(the_blocks_of_a_cooperative_grid_meet_and_keep_their_own_lds),
+      JIT_TEST(the_blocks_of_a_cooperative_grid_run_at_once_and_keep_their_own_lds),
       JIT_TEST(a_cooperative_kernel_is_kept_out_of_a_recording),
       JIT_TEST(a_forked_child_gets_a_clear_error_and_the_cpu),
   };

@@ -35,18 +35,14 @@ void lds_has_its_limits(void** /*state*/) {
       "hipErrorInvalidValue");
 }
 
-void blocks_meet_only_in_a_cooperative_grid_that_fits(void** /*state*/) {
+void blocks_wait_for_each_other_only_in_a_cooperative_grid_that_fits(void** /*state*/) {
   const std::string spin = R"(
     if (blockIdx.x == 0) out[0] = 0;
     __hip_atomic_fetch_add(&out[0], 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
     while (out[0] != 2) __builtin_amdgcn_s_sleep(1);)";
   assert_contains(outcome_of(spin, {.grid = {2, 1, 1}, .threads = 1}), "never happens");
-  assert_contains(outcome_of("__ockl_grid_sync();", {.threads = 64}), "not cooperative");
   assert_contains(outcome_of("", {.grid = {5, 1, 1}, .threads = 64, .cooperative = true}),
                   "hipErrorCooperativeLaunchTooLarge");
-  assert_contains(outcome_of("if (blockIdx.x == 1) __ockl_grid_sync();",
-                             {.grid = {2, 1, 1}, .threads = 64, .cooperative = true}),
-                  "others have ended");
 }
 
 void a_matrix_instruction_needs_its_whole_wave(void** /*state*/) {
@@ -86,7 +82,7 @@ int main() {
   const CMUnitTest tests[] = {
       JIT_TEST(an_access_past_an_allocation_is_fatal),
       JIT_TEST(lds_has_its_limits),
-      JIT_TEST(blocks_meet_only_in_a_cooperative_grid_that_fits),
+      JIT_TEST(blocks_wait_for_each_other_only_in_a_cooperative_grid_that_fits),
       JIT_TEST(a_matrix_instruction_needs_its_whole_wave),
       JIT_TEST(fresh_lds_is_poison_and_waves_run_in_both_orders),
       JIT_TEST(a_gpu_without_a_matmul_is_refused),

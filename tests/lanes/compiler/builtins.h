@@ -22,8 +22,6 @@ extern const lanes::Kernel __start_kernels[], __stop_kernels[];
 __attribute__((weak)) extern char __start_lds[], __stop_lds[];
 __attribute__((visibility("default"))) extern const lanes::Module lanes_module{
     LANES_ARCHITECTURE, __start_kernels, __stop_kernels, __start_lds, __stop_lds};
-
-inline void __ockl_grid_sync() { lanes::lanes_grid_barrier(); }
 }
 
 namespace lanes {

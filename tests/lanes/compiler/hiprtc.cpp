@@ -1,5 +1,5 @@
 // A stand-in for hiprtc and comgr, which compiles a kernel for the host, into a shared library that
-// calls the lane model.
+// calls the emulator.
 #include <hip/hiprtc.h>
 
 #include <cstdio>

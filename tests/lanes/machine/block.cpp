@@ -44,7 +44,6 @@ bool execute_instruction(std::span<Lane> wave) {
 Position lanes_position;
 
 void lanes_block_barrier() { wait_for(Wait::block); }
-void lanes_grid_barrier() { wait_for(Wait::grid); }
 void lanes_sleep() { wait_for(Wait::sleep); }
 
 const Chip& running_chip() { return *running.chip; }
@@ -75,8 +74,7 @@ Wait Block::advance() {
       advance_wave(std::span(lanes_).subspan(first, std::min(size, lanes_.size() - first)));
     }
     if (has(Wait::sleep)) return Wait::sleep;
-    if (!has(Wait::block)) return has(Wait::grid) ? Wait::grid : Wait::ended;
-    if (has(Wait::grid)) throw Fault("some lanes wait for their block, and others for the grid");
+    if (!has(Wait::block)) return Wait::ended;
     release(Wait::block);
   }
 }

@@ -25,7 +25,7 @@ using WaveInstruction = void (*)(std::span<void* const> operands);
 const Chip& running_chip();
 void execute_with_wave(WaveInstruction instruction, void* operands);
 
-enum class Wait : char { nothing, wave, block, grid, sleep, ended };
+enum class Wait : char { nothing, wave, block, sleep, ended };
 
 struct Lane {
   Fiber fiber;
@@ -39,7 +39,7 @@ class Block {
   Block(const Chip& chip, const Kernel& kernel, const void* params, const Position& position,
         bool backwards);
 
-  /// Runs until the whole block has ended, waits for the grid, or has a lane asleep.
+  /// Runs until the whole block has ended or has a lane asleep.
   Wait advance();
   void release(Wait from);
 

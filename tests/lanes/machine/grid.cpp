@@ -53,8 +53,6 @@ class Resident {
     return wait;
   }
 
-  void pass_grid_barrier() { block_.release(Wait::grid); }
-
  private:
   static Position position_of(const Launch& launch, unsigned index) {
     const auto [x, y, z] = launch.blocks;
@@ -67,25 +65,12 @@ class Resident {
   std::vector<char> saved_;
 };
 
-void run_together(std::list<Resident>& residents, bool cooperative) {
+void run_together(std::list<Resident>& residents) {
   constexpr int kMostSleeps = 10000;
-  for (int sleeps = 0; sleeps < kMostSleeps;) {
-    std::vector<Wait> waits;
-    for (Resident& resident : residents) waits.push_back(resident.advance());
-    const auto count = [&](Wait wait) {
-      return static_cast<size_t>(std::ranges::count(waits, wait));
-    };
-    if (count(Wait::ended) == waits.size()) return;
-    if (count(Wait::grid) != 0 && !cooperative) {
-      throw Fault("it waits for the grid, but the launch is not cooperative");
-    }
-    if (count(Wait::sleep) != 0) {
-      ++sleeps;
-    } else if (count(Wait::ended) != 0) {
-      throw Fault("some blocks wait for the grid, and others have ended");
-    } else {
-      for (Resident& resident : residents) resident.pass_grid_barrier();
-    }
+  for (int sleeps = 0; sleeps < kMostSleeps; ++sleeps) {
+    bool have_ended = true;
+    for (Resident& resident : residents) have_ended &= resident.advance() == Wait::ended;
+    if (have_ended) return;
   }
   throw Fault("it waits for something that never happens");
 }
@@ -100,7 +85,7 @@ void run_blocks(const Launch& launch, std::list<Resident>& residents) {
     const unsigned index = __builtin_parity(launches) != 0 ? turn : count - 1 - turn;
     residents.emplace_back(launch, index, __builtin_parity(launches / 2 ^ index) != 0);
     if (launch.cooperative && turn + 1 < count) continue;
-    run_together(residents, launch.cooperative);
+    run_together(residents);
     residents.clear();
   }
 }

@@ -1,4 +1,4 @@
-// What a kernel that was compiled for the host and the lane model know of each other.
+// What a kernel that was compiled for the host and the emulator know of each other.
 #pragma once
 
 namespace lanes {
@@ -42,7 +42,6 @@ extern "C" {
 extern Position lanes_position;
 
 void lanes_block_barrier();
-void lanes_grid_barrier();
 void lanes_wave_barrier();
 void lanes_sleep();
 

@@ -87,7 +87,7 @@ hipError_t hipDrvGetErrorName(hipError_t error, const char** name) {
 }
 
 hipError_t hipDrvGetErrorString(hipError_t, const char** text) {
-  *text = "from the lane model";
+  *text = "from the emulator";
   return hipSuccess;
 }
 
@@ -115,8 +115,7 @@ hipError_t hipDeviceGet(hipDevice_t* device, int ordinal) {
 
 hipError_t hipDeviceGetName(char* name, int capacity, hipDevice_t device) {
   return call([&] {
-    std::strncpy(name, ("Lane model of " + std::string(chip_of(device).architecture)).c_str(),
-                 capacity);
+    std::strncpy(name, ("Emulated " + std::string(chip_of(device).architecture)).c_str(), capacity);
   });
 }
 

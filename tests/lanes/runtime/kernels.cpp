@@ -38,7 +38,7 @@ const Module* load(const void* image) {
   close(file);
   void* library = written ? dlopen(path.c_str(), RTLD_NOW) : nullptr;
   unlink(path.c_str());
-  if (written && library == nullptr) (void)std::fprintf(stderr, "lane model: %s\n", dlerror());
+  if (written && library == nullptr) (void)std::fprintf(stderr, "emulator: %s\n", dlerror());
   require(library != nullptr, hipErrorInvalidImage);
   return static_cast<const Module*>(dlsym(library, "lanes_module"));
 }
@@ -70,7 +70,7 @@ Work prepare(hipFunction_t function, dim3 grid, dim3 block, unsigned lds_bytes, 
     if (state().only_keeps_time) return;
     const std::string fault = run_grid(launch);
     state().has_faulted = !fault.empty();
-    if (state().has_faulted) (void)std::fprintf(stderr, "lane model: %s\n", fault.c_str());
+    if (state().has_faulted) (void)std::fprintf(stderr, "emulator: %s\n", fault.c_str());
   };
 }
 
