@@ -104,8 +104,9 @@ double median(std::vector<double> samples) {
   return samples[samples.size() / 2];
 }
 
-void report(const char* name, const std::function<fp8rt_status(const fp8rt_run*)>& call,
-            const fp8rt_run& run) {
+void report(
+    const char* name, const std::function<fp8rt_status(const fp8rt_run*)>& call,
+    const fp8rt_run& run, const std::function<void()>& between_batches = [] {}) {
   auto* const stream = reinterpret_cast<CUstream>(run.stream);
   const fp8rt_run without_workspace{.struct_size = sizeof run, .stream = run.stream};
   const std::function<void()> ours = [&] { check(call(&run)); };
@@ -120,6 +121,7 @@ void report(const char* name, const std::function<fp8rt_status(const fp8rt_run*)
   std::vector<double> more;
   std::vector<double> more_on_scratch;
   for (int batch = 0; batch < kBatches; ++batch) {
+    between_batches();
     of_bare.push_back(microseconds_of(bare, stream));
     more.push_back(microseconds_of(ours, stream) - of_bare.back());
     more_on_scratch.push_back(microseconds_of(on_scratch, stream) - of_bare.back());
@@ -172,7 +174,9 @@ void report_all() {
     return [=](auto* run) { return fp8rt_quantize(chosen, x, a, b, nullptr, run, &error); };
   };
   report("dynamic quantize", quantize_by(dynamic), given);
-  report("delayed quantize", quantize_by(delayed), given);
+  // Without updates the scaler would go stale, and be timed as a dynamic one.
+  report("delayed quantize", quantize_by(delayed), given,
+         [&] { check(fp8rt_scaler_update(delayed, nullptr, &given, &error)); });
   report(
       "update", [&](auto* run) { return fp8rt_scaler_update(delayed, nullptr, run, &error); },
       given);
