@@ -41,7 +41,8 @@ FP8RT_DEVICE int vectors_inside(const View& view, const Place& place) {
   if (!view.contains(place.row, place.col)) return 0;
   constexpr i64 kEnough = 1 << 20;
   if (place.row_step != 0) return min(view.rows - place.row, kEnough);
-  return (static_cast<int>(min(view.cols - place.col, kEnough)) - 1 >> log2_of(place.col_step)) + 1;
+  const int last = static_cast<int>(min(view.cols - place.col, kEnough)) - 1;
+  return (last >> log2_of(place.col_step)) + 1;
 }
 
 FP8RT_DEVICE void load(Input& values, const FragmentJob& job, const Place& place,

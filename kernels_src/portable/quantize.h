@@ -115,9 +115,9 @@ struct CastRowsParams {
 struct CastTilesParams {
   View x;
   Tiling tiles;
-  CastScaler scaler;
   CastOutput by_rows;     ///< Written a row at a time.
   CastOutput by_columns;  ///< Written a column at a time.
+  CastScaler scaler;
 };
 
 /// Divides a matrix into fragments of kVectorLength vectors, each of which one thread takes whole.

@@ -69,7 +69,7 @@ void cast_rows(const Matrix& x, const portable::CastScaler& scaler, const CastTa
 
 void cast_tiles(const Matrix& x, const portable::CastScaler& scaler,
                 std::span<const CastTarget> targets, Sequence& sequence) {
-  portable::CastTilesParams params{view_of(x), tiles_of(x), scaler, {}, {}};
+  portable::CastTilesParams params{.x = view_of(x), .tiles = tiles_of(x), .scaler = scaler};
   for (const CastTarget& target : targets) {
     (is_column_major(target.out.codes) ? params.by_columns : params.by_rows) = output_of(target);
   }
