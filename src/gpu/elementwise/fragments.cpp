@@ -35,6 +35,23 @@ int log2_to_cover(i64 count, int most) {
   return std::min(static_cast<int>(std::bit_width(static_cast<u64>(count - 1))), most);
 }
 
+Scope scope_of(const Strategy& strategy, const Fragments& fragments, const Traits& traits) {
+  if (strategy.kind == Strategy::Kind::cluster) return Scope::cluster;
+  const bool cooperative = traits.exclusive_device && traits.cooperative &&
+                           !fragments.are_delayed() && fragments.bytes() <= kMostCooperativeBytes;
+  return cooperative ? Scope::cooperative_grid : Scope::grid;
+}
+
+void plan_stealing(Schedule& schedule, bool rowwise) {
+  if (schedule.scope != Scope::grid || schedule.block_per_tile != 0 ||
+      schedule.blocks != schedule.tiles || schedule.blocks > portable::kMostReserved) {
+    return;
+  }
+  schedule.one_wave = 1;
+  // Rowwise blocks wait for the one with the first ticket, which therefore has to be running.
+  schedule.reserves = rowwise ? 0 : 1;
+}
+
 /// The dynamic shared memory that lets all the blocks run at once.
 i64 room_for_each(i64 blocks, const Traits& traits) {
   const i64 share =
@@ -168,9 +185,7 @@ void Fragments::launch(std::span<const Fragments> tensors, const Strategy& strat
   const bool is_pair = tensors.size() == 2;
   const bool is_grid = strategy.kind != Strategy::Kind::cluster;
   const bool block_per_tile = is_grid && first.are_delayed();
-  const bool cooperative = is_grid && !block_per_tile && traits.exclusive_device &&
-                           traits.cooperative && first.bytes() <= kMostCooperativeBytes;
-  const Scope grid = cooperative ? Scope::cooperative_grid : Scope::grid;
+  const Scope scope = scope_of(strategy, first, traits);
   const bool aligned = first.are_aligned(traits) && tensors.back().are_aligned(traits);
   const int resident =
       portable::resident_threads(first.x_.dtype, first.format_, first.are_rowwise_, aligned);
@@ -187,7 +202,7 @@ void Fragments::launch(std::span<const Fragments> tensors, const Strategy& strat
     const i64 tiles = ceil_div(tensor.count_, threads);
     const i64 share = is_pair && !is_grid ? 1 : reducing * tensor.count_ / total;
     portable::FragmentJob& job = params.jobs[i] = tensor.job();
-    job.schedule = {.scope = is_grid ? grid : Scope::cluster,
+    job.schedule = {.scope = scope,
                     .block_per_tile = block_per_tile ? 1 : 0,
                     .blocks = static_cast<u32>(std::clamp<i64>(share, 1, tiles)),
                     .tiles = static_cast<u32>(tiles)};
@@ -199,17 +214,12 @@ void Fragments::launch(std::span<const Fragments> tensors, const Strategy& strat
   const i64 tile_bytes = threads * kFragmentElements * size_of(first.x_.dtype);
   const bool caches = strategy.kind != Strategy::Kind::reread && !block_per_tile;
   const i64 room = caches ? room_for_each(blocks, traits) : 0;
-  const bool may_steal =
-      is_grid && !cooperative && !block_per_tile && blocks <= portable::kMostReserved;
   u32 list_bytes = 0;
   for (portable::FragmentJob& job : std::span(params.jobs, tensors.size())) {
-    Schedule& schedule = job.schedule;
-    schedule.one_wave = may_steal && schedule.blocks == schedule.tiles ? 1 : 0;
-    // Rowwise blocks wait for the one with the first ticket, which therefore has to be running.
-    schedule.reserves = first.are_rowwise_ ? 0 : schedule.one_wave;
-    list_bytes = std::max(list_bytes, plan_cache(schedule, tile_bytes, room));
+    plan_stealing(job.schedule, first.are_rowwise_);
+    list_bytes = std::max(list_bytes, plan_cache(job.schedule, tile_bytes, room));
     params.cache_bytes =
-        std::max(params.cache_bytes, static_cast<u32>(schedule.cached * tile_bytes));
+        std::max(params.cache_bytes, static_cast<u32>(job.schedule.cached * tile_bytes));
   }
   if (is_grid && !traits.has_counters()) {
     params.counters = sequence.scratch().take(kCounterWords * sizeof(u32));
@@ -221,15 +231,15 @@ void Fragments::launch(std::span<const Fragments> tensors, const Strategy& strat
                    .threads = static_cast<u32>(threads),
                    .shared_bytes = params.cache_bytes + list_bytes,
                    .cluster = is_grid || is_pair ? 1 : blocks,
-                   .cooperative = cooperative,
+                   .cooperative = scope == Scope::cooperative_grid,
                    .dependent = true,
                    .uses_counters = is_grid && traits.has_counters()},
                   params);
   if (is_pair) {
     sequence.note("quantizes ", first.x_, " and ", tensors[1].x_, " together");
   } else {
-    sequence.note("writes ", first.outs_[0] && first.outs_[1] ? "both outputs'" : "an output's",
-                  " codes and scales", first.have_aligned_outputs() ? "" : ", a byte at a time");
+    sequence.note("writes the codes and scales",
+                  first.have_aligned_outputs() ? "" : ", a byte at a time");
   }
 }
 

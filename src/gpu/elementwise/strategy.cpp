@@ -166,10 +166,8 @@ std::vector<Strategy> strategies_for(const Fragments& fragments, const Traits& t
       // A cluster is hopeless long before each of its blocks has this many tiles.
       if (kind == Kind::cluster && fragments.count() > i64{most} * threads * 4) continue;
       // A grid is worth trying with 512 threads on each SM as well as with 768.
-      const int fewest = is_exhaustive                                          ? 1
-                         : kind == Kind::cluster || threads == kFragmentThreads ? 3
-                                                                                : 2;
-      for (int thirds = 3; thirds >= fewest; --thirds) {
+      const int usual = kind == Kind::cluster || threads == kFragmentThreads ? 3 : 2;
+      for (int thirds = 3; thirds >= (is_exhaustive ? 1 : usual); --thirds) {
         add({kind, ceil_div(most * thirds, 3), threads});
       }
     }
