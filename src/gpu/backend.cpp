@@ -6,7 +6,6 @@
 #include "core/error.hpp"
 #include "gpu/catalog.hpp"
 #include "gpu/elementwise/fragments.hpp"
-#include "gpu/event.hpp"
 #include "gpu/graph.hpp"
 #include "gpu/lower.hpp"
 #include "gpu/matmul/choice.hpp"

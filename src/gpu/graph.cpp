@@ -119,7 +119,77 @@ Graph* graph_of(u64 capture) {
   return found != all.entries.end() ? found->graph : nullptr;
 }
 
+bool is_origin_of_recording(Stream stream) {
+  Recordings& all = recordings();
+  const std::scoped_lock lock(all.mutex);
+  return std::ranges::count(all.entries, stream, &Recordings::Entry::origin) != 0;
+}
+
+class GpuEvent final : public Event {
+ public:
+  explicit GpuEvent(std::shared_ptr<Driver> driver)
+      : driver_(std::move(driver)), handle_(driver_->create_event()) {}
+  ~GpuEvent() override { driver_->destroy_event(handle_); }
+
+  void record(Stream stream) override {
+    const Capture capture = driver_->capture_of(stream);
+    driver_->record_event(handle_, stream);
+    stream_ = stream;
+    our_capture_ = graph_of(capture.id) != nullptr ? capture.id : 0;
+    state_ = capture.active ? State::captured : State::recorded;
+  }
+
+  void make_wait(Stream stream) const override {
+    if (state() != State::fresh) driver_->wait_for_event(handle_, stream);
+  }
+
+  void synchronize() const override {
+    const State now = state();
+    // The driver would refuse too, but it would also ruin the capture.
+    if (now == State::captured) {
+      invalid("the event was last recorded into a graph, where only a stream can wait for it");
+    }
+    if (now != State::recorded) return;
+    if (driver_->device().traits.is_amd() && is_origin_of_recording(stream_)) {
+      unsupported(
+          "the event's stream is now recording a graph, which HIP would abandon; wait "
+          "before the recording begins or after it ends");
+    }
+    driver_->synchronize_event(handle_);
+  }
+
+  double seconds_since(const Event& start) const override {
+    const auto& first = dynamic_cast<const GpuEvent&>(start);
+    if (first.state_ != State::recorded || state_ != State::recorded) {
+      invalid(first.state_ != State::recorded ? "start" : "end",
+              " has no time: it was never recorded, or only in a graph");
+    }
+    first.synchronize();
+    synchronize();
+    return driver_->seconds_between(first.handle_, handle_);
+  }
+
+ private:
+  enum class State : u8 { fresh, recorded, captured };
+
+  /// Once its recording has ended, a captured event marks no work, and the driver rejects it.
+  State state() const {
+    const u64 capture = our_capture_;
+    return capture != 0 && graph_of(capture) == nullptr ? State::fresh : state_.load();
+  }
+
+  std::shared_ptr<Driver> driver_;
+  EventHandle handle_;
+  std::atomic<State> state_ = State::fresh;
+  std::atomic<Stream> stream_ = 0;
+  std::atomic<u64> our_capture_ = 0;
+};
+
 }  // namespace
+
+std::unique_ptr<Event> make_event(std::shared_ptr<Driver> driver) {
+  return std::make_unique<GpuEvent>(std::move(driver));
+}
 
 std::unique_ptr<Graph> begin_recording(std::shared_ptr<Driver> driver, Stream stream) {
   return std::make_unique<GpuGraph>(std::move(driver), stream);
@@ -128,8 +198,6 @@ std::unique_ptr<Graph> begin_recording(std::shared_ptr<Driver> driver, Stream st
 Graph* find_recording(const Driver& driver, Stream stream) {
   return any_recording ? graph_of(driver.capture_of(stream).id) : nullptr;
 }
-
-bool is_our_recording(u64 capture) { return graph_of(capture) != nullptr; }
 
 void abandon_recording(Stream stream) noexcept {
   if (!any_recording) return;

@@ -46,7 +46,7 @@ void the_comparison_tells_types_and_names_apart(void** /*state*/) {
 
 void cuda_functions_and_constants_agree(void** /*state*/) {
   using namespace cuda;
-  using gpu::EventHandle, gpu::Function, gpu::GraphHandle;
+  using cuda::Context, gpu::EventHandle, gpu::Function, gpu::GraphHandle;
 #define CHECK_CUDA(name, symbol, need, type) CHECK_FUNCTION(symbol, #symbol, type)
 #define CHECK_SHARED(name, symbol, hip, type) CHECK_FUNCTION(symbol, #symbol, type)
   FP8RT_RUNTIME_FUNCTIONS(CHECK_SHARED)

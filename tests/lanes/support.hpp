@@ -45,9 +45,18 @@ class TestKernel {
   gpu::Driver& driver() const { return *driver_; }
 
   std::vector<u32> run(const gpu::Geometry& geometry) const {
+    const std::vector<u32> zeros(kWords);
+    driver_->copy_to_device(out_, zeros.data(), kBytes, 0);
+    launch(geometry, 0);
+    return words();
+  }
+
+  void launch(const gpu::Geometry& geometry, Stream stream) const {
+    driver_->launch(function_, geometry, &out_, stream);
+  }
+
+  std::vector<u32> words() const {
     std::vector<u32> words(kWords);
-    driver_->copy_to_device(out_, words.data(), kBytes, 0);
-    driver_->launch(function_, geometry, &out_, 0);
     driver_->copy_to_host(words.data(), out_, kBytes, 0);
     driver_->synchronize(0);
     return words;
@@ -56,7 +65,7 @@ class TestKernel {
   /// The error that launching on that stream and then waiting gives, or "".
   std::string failure(const gpu::Geometry& geometry, Stream stream = 0) const {
     try {
-      driver_->launch(function_, geometry, &out_, stream);
+      launch(geometry, stream);
       driver_->synchronize(stream);
       return "";
     } catch (const Error& failure) {

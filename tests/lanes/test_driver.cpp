@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "gpu/graph.hpp"
 #include "support.hpp"
 
 namespace fp8rt::test {
@@ -147,6 +148,41 @@ void a_cooperative_kernel_is_kept_out_of_a_recording(void** /*state*/) {
   kernel.driver().destroy_stream(stream);
 }
 
+void a_graph_destroyed_at_once_still_runs_on_rocm_6_1(void** /*state*/) {
+  const TestKernel kernel("out[thread] += 1;");
+  gpu::Driver& driver = kernel.driver();
+  const Stream stream = driver.create_stream();
+  driver.begin_capture(stream);
+  kernel.launch({.threads = 64}, stream);
+  const auto graph = driver.end_capture(stream);
+  kernel.run({.threads = 64});
+  driver.launch_graph(graph, stream);
+  setenv("FP8RT_LANES_ROCM_6_1", "1", 1);
+  driver.destroy_graph(graph);
+  unsetenv("FP8RT_LANES_ROCM_6_1");
+  driver.synchronize(stream);
+  assert_int_equal(kernel.words().at(0), 2);
+  driver.destroy_stream(stream);
+}
+
+void waiting_for_an_earlier_event_does_not_ruin_a_recording(void** /*state*/) {
+  const auto driver = gpu::hip::open_driver(0, Log());
+  const Stream stream = driver->create_stream();
+  const auto event = gpu::make_event(driver);
+  event->record(stream);
+  const auto graph = gpu::begin_recording(driver, stream);
+  std::string message;
+  try {
+    event->synchronize();
+  } catch (const Error& refusal) {
+    message = refusal.what();
+  }
+  assert_contains(message, "now recording");
+  graph->end();
+  event->synchronize();
+  driver->destroy_stream(stream);
+}
+
 void a_forked_child_gets_a_clear_error_and_the_cpu(void** /*state*/) {
   const Session session(kSecondGpu);
   assert_true(in_child([&] {
@@ -175,6 +211,8 @@ int main() {
       JIT_TEST(failures_are_not_left_as_the_threads_last_error),
       JIT_TEST(the_blocks_of_a_cooperative_grid_run_at_once_and_keep_their_own_lds),
       JIT_TEST(a_cooperative_kernel_is_kept_out_of_a_recording),
+      JIT_TEST(a_graph_destroyed_at_once_still_runs_on_rocm_6_1),
+      JIT_TEST(waiting_for_an_earlier_event_does_not_ruin_a_recording),
       JIT_TEST(a_forked_child_gets_a_clear_error_and_the_cpu),
   };
   return cmocka_run_group_tests(tests, nullptr, nullptr);

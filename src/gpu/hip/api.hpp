@@ -38,6 +38,7 @@ struct PointerProperties {
 // X(our name, symbol, type)
 #define FP8RT_HIP_FUNCTIONS(X)                                                         \
   X(take_last_error, hipGetLastError, Result())                                        \
+  X(device_synchronize, hipDeviceSynchronize, Result())                                \
   X(current_device, hipGetDevice, Result(int*))                                        \
   X(set_device, hipSetDevice, Result(int))                                             \
   X(device_properties, hipGetDevicePropertiesR0600, Result(DeviceProperties*, int))    \

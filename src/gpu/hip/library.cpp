@@ -123,6 +123,13 @@ std::optional<Context> Library::enter(Context context) const {
 
 void Library::leave(Context previous) const noexcept { set_device(ordinal_of(previous)); }
 
+/// Before ROCm 6.2, destroying a graph frees what its launches in flight still use.
+Pointer<Result()> Library::wait_for_graphs() const noexcept {
+  int number = 0;
+  if (!is_forked()) version(&number);
+  return number < 60'200'000 ? device_synchronize : nullptr;
+}
+
 std::string Library::target_of(int ordinal) const {
   DeviceProperties properties;
   check(device_properties(&properties, ordinal), "read the GPU's architecture");

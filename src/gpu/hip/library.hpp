@@ -24,6 +24,7 @@ class Library final : public runtime::Library {
   std::optional<Context> enter(Context context) const override;
   void leave(Context previous) const noexcept override;
   void forget_failure() const noexcept override { take_last_error(); }
+  Pointer<Result()> wait_for_graphs() const noexcept override;
 
   /// "gfx942:sramecc+:xnack-".
   std::string target_of(int ordinal) const;

@@ -202,6 +202,7 @@ void RuntimeDriver::launch_graph(GraphHandle graph, Stream stream) {
 }
 
 void RuntimeDriver::destroy_graph(GraphHandle graph) noexcept {
+  if (const auto wait = library_.wait_for_graphs()) quietly(wait);
   quietly(library_.graph_destroy, graph);
 }
 

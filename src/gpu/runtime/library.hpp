@@ -37,6 +37,9 @@ class Library : public Api, public Pinned {
   /// Keeps a failure of ours from the next library that asks the vendor for the thread's last one.
   virtual void forget_failure() const noexcept {}
 
+  /// Null, or what to call before destroying a graph whose launches may still be queued.
+  virtual Pointer<Result()> wait_for_graphs() const noexcept { return nullptr; }
+
   int handle_of_device(int ordinal) const;
   int attribute_of(int handle, int attribute) const;
 

@@ -77,8 +77,15 @@ hipError_t hipInit(unsigned) {
 }
 hipError_t hipGetLastError() { return std::exchange(this_thread.last_error, hipSuccess); }
 
+hipError_t hipDeviceSynchronize() {
+  return call([&] {
+    note_unsafe_call();
+    for (const auto& queue : state().queues) queue->run_to(queue->end());
+  });
+}
+
 hipError_t hipRuntimeGetVersion(int* version) {
-  return call([&] { *version = 7 * 10'000'000; });
+  return call([&] { *version = is_rocm_6_1() ? 60'100'000 : 70'000'000; });
 }
 
 hipError_t hipDrvGetErrorName(hipError_t error, const char** name) {

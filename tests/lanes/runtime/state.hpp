@@ -4,6 +4,7 @@
 
 #include <hip/hip_runtime_api.h>
 
+#include <cstdlib>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -76,5 +77,8 @@ const std::shared_ptr<Queue>& queue_of(hipStream_t stream);
 /// For a call that allocates, frees, loads or waits: it ruins any capture in global mode, unless
 /// its own thread is in relaxed mode.
 void note_unsafe_call();
+
+/// That release frees a graph under its queued launches.
+inline bool is_rocm_6_1() { return std::getenv("FP8RT_LANES_ROCM_6_1") != nullptr; }
 
 }  // namespace lanes

@@ -16,7 +16,7 @@ struct ihipGraph {
 };
 
 struct hipGraphExec {
-  std::shared_ptr<const std::vector<lanes::Work>> work;
+  std::shared_ptr<std::vector<lanes::Work>> work;
 };
 
 namespace lanes {
@@ -134,6 +134,7 @@ hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned) {
 hipError_t hipEventSynchronize(hipEvent_t event) {
   return call([&] {
     if (event->capture) ruin(*event->capture, hipErrorCapturedEvent);
+    if (event->queue && event->queue->capture) ruin(*event->queue->capture, hipErrorCapturedEvent);
     if (event->queue) wait_for(*event->queue, event->position);
   });
 }
@@ -207,6 +208,9 @@ hipError_t hipGraphLaunch(hipGraphExec_t graph, hipStream_t stream) {
 }
 
 hipError_t hipGraphExecDestroy(hipGraphExec_t graph) {
-  return call([&] { delete graph; });
+  return call([&] {
+    if (is_rocm_6_1()) graph->work->clear();
+    delete graph;
+  });
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
