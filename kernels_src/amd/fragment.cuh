@@ -20,7 +20,7 @@ static_assert(kFragmentWords * 4 <= kChunkBytes && kTile.widening != Widening::w
 constexpr int kSliceBytes = kWarpSize / kSide * kFragmentWords * 4;
 constexpr bool kUnrollsSlices = true;
 constexpr bool kMayCarrySlice = false;
-constexpr int kSumRun = 4;
+constexpr int kAdjacentSums = 4;
 
 FP8RT_DEVICE u32 sum_row(int /*index*/) { return lane() % kSide; }
 FP8RT_DEVICE u32 sum_col(int index) { return amd::accumulator_row<kSide>(lane(), index); }

@@ -19,14 +19,14 @@ struct Operand {
 };
 
 /// Columns that a thread stores at once.
-constexpr int kRunLength = 4;
+constexpr int kStoreWidth = 4;
 
 struct Output {
   Address address;
   i64 row_bytes;
   i64 col_bytes;
   DType dtype;
-  i32 aligned;  ///< Rows are contiguous, and each starts at a multiple of a run's size.
+  i32 aligned;  ///< Rows are contiguous, and each starts at a multiple of a vector store.
   i32 accumulate;
 };
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/convert.cuh"
+#include "common/scale_product.cuh"
 #include "mma/feed.cuh"
 #include "mma/widen.cuh"
 
@@ -11,7 +12,7 @@ namespace fp8rt::mma {
 constexpr int kStripRows = kTile.strip_rows();
 
 template <int Count>
-struct Terms {
+struct ScaleBias {
   float scales[Count];
   float bias[Count];
 
@@ -28,18 +29,18 @@ struct Terms {
 
 struct alignas(kChunkBytes) Staging {
   float strip[kSplit][kStripRows][kCols + kStripPadding];
-  Terms<kRows> of_rows;
-  Terms<kCols> of_cols;
+  ScaleBias<kRows> of_rows;
+  ScaleBias<kCols> of_cols;
 
   FP8RT_DEVICE void put(const float (&totals)[kFragmentsAcross][kLaneSums]) {
     unrolled<kFragmentsAcross>([&](int across) {
-      unrolled<kLaneSums / kSumRun>([&](int run) {
-        const int first = run * kSumRun;
-        Vector<float, kSumRun> sums;
-        unrolled<kSumRun>([&](int index) { sums[index] = totals[across][first + index]; });
+      unrolled<kLaneSums / kAdjacentSums>([&](int part) {
+        const int first = part * kAdjacentSums;
+        Vector<float, kAdjacentSums> sums;
+        unrolled<kAdjacentSums>([&](int index) { sums[index] = totals[across][first + index]; });
         float* row = strip[team()][fragment_row(0) + sum_row(first)];
-        *reinterpret_cast<Vector<float, kSumRun>*>(row + fragment_col(across) + sum_col(first)) =
-            sums;
+        *reinterpret_cast<Vector<float, kAdjacentSums>*>(row + fragment_col(across) +
+                                                         sum_col(first)) = sums;
       });
     });
   }
@@ -48,7 +49,9 @@ struct alignas(kChunkBytes) Staging {
   FP8RT_DEVICE float result(u32 row, u32 col) const {
     float sum = strip[0][row % kStripRows][col];
     unrolled<kSplit - 1>([&](int other) { sum += strip[other + 1][row % kStripRows][col]; });
-    if constexpr (!kScalesAlongK) sum = sum * kGain * (of_rows.scales[row] * of_cols.scales[col]);
+    if constexpr (!kScalesAlongK) {
+      sum = scaled_sum<true>(sum * kGain, of_rows.scales[row], of_cols.scales[col], -0.0F);
+    }
     return sum + (of_rows.bias[row] + of_cols.bias[col]);
   }
 };
@@ -81,16 +84,16 @@ FP8RT_DEVICE void store_elements(const Staging& staging, const Window& window) {
 
 /// Consecutive elements of an output's row.
 template <DType Type>
-using Run = Vector<u32, kRunLength * size_of(Type) / 4>;
+using StoreVector = Vector<u32, kStoreWidth * size_of(Type) / 4>;
 
 template <DType Type>
-FP8RT_DEVICE float element_of(const Run<Type>& run, int index) {
+FP8RT_DEVICE float element_of(const StoreVector<Type>& vector, int index) {
   constexpr int kPerWord = 4 / size_of(Type);
-  return widen<Type>(run[index / kPerWord] >> index % kPerWord * 16);
+  return widen<Type>(vector[index / kPerWord] >> index % kPerWord * 16);
 }
 
 template <DType Type>
-FP8RT_DEVICE Run<Type> run_of(const float (&values)[kRunLength]) {
+FP8RT_DEVICE StoreVector<Type> vector_of(const float (&values)[kStoreWidth]) {
   if constexpr (Type == DType::float32) {
     return {bits_of(values[0]), bits_of(values[1]), bits_of(values[2]), bits_of(values[3])};
   } else {
@@ -98,51 +101,51 @@ FP8RT_DEVICE Run<Type> run_of(const float (&values)[kRunLength]) {
   }
 }
 
-/// The output is aligned, and the window's width is a multiple of a run.
+/// The output is aligned, and the window's width is a multiple of a vector store.
 template <DType Type>
-FP8RT_DEVICE void store_runs(const Staging& staging, const Window& window) {
-  constexpr int kRowRuns = kCols / kRunLength;
-  constexpr int kRowsPerPass = kThreads / kRowRuns;
+FP8RT_DEVICE void store_vectors(const Staging& staging, const Window& window) {
+  constexpr int kRowVectors = kCols / kStoreWidth;
+  constexpr int kRowsPerPass = kThreads / kRowVectors;
   // What is accumulated into is loaded for several rows before any is stored, so the waits overlap.
   constexpr int kBatch = kStripRows >= 4 * kRowsPerPass ? 4 : 1;
-  const u32 col = threadIdx.x % kRowRuns * kRunLength;
+  const u32 col = threadIdx.x % kRowVectors * kStoreWidth;
   if (col >= window.end_col) return;
-  u32 first = window.first_row + threadIdx.x / kRowRuns;
+  u32 first = window.first_row + threadIdx.x / kRowVectors;
   const i64 pass_bytes = kRowsPerPass * window.out.row_bytes;
   Address address = window.at(first, col);
 #pragma unroll 1
   for (; first < window.end_row; first += kBatch * kRowsPerPass) {
     const auto is_inside = [&](int pass) { return first + pass * kRowsPerPass < window.end_row; };
-    const auto run_at = [&](int pass) -> Run<Type>& {
-      return global<Run<Type>>(address + pass * pass_bytes);
+    const auto vector_at = [&](int pass) -> StoreVector<Type>& {
+      return global<StoreVector<Type>>(address + pass * pass_bytes);
     };
-    Run<Type> before[kBatch]{};
+    StoreVector<Type> before[kBatch]{};
     if (window.out.accumulate) {
       unrolled<kBatch>([&](int pass) {
-        if (is_inside(pass)) before[pass] = run_at(pass);
+        if (is_inside(pass)) before[pass] = vector_at(pass);
       });
     }
     unrolled<kBatch>([&](int pass) {
-      float values[kRunLength];
-      unrolled<kRunLength>([&](int index) {
+      float values[kStoreWidth];
+      unrolled<kStoreWidth>([&](int index) {
         values[index] = staging.result(first + pass * kRowsPerPass, col + index) +
                         element_of<Type>(before[pass], index);
       });
-      if (is_inside(pass)) run_at(pass) = run_of<Type>(values);
+      if (is_inside(pass)) vector_at(pass) = vector_of<Type>(values);
     });
     address += kBatch * pass_bytes;
   }
 }
 
 FP8RT_DEVICE void store_strip(const Staging& staging, const Window& window) {
-  if (!window.out.aligned || window.end_col % kRunLength != 0) {
+  if (!window.out.aligned || window.end_col % kStoreWidth != 0) {
     store_elements(staging, window);
   } else if (window.out.dtype == DType::float32) {
-    store_runs<DType::float32>(staging, window);
+    store_vectors<DType::float32>(staging, window);
   } else if (window.out.dtype == DType::float16) {
-    store_runs<DType::float16>(staging, window);
+    store_vectors<DType::float16>(staging, window);
   } else {
-    store_runs<DType::bfloat16>(staging, window);
+    store_vectors<DType::bfloat16>(staging, window);
   }
 }
 

@@ -1,6 +1,7 @@
 // Sums a tile over K: load a stage, multiply, promote.
 #pragma once
 
+#include "common/scale_product.cuh"
 #include "mma/feed.cuh"
 #include "mma/widen.cuh"
 
@@ -36,22 +37,35 @@ struct Slice {
   }
 };
 
-FP8RT_DEVICE void promote(const Stage& stage, const Totals& sums, Totals& totals) {
+template <bool Careful>
+FP8RT_DEVICE void add_sums(const Stage& stage, const Totals& sums, Totals& totals) {
   unrolled<kFragmentsDown>([&](int down) {
     unrolled<kFragmentsAcross>([&](int across) {
       unrolled<kLaneSums>([&](int index) {
         const float sum = sums[down][across][index];
         float& total = totals[down][across][index];
         if constexpr (kScalesAlongK) {
-          const float scale = stage.lhs.scales[fragment_row(down) + sum_row(index)] *
-                              stage.rhs.scales[fragment_col(across) + sum_col(index)];
-          total = fmaf(sum * kGain, scale, total);
+          total = scaled_sum<Careful>(
+              sum * kGain, stage.lhs.scales[fragment_row(down) + sum_row(index)],
+              stage.rhs.scales[fragment_col(across) + sum_col(index)], total);
         } else {
           total += sum;
         }
       });
     });
   });
+}
+
+FP8RT_DEVICE void promote(const Stage& stage, const Totals& sums, Totals& totals) {
+  if constexpr (kScalesAlongK) {
+    // The rhs's scales follow the lhs's.
+    ScaleRange range;
+    unrolled<ceil_div(kRows + kCols, kWarpSize)>([&](int pass) {
+      range.add(stage.lhs.scales[(pass * kWarpSize + threadIdx.x % kWarpSize) % (kRows + kCols)]);
+    });
+    if (warp_max(range.is_extreme() ? 1.0F : 0.0F) != 0) return add_sums<true>(stage, sums, totals);
+  }
+  add_sums<false>(stage, sums, totals);
 }
 
 /// A step's last slice waits in registers until after the next barrier, when it gives the tensor

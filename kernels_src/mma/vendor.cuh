@@ -14,7 +14,8 @@
 //   fragment_place      where a lane reads, for the fragment that starts at a row and a byte
 //   read_fragment       a lane's share of it
 //   multiply            adds the product of two to a fragment of sums
-//   sum_row, sum_col    where in that a lane's sums lie; each kSumRun of them are side by side
+//   sum_row, sum_col    where in that a lane's sums lie; each kAdjacentSums of them are side by
+//   side
 #pragma once
 
 #if defined(__AMDGCN__) || FP8RT_WIDEN == 1  // Widening::block

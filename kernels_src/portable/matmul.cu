@@ -1,6 +1,7 @@
 // A scaled matmul without tensor cores, for every format, layout and GPU. Blocks decode their
 // operands into shared memory, and multiply them in float32, in which each product is exact.
 #include "common/convert.cuh"
+#include "common/scale_product.cuh"
 #include "portable/matmul.h"
 #include "portable/tiling.cuh"
 
@@ -88,7 +89,9 @@ FP8RT_DEVICE void apply_scales(const MatmulParams& params, const Tile& tile, u32
   float of_b[kCols];
   load_scales(of_a, params.a, tile.down * kMatmulTile + first_row(), k);
   load_scales(of_b, params.b, tile.across * kMatmulTile + first_col(), k);
-  for_each_output([&](int row, int col) { sums[row][col] *= of_a[row] * of_b[col]; });
+  for_each_output([&](int row, int col) {
+    sums[row][col] = scaled_sum<true>(sums[row][col], of_a[row], of_b[col], -0.0F);
+  });
 }
 
 FP8RT_DEVICE void promote(Sums& from, Sums& to) {

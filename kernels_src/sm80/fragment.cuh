@@ -13,7 +13,7 @@ constexpr bool kWidensHere = kTile.widening == Widening::warp;
 constexpr bool kIsEmulated = !kWidens && __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200;
 constexpr bool kUnrollsSlices = !kIsEmulated;
 constexpr bool kMayCarrySlice = !kWidensHere;
-constexpr int kSumRun = 2;
+constexpr int kAdjacentSums = 2;
 
 FP8RT_DEVICE u32 sum_row(int index) { return index / 2 % 2 * 8 + lane() / 4; }
 FP8RT_DEVICE u32 sum_col(int index) { return index / 4 * 8 + lane() % 4 * 2 + index % 2; }

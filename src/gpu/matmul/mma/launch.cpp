@@ -91,7 +91,7 @@ mma::Output output_of(const Matrix& out, bool accumulate) {
           .row_bytes = out.pitch_bytes(),
           .col_bytes = out.transposed().pitch_bytes(),
           .dtype = out.dtype,
-          .aligned = out.has_aligned_rows(mma::kRunLength * size_of(out.dtype)) ? 1 : 0,
+          .aligned = out.has_aligned_rows(mma::kStoreWidth * size_of(out.dtype)) ? 1 : 0,
           .accumulate = accumulate ? 1 : 0};
 }
 
