@@ -1,30 +1,27 @@
-// One block of Hopper's FP8 matmul. One warpgroup produces: it streams operands into a ring of
-// stages by TMA. The others consume: they multiply with wgmma, then scale and store each tile while
-// the producers are already loading the next.
+// One block of Hopper's FP8 GEMM, which is warp-specialized. One warpgroup produces: it streams
+// operands into a ring of stages by TMA. The others consume: they multiply with wgmma, then run
+// each tile's epilogue while the producers are already loading the next.
 #pragma once
 
-#include "sm90/prefetch.cuh"
-#include "sm90/producers.cuh"
-#include "sm90/sum_fast.cuh"
-#include "sm90/sum_promoted.cuh"
-#include "sm90/terms.cuh"
+#include "sm90/epilogue.cuh"
+#include "sm90/mainloop.cuh"
+#include "sm90/repair.cuh"
 
 namespace fp8rt::sm90 {
 
 constexpr int kResidentBlocks = kTile.resident_blocks();
 constexpr int kConsumerRegisters = kTile.consumer_registers(kResidentBlocks);
 
-/// The terms go with the rhs's scales, and after them, so that they hold up no stage.
+/// The epilogue's inputs go with the rhs's scales, and after them, so that they hold up no stage.
 template <bool IsLhs>
 FP8RT_DEVICE void load_scales(const MatmulParams& params, Side<IsLhs> side) {
-  constexpr bool kLoadsTerms = kHasTerms && !IsLhs;
-  if constexpr (kScalesAlongK || kLoadsTerms) {
-    Filler filler(params);
+  constexpr bool kFeedsEpilogue = kHasScaleBias && !IsLhs;
+  if constexpr (kScalesAlongK || kFeedsEpilogue) {
+    StageWriter writer(params);
     wait_for_previous_kernel();
-    for_each_patch(params, 0, 1, [&](u32 patch, u32 count) {
-      const Origin origin = origin_of(params, patch);
-      if constexpr (kScalesAlongK) load_stage_scales(params, side, origin, filler);
-      if constexpr (kLoadsTerms) load_terms(params, origin, count);
+    for_each_tile(params, [&](WorkTile tile, u32 count) {
+      if constexpr (kScalesAlongK) load_stage_scales(params, side, tile, writer);
+      if constexpr (kFeedsEpilogue) load_scale_bias(params, tile.origin(), count);
     });
     wait_for_words();
   }
@@ -47,39 +44,42 @@ FP8RT_DEVICE void produce(const MatmulParams& params, int role) {
 template <class Store>
 FP8RT_DEVICE void consume(const MatmulParams& params, Consumer consumer) {
   const Barriers barriers(params.layout);
-  const StepRange range = steps_of_block(params);
-  const int steps = range.end - range.first;
   const int team = consumer.team();
   StageReader stages(params);
+  const StageOffsets offsets(consumer);
   PromotedSum::give_first_turn(consumer);
 
   prefetch_first_data(params, consumer);
   wait_for_previous_kernel();
-  const float scale = uniform_scale(params);
+  const UniformScale scale(params);
   Store store(params, consumer);
 
-  for_each_patch(params, team, kTeams, [&](u32 patch, u32 count) {
-    // A parity tells only one lap from the next, so a team may not look at the ring out of turn.
-    if (kTeams > 1 && (team > 0 || count > 0)) {
-      stages.skip(steps);
-      barrier_wait(barriers.turn(team), (count + team + 1) % 2);
+  for_each_tile(params, [&](WorkTile tile, u32 count) {
+    const int steps = tile.steps().end - tile.steps().first;
+    if constexpr (kTeams > 1) {
+      if (count % kTeams != team) return stages.skip(steps);
+      // A parity tells only one lap from the next, so a team may not look at the ring out of turn.
+      if (count > 0) barrier_wait(barriers.turn(team), (count - 1) / kTeams % 2);
     }
     const auto all_arrived = [&] {
       if (kTeams > 1 && lane() == 0) barrier_arrive(barriers.turn(1 - team));
     };
     Totals totals;
     if constexpr (kTile.sums == Sums::fast) {
-      sum_fast(totals, steps, stages, consumer, store, all_arrived);
+      sum_fast(totals, steps, stages, offsets, store, all_arrived);
     } else {
-      PromotedSum(params, stages, consumer).run(totals, steps, all_arrived);
+      PromotedSum sum(params, stages, offsets);
+      sum.run(totals, steps, all_arrived);
+      if (__builtin_expect(sum.needs_repair(), false)) repair(totals, params, consumer, tile);
     }
+    if (!store.reduce(totals)) return;
 
-    if constexpr (kHasTerms) {
-      apply_terms(totals, params, consumer, count);
+    if constexpr (kHasScaleBias) {
+      apply_scale_bias(totals, params, consumer, count / kTeams);
     } else if constexpr (!kScalesAlongK) {
-      for_each_total([&](int fragment, int index) { totals[fragment][index] *= scale; });
+      scale.apply(totals);
     }
-    store.take(totals, origin_of(params, patch));
+    store.take(totals, tile.origin());
   });
   store.finish();
 }
@@ -91,12 +91,18 @@ FP8RT_DEVICE void run_block(const MatmulParams& params) {
   if (warp == kConsumerWarps && elect_one()) prefetch_maps(Lhs(params));
   if (warp == kConsumerWarps + 1 && elect_one()) prefetch_maps(Rhs(params));
   if (!kSplit && warp == 0 && params.out.aligned && elect_one()) prefetch_map(params.out_map);
-  init_barriers(params, warp);
-  // Blocks that split K need each other's barriers only at the end, so their loads do not wait.
-  const bool shares_stages = sharing_blocks(params) > 1;
-  if (shares_stages || (kSplit && params.split.value > 1)) cluster_arrive_relaxed();
+  if (elect_one()) {
+    init_barriers(params, warp);
+    if (claims_tiles(params) && warp < kQueueLength) TileQueue(params, warp).init();
+    publish_barriers();
+  }
+  __syncwarp();
+  const bool shares_stages = multicast_blocks(params) > 1;
+  const bool is_cluster = shares_stages || params.split.value > 1;
+  if (is_cluster) cluster_arrive_relaxed();
   sync_block();
-  if (shares_stages) cluster_wait();
+  // The split schedule needs the other blocks' barriers only at its end, so its loads do not wait.
+  if (is_cluster && !kSplit) cluster_wait();
 
   constexpr bool kMovesRegisters = kTile.moves_registers(Store::kElementBytes);
   if (warp >= kConsumerWarps) {

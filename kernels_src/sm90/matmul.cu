@@ -1,4 +1,4 @@
-// The matmul for many tiles: blocks stay on their multiprocessors and walk over them.
+// The persistent matmul, for wide tiles.
 #include "sm90/block.cuh"
 #include "sm90/store_tile.cuh"
 

@@ -23,13 +23,13 @@ struct Divisor {
   constexpr u32 remainder(u32 number) const { return number - quotient(number) * value; }
 };
 
-/// Clusters take patches of tiles. They go down a band of patch rows before they move across, so
+/// The rasterization of cluster tiles. Clusters go down a band of them before they move across, so
 /// that those running together share their operands in L2.
-struct Order {
-  u32 patches;
-  u32 patches_across;
+struct Raster {
+  u32 tiles;
+  u32 tiles_across;
   u32 full_bands;
-  Divisor band_patches;
+  Divisor band_tiles;
   Divisor band_height;
   Divisor last_band_height;
 };
@@ -43,12 +43,14 @@ struct OperandMaps {
 };
 
 struct Operand {
+  Address codes;
+  i64 row_bytes;
   Address scales;
   i64 scale_row_bytes;  ///< 0 where all rows share a scale.
   i64 scale_k_bytes;    ///< 0 where the scale is constant along K.
   i32 scale_row_shift;  ///< 7 where 128 rows share a scale.
   i32 rows;
-  i32 sharers;          ///< Blocks of the cluster that read the same tile; each loads a part.
+  i32 multicast;  ///< Blocks of the cluster that read the same tile, 1 or 2. Each loads a part.
   Divisor prefetchers;  ///< Clusters that start on the same tile.
   bool read_once;       ///< L2 should drop it first.
   bool has_whole_boxes;
@@ -67,7 +69,7 @@ struct Output {
   DType dtype;
   i32 accumulate;
 
-  i32 bias_by_row;  ///< Of the tile. Only the split schedule takes that.
+  i32 bias_by_row;  ///< Of the tile. For the split schedule; the others know it.
   DType bias_dtype;
   Address bias_address;  ///< 0 for none.
   i64 bias_bytes;
@@ -78,6 +80,7 @@ struct Output {
   i32 power_of_two;
   float ceiling;
   Address fixed_scale;
+  float described_scale;  ///< Stands in for a `fixed_scale` of 0.
   Address scales;
   i64 scale_row_bytes;
   i64 scale_col_bytes;
@@ -87,16 +90,20 @@ struct Output {
 struct Layout {
   u32 stages;
   u32 slots_per_warp;
-  u32 slots;  ///< Or the inbox of the split schedule.
+  u32 slots;  ///< Or the partials of the split schedule.
   u32 stage_scales;
   u32 tile_scales;
   u32 tile_bias;
+  u32 extreme_flags;
   u32 barriers;
+  u32 queue;
 };
 
-/// Besides a pair for each stage: two for each team's terms, and one for each team's turn or for
-/// the inbox.
-constexpr int kOtherBarriers = 6;
+/// Tiles that a cluster may have claimed before all its warps have heard of the first.
+constexpr int kQueueLength = 4;
+
+/// For each place in the queue, a pair of barriers and the tile's index.
+constexpr int kQueueEntryBytes = 24;
 
 struct MatmulParams {
   OperandMaps lhs_maps;
@@ -105,13 +112,17 @@ struct MatmulParams {
   Operand lhs;
   Operand rhs;
   Output out;
-  Order order;
+  Raster raster;
   Layout layout;
-  i32 steps;  ///< Of the tile's depth, to cover K.
-  Divisor split;
-  i32 parcels_per_block;
+  i32 k;
+  i32 steps;            ///< Of the tile's depth, to cover K.
+  Divisor split;        ///< Parts of K.
+  u32 multicast_shift;  ///< 1 << this many blocks work on each part.
+  i32 partials_per_block;
   i32 fillers;         ///< Threads that arrive on a stage as they fill it.
   i32 prefetch_steps;  ///< Fetched into L2 while the previous kernel ends.
+  /// The first counts the tiles that are claimed. With 0, each cluster takes a fixed share.
+  Address counters;
 };
 
 }  // namespace fp8rt::sm90

@@ -1,6 +1,7 @@
-// The matmul for few tiles: a cluster takes one and splits K. It writes any dtype at any strides.
+// The matmul for few, narrow tiles: a cluster takes one and splits K. It writes any dtype at any
+// strides.
 #define FP8RT_SCHEDULE Schedule::split
-#define FP8RT_EPILOGUE Epilogue::terms
+#define FP8RT_EPILOGUE Epilogue::scale_bias
 
 #include "sm90/block.cuh"
 #include "sm90/store_split.cuh"

@@ -1,6 +1,7 @@
 // The matmul's compile-time options as constants, and where a thread stands in its block.
 #pragma once
 
+#include "common/scale_product.cuh"
 #include "sm90/matmul.h"
 #include "sm90/ptx.cuh"
 
@@ -21,7 +22,8 @@ constexpr int kStageBytes = kTile.stage_bytes();
 constexpr int kStageScales = kTile.stage_scales();
 constexpr int kScaleSpan = kTile.scale_span();
 constexpr bool kSplit = kTile.schedule == Schedule::split;
-constexpr bool kHasTerms = kEpilogue != Epilogue::plain;
+constexpr bool kTransposed = FP8RT_TRANSPOSED != 0;
+constexpr bool kHasScaleBias = kEpilogue != Epilogue::plain;
 constexpr bool kScalesAlongK = kTile.scales_along_k();
 
 /// One thread's share of a tile, laid out as wgmma.cuh says.
@@ -66,6 +68,22 @@ FP8RT_DEVICE void unrolled(Body body) {
   if constexpr (Index < Count) {
     body(Constant<Index>{});
     unrolled<Count, Index + 1>(body);
+  }
+}
+
+/// Adds this lane's share of some scales. It takes no pointer: where the main loop carries one,
+/// NVRTC 13.0 may never finish inferring its address space.
+template <int Count>
+FP8RT_DEVICE void add_share(ScaleRange& range, SharedAddress scales) {
+  constexpr int kInFours = Count / (4 * kWarpSize) * 4 * kWarpSize;
+#pragma unroll
+  for (int first = 0; first < kInFours; first += 4 * kWarpSize) {
+    const float4 four = load_four_floats(scales + 4 * (first + 4 * lane()));
+    range.add(four.x).add(four.y).add(four.z).add(four.w);
+  }
+#pragma unroll
+  for (int first = kInFours; first < Count; first += kWarpSize) {
+    range.add(load_float(scales + 4 * min(first + lane(), Count - 1)));
   }
 }
 

@@ -36,13 +36,30 @@ FP8RT_DEVICE void sync_first_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
 }
 
+constexpr u32 kFirstTurnBarrier = 2;
+
 /// Two warpgroups, 0 and 1, hand a turn to and fro.
-FP8RT_DEVICE void wait_for_turn(u32 own_group) {
-  asm volatile("bar.sync %0, 256;" ::"r"(2 + own_group) : "memory");
+FP8RT_DEVICE void wait_for_turn(u32 barrier) {
+  asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory");
 }
 
-FP8RT_DEVICE void give_turn(u32 to_group) {
-  asm volatile("bar.arrive %0, 256;" ::"r"(2 + to_group) : "memory");
+FP8RT_DEVICE void give_turn(u32 barrier) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(barrier) : "memory");
+}
+
+FP8RT_DEVICE float load_float(SharedAddress from) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(from) : "memory");
+  return value;
+}
+
+FP8RT_DEVICE float4 load_four_floats(SharedAddress from) {
+  float4 four;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
+               : "r"(from)
+               : "memory");
+  return four;
 }
 
 /// Stores the low bits as a `Word`, with no branch that would keep its neighbours from overlapping.
@@ -100,6 +117,13 @@ FP8RT_DEVICE void send(SharedAddress to, float4 value, SharedAddress barrier) {
       : "memory");
 }
 
+FP8RT_DEVICE void send(SharedAddress to, u32 value, SharedAddress barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(to),
+      "r"(value), "r"(barrier)
+      : "memory");
+}
+
 // ---- Barriers in shared memory ----
 
 FP8RT_DEVICE void barrier_init(SharedAddress barrier, u32 arrivals) {
@@ -121,6 +145,12 @@ FP8RT_DEVICE void barrier_arrive_in_cluster(SharedAddress barrier) {
 /// Arrives, and holds the phase open until copies have delivered `bytes`.
 FP8RT_DEVICE void barrier_expect(SharedAddress barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+FP8RT_DEVICE void barrier_expect_in_cluster(SharedAddress barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier),
+               "r"(bytes)
                : "memory");
 }
 
@@ -250,6 +280,13 @@ FP8RT_DEVICE void store_matrices(SharedAddress row, u32 first, u32 second) {
 
 FP8RT_DEVICE void store_matrices(SharedAddress row, u32 first, u32 second, u32 third, u32 fourth) {
   asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(first), "r"(second), "r"(third), "r"(fourth)
+               : "memory");
+}
+
+FP8RT_DEVICE void store_transposed_matrices(SharedAddress row, u32 first, u32 second, u32 third,
+                                            u32 fourth) {
+  asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(first), "r"(second), "r"(third), "r"(fourth)
                : "memory");
 }

@@ -1,14 +1,13 @@
-// How the blocks that split K add their parts and store the tile. Each warp's totals are cut into
-// parcels, which are dealt out to the blocks. A block receives every part of its parcels in its
-// inbox, and adds them in the order of the ranks, so the bits never depend on timing.
+// How the split schedule adds its partials and stores the tile. Each warp's partials are dealt out
+// to the blocks. A block receives every part of its share, and adds them in the order of the ranks,
+// so the bits never depend on timing.
 #pragma once
 
-#include "sm90/fp8_output.cuh"
+#include "sm90/epilogue.cuh"
 
 namespace fp8rt::sm90 {
 
-constexpr bool kTransposed = FP8RT_TRANSPOSED != 0;
-constexpr int kParcels = kTile.parcels();
+constexpr int kPartials = kTile.partials();
 
 /// Two neighbours in a row of the output.
 struct Pair {
@@ -57,20 +56,23 @@ class SplitStore {
       : params_(params),
         consumer_(consumer),
         split_(params.split.value),
-        first_owned_(cluster_rank() * params.parcels_per_block),
-        owned_(max(0, min(params.parcels_per_block, kParcels - first_owned_))),
+        first_owned_(cluster_rank() * params.partials_per_block),
+        owned_(max(0, min(params.partials_per_block, kPartials - first_owned_))),
         fixed_multiplier_(choose_fixed_multiplier(params.out)) {
     if (threadIdx.x == 0) {
-      barrier_expect(inbox_barrier(), owned_ * kConsumerWarps * (split_ - 1) * kParcelBytes);
+      barrier_expect(partials_full(), owned_ * kConsumerWarps * (split_ - 1) * kPartialBytes);
     }
   }
+
+  /// It adds the partials once they are scaled, as it stores them.
+  static FP8RT_DEVICE bool reduce(Totals& /*totals*/) { return true; }
 
   FP8RT_DEVICE void take(const Totals& totals, Origin origin) const {
     // Not before the sum: racecheck holds a thread here until the producers come too, and they may
     // be waiting for a stage.
     if (split_ > 1) cluster_wait();
     deal_out(totals);
-    if (split_ > 1) barrier_wait(inbox_barrier(), 0);
+    if (split_ > 1) barrier_wait(partials_full(), 0);
     const Output& out = params_.out;
     if (kTransposed && kRows == kScaleBlock && is_fp8(out.dtype)) {
       for_each_sum<1>(origin, [&](const Pairs& pairs, int slot) { store_as_fp8(pairs, slot); });
@@ -88,17 +90,19 @@ class SplitStore {
   FP8RT_DEVICE void finish() const {}
 
  private:
-  /// A thread's share of a parcel.
+  /// A thread's share of a partial.
   using Pairs = Pair[2];
 
-  /// One slot's way from the inbox to memory is a long chain, so several go side by side.
-  static constexpr int kSlotsAtOnce = kParcels >= 8 ? 4 : kParcels >= 4 ? 2 : 1;
+  /// One slot's way from shared memory to memory is a long chain, so several go side by side.
+  static constexpr int kSlotsAtOnce = kPartials >= 8 ? 4 : kPartials >= 4 ? 2 : 1;
 
-  FP8RT_DEVICE SharedAddress inbox_barrier() const { return Barriers(params_.layout).inbox(); }
+  FP8RT_DEVICE SharedAddress partials_full() const {
+    return Barriers(params_.layout).partials_full();
+  }
 
-  /// Where the parts of one of a warp's parcels start.
+  /// Where the parts of one of a warp's partials start.
   FP8RT_DEVICE u32 place_of(int slot, u32 warp) const {
-    return params_.layout.slots + (slot * kConsumerWarps + warp) * split_ * kParcelBytes;
+    return params_.layout.slots + (slot * kConsumerWarps + warp) * split_ * kPartialBytes;
   }
 
   FP8RT_DEVICE void deal_out(const Totals& totals) const {
@@ -106,23 +110,23 @@ class SplitStore {
     u32 owner = 0;
     int slot = 0;
 #pragma unroll
-    for (int parcel = 0; parcel < kParcels; ++parcel) {
-      const float* values = totals[parcel % kFragments] + parcel / kFragments * 4;
+    for (int partial = 0; partial < kPartials; ++partial) {
+      const float* values = totals[partial % kFragments] + partial / kFragments * 4;
       const float4 part{values[0], values[1], values[2], values[3]};
-      const u32 to = place_of(slot, consumer_.warp) + rank * kParcelBytes + lane() * sizeof(part);
+      const u32 to = place_of(slot, consumer_.warp) + rank * kPartialBytes + lane() * sizeof(part);
       if (owner == rank) {
         *shared_at<float4>(to) = part;
       } else {
-        send(in_block(shared_base() + to, owner), part, in_block(inbox_barrier(), owner));
+        send(in_block(shared_base() + to, owner), part, in_block(partials_full(), owner));
       }
-      if (++slot == params_.parcels_per_block) {
+      if (++slot == params_.partials_per_block) {
         slot = 0;
         ++owner;
       }
     }
   }
 
-  /// Calls body(pairs, slot) with the sum of each parcel that this block owns. To fill up the last
+  /// Calls body(pairs, slot) with the sum of each partial that this block owns. To fill up the last
   /// `Slots`, it also passes pairs that lie outside.
   template <int Slots, class Body>
   FP8RT_DEVICE void for_each_sum(Origin origin, Body body) const {
@@ -173,9 +177,9 @@ class SplitStore {
   }
 
   FP8RT_DEVICE void arrange(Pairs& pairs, float4 sum, int slot, Origin origin) const {
-    const int parcel = first_owned_ + slot;
-    const int row = origin.row + consumer_.row(parcel % kFragments, 0);
-    const int col = origin.col + Consumer::col(parcel / kFragments * 4);
+    const int partial = first_owned_ + slot;
+    const int row = origin.row + consumer_.row(partial % kFragments, 0);
+    const int col = origin.col + Consumer::col(partial / kFragments * 4);
     if constexpr (kTransposed) {
       // Lanes of adjacent tile rows trade halves, so that each holds neighbours in the output.
       const bool odd = lane() / 4 % 2 == 1;
@@ -190,7 +194,7 @@ class SplitStore {
     }
   }
 
-  /// The parcels of all warps in one slot make up a 1x128 block of each of 8 rows.
+  /// The partials of all warps in one slot make up a 1x128 block of each of 8 rows.
   FP8RT_DEVICE void store_as_fp8(const Pairs& pairs, int slot) const {
     float multipliers[2]{fixed_multiplier_, fixed_multiplier_};
     if (params_.out.scaling == OutScaling::blocks) {

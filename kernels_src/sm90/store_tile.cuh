@@ -2,17 +2,128 @@
 // shared memory, so no warp waits for another.
 #pragma once
 
-#include "sm90/fp8_output.cuh"
-#include "sm90/staging.cuh"
+#include "sm90/epilogue.cuh"
+#include "sm90/split_k.cuh"
 
 namespace fp8rt::sm90 {
 
+constexpr DType kOut{FP8RT_OUT};
+constexpr int kOutBytes = size_of(kOut);
+constexpr int kChunkBytes = 16;
+
+/// Two neighbours in a row, in the output's dtype.
+template <DType Type>
+struct Neighbours {
+  u32 words[Type == DType::float32 ? 2 : 1];
+};
+
+using Narrowed = Neighbours<kOut>;
+
+template <DType Type = kOut>
+FP8RT_DEVICE Neighbours<Type> narrow(float low, float high) {
+  if constexpr (Type == DType::float32) {
+    return {bits_of(low), bits_of(high)};
+  } else if constexpr (is_fp8(Type)) {
+    return {round_pair<Type>(low, high)};
+  } else {
+    return {pack_pair<Type>(low, high)};
+  }
+}
+
+/// Where a staged byte lies: in rows of `Pitch` bytes, with TMA's 128-byte swizzle.
+template <int Pitch>
+FP8RT_DEVICE u32 swizzled(int row, int byte) {
+  return row * Pitch + (byte ^ row % 8 * kChunkBytes);
+}
+
+/// Stages 8 rows by `Cols` columns. `pairs` points at their first pair in a fragment.
+template <int Cols, int Pitch>
+FP8RT_DEVICE void stage_rows(u32 offset, const Narrowed* pairs) {
+  const auto pair = [&](int col) { return pairs[col / 4].words[0]; };
+  if constexpr (kOutBytes == 2) {
+#pragma unroll
+    for (int col = 0; col < Cols; col += 32) {
+      const SharedAddress row =
+          shared_base() + offset + swizzled<Pitch>(lane() % 8, 2 * col + lane() / 8 * kChunkBytes);
+      if (col + 32 <= Cols) {
+        store_matrices(row, pair(col), pair(col + 8), pair(col + 16), pair(col + 24));
+      } else {
+        store_matrices(row, pair(col), pair(col + 8));
+      }
+    }
+  } else {
+#pragma unroll
+    for (int col = 0; col < Cols; col += 8) {
+      const u32 at = offset + swizzled<Pitch>(lane() / 4, (col + lane() % 4 * 2) * kOutBytes);
+      if constexpr (kOutBytes == 1) {
+        *shared_at<u16>(at) = pair(col);
+      } else {
+        *shared_at<uint2>(at) = {pair(col), pairs[col / 4].words[kOutBytes / 4]};
+      }
+    }
+  }
+}
+
+/// The 16 bytes that start `shift` bytes into low:high.
+FP8RT_DEVICE uint4 shifted(uint4 low, uint4 high, u32 shift) {
+  u32 words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+  for (int i = 0; i < 6; ++i) words[i] = (shift & 8) != 0 ? words[i + 2] : words[i];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) words[i] = (shift & 4) != 0 ? words[i + 1] : words[i];
+  const u32 bits = shift % 4 / kOutBytes * kOutBytes * 8;
+  return {funnel_shift(words[0], words[1], bits), funnel_shift(words[1], words[2], bits),
+          funnel_shift(words[2], words[3], bits), funnel_shift(words[3], words[4], bits)};
+}
+
+/// Writes `rows` staged rows of `bytes` each to memory of any alignment: whole chunks where they
+/// fit, and single elements at both ends.
+template <int Pitch>
+FP8RT_DEVICE void write_unaligned(u32 offset, Address first, i64 row_bytes, int rows, int bytes) {
+  constexpr int kLanesPerRow = Pitch <= 128 ? 8 : Pitch <= 256 ? 16 : 32;
+  const auto head_bytes = [](Address start) { return -static_cast<u32>(start) % kChunkBytes; };
+#pragma unroll
+  for (int first_row = 0; first_row < 8; first_row += kWarpSize / kLanesPerRow) {
+    const int row = first_row + lane() / kLanesPerRow;
+    const int chunk = lane() % kLanesPerRow * kChunkBytes;
+    const Address start = first + row * row_bytes;
+    const int head = head_bytes(start);
+    const auto staged = [&](int byte) {
+      return *shared_at<uint4>(offset + swizzled<Pitch>(row, min(byte, Pitch - kChunkBytes)));
+    };
+    const uint4 value = shifted(staged(chunk), staged(chunk + kChunkBytes), head);
+    if (row < rows && head + chunk + kChunkBytes <= bytes) {
+      global<uint4>(start + (head + chunk)) = value;
+    }
+  }
+
+  // Four lanes share each row's ends.
+  struct alignas(kOutBytes) Element {
+    u8 bytes[kOutBytes];
+  };
+  const int row = lane() / 4;
+  const Address start = first + row * row_bytes;
+  const int head = min(static_cast<int>(head_bytes(start)), bytes);
+  const int tail = bytes - (bytes - head) % kChunkBytes;
+  const auto write_element = [&](int byte, int end) {
+    if (row < rows && byte < end) {
+      global<Element>(start + byte) = *shared_at<Element>(offset + swizzled<Pitch>(row, byte));
+    }
+  };
+#pragma unroll
+  for (int byte = 0; byte < kChunkBytes; byte += 4 * kOutBytes) {
+    write_element(byte + lane() % 4 * kOutBytes, head);
+    write_element(tail + byte + lane() % 4 * kOutBytes, bytes);
+  }
+}
+
 class TileStore {
-  static constexpr int kBoxCols = kSlotRowBytes / kOutBytes;
+  static constexpr int kBoxCols =
+      kTransposed ? kTile.transposed_box_cols() : kSlotRowBytes / kOutBytes;
   static constexpr int kBoxes = ceil_div(kCols, kBoxCols);
   /// Plain stores go by strips of 8 rows of up to 512 bytes, which fill two slots.
   static constexpr int kStripCols = kFewestSlots * kSlotBytes / 8 / kOutBytes;
-  static constexpr int kStrips = 2 * ceil_div(kCols, kStripCols);
+  static constexpr int kStrips = kTransposed ? 0 : 2 * ceil_div(kCols, kStripCols);
   static constexpr int kPartsOfFragment = kBoxes > kStrips ? kBoxes : kStrips;
 
  public:
@@ -28,6 +139,12 @@ class TileStore {
         slots_(params.layout.slots + consumer.warp * params.layout.slots_per_warp * kSlotBytes),
         fixed_multiplier_(is_fp8(kOut) ? choose_fixed_multiplier(params.out) : 1) {}
 
+  /// Whether this warp now has whole sums to finish.
+  FP8RT_DEVICE bool reduce(Totals& totals) const {
+    return !kTile.can_split(kOutBytes, kEpilogue) || params_.split.value == 1 ||
+           reduce_split_k(totals, params_, consumer_);
+  }
+
   FP8RT_DEVICE void take(Totals& totals, Origin origin) {
     if constexpr (kEpilogue == Epilogue::accumulate) add_old_values(totals, origin);
     if constexpr (is_fp8(kOut)) scale_for_fp8(totals, origin);
@@ -37,8 +154,9 @@ class TileStore {
     });
     origin_ = origin;
     // A TMA store spills to the next 16 bytes, so a ragged edge takes plain stores.
-    const int cols = params_.rhs.rows;
-    const bool is_ragged = origin.col + kCols > cols && cols % (kChunkBytes / kOutBytes) != 0;
+    const int cols = kTransposed ? params_.lhs.rows : params_.rhs.rows;
+    const int end = kTransposed ? origin.row + kRows : origin.col + kCols;
+    const bool is_ragged = end > cols && cols % (kChunkBytes / kOutBytes) != 0;
     way_ = params_.out.aligned && !is_ragged ? Way::boxes : Way::strips;
     if constexpr (kLateParts == 0) store_all();
   }
@@ -50,7 +168,7 @@ class TileStore {
     constexpr int kFragment = Part / kPartsOfFragment;
     constexpr int kNumber = Part % kPartsOfFragment;
     if constexpr (kNumber < kBoxes) {
-      if (way_ == Way::boxes) store_one_box(kFragment, kNumber);
+      if (kTransposed || way_ == Way::boxes) store_one_box(kFragment, kNumber);
     }
     if constexpr (kNumber < kStrips) {
       if (way_ == Way::strips) store_strip<kNumber>(kFragment);
@@ -70,16 +188,16 @@ class TileStore {
     return params_.out.address + row * params_.out.row_bytes + i64{col} * kOutBytes;
   }
 
-  /// A branch for each run of a row keeps the compiler from starting more loads than it can hold.
+  /// A branch for each batch of loads keeps the compiler from starting more loads than it can hold.
   FP8RT_DEVICE void add_old_values(Totals& totals, Origin origin) const {
-    constexpr int kRunCols = 128;
+    constexpr int kBatchCols = 128;
     const int first_col = origin.col + Consumer::col(0);
     const int cols_left = params_.rhs.rows - first_col;
-    unrolled<2 * kFragments * ceil_div(kCols, kRunCols)>([&](auto run) {
-      constexpr int kHalf = run.value % 2;
-      constexpr int kFragment = run.value / 2 % kFragments;
-      constexpr int kFirst = run.value / 2 / kFragments * kRunCols;
-      constexpr int kWidth = kCols - kFirst < kRunCols ? kCols - kFirst : kRunCols;
+    unrolled<2 * kFragments * ceil_div(kCols, kBatchCols)>([&](auto batch) {
+      constexpr int kHalf = batch.value % 2;
+      constexpr int kFragment = batch.value / 2 % kFragments;
+      constexpr int kFirst = batch.value / 2 / kFragments * kBatchCols;
+      constexpr int kWidth = kCols - kFirst < kBatchCols ? kCols - kFirst : kBatchCols;
       const int row = origin.row + consumer_.row(kFragment, 2 * kHalf);
       if (row >= params_.lhs.rows || kFirst >= cols_left) return;
       const Address start = address_of(row, first_col);
@@ -121,7 +239,7 @@ class TileStore {
   FP8RT_DEVICE void store_all() {
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
-      if (way_ == Way::boxes) {
+      if (kTransposed || way_ == Way::boxes) {
 #pragma unroll
         for (int box = 0; box < kBoxes; ++box) store_one_box(fragment, box);
       } else {
@@ -151,12 +269,45 @@ class TileStore {
     // Where boxes do not divide the tile, the last one overlaps its neighbour.
     const int col = min(box * kBoxCols, kCols - kBoxCols);
     const int row = origin_.row + consumer_.warp_row(fragment);
+    if constexpr (kTransposed)
+      return store_transposed_box(pairs_[fragment] + col / 4, row, origin_.col + col);
     const u32 slot = take_slot();
     stage_rows<kBoxCols, kSlotRowBytes>(slot, pairs_[fragment] + col / 4);
     stage_rows<kBoxCols, kSlotRowBytes>(slot + kSlotBytes / 2, pairs_[fragment] + col / 4 + 1);
     fence_for_copy_engine();
     __syncwarp();
     if (elect_one()) store_box({params_.out_map, origin_.col + col, row}, shared_base() + slot);
+  }
+
+  /// The tile's `row` and `col` are the output's column and row.
+  FP8RT_DEVICE void store_transposed_box(const Narrowed* pairs, int row, int col) {
+    // TMA's 32-byte swizzle.
+    const auto staged = [](int line, int byte) {
+      return line * kTransposedRowBytes + (byte ^ line / 4 % 2 * kChunkBytes);
+    };
+    if (way_ != Way::boxes) free_all_slots();
+    const u32 slot = take_slot();
+#pragma unroll
+    for (int first = 0; first < kBoxCols; first += 16) {
+      const Narrowed* four = pairs + first / 4;
+      const u32 at = staged(first + lane() / 16 * 8 + lane() % 8, lane() / 8 % 2 * kChunkBytes);
+      store_transposed_matrices(shared_base() + slot + at, four[0].words[0], four[1].words[0],
+                                four[2].words[0], four[3].words[0]);
+    }
+    fence_for_copy_engine();
+    __syncwarp();
+    if (way_ == Way::boxes) {
+      if (elect_one()) store_box({params_.out_map, row, col}, shared_base() + slot);
+      return;
+    }
+    const int across = lane() % kSlotRows;
+    const int lines = row + across < params_.lhs.rows ? min(kBoxCols, params_.rhs.rows - col) : 0;
+#pragma unroll 1
+    for (int line = lane() / kSlotRows; line < lines; line += kWarpSize / kSlotRows) {
+      global<u16>(address_of(col + line, row + across)) =
+          *shared_at<u16>(slot + staged(line, 2 * across));
+    }
+    __syncwarp();
   }
 
   template <int Strip>
@@ -169,9 +320,11 @@ class TileStore {
     const int col = origin_.col + kFirst;
     const int cols = max(0, min(kWidth, params_.rhs.rows - col));
     if (Strip == 0) free_all_slots();
-    stage_rows<kWidth, kPitch>(slots_, pairs_[fragment] + kFirst / 4 + kHalf);
+    // The row is never negative. It keeps ptxas from holding every strip's addresses all along.
+    const u32 slots = slots_ + (kLateParts > 0 && kHasScaleBias ? row >> 31 : 0);
+    stage_rows<kWidth, kPitch>(slots, pairs_[fragment] + kFirst / 4 + kHalf);
     __syncwarp();
-    write_unaligned<kPitch>(slots_, address_of(row, col), params_.out.row_bytes,
+    write_unaligned<kPitch>(slots, address_of(row, col), params_.out.row_bytes,
                             params_.lhs.rows - row, cols * kOutBytes);
     __syncwarp();
   }

@@ -10,12 +10,13 @@
 namespace fp8rt::sm90 {
 
 enum class Schedule : i32 {
-  /// Blocks stay and walk over tiles. All their consumers share each tile.
+  /// Persistent blocks, all of whose consumers share each tile. With split-K, a cluster takes one.
   cooperative,
   /// The same, but two consumers take whole tiles in turn, so one stores while the other
   /// multiplies.
   pingpong,
-  /// A cluster takes one tile. Each block sums a part of K, and they add through shared memory.
+  /// For narrow tiles and any output. A cluster takes one tile, and its blocks share out both K
+  /// and the adding of their partials.
   split,
 };
 
@@ -35,8 +36,8 @@ enum class Epilogue : i32 {
   /// At most one scale for the whole output.
   plain,
   /// Scales by row and by column, and a bias.
-  terms,
-  /// The terms, and what the output held.
+  scale_bias,
+  /// Those, and what the output held.
   accumulate,
 };
 
@@ -47,15 +48,22 @@ constexpr int kScaleBlock = 128;
 constexpr int kMostSplit = 8;
 constexpr int kMostStages = 24;
 
+/// Each of two blocks loads this many rows of a tile that they share. The swizzle needs multiples
+/// of 8 rows, so the two boxes may overlap by 8.
+constexpr int kSwizzleRows = 8;
+constexpr int half_box_rows(int tile_rows) { return round_up(tile_rows / 2, kSwizzleRows); }
+
 /// A warp's results leave through slots of shared memory, each one TMA box.
 constexpr int kSlotRows = 16;
 constexpr int kSlotRowBytes = 128;
 constexpr int kSlotBytes = kSlotRows * kSlotRowBytes;
 constexpr int kFewestSlots = 2;
 constexpr int kMostSlots = 4;
+/// A transposed box has a row of 16 results, of two bytes each, for each of the tile's columns.
+constexpr int kTransposedRowBytes = 2 * kSlotRows;
 
-/// Blocks that split K send each other float32 sums of 16 rows by 8 columns.
-constexpr int kParcelBytes = 16 * 8 * 4;
+/// A partial is the float32 sums of 16 rows by 8 columns, over one part of K.
+constexpr int kPartialBytes = 16 * 8 * 4;
 
 struct Tile {
   static constexpr int kProducerRegisters = 40;
@@ -118,6 +126,12 @@ struct Tile {
            (holds_last_tile(out_bytes) && registers_with_last_tile() > entry);
   }
 
+  /// Whether a kernel for wide tiles has split-K. The others have no registers to spare for it.
+  constexpr bool can_split(int out_bytes, Epilogue epilogue) const {
+    return schedule == Schedule::cooperative && out_bytes == 2 &&
+           epilogue != Epilogue::accumulate && (sums != Sums::rows || cols <= 192);
+  }
+
   constexpr int stage_bytes() const { return (rows + cols) * k; }
 
   /// Columns that are sure to share a scale, given that tiles start at multiples of `cols`.
@@ -131,12 +145,26 @@ struct Tile {
     return scales_along_k() ? rows + round_up(cols / scale_span(), 32) : 0;
   }
 
-  /// In the split schedule: the parcels of one warp, how many of those each block adds up, and the
-  /// room in which it receives all their parts.
-  constexpr int parcels() const { return fragments() * cols / 8; }
-  constexpr int parcels_per_block(int split) const { return ceil_div(parcels(), split); }
-  constexpr int inbox_bytes(int split) const {
-    return parcels_per_block(split) * consumers() * 4 * split * kParcelBytes;
+  /// Besides a pair for each stage. A team has two for the epilogue's inputs and one for its turn,
+  /// and split-K uses those for turns.
+  constexpr int other_barriers() const { return schedule == Schedule::split ? 3 : 6; }
+
+  constexpr int transposed_box_cols() const {
+    constexpr int kMost = kSlotBytes / kTransposedRowBytes;
+    return cols < kMost ? cols : kMost;
+  }
+
+  /// The partials of one warp.
+  constexpr int partials() const { return fragments() * cols / 8; }
+  /// The split schedule deals out each warp's partials among the blocks, and the others whole
+  /// warps.
+  constexpr int partials_per_block(int split) const { return ceil_div(partials(), split); }
+  /// The room in which a block receives every part of its share.
+  constexpr int reduction_bytes(int split) const {
+    const int warps = consumers() * 4;
+    const int share = schedule == Schedule::split ? partials_per_block(split) * warps
+                                                  : partials() * ceil_div(warps, split);
+    return share * split * kPartialBytes;
   }
 
  private:

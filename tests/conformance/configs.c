@@ -134,6 +134,74 @@ TEST(configs, block_scales_that_tma_reads) {
   }
 }
 
+static bool runs_hoppers_matmul(void) {
+  return strcmp(context_info().architecture, "sm_90") == 0 && !getenv("FP8RT_MMA");
+}
+
+// Whichever of them the heuristic favours, all ways to combine these must work.
+TEST(configs, swap_split_k_and_multicast) {
+  char* lines[] = {"tile=128x144x128 swap=1",
+                   "tile=128x136x128 swap=1 cluster=2x1 split=3",
+                   "tile=128x104x128 swap=1 cluster=2x1",
+                   "tile=128x152x128 swap=1 cluster=2x1",
+                   "tile=128x88x128 swap=1 cluster=2x2",
+                   "tile=128x144x128 swap=1 cluster=1x2 split=4",
+                   "tile=128x144x128 swap=1 cluster=2x2 split=2",
+                   "tile=64x48x128 swap=1 split=8",
+                   "tile=256x96x128 swap=1 cluster=2x1 split=2",
+                   "tile=128x192x128 split=6",
+                   "tile=192x96x128 split=5",
+                   "tile=128x256x128 cluster=2x1 split=2"};
+  const Layout layouts[] = {{kAligned}, {kOddPitch}, {kAligned, .by_columns = true}, {kAligned}};
+  for (int i = 0; i < COUNT(kScaleKinds); ++i) {
+    Product* product = new_product(
+        with_scales((Problem){sized(331, 150), sized(1061, 296) + (i == 3 ? 3 : 0), 1100,
+                              .out_type = FP8RT_BFLOAT16, .bias_type = i % 2 ? FP8RT_FLOAT32 : 0,
+                              .fast_accum = i == 1, .data = kIntegers, .out_layout = layouts[i]},
+                    kScaleKinds[i]));
+    if (runs_hoppers_matmul()) {
+      // The last is too wide for 1x128 scales on both sides.
+      compare_configs(product, (Configs){COUNT(lines) - (i == 3), lines});
+    } else {
+      run_and_expect(product);
+    }
+    end_case();
+  }
+}
+
+// Blocks claim tiles from a counter, which launches that overlap must not share.
+TEST(configs, overlapping_launches_each_compute_every_tile) {
+  enum { kStreams = 4 };
+  context = new_context(SIZED(fp8rt_context_options, .max_multiprocessors = 6));
+  Product* products[kStreams];
+  const fp8rt_run* runs[kStreams];
+  fp8rt_graph* graphs[kStreams];
+  for (int i = 0; i < kStreams; ++i) {
+    products[i] = new_product(
+        (Problem){sized(1500, 300) + 130 * i, sized(1100, 520), 200, .data = kIntegers});
+    runs[i] = new_stream();
+    run_product(products[i], runs[i]);
+    graphs[i] = begin_graph(runs[0]);
+    run_product(products[i], runs[0]);
+    OK(fp8rt_graph_end, graphs[i]);
+  }
+  for (int round = 0; round < sized(4, 2); ++round) {
+    for (int i = 0; i < kStreams; ++i) OK(fp8rt_synchronize, context, runs[i]->stream);
+    for (int i = 0; i < kStreams; ++i) reset_output(products[i]);
+    for (int i = 0; i < kStreams; ++i) {
+      if ((i + round) % 3 == 0) {
+        run_product(products[i], runs[i]);
+      } else {
+        OK(fp8rt_graph_launch, graphs[i], runs[i]->stream);
+      }
+    }
+    for (int i = 0; i < kStreams; ++i) {
+      OK(fp8rt_synchronize, context, runs[i]->stream);
+      expect_product(products[i]);
+    }
+  }
+}
+
 // No GPU has matrix instructions for both families, so this and the others try both kinds.
 TEST(configs, fnuz_formats) {
   check_configs((Problem){sized(203, 75), 296, sized(2100, 600), .a_format = FP8RT_E5M2FNUZ,

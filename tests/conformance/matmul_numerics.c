@@ -82,6 +82,95 @@ TEST(matmul_numerics, extreme_scales_are_multiplied_first) {
   }
 }
 
+// The scales' product is 0, or has few bits, or is infinite, where the results are normal numbers.
+TEST(matmul_numerics, a_product_of_scales_may_leave_the_range) {
+  const Problem problems[] = {{sized(300, 140), 264, 300}, {5, 200, 1100}};
+  for (int i = 0; i < 6 * COUNT(kScaleKinds); ++i) {
+    Problem problem = with_scales(problems[i % 2], kScaleKinds[i / 6]);
+    problem.a_format = problem.b_format = FP8RT_E5M2;
+    problem.data = kIntegers;
+    Product* product = new_product(problem);
+    const int exponents[][2] = {{-75, -76}, {-44, -106}, {70, 70}};
+    const int* exponent = exponents[i / 2 % 3];
+    Quantized* operands[] = {product->a, product->b};
+    for (int side = 0; side < 2; ++side) {
+      Matrix* codes = operands[side]->codes;
+      const float factor = exponent[side] < 0 ? 0x1p14F : 0x1p-14F;
+      FOR_EACH_ELEMENT(codes, row, col) set(codes, row, col, get(codes, row, col) * factor);
+      push(codes);
+      multiply_scales(operands[side], ldexpf(1, exponent[side]));
+    }
+    run_and_expect(product);
+    end_case();
+  }
+}
+
+// Only a late step along K, or a single row, has an extreme scale.
+TEST(matmul_numerics, one_extreme_scale_changes_no_other_row) {
+  for (int i = 1; i < COUNT(kScaleKinds); ++i) {
+    Product* product = new_product(with_scales(
+        (Problem){sized(300, 140), 264, 1100, .bias_type = FP8RT_FLOAT32}, kScaleKinds[i]));
+    run_and_expect(product);
+    const Grid before = values_of(product->out);
+    Matrix* scales = product->a->scales;
+    set(scales, 70, scales->cols / 2, 0x1p-90F);
+    push(scales);
+    reset_output(product);
+    run_and_expect(product);
+    FOR_EACH_ELEMENT(product->out, row, col) {
+      if (row == 70) before.at[row * before.cols + col] = get(product->out, row, col);
+    }
+    expect_values(product->out, before);
+    end_case();
+  }
+}
+
+// The bound of docs/numerics.md that holds for any data.
+static void check_worst_case(Product* product) {
+  const Matrix* a = product->a->codes;
+  const Matrix* b = product->b->codes;
+  push(product->a->codes);
+  push(product->b->codes);
+  run_with_plan_noted(product);
+  pull(product->out);
+  const double scale = (double)get(product->a->scales, 0, 0) * get(product->b->scales, 0, 0);
+  Differences differences = {"out"};
+  FOR_EACH_ELEMENT(product->out, row, col) {
+    double exact = 0;
+    double magnitudes = 0;
+    for (int64_t i = 0; i < a->cols; ++i) {
+      exact += scale * get(a, row, i) * get(b, i, col);
+      magnitudes += scale * fmaxf(get(a, row, i), 0x1p-6F) * fmaxf(get(b, i, col), 0x1p-6F);
+    }
+    const double got = get(product->out, row, col);
+    if (!(fabs(got - exact) <= (on_gpu() ? 1.7e-2 : 1e-5) * magnitudes)) {
+      add_difference(&differences, row, col, got, exact);
+    }
+  }
+  report_differences(&differences, a->rows * b->cols);
+  end_case();
+}
+
+// A tensor core cuts each product off some 13 bits below the largest one that it adds.
+TEST(matmul_numerics, large_channels_keep_the_worst_case_bound) {
+  Product* product = new_product((Problem){40, 72, sized(4096, 512), .data = kPositive});
+  Matrix* a = product->a->codes;
+  Matrix* b = product->b->codes;
+  FOR_EACH_ELEMENT(a, row, i) set(a, row, i, get(a, row, i) / (i % 100 == 0 ? 1.0F : 30.0F));
+  FOR_EACH_ELEMENT(b, i, col) set(b, i, col, get(b, i, col) / (i % 100 == 0 ? 1.0F : 30.0F));
+  check_worst_case(product);
+
+  // One large product, whose code of a may be subnormal, and then 127 of each smaller size.
+  for (int subnormal = 0; subnormal < 2; ++subnormal) {
+    product = new_product((Problem){126, 126, 128, .data = kPositive});
+    a = product->a->codes;
+    b = product->b->codes;
+    FOR_EACH_ELEMENT(a, row, i) set_bits(a, row, i, i > 0 ? row + 1 : subnormal ? 0x01 : 0x78);
+    FOR_EACH_ELEMENT(b, i, col) set_bits(b, i, col, i > 0 ? col + 1 : 0x78);
+    check_worst_case(product);
+  }
+}
+
 TEST(matmul_numerics, float16_overflows_to_infinity) {
   Product* product = new_product(with_scales(
       (Problem){200, 264, 300, .out_type = FP8RT_FLOAT16, .data = kIntegers}, kScaleKinds[2]));

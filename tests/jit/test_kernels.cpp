@@ -101,6 +101,39 @@ void the_check_notices_an_accumulator_touched_in_flight(void** /*state*/) {
   assert_contains(flaws_around(multiply + commit + "x[n] = d[0] * d[1];"), "[serialized wgmma]");
 }
 
+/// Of the first `count` instructions that add into a register, those whose other term lies in the
+/// same register bank: both are even, or both odd.
+int bank_conflicts_in(std::string_view binary, int count) {
+  constexpr int kAdd = 0x221;
+  constexpr int kMultiplyAdd = 0x223;
+  int conflicts = 0;
+  for (size_t first = 0; count > 0; first += 16) {
+    const auto byte = [&](size_t index) { return static_cast<u8>(binary.at(first + index)); };
+    const int opcode = byte(1) % 16 * 256 + byte(0);
+    const u8 left = byte(3);
+    const u8 right = byte(opcode == kAdd ? 4 : 8);
+    if ((opcode != kAdd && opcode != kMultiplyAdd) || (byte(2) != left && byte(2) != right))
+      continue;
+    --count;
+    if (left % 2 == right % 2) ++conflicts;
+  }
+  return conflicts;
+}
+
+/// Conflicts there cost the whole matmul 7 to 20%, and an edit anywhere in it can bring them.
+void promoting_has_no_register_bank_conflicts(void** /*state*/) {
+  const auto compiler = jit::make_nvrtc({.capability = 90}, {});
+  assert_true(compiler->load());
+  for (const char* sums : {"FP8RT_SUMS=1", "FP8RT_SUMS=2"}) {
+    const jit::Program program{
+        "matmul",
+        jit::with_includes("sm90/matmul.cu", jit::embedded_files()),
+        {sums, "FP8RT_LHS=16", "FP8RT_RHS=16", "FP8RT_ROWS=128", "FP8RT_COLS=256", "FP8RT_K=128",
+         "FP8RT_SCHEDULE=0", "FP8RT_EPILOGUE=0", "FP8RT_OUT=3", "FP8RT_TRANSPOSED=0"}};
+    assert_in_range(bank_conflicts_in(compiler->compile(program).binary, 128), 0, 8);
+  }
+}
+
 /// The oldest and the newest bracket what the portable kernels may assume of a GPU. Between
 /// them, sm_89 alone converts to FP8 in hardware without Hopper's other features.
 void other_architectures_compile_a_kernel_of_each_family(void** /*state*/) {
@@ -165,6 +198,7 @@ int main() {
       JIT_TEST(the_check_notices_an_accumulator_touched_in_flight),
       JIT_TEST(only_listed_kernels_can_be_named),
       JIT_TEST(an_offline_context_has_an_architecture_and_no_device),
+      JIT_TEST(promoting_has_no_register_bank_conflicts),
       JIT_TEST(other_architectures_compile_a_kernel_of_each_family),
       JIT_TEST(kernels_compile_without_flaws),
   };

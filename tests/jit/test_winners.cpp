@@ -136,6 +136,41 @@ void a_winner_serves_its_own_range_problem_and_gpu(void** /*state*/) {
   assert_false(is_tuned(*open_stubbed({.ignore_tuning = true}), layer(500)));
 }
 
+/// 1.0 spelled out as many stages as fit. This one left less than 8 bytes of shared memory.
+void a_winner_that_fills_shared_memory_still_fits(void** /*state*/) {
+  jit::Record record = record_for(layer(50));
+  record.payload =
+      "tile=64x64x128 schedule=split swap=1 stages=13 cluster=1x1 band=8 split=3 prefetch=4";
+  write(record);
+  assert_contains(explain(*open_stubbed(), layer(50)), record.payload + " (tuned)");
+}
+
+void a_batch_invariant_context_has_its_own_winners_and_never_splits_k(void** /*state*/) {
+  write(record_for(layer(50)));
+  const auto backend = open_stubbed({.batch_invariant = true});
+  for (i64 m = 1; m <= 4096; ++m) {
+    const std::string plan = explain(*backend, layer(m));
+    assert_contains(plan, " split=1 ");
+    assert_contains(plan, "(heuristic)");
+  }
+  Traits invariant = traits();
+  invariant.batch_invariant = true;
+  const Key key = Key::of(layer(50), invariant);
+  assert_true(Key::parse(concat(key)) == key);
+  write({{concat(key), traits().name, "matmul tuning 1"}, "", "tile=128x80x128"});
+  assert_true(is_tuned(*open_stubbed({.batch_invariant = true}), layer(50)));
+  for (const Config& config :
+       Config::candidates(matmul::Problem::of(layer(50)), invariant, Space::exhaustive).valid) {
+    assert_true(config.split == 1 && config.k == 128);
+  }
+
+  Matmul pinned = layer(50);
+  pinned.config = "tile=128x64x128 split=2";
+  assert_contains(failure_of([&] { explain(*backend, pinned); }).what(), "batch_invariant");
+  pinned.batch_is_k = true;
+  assert_contains(explain(*backend, pinned), "(pinned)");
+}
+
 void a_result_that_cannot_be_used_is_a_miss(void** /*state*/) {
   const jit::Record sound = record_for(layer(500));
   std::vector<jit::Record> records(5, sound);
@@ -251,7 +286,7 @@ void a_baked_cache_prepares_despite_a_winner_that_it_lacks(void** /*state*/) {
   assert_true(cached_kernels().contains(kernel_of(backend, layer(500))));
 }
 
-void every_m_at_one_n_and_k_needs_at_most_12_kernels(void** /*state*/) {
+void every_m_at_one_n_and_k_needs_at_most_16_kernels(void** /*state*/) {
   std::vector<Matmul> largest(2, layer(16384));
   largest[1].fast_accum = true;
   largest.push_back(matmul_of(16384, 4096, 4096, DType::bfloat16, kRowScales, kRowScales));
@@ -261,7 +296,7 @@ void every_m_at_one_n_and_k_needs_at_most_12_kernels(void** /*state*/) {
     const auto backend = open_stubbed();
     prepare(*backend, whole);
     const std::set<std::string> prepared = cached_kernels();
-    assert_in_range(prepared.size(), 1, 12);
+    assert_in_range(prepared.size(), 1, 16);
     Matmul step = whole;
     for (i64 m = 1; m <= whole.m(); ++m) {
       step.a = whole.a.row_range(0, m);
@@ -282,6 +317,8 @@ int main() {
       JIT_TEST(a_key_tells_kinds_of_problem_apart_and_reads_back),
       JIT_TEST(a_candidates_line_holds_all_of_it),
       JIT_TEST(a_winner_serves_its_own_range_problem_and_gpu),
+      JIT_TEST(a_winner_that_fills_shared_memory_still_fits),
+      JIT_TEST(a_batch_invariant_context_has_its_own_winners_and_never_splits_k),
       JIT_TEST(a_result_that_cannot_be_used_is_a_miss),
       JIT_TEST(a_damaged_result_is_a_miss_and_spoils_no_other),
       JIT_TEST(a_contexts_choices_do_not_change_with_the_folder),
@@ -290,7 +327,7 @@ int main() {
       JIT_TEST(prepare_covers_the_winners_of_every_smaller_m),
       JIT_TEST(without_a_compiler_a_winner_counts_only_if_its_kernel_is_cached),
       JIT_TEST(a_baked_cache_prepares_despite_a_winner_that_it_lacks),
-      JIT_TEST(every_m_at_one_n_and_k_needs_at_most_12_kernels),
+      JIT_TEST(every_m_at_one_n_and_k_needs_at_most_16_kernels),
   };
   return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

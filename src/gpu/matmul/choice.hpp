@@ -26,7 +26,7 @@ std::vector<const KernelFamily*> kernel_families();
 class Choice {
  public:
   template <Family Config>
-  Choice(const Config& config) : config_(config) {}  // NOLINT(google-explicit-constructor)
+  Choice(const Config& config) : config_(config) {}  // NOLINT(*-explicit-constructor)
 
   // As family.hpp describes them, for the family that the step runs on.
   static Choice choose(const Matmul& step, const Traits& traits);

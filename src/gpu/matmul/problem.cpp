@@ -24,7 +24,8 @@ Problem Problem::of(const Matmul& step) {
                   .bias = step.bias.has_value(),
                   .accumulate = step.accumulate,
                   .irregular = !view.out.has_contiguous_rows() || (view.exchanged && step.bias),
-                  .exchanged = view.exchanged};
+                  .exchanged = view.exchanged,
+                  .batch_is_k = step.batch_is_k};
   problem.fast_accum = step.fast_accum && !problem.scales_along_k();
   return problem;
 }

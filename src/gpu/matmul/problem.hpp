@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/steps.hpp"
+#include "gpu/traits.hpp"
 
 namespace fp8rt::gpu::matmul {
 
@@ -32,11 +33,16 @@ struct Problem {
   /// takes these.
   bool irregular = false;
   bool exchanged = false;
+  bool batch_is_k = false;
 
   static Problem of(const Matmul& step);
 
   bool operator==(const Problem&) const = default;
   void set_callers_m(i64 rows) { (exchanged ? n : m) = rows; }
+  /// Whether every M must sum in one order. A sum over the batch has no row that could be kept.
+  bool is_batch_invariant(const Traits& traits) const {
+    return traits.batch_invariant && !batch_is_k;
+  }
   bool scales_along_k() const {
     return a_block.across != Block::kWhole || b_block.across != Block::kWhole;
   }

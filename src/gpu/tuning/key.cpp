@@ -24,44 +24,48 @@ Layout layout_of(const Matmul& step) {
   return step.out.has_contiguous_rows() ? Layout::rows : Layout::strided;
 }
 
-/// Takes the values of "name=value" words in turn. It lets any mistake pass, because the key that
-/// results then prints differently from its line.
+/// Finds the values of "name=value" words. It lets any mistake pass, because the key that results
+/// then prints differently from its line.
 class Values {
  public:
   explicit Values(std::string_view line) : words_(split(line, ' ')) {}
 
   template <class T>
-  T number() {
-    const std::string_view text = next();
+  T number(std::string_view name) const {
+    const std::string_view text = value_of(name);
     T value = 0;
     std::from_chars(text.begin(), text.end(), value);
     return value;
   }
 
+  bool flag(std::string_view name) const { return value_of(name) == "1"; }
+
   template <class T>
-  T one_of(std::initializer_list<T> choices) {
-    const std::string_view text = next();
+  T one_of(std::string_view name, std::initializer_list<T> choices) const {
     for (const T& choice : choices) {
-      if (concat(choice) == text) return choice;
+      if (concat(choice) == value_of(name)) return choice;
     }
     return *choices.begin();
   }
 
-  DType format() { return one_of({DType::e4m3fn, DType::e5m2, DType::e4m3fnuz, DType::e5m2fnuz}); }
+  DType format(std::string_view name) const {
+    return one_of(name, {DType::e4m3fn, DType::e5m2, DType::e4m3fnuz, DType::e5m2fnuz});
+  }
 
-  Block block() {
+  Block block(std::string_view name) const {
     return one_of<Block>(
-        {{}, {1, Block::kWhole}, {1, Block::kLength}, {Block::kLength, Block::kLength}});
+        name, {{}, {1, Block::kWhole}, {1, Block::kLength}, {Block::kLength, Block::kLength}});
   }
 
  private:
-  std::string_view next() {
-    const std::string_view word = taken_ < words_.size() ? words_[taken_++] : "";
-    return word.substr(word.find('=') + 1);
+  std::string_view value_of(std::string_view name) const {
+    for (const std::string_view word : words_) {
+      if (word.substr(0, word.find('=')) == name) return word.substr(word.find('=') + 1);
+    }
+    return "";
   }
 
   std::vector<std::string_view> words_;
-  size_t taken_ = 0;
 };
 
 }  // namespace
@@ -79,26 +83,28 @@ Key Key::of(const Matmul& step, const Traits& traits) {
           .bias = step.bias.has_value(),
           .accumulate = step.accumulate,
           .fast_accum = matmul::Problem::of(step).fast_accum,
-          .multiprocessors = traits.multiprocessors};
+          .multiprocessors = traits.multiprocessors,
+          .batch_invariant = matmul::Problem::of(step).is_batch_invariant(traits)};
 }
 
 std::optional<Key> Key::parse(std::string_view line) {
-  Values values(line);
-  const i64 m = values.number<i64>();
+  const Values values(line);
+  const i64 m = values.number<i64>("m");
   if (m < 1 || m > kLongestM) return std::nullopt;
   const Key key{.m = Range::of(m),
-                .n = values.number<i64>(),
-                .k = values.number<i64>(),
-                .a = values.format(),
-                .a_block = values.block(),
-                .b = values.format(),
-                .b_block = values.block(),
-                .out = values.one_of({DType::float32, DType::float16, DType::bfloat16}),
-                .layout = values.one_of({Layout::rows, Layout::columns, Layout::strided}),
-                .bias = values.number<int>() != 0,
-                .accumulate = values.number<int>() != 0,
-                .fast_accum = values.number<int>() != 0,
-                .multiprocessors = values.number<int>()};
+                .n = values.number<i64>("n"),
+                .k = values.number<i64>("k"),
+                .a = values.format("a"),
+                .a_block = values.block("a_block"),
+                .b = values.format("w"),
+                .b_block = values.block("w_block"),
+                .out = values.one_of("out", {DType::float32, DType::float16, DType::bfloat16}),
+                .layout = values.one_of("layout", {Layout::rows, Layout::columns, Layout::strided}),
+                .bias = values.flag("bias"),
+                .accumulate = values.flag("accumulate"),
+                .fast_accum = values.flag("fast_accum"),
+                .multiprocessors = values.number<int>("multiprocessors"),
+                .batch_invariant = values.flag("batch_invariant")};
   return concat(key) == line ? std::optional(key) : std::nullopt;
 }
 
@@ -108,6 +114,7 @@ void append(std::string& text, const Key& key) {
                  " layout=", key.layout, " bias=", key.bias ? 1 : 0,
                  " accumulate=", key.accumulate ? 1 : 0, " fast_accum=", key.fast_accum ? 1 : 0,
                  " multiprocessors=", key.multiprocessors);
+  if (key.batch_invariant) text += " batch_invariant=1";
 }
 
 std::string key_of(const elementwise::Fragments& fragments, const Traits& traits) {

@@ -31,6 +31,8 @@ struct Key {
   bool accumulate = false;
   bool fast_accum = false;
   int multiprocessors = 0;
+  // Each later field is left out of the line at its default, so stored winners still match.
+  bool batch_invariant = false;
 
   /// A fused output has the key of the same call in float32.
   static Key of(const Matmul& step, const Traits& traits);

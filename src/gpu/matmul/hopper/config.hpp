@@ -24,6 +24,7 @@ struct HopperConfig {
 
   bool operator==(const HopperConfig&) const = default;
   bool is_split() const { return schedule == sm90::Schedule::split; }
+  bool is_persistent() const { return !is_split() && split == 1; }
   int cluster() const { return cluster_down * cluster_across * split; }
 
   // As family.hpp describes them.

@@ -1,4 +1,4 @@
-// The constants are a least-squares fit to timings on an H100 SXM; docs/tuning.md has the method.
+// The constants are fitted to timings on an H100 SXM; docs/tuning.md has the method.
 // Times are in microseconds, and rates in bytes per microsecond. An area of 1 is a 128x256 tile.
 #include <algorithm>
 #include <array>
@@ -19,45 +19,56 @@ struct StepCost {
 };
 /// In the order of `Sums`.
 constexpr std::array<StepCost, 4> kStepCosts{
-    {{0.748, 0.021, 0.002}, {0.686, 0.07, 0.046}, {0.528, 0.159, 0.04}, {0.946, 0.154, 0.068}}};
-constexpr double kSecondPiece = 0.029;
-constexpr double kSecondScaledPiece = 0.112;
-/// In a single piece, for each run of columns that has a scale of its own.
-constexpr double kSpan = 0.013;
+    {{0.657, 0.0119, 0.0}, {0.658, 0.0308, 0.0431}, {0.503, 0.225, 0.0444}, {0.479, 0.47, 0.0977}}};
+constexpr double kSecondPiece = 0.0222;
+constexpr double kSecondScaledPiece = 0.127;
+/// In a single piece, for each span of columns that has a scale of its own.
+constexpr double kSpan = 0.0125;
 
-constexpr double kMemoryRate = 3.41e6;
-constexpr double kL2Rate = 9.52e6;
-constexpr double kRateOfOneFromL2 = 109e3;
-constexpr double kRateOfOneFromMemory = 70.6e3;
-constexpr double kLoadLatency = 1.04;
+constexpr double kMemoryRate = 3.82e6;
+constexpr double kL2Rate = 9.05e6;
+constexpr double kRateOfOneFromL2 = 133.0e3;
+constexpr double kRateOfOneFromMemory = 93.0e3;
+constexpr double kLoadLatency = 1.34;
 /// Neighbouring blocks ask for the same tile at once, and this share of their requests reaches L2.
-constexpr double kUnmergedShare = 0.56;
+constexpr double kUnmergedShare = 0.572;
 /// What more an operand costs when several clusters read it, and when they are not neighbours.
-constexpr double kRereading = 0.23;
-constexpr double kRereadingApart = 0.251;
-constexpr double kWriting = 1.25;
+constexpr double kRereading = 0.355;
+constexpr double kRereadingApart = 0.0781;
+constexpr double kWriting = 0.9;
+/// What memory loses for each share of the SMs that is idle, and to the split schedule's tall
+/// tiles.
+constexpr double kIdleLoss = 0.229;
+constexpr double kTallTileLoss = 0.0297;
 
 /// For each area stored.
-constexpr double kStore = 0.667;
-constexpr double kLastStore = 1.27;
+constexpr double kStore = 0.265;
+constexpr double kLastStore = 0.507;
+constexpr double kTransposedStoreFactor = 2.22;
 constexpr double kUnalignedStore = 0.878;
-constexpr double kTerms = 0.5;
-constexpr double kPingpongStoreShare = 0.265;
-constexpr double kSplitExchange = 6.5;
-constexpr double kSplitStore = 1.93;
+constexpr double kScaleBias = 0.722;
+constexpr double kPingpongStoreShare = 0.0657;
+constexpr double kSplitExchange = 2.88;
+constexpr double kSplitStore = 3.33;
+constexpr double kWideSplitExchange = 5.16;
 /// For each 64 columns past those that the slots hold.
-constexpr double kWaitForSlot = 0.345;
+constexpr double kWaitForSlot = 0.312;
 /// What remains of a store that is spread over the next tile's steps.
-constexpr double kLateStore = 0.33;
+constexpr double kLateStore = 0.208;
 
-constexpr double kLaunch = 2.34;
-constexpr double kClusterStart = 0.098;
-constexpr double kEarlyStartGain = 0.516;
-constexpr double kBlockChange = 1.86;
+constexpr double kLaunch = 3.6;
+constexpr double kClusterStart = 0.238;
+constexpr double kEarlyStartGain = 0.486;
+constexpr double kPartOfK = 0.0352;
+constexpr double kWideSplitStart = 0.0713;
+constexpr double kTileChange = 0.256;
+/// When a block takes another's place, and when it was already waiting beside it.
+constexpr double kBlockChange = 5.17;
+constexpr double kOverlappedBlockChange = 0.496;
 /// Single blocks that leave room for a second land unevenly while the previous kernel ends.
-constexpr double kCrowding = 0.077;
-/// Idle multiprocessors leave their power to the others, which then run faster.
-constexpr double kIdleRefund = 0.308;
+constexpr double kCrowding = 0.0425;
+/// Idle SMs leave their power to the others, which then run faster.
+constexpr double kIdleRefund = 0.234;
 
 /// The longest of times that overlap, and a little more where they are close.
 template <class... Times>
@@ -114,45 +125,61 @@ class Estimate {
   double step() const {
     const double lhs = real(std::min<i64>(config_.rows, grid_.lhs_rows) * config_.k);
     const double rhs = real(std::min<i64>(config_.cols, grid_.rhs_rows) * config_.k);
-    const bool merges = config_.cluster() == 1 && grid_.down > 1;
-    const double from_l2 =
-        lhs / config_.cluster_across + rhs / config_.cluster_down * (merges ? kUnmergedShare : 1);
+    // Neighbours share the weight's tile, whichever side it is on.
+    const bool merges = config_.cluster() == 1 && (config_.swap ? grid_.across : grid_.down) > 1;
+    const double weight_share = merges ? kUnmergedShare : 1;
+    const double from_l2 = lhs / config_.cluster_across * (config_.swap ? weight_share : 1) +
+                           rhs / config_.cluster_down * (config_.swap ? 1 : weight_share);
     const double from_memory = lhs / real(grid_.across) + rhs / real(grid_.down);
     return overlapped(
         multiplying(), (lhs + rhs) / kRateOfOneFromL2, from_memory / kRateOfOneFromMemory,
         from_l2 * real(std::min(grid_.blocks, reach_)) / kL2Rate, kLoadLatency / config_.stages);
   }
 
-  double terms() const {
-    return epilogue_of(problem_) == sm90::Epilogue::plain ? 0 : area_ * kTerms;
+  double scale_bias() const {
+    return epilogue_of(problem_) == sm90::Epilogue::plain ? 0 : area_ * kScaleBias;
   }
 
   double misalignment() const {
     return problem_.n * size_of(problem_.out) % 16 == 0 ? 0 : area_ * kUnalignedStore;
   }
 
+  double stored_area() const { return area_ * (config_.swap ? kTransposedStoreFactor : 1); }
+
   /// Nothing hides the last store, and one of two teams takes twice as long over it.
   double finish() const {
-    if (config_.is_split()) return area_ * (kSplitExchange + kSplitStore / config_.split);
-    return (terms() + area_ * kLastStore + misalignment()) * tile_.teams();
+    const double parts = config_.split;
+    if (config_.is_split())
+      return area_ * (kSplitExchange + kSplitStore / parts) + kPartOfK * parts;
+    const double exchange =
+        parts > 1 ? kWideSplitStart + area_ * kWideSplitExchange * (parts - 1) / parts : 0;
+    return exchange + (scale_bias() + stored_area() * kLastStore + misalignment()) * tile_.teams();
   }
 
   double between_tiles() const {
-    if (config_.is_split()) return finish() + (leaves_room_ ? 0 : kBlockChange);
-    if (tile_.holds_last_tile(size_of(problem_.out))) return terms() + kLateStore + misalignment();
+    if (!config_.is_persistent())
+      return finish() + (leaves_room_ ? kOverlappedBlockChange : kBlockChange);
+    if (tile_.holds_last_tile(size_of(problem_.out))) {
+      return kTileChange + scale_bias() + kLateStore + misalignment();
+    }
     const double waits = kWaitForSlot * std::max(0, ceil_div(config_.cols, 64) - 2);
-    const double store = area_ * kStore + (misalignment() > 0 ? misalignment() : waits);
-    return tile_.teams() > 1 ? store * kPingpongStoreShare : terms() + store;
+    const double store = stored_area() * kStore + (misalignment() > 0 ? misalignment() : waits);
+    return kTileChange + (tile_.teams() > 1 ? store * kPingpongStoreShare : scale_bias() + store);
   }
 
   double memory() const {
-    const bool apart = config_.cluster() > 1 && config_.cluster_down == 1;
-    const double lhs_reads = grid_.across == 1 ? 1 : 1 + kRereading;
-    const double rhs_reads = grid_.down == 1 ? 1 : 1 + kRereading + (apart ? kRereadingApart : 0);
+    const auto reads = [](i64 readers, int multicast, int other_multicast) {
+      const bool apart = other_multicast > multicast;
+      return readers == 1 ? 1 : 1 + kRereading + (apart ? kRereadingApart : 0);
+    };
     const double read =
-        (real(grid_.lhs_rows) * lhs_reads + real(grid_.rhs_rows) * rhs_reads) * real(problem_.k);
+        real(grid_.lhs_rows) * reads(grid_.across, config_.cluster_across, config_.cluster_down) +
+        real(grid_.rhs_rows) * reads(grid_.down, config_.cluster_down, config_.cluster_across);
     const double written = real(problem_.m) * real(problem_.n) * size_of(problem_.out);
-    return (read + kWriting * written) / kMemoryRate;
+    const double idle = 1 - real(grid_.blocks) / real(round_up(grid_.blocks, multiprocessors_));
+    const bool is_tall = config_.is_split() && config_.rows > sm90::kMmaRows;
+    return (read * real(problem_.k) + kWriting * written) / kMemoryRate * (1 + kIdleLoss * idle) *
+           (is_tall ? 1 + kTallTileLoss : 1);
   }
 
   const HopperConfig& config_;

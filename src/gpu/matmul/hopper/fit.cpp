@@ -10,14 +10,16 @@ using Kind = Obstacle::Kind;
 constexpr int kFewestStages = 2;
 constexpr int kLongestBox = 256;
 constexpr int kSwizzleBytes = 1024;
-constexpr int kSwizzleRows = 8;
 constexpr i64 kMostBlocks = (i64{1} << 31) - 1024;
 
 SharedMemory lay_out_exactly(const HopperConfig& config, const Problem& problem, int stages,
                              int slots) {
   const sm90::Tile tile = tile_of(config, problem);
-  const bool has_terms = config.is_split() || epilogue_of(problem) != sm90::Epilogue::plain;
-  int end = round_up(stages * tile.stage_bytes(), kSwizzleBytes);
+  const bool has_scale_bias = config.is_split() || epilogue_of(problem) != sm90::Epilogue::plain;
+  const bool reuses_stages = !config.is_split() && config.split > 1;
+  int end = round_up(
+      std::max(stages * tile.stage_bytes(), reuses_stages ? tile.reduction_bytes(config.split) : 0),
+      kSwizzleBytes);
   const auto take = [&](bool needed, int bytes) {
     const auto offset = static_cast<u32>(end);
     if (needed) end += bytes;
@@ -25,22 +27,28 @@ SharedMemory lay_out_exactly(const HopperConfig& config, const Problem& problem,
   };
   sm90::Layout layout{.stages = static_cast<u32>(stages),
                       .slots_per_warp = static_cast<u32>(slots)};
-  layout.slots = take(true, config.is_split() ? tile.inbox_bytes(config.split)
+  layout.slots = take(true, config.is_split() ? tile.reduction_bytes(config.split)
                                               : tile.consumers() * 4 * slots * sm90::kSlotBytes);
   layout.stage_scales = take(true, stages * tile.stage_scales() * 4);
   layout.tile_scales =
-      take(has_terms && !tile.scales_along_k(), tile.teams() * (tile.rows + tile.cols) * 4);
-  layout.tile_bias = take(has_terms, tile.teams() * std::max(tile.rows, tile.cols) * 4);
-  layout.barriers = take(true, (sm90::kOtherBarriers + 2 * stages) * 8);
+      take(has_scale_bias && !tile.scales_along_k(), tile.teams() * (tile.rows + tile.cols) * 4);
+  layout.tile_bias = take(has_scale_bias, tile.teams() * std::max(tile.rows, tile.cols) * 4);
+  layout.extreme_flags = take(has_scale_bias && !tile.scales_along_k(), 8);
+  layout.barriers = take(true, (tile.other_barriers() + 2 * stages) * 8);
+  layout.queue = take(!config.is_split(), sm90::kQueueLength * sm90::kQueueEntryBytes);
   return {layout, end};
 }
 
 std::optional<Obstacle> output_obstacle(const HopperConfig& config, const Problem& problem) {
-  if (!config.is_split()) {
-    if (config.swap) return Obstacle{Kind::unsuited, "only the split schedule swaps operands"};
-    if (config.cols * size_of(problem.out) < sm90::kSlotRowBytes) {
-      return Obstacle{Kind::transfer, "a row of the tile is shorter than the boxes that store it"};
+  if (!config.is_split() && config.swap) {
+    if (config.schedule != sm90::Schedule::cooperative || size_of(problem.out) != 2 ||
+        problem.accumulate || config.cols < 16) {
+      return Obstacle{Kind::unsuited,
+                      "swap=1 needs the split schedule, or the cooperative one with at least "
+                      "16 columns and a 16-bit output that is not added to"};
     }
+  } else if (!config.is_split() && config.cols * size_of(problem.out) < sm90::kSlotRowBytes) {
+    return Obstacle{Kind::transfer, "a row of the tile is shorter than the boxes that store it"};
   }
   const bool holds_blocks = config.is_split() ? config.swap && config.rows == sm90::kScaleBlock
                                               : config.cols % sm90::kScaleBlock == 0;
@@ -53,11 +61,21 @@ std::optional<Obstacle> output_obstacle(const HopperConfig& config, const Proble
 
 std::optional<Obstacle> cluster_obstacle(const HopperConfig& config, const Problem& problem,
                                          const Traits& traits) {
-  if (config.is_split() ? config.cluster() != config.split : config.split != 1) {
-    return Obstacle{Kind::unsuited, "the split schedule takes a split, and the others a cluster"};
+  if (config.is_split() && config.cluster() != config.split) {
+    return Obstacle{Kind::unsuited, "the split schedule takes no cluster"};
   }
-  if (config.cols % (config.cluster_down * kSwizzleRows) != 0) {
-    return Obstacle{Kind::transfer, "a block's part of a shared tile is not a multiple of 8 rows"};
+  if (!config.is_split() && config.split != 1 &&
+      !tile_of(config, problem).can_split(size_of(problem.out), epilogue_of(problem))) {
+    return Obstacle{
+        Kind::unsuited,
+        "split-K needs the split schedule, or the cooperative one with a 16-bit output that is not "
+        "added to, and at most 192 columns if both sides have 1x128 scales"};
+  }
+  if (config.cluster() > Traits::kMaxCluster) {
+    return Obstacle{Kind::unsuited, "a cluster has at most 8 blocks, those that split K included"};
+  }
+  if (config.cols < config.cluster_down * sm90::kSwizzleRows) {
+    return Obstacle{Kind::transfer, "a block's part of a shared tile has under 8 rows"};
   }
   if (traits.cluster_reach.at(static_cast<size_t>(config.cluster())) == 0) {
     return Obstacle{Kind::unsuited, "the multiprocessors in use cannot hold such a cluster"};
@@ -69,7 +87,7 @@ std::optional<Obstacle> cluster_obstacle(const HopperConfig& config, const Probl
   if (blocks > kMostBlocks) {
     return Obstacle{Kind::unsuited, "the output has too many tiles of that size"};
   }
-  if (config.is_split() && traits.limited && !problem.irregular &&
+  if (!config.is_persistent() && traits.limited && !problem.irregular &&
       blocks > traits.multiprocessors) {
     return Obstacle{Kind::unsuited, "it would start more blocks than max_multiprocessors allows"};
   }
@@ -83,7 +101,7 @@ sm90::Epilogue epilogue_of(const Problem& problem) {
   const bool is_uniform =
       problem.scales_along_k() || (problem.a_block.is_tensor() && problem.b_block.is_tensor());
   return is_uniform && !problem.bias && !is_fp8(problem.out) ? sm90::Epilogue::plain
-                                                             : sm90::Epilogue::terms;
+                                                             : sm90::Epilogue::scale_bias;
 }
 
 sm90::Tile tile_of(const HopperConfig& config, const Problem& problem) {
@@ -116,8 +134,11 @@ std::optional<Obstacle> HopperConfig::kernel_obstacle(const Problem& problem,
   if (std::max(rows, cols) > kLongestBox) {
     return Obstacle{Kind::transfer, "a TMA box has at most 256 rows"};
   }
-  if (rows % sm90::kMmaRows != 0 || (cols % 16 != 0 && cols != 8)) {
-    return Obstacle{Kind::unsuited, "a tile's rows are a multiple of 64, and its columns of 16"};
+  const bool has_fine_steps = swap && !is_split() && cols > 64 && cols < 192;
+  if (rows % sm90::kMmaRows != 0 || (cols % (has_fine_steps ? 8 : 16) != 0 && cols != 8)) {
+    return Obstacle{Kind::unsuited,
+                    "a tile's rows are a multiple of 64, and its columns of 16, or of 8 between 64 "
+                    "and 192 in the cooperative schedule with swap=1"};
   }
   const sm90::Tile tile = tile_of(*this, problem);
   if (tile.registers_needed() > tile.consumer_registers(1) || !tile.assembles(1)) {
@@ -135,6 +156,9 @@ std::optional<Obstacle> HopperConfig::obstacle(const Problem& problem, const Tra
   if (const auto found = kernel_obstacle(problem, traits)) return found;
   if (problem.irregular && !is_split()) {
     return Obstacle{Kind::unsuited, "only the split schedule writes this layout of output"};
+  }
+  if (problem.is_batch_invariant(traits) && (split != 1 || k != sm90::kScaleBlock)) {
+    return Obstacle{Kind::unsuited, "batch_invariant needs split=1 and a K block of 128"};
   }
   if (const auto found = cluster_obstacle(*this, problem, traits)) return found;
   const int fewest = std::max(stages, kFewestStages);

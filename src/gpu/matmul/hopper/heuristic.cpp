@@ -20,7 +20,7 @@ int band_for(const HopperConfig& config, const Problem& problem, const Traits& t
   // Blocks that start together then cover a roughly square part of the output.
   constexpr i64 kBandRows = 2048;
   // Neighbours should share the weight, which is the lhs here.
-  if (config.swap && config.split == 1) return 1;
+  if (config.swap && (config.split == 1 || !config.is_split())) return 1;
   const Grid grid = grid_of(config, problem);
   const i64 bands = grid.blocks <= traits.multiprocessors
                         ? 1
@@ -37,15 +37,31 @@ int prefetch_for(const HopperConfig& config, const Problem& problem) {
       std::clamp(std::round(bytes / (rows * config.k * config.split)), 2.0, 16.0));
 }
 
-bool is_likely(const HopperConfig& config, const Problem& problem) {
+/// Beyond this the tokens no longer stay in L2 while a swapped kernel walks down the weight.
+constexpr i64 kMostSwappedTokens = 3200;
+
+bool is_likely_kernel(const HopperConfig& shape, const Problem& problem) {
+  if (shape.is_split() || !shape.swap) return true;
+  // Swapped, each column would have a block scale of its own. An unaligned output leaves by
+  // element.
+  return problem.m <= kMostSwappedTokens && !problem.scales_along_k() && problem.n % 8 == 0;
+}
+
+bool is_likely(const HopperConfig& config, const Problem& problem, const Traits& traits) {
+  if (config.split > 1 && problem.k <= (2 * config.split - 1) * config.k) return false;
   if (config.is_split()) {
     if (config.split == 1) return config.swap || problem.irregular;
-    return config.split != 5 && config.split != 7 && problem.k > (2 * config.split - 1) * config.k;
+    return config.split != 5 && config.split != 7;
   }
-  // Clusters of four leave a tenth of the multiprocessors idle.
-  if (config.cluster() == 1) return true;
-  return config.cluster() == 2 && problem.m > config.rows &&
-         problem.n > config.cols * (config.cluster_across - 1);
+  if (config.cluster() == 6 || config.cluster() > Traits::kMaxCluster) return false;
+  const Grid grid = grid_of(config, problem);
+  if (grid.lhs_rows <= config.rows * (config.cluster_down - 1) ||
+      grid.rhs_rows <= config.cols * (config.cluster_across - 1)) {
+    return false;
+  }
+  // Larger clusters leave a tenth of the SMs idle, and split-K starts new blocks for each tile.
+  return (config.cluster() <= 2 && config.split == 1) ||
+         grid.blocks <= traits.cluster_reach.at(static_cast<size_t>(config.cluster()));
 }
 
 enum class Breadth : u8 { likely, every };
@@ -65,15 +81,20 @@ void admit(HopperConfig config, const Problem& problem, const Traits& traits,
 /// Adds the ways to run `shape`, a configuration whose arguments are left at their defaults.
 void arrange(const HopperConfig& shape, const Problem& problem, const Traits& traits,
              Breadth breadth, Candidates<HopperConfig>& found) {
-  for (int variant = 0; variant < (shape.is_split() ? sm90::kMostSplit : 4); ++variant) {
+  if (breadth == Breadth::likely && !is_likely_kernel(shape, problem)) return;
+  constexpr int kClusterShapes = 4;
+  constexpr int kMostWideSplit = 4;
+  const int clusters = shape.is_split() ? 1 : kClusterShapes;
+  const int splits = shape.is_split() ? sm90::kMostSplit : kMostWideSplit;
+  for (int variant = 0; variant < clusters * splits; ++variant) {
     HopperConfig config = shape;
-    if (config.is_split()) {
-      config.split = 1 + variant;
-    } else {
-      config.cluster_down = 1 + variant % 2;
-      config.cluster_across = 1 + variant / 2;
-    }
-    if (breadth == Breadth::likely && !is_likely(config, problem)) continue;
+    config.cluster_down = 1 + variant % clusters % 2;
+    config.cluster_across = 1 + variant % clusters / 2;
+    config.split = 1 + variant / clusters;
+    // Even an exhaustive search has no use for wide split-K in many waves.
+    const bool is_hopeless = !config.is_split() && config.split > 1 &&
+                             grid_of(config, problem).blocks > 2 * i64{traits.multiprocessors};
+    if (breadth == Breadth::likely ? !is_likely(config, problem, traits) : is_hopeless) continue;
     config.band = band_for(config, problem, traits);
     config.prefetch = prefetch_for(config, problem);
     const size_t before = found.valid.size();
@@ -98,6 +119,10 @@ constexpr HopperConfig upright(int rows, int cols) {
   return {rows, cols, 128, sm90::Schedule::split};
 }
 
+constexpr HopperConfig wide_swapped(int cols) {
+  return {128, cols, 128, sm90::Schedule::cooperative, true};
+}
+
 /// It writes an output of any strides.
 constexpr HopperConfig kAnyLayout = swapped(64, 64);
 /// It runs on any number of multiprocessors.
@@ -117,6 +142,19 @@ constexpr std::array kShapes{HopperConfig{128, 256},
                              HopperConfig{64, 96},
                              HopperConfig{64, 64},
                              HopperConfig{128, 128, 128, sm90::Schedule::pingpong},
+                             wide_swapped(224),
+                             wide_swapped(192),
+                             wide_swapped(176),
+                             wide_swapped(160),
+                             wide_swapped(152),
+                             wide_swapped(136),
+                             wide_swapped(112),
+                             wide_swapped(104),
+                             wide_swapped(96),
+                             wide_swapped(80),
+                             wide_swapped(72),
+                             wide_swapped(64),
+                             wide_swapped(48),
                              upright(128, 128),
                              upright(128, 96),
                              upright(128, 64),
@@ -131,14 +169,15 @@ constexpr std::array kShapes{HopperConfig{128, 256},
 
 /// M often changes from call to call, and each new kernel costs a compile, so one weight gets only
 /// this many for all M.
-constexpr size_t kMostKernelsPerWeight = 12;
+constexpr size_t kMostKernelsPerWeight = 16;
 
 /// Each count of tiles fills the last wave differently, until there are many waves.
-constexpr std::array<i64, 46> kSampledM{
-    1,    4,    8,    16,   24,   32,   40,   48,    64,    80,   96,   112,
-    128,  192,  256,  384,  512,  640,  768,  896,   1024,  1152, 1280, 1408,
-    1536, 1664, 1792, 2048, 2304, 2560, 2816, 3072,  3328,  3584, 4096, 4352,
-    4736, 5120, 5632, 6144, 6912, 8192, 9216, 11008, 13312, 16384};
+constexpr std::array<i64, 74> kSampledM{
+    1,    4,    8,    16,   24,   32,   40,   48,   64,   80,   96,   112,   128,   144,  160,
+    176,  192,  208,  224,  240,  256,  272,  288,  304,  320,  352,  384,   416,   448,  480,
+    512,  544,  576,  608,  640,  672,  704,  736,  768,  832,  896,  960,   1024,  1088, 1152,
+    1216, 1280, 1344, 1408, 1472, 1536, 1664, 1792, 1920, 2048, 2176, 2304,  2560,  2816, 3072,
+    3328, 3584, 4096, 4352, 4736, 5120, 5632, 6144, 6912, 8192, 9216, 11008, 13312, 16384};
 
 /// For each sampled M, a time over the best of all kernels, raised to a power so that bad cases
 /// stand out.
@@ -146,15 +185,15 @@ constexpr double kLossPower = 8;
 using Losses = std::array<double, kSampledM.size()>;
 constexpr double kCannotRun = 1e30;
 
-Traits typical_hopper() {
+Traits typical_hopper(bool batch_invariant) {
   return {.multiprocessors = 132,
           .shared_bytes_per_block = 227 * 1024,
           .shared_bytes_per_multiprocessor = 228 * 1024,
+          .batch_invariant = batch_invariant,
           .cluster_reach = {0, 132, 132, 117, 120, 110, 102, 105, 120}};
 }
 
-std::vector<Losses> losses_of_shapes(Problem problem) {
-  const Traits traits = typical_hopper();
+std::vector<Losses> losses_of_shapes(Problem problem, const Traits& traits) {
   std::vector<Losses> losses(kShapes.size());
   Candidates<HopperConfig> found;
   for (size_t sample = 0; sample < kSampledM.size(); ++sample) {
@@ -175,8 +214,8 @@ std::vector<Losses> losses_of_shapes(Problem problem) {
 }
 
 /// Adds one kernel at a time, always the one that helps most.
-std::vector<HopperConfig> choose_greedily(const Problem& problem) {
-  const std::vector<Losses> losses = losses_of_shapes(problem);
+std::vector<HopperConfig> choose_greedily(const Problem& problem, const Traits& traits) {
+  const std::vector<Losses> losses = losses_of_shapes(problem, traits);
   Losses left;
   left.fill(std::numeric_limits<double>::infinity());
   const auto total_with = [&](const Losses& added) {
@@ -224,6 +263,9 @@ constexpr size_t kExhaustiveVaried = 12;
 std::vector<HopperConfig> every_shape() {
   std::vector<HopperConfig> shapes;
   for (int cols = 64; cols <= 256; cols += 16) shapes.push_back({128, cols});
+  shapes.push_back(wide_swapped(48));
+  for (int cols = 64; cols <= 256; cols += cols < 192 ? 8 : 32)
+    shapes.push_back(wide_swapped(cols));
   for (const int cols : {64, 96, 128, 256}) shapes.push_back({64, cols});
   for (const int cols : {128, 192}) shapes.push_back({192, cols});
   for (const int cols : {128, 192, 256}) shapes.push_back({256, cols});
@@ -280,18 +322,19 @@ std::span<const HopperConfig> kernel_shapes(Space space) {
 
 /// It depends on neither M nor the GPU, so that a cache baked for a problem holds all that it
 /// needs.
-std::vector<HopperConfig> HopperConfig::shortlist(const Problem& problem,
-                                                  const Traits& /*traits*/) {
+std::vector<HopperConfig> HopperConfig::shortlist(const Problem& problem, const Traits& traits) {
   Problem weight = problem;
   weight.set_callers_m(0);
   // K is the batch in a weight's gradient, and so may change as often as M.
   weight.k = static_cast<i64>(std::bit_floor(static_cast<u64>(problem.k + problem.k / 2)));
-  return remembered(weight, hash_of(weight), [&] { return choose_greedily(weight); });
+  return remembered(std::pair(weight, traits.batch_invariant), hash_of(weight), [&] {
+    return choose_greedily(weight, typical_hopper(traits.batch_invariant));
+  });
 }
 
 HopperConfig HopperConfig::choose(const Problem& problem, const Traits& traits) {
-  const std::tuple key{problem, traits.cluster_reach, traits.shared_bytes_per_block,
-                       traits.limited};
+  const std::tuple key{problem, traits.cluster_reach, traits.shared_bytes_per_block, traits.limited,
+                       traits.batch_invariant};
   return remembered(key, hash_of(problem), [&] { return cheapest(problem, traits); });
 }
 

@@ -13,9 +13,9 @@ using OptionKind = KernelOption::Kind;
 
 constexpr std::array<std::string_view, 4> kSums{"fast", "promoted", "blocks", "rows"};
 constexpr std::array<std::string_view, 2> kPersistentSchedules{"cooperative", "pingpong"};
-constexpr std::array<std::string_view, 3> kEpilogues{"plain", "terms", "accumulate"};
+constexpr std::array<std::string_view, 3> kEpilogues{"plain", "scale_bias", "accumulate"};
 
-constexpr std::array<KernelOption, 9> kPersistentOptions{
+constexpr std::array<KernelOption, 10> kPersistentOptions{
     {{"lhs", OptionKind::dtype},
      {"rhs", OptionKind::dtype},
      {"sums", OptionKind::label, kSums},
@@ -24,7 +24,8 @@ constexpr std::array<KernelOption, 9> kPersistentOptions{
      {"k"},
      {"schedule", OptionKind::label, kPersistentSchedules},
      {"epilogue", OptionKind::label, kEpilogues},
-     {"out", OptionKind::dtype}}};
+     {"out", OptionKind::dtype},
+     {"transposed"}}};
 constexpr std::array<KernelOption, 7> kSplitOptions{{{"lhs", OptionKind::dtype},
                                                      {"rhs", OptionKind::dtype},
                                                      {"sums", OptionKind::label, kSums},
@@ -88,14 +89,16 @@ bool has_boxed_scales(const Quantized& operand) {
          is_readable_in_place(operand.scales.transposed());
 }
 
-sm90::Operand operand_of(const Quantized& operand, int sharers) {
+sm90::Operand operand_of(const Quantized& operand, int multicast) {
   const ScaleSteps steps(operand);
-  return {.scales = operand.scales.address,
+  return {.codes = operand.codes.address,
+          .row_bytes = operand.codes.pitch_bytes(),
+          .scales = operand.scales.address,
           .scale_row_bytes = steps.row_bytes,
           .scale_k_bytes = steps.k_bytes,
           .scale_row_shift = steps.row_shift,
           .rows = static_cast<i32>(operand.codes.rows),
-          .sharers = sharers};
+          .multicast = multicast};
 }
 
 void describe_fp8(const FusedOutput& fused, sm90::Output& out) {
@@ -106,6 +109,7 @@ void describe_fp8(const FusedOutput& fused, sm90::Output& out) {
   out.power_of_two = recipe.power_of_two ? 1 : 0;
   out.ceiling = recipe.ceiling();
   out.fixed_scale = fused.scaler.state + kStateScale * sizeof(float);
+  out.described_scale = fused.scaler.static_scale;
   out.scales = fused.scales.address;
   out.scale_row_bytes = fused.scales.pitch_bytes();
   out.scale_col_bytes = fused.scales.transposed().pitch_bytes();
@@ -128,29 +132,31 @@ sm90::Output output_of(const Matmul& step, const Oriented& view, bool swap) {
   return out;
 }
 
-sm90::Order order_of(const HopperConfig& config, const Grid& grid) {
+sm90::Raster raster_of(const HopperConfig& config, const Grid& grid) {
   const auto down = static_cast<u32>(grid.down);
   const auto across = static_cast<u32>(grid.across);
   const u32 height = std::min(static_cast<u32>(config.band), down);
-  return {.patches = down * across,
-          .patches_across = across,
+  return {.tiles = down * across,
+          .tiles_across = across,
           .full_bands = down / height,
-          .band_patches = sm90::Divisor::of(height * across),
+          .band_tiles = sm90::Divisor::of(height * across),
           .band_height = sm90::Divisor::of(height),
           .last_band_height = sm90::Divisor::of(std::max(down % height, 1U))};
 }
 
-u32 clusters_for(const HopperConfig& config, u32 patches, const Traits& traits) {
-  if (config.is_split()) return patches;
+u32 clusters_for(const HopperConfig& config, u32 tiles, const Traits& traits) {
+  if (!config.is_persistent()) return tiles;
   const int size = config.cluster();
   const auto most = static_cast<u32>(traits.cluster_reach.at(static_cast<size_t>(size)) / size);
-  return std::min(patches, most);
+  return std::min(tiles, most);
 }
 
 void describe_codes(const Matrix& codes, int tile_rows, int depth, const Sequence& sequence,
                     sm90::Operand& operand, sm90::OperandMaps& maps) {
-  const int box_rows = tile_rows / operand.sharers;
-  const int last_rows = operand.rows % box_rows;
+  const int box_rows = operand.multicast > 1 ? sm90::half_box_rows(tile_rows) : tile_rows;
+  const int last_tile = operand.rows % tile_rows;
+  const int last_rows =
+      last_tile > box_rows ? last_tile - (tile_rows - box_rows) : last_tile % box_rows;
   operand.has_whole_boxes = operand.rows >= box_rows;
   operand.has_last_box = last_rows != 0;
   if (operand.has_whole_boxes) maps.whole_boxes = sequence.tensor_map(codes, box_rows, depth);
@@ -169,18 +175,18 @@ int describe_stage_scales(const Quantized& source, int count, const Sequence& se
 /// An operand is of no more use once the clusters that start on it together have read it. With
 /// several readers the advice has a price, which pays only if the operand would flood L2.
 void describe_l2_use(u32 clusters, i64 k, const Traits& traits, sm90::MatmulParams& params) {
-  const sm90::Order& order = params.order;
-  const u32 height = order.band_height.value;
+  const sm90::Raster& raster = params.raster;
+  const u32 height = raster.band_height.value;
   params.lhs.prefetchers =
-      sm90::Divisor::of(std::clamp(clusters / height, 1U, order.patches_across));
+      sm90::Divisor::of(std::clamp(clusters / height, 1U, raster.tiles_across));
   params.rhs.prefetchers = sm90::Divisor::of(std::min(height, clusters));
   const auto floods = [&](const sm90::Operand& operand) {
     return static_cast<u64>(operand.rows * k) > traits.l2_bytes / 2;
   };
-  const bool one_band = order.patches == order.band_patches.value;
+  const bool one_band = raster.tiles == raster.band_tiles.value;
   const bool one_wave =
-      order.patches <= clusters && std::cmp_less_equal(order.patches, traits.multiprocessors);
-  params.lhs.read_once = order.patches_across == 1 || (one_wave && floods(params.lhs));
+      raster.tiles <= clusters && std::cmp_less_equal(raster.tiles, traits.multiprocessors);
+  params.lhs.read_once = raster.tiles_across == 1 || (one_wave && floods(params.lhs));
   params.rhs.read_once = one_band && (height == 1 || floods(params.rhs));
 }
 
@@ -202,51 +208,57 @@ Kernel HopperConfig::kernel(const Problem& problem) const {
     kernel.values[6] = static_cast<i32>(schedule);
     kernel.values[7] = static_cast<i32>(epilogue_of(problem));
     kernel.values[8] = static_cast<i32>(problem.out);
+    kernel.values[9] = swap ? 1 : 0;
   }
   return kernel;
 }
 
 void HopperConfig::launch(const Matmul& step, Sequence& sequence) const {
-  const HopperConfig& config = *this;
   const Problem problem = Problem::of(step);
   const Oriented view(step);
-  const Quantized& lhs = config.swap ? view.b : view.a;
-  const Quantized& rhs = config.swap ? view.a : view.b;
-  const sm90::Tile tile = tile_of(config, problem);
-  const SharedMemory memory = lay_out(config, problem, sequence.traits().shared_bytes_per_block);
+  const Quantized& lhs = swap ? view.b : view.a;
+  const Quantized& rhs = swap ? view.a : view.b;
+  const sm90::Tile tile = tile_of(*this, problem);
+  const SharedMemory memory = lay_out(*this, problem, sequence.traits().shared_bytes_per_block);
 
-  sm90::MatmulParams params{.lhs = operand_of(lhs, config.cluster_across),
-                            .rhs = operand_of(rhs, config.cluster_down),
-                            .out = output_of(step, view, config.swap),
-                            .order = order_of(config, grid_of(config, problem)),
+  sm90::MatmulParams params{.lhs = operand_of(lhs, cluster_across),
+                            .rhs = operand_of(rhs, cluster_down),
+                            .out = output_of(step, view, swap),
+                            .raster = raster_of(*this, grid_of(*this, problem)),
                             .layout = memory.layout,
-                            .steps = static_cast<i32>(ceil_div(step.k(), config.k)),
-                            .split = sm90::Divisor::of(static_cast<u32>(config.split)),
-                            .parcels_per_block = tile.parcels_per_block(config.split),
+                            .k = static_cast<i32>(step.k()),
+                            .steps = static_cast<i32>(ceil_div(step.k(), k)),
+                            .split = sm90::Divisor::of(static_cast<u32>(split)),
+                            .multicast_shift = static_cast<u32>(cluster_down + cluster_across - 2),
+                            .partials_per_block = tile.partials_per_block(split),
                             .fillers = 2,
-                            .prefetch_steps = config.prefetch};
-  describe_codes(lhs.codes, config.rows, config.k, sequence, params.lhs, params.lhs_maps);
-  describe_codes(rhs.codes, config.cols, config.k, sequence, params.rhs, params.rhs_maps);
+                            .prefetch_steps = prefetch};
+  describe_codes(lhs.codes, rows, k, sequence, params.lhs, params.lhs_maps);
+  describe_codes(rhs.codes, cols, k, sequence, params.rhs, params.rhs_maps);
   if (tile.scales_along_k()) {
     params.fillers += describe_stage_scales(lhs, tile.rows, sequence, params.lhs, params.lhs_maps);
     params.fillers += describe_stage_scales(rhs, tile.cols / tile.scale_span(), sequence,
                                             params.rhs, params.rhs_maps);
   }
-  if (!config.is_split() && params.out.aligned != 0) {
-    params.out_map = sequence.tensor_map(view.out, sm90::kSlotRows, sm90::kSlotRowBytes);
+  if (!is_split() && params.out.aligned != 0) {
+    params.out_map =
+        swap ? sequence.tensor_map(view.out, tile.transposed_box_cols(), sm90::kTransposedRowBytes)
+             : sequence.tensor_map(view.out, sm90::kSlotRows, sm90::kSlotRowBytes);
   }
 
-  const auto cluster = static_cast<u32>(config.cluster());
-  const u32 clusters = clusters_for(config, params.order.patches, sequence.traits());
+  const auto blocks = static_cast<u32>(cluster());
+  const u32 clusters = clusters_for(*this, params.raster.tiles, sequence.traits());
   describe_l2_use(clusters, step.k(), sequence.traits(), params);
-  sequence.launch(config.kernel(problem),
-                  {.grid = {clusters * cluster, 1, 1},
-                   .threads = static_cast<u32>(tile.threads()),
-                   .shared_bytes = static_cast<u32>(memory.bytes),
-                   .cluster = cluster,
-                   .dependent = true},
-                  params);
-  HopperConfig used = config;
+  sequence.launch(
+      kernel(problem),
+      {.grid = {clusters * blocks, 1, 1},
+       .threads = static_cast<u32>(tile.threads()),
+       .shared_bytes = static_cast<u32>(memory.bytes),
+       .cluster = blocks,
+       .dependent = true,
+       .uses_counters = params.raster.tiles > clusters && !sequence.traits().exclusive_device},
+      params);
+  HopperConfig used = *this;
   used.stages = static_cast<int>(memory.layout.stages);
   sequence.note(used);
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <tuple>
 
 namespace fp8rt::gpu::matmul {
 namespace {
@@ -72,6 +73,18 @@ int registers_needed(const MmaConfig& config, const mma::Tile& tile) {
 /// When that many warps share a SIMD's registers.
 int registers_allowed(int warps, const Traits& traits) {
   return std::min((has_wmma(traits) ? 1536 : 512) / warps, traits.is_amd() ? 256 : 255);
+}
+
+/// That of the heuristic's smallest tile that does not split K.
+bool sums_in_the_invariant_order(const MmaConfig& config, const Problem& problem,
+                                 const Traits& traits) {
+  const auto order_of = [](const MmaConfig& each) {
+    const AmdKnobs knobs = each.amd.value_or(AmdKnobs{});
+    return std::tuple(each.split, each.k, each.widening, knobs.kpack, knobs.matrix_instr_nonkdim);
+  };
+  const std::vector<MmaConfig> configs = MmaConfig::shortlist(problem, traits);
+  return order_of(config) ==
+         order_of(*std::ranges::find(configs.rbegin(), configs.rend(), 1, &MmaConfig::split));
 }
 
 bool has_fp8_instruction(DType format, const Traits& traits) {
@@ -150,6 +163,11 @@ std::optional<Obstacle> occupancy_obstacle(const MmaConfig& config, const Proble
 
 std::optional<Obstacle> MmaConfig::obstacle(const Problem& problem, const Traits& traits) const {
   if (const auto found = kernel_obstacle(problem, traits)) return found;
+  if (problem.is_batch_invariant(traits) && !sums_in_the_invariant_order(*this, problem, traits)) {
+    return Obstacle{Kind::unsuited,
+                    "batch_invariant needs split=1, and the heuristic's instruction, widen, K "
+                    "block, kpack and matrix_instr_nonkdim"};
+  }
   if (tile_count(*this, problem) > kMostTiles) {
     return Obstacle{Kind::unsuited, "the output has too many tiles of that size"};
   }

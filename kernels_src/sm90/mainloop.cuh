@@ -1,11 +1,88 @@
-// A consumer's walk along K that moves each stage's sums into float32 totals, piece by piece. While
-// one consumer does that, the other's piece keeps the tensor cores busy, but only just. So the way
-// from a piece's last sum to the next one's first instruction is kept as short as it can be.
+// A consumer's walk along K.
 #pragma once
 
-#include "sm90/stages.cuh"
+#include "sm90/pipeline.cuh"
 
 namespace fp8rt::sm90 {
+
+/// Where a warpgroup's operands, and a thread's scales, lie in a stage. The shuffles hide how they
+/// were found, or ptxas would find them again between every two instructions.
+struct StageOffsets {
+  u32 lhs_offset;
+  u32 scales_row;
+  u32 turn;  ///< The barrier at which it waits for its turn at the tensor cores.
+
+  FP8RT_DEVICE explicit StageOffsets(Consumer consumer)
+      : lhs_offset(kTile.team() == 1 ? 0
+                                     : __shfl_sync(~0U, consumer.group_row(0) * kDepth >> 4, 0)),
+        scales_row(kScalesAlongK ? __shfl_sync(~0U, consumer.row(0, 0), lane()) : 0),
+        turn(kScalesAlongK ? __shfl_sync(~0U, kFirstTurnBarrier + consumer.group(), lane()) : 0) {}
+
+  FP8RT_DEVICE u64 lhs(Descriptor stage, int fragment, int k) const {
+    return (stage + lhs_offset).at(fragment * kMmaRows, k);
+  }
+};
+
+// ---- With fast accumulation, the sums stay in the tensor cores' accumulator. ----
+
+/// Returns the stage that it used.
+template <bool First>
+FP8RT_DEVICE u32 issue_stage(Totals& totals, StageReader& stages, StageOffsets offsets) {
+  const u32 used = stages.current();
+  const Descriptor stage = stages.descriptor();
+  stages.wait();
+  mma_begin();
+#pragma unroll
+  for (int k = 0; k < kDepth; k += kMmaK) {
+#pragma unroll
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      Mma<kCols>::run(totals[fragment], offsets.lhs(stage, fragment, k), stage.at(kRows, k),
+                      !First || k > 0);
+    }
+  }
+  mma_commit();
+  stages.advance();
+  return used;
+}
+
+/// One stage's instructions stay in flight while the next one's are issued, and meanwhile the last
+/// tile leaves. `all_arrived` is called once the last stage has been waited for.
+template <class Store, class Callback>
+FP8RT_DEVICE void sum_fast(Totals& totals, int steps, StageReader& stages, StageOffsets offsets,
+                           Store& store, Callback all_arrived) {
+  // The first stands apart so that the compiler sees that it needs nothing of the last totals.
+  u32 previous = issue_stage<true>(totals, stages, offsets);
+  const auto take_step = [&] {
+    const u32 current = issue_stage<false>(totals, stages, offsets);
+    mma_wait<1>();
+    stages.release(previous);
+    previous = current;
+  };
+
+  int step = 1;
+  if constexpr (Store::kLateParts > 0) {
+    if (store.holds_tile()) {
+      unrolled<Store::kLateParts>([&](auto part) {
+        if (step++ < steps) take_step();
+        store.store_late(part);
+      });
+    }
+  }
+#pragma unroll 1
+  for (; step < steps; ++step) take_step();
+
+  all_arrived();
+  mma_wait<0>();
+#pragma unroll
+  for (int fragment = 0; fragment < kFragments; ++fragment) pin<kCols / 2>(totals[fragment]);
+  stages.release(previous);
+}
+
+// ---- Otherwise each stage's sums are promoted to float32 totals, piece by piece. ----
+//
+// While one consumer does that, the other's piece keeps the tensor cores busy, but only just. So
+// the way from a piece's last sum to the next one's first instruction is kept as short as it can
+// be.
 
 constexpr int kPieceCols = kTile.piece_cols();
 constexpr int kPiecesAcross = kCols / kPieceCols;
@@ -21,12 +98,12 @@ struct Piece {
 
 class PromotedSum {
  public:
-  FP8RT_DEVICE PromotedSum(const MatmulParams& params, StageReader& stages, Consumer consumer)
-      : params_(params), stages_(stages), consumer_(consumer) {}
+  FP8RT_DEVICE PromotedSum(const MatmulParams& params, StageReader& stages, StageOffsets offsets)
+      : params_(params), stages_(stages), offsets_(offsets) {}
 
   /// Once, before the first tile.
   static FP8RT_DEVICE void give_first_turn(Consumer consumer) {
-    if (kTakesTurns && consumer.group() == 1) give_turn(0);
+    if (kTakesTurns && consumer.group() == 1) give_turn(kFirstTurnBarrier);
   }
 
   /// `all_arrived` is called once the last stage has been waited for.
@@ -36,8 +113,19 @@ class PromotedSum {
     if constexpr (kScalesAlongK) {
       run_staggered(totals, steps, all_arrived);
     } else {
+      for_each_total([&](int fragment, int index) { totals[fragment][index] = 0; });
       run_by_stage(totals, steps, all_arrived);
     }
+  }
+
+  /// After `run`, for the whole warp.
+  FP8RT_DEVICE bool needs_repair() const {
+    if constexpr (!kScalesAlongK) return false;
+    const ScaleRange all_rhs = kTile.sums == Sums::blocks
+                                   ? rhs_range_
+                                   : ScaleRange{__reduce_min_sync(~0U, rhs_range_.below_least),
+                                                __reduce_max_sync(~0U, rhs_range_.most)};
+    return __any_sync(~0U, lhs_range_.may_leave_range(all_rhs));
   }
 
  private:
@@ -52,7 +140,6 @@ class PromotedSum {
 
   template <class Callback>
   FP8RT_DEVICE void run_by_stage(Totals& totals, int steps, Callback all_arrived) {
-    for_each_total([&](int fragment, int index) { totals[fragment][index] = 0; });
     bool arrived = false;
 #pragma unroll 1
     for (int left = steps; left > 0; --left) {
@@ -79,11 +166,12 @@ class PromotedSum {
       const bool arrived = kPieces > 1 || stages_.has_arrived();
       promote<Last>(totals);
       if (!arrived) stages_.wait();
-      issue<First>(false_to_all_but_compiler());
+      issue<First>(false_to_all_but_compiler(), true);
     }
     all_arrived();
     reach_last_piece(totals);
     promote<Last>(totals);
+    note_scales();
   }
 
   /// Told that a piece starts afresh, the compiler would start it in new registers while the last
@@ -91,20 +179,21 @@ class PromotedSum {
   FP8RT_DEVICE bool false_to_all_but_compiler() const { return params_.steps < 0; }
 
   template <class P>
-  FP8RT_DEVICE void issue(bool keeps_sums) {
-    if constexpr (kTakesTurns) wait_for_turn(consumer_.group());
+  FP8RT_DEVICE void issue(bool keeps_sums, bool notes_scales = false) {
+    if constexpr (kTakesTurns) wait_for_turn(offsets_.turn);
     mma_begin();
 #pragma unroll
     for (int k = 0; k < kDepth; k += kMmaK) {
-      Mma<kPieceCols>::run(sums_, stage_.at(consumer_.group_row(P::kFragment), k),
+      Mma<kPieceCols>::run(sums_, offsets_.lhs(stage_, P::kFragment, k),
                            stage_.at(kRows + P::kFirst, k), k > 0 || keeps_sums);
       if (kTakesTurns && k == kMmaK) mma_commit();
+      if (notes_scales && k == 0) note_scales();
     }
     mma_commit();
     if constexpr (kTakesTurns) {
       // Half way through, so that the other's instructions are queued when these end.
       mma_wait<1>();
-      give_turn(1 - consumer_.group());
+      give_turn(offsets_.turn ^ 1);
     }
   }
 
@@ -129,11 +218,23 @@ class PromotedSum {
   FP8RT_DEVICE void read_scales() {
 #pragma unroll
     for (int i = 0; i < 2 * kFragments; ++i) {
-      by_row_[i / 2][i % 2] = scales()[consumer_.row(i / 2, i % 2 * 2)];
+      by_row_[i / 2][i % 2] = scales()[offsets_.scales_row + i / 2 * kMmaRows + i % 2 * 8];
     }
     if constexpr (kTile.sums == Sums::blocks) {
 #pragma unroll
       for (int span = 0; span < kCols / kScaleSpan; ++span) by_span_[span] = scales()[kRows + span];
+    } else {
+      add_share<kCols>(rhs_range_, shared_base() + stage_scales(params_.layout, used_) + 4 * kRows);
+    }
+  }
+
+  /// Of the stage whose scales were last read. It is called where the warp only waits.
+  FP8RT_DEVICE void note_scales() {
+    for (const auto& pair : by_row_) lhs_range_.add(pair[0]).add(pair[1]);
+    if constexpr (kTile.sums == Sums::blocks) {
+      // Between them, these reach every block that the tile touches.
+      rhs_range_.add(by_span_[0]).add(by_span_[(kCols - 1) / kScaleSpan]);
+      if constexpr (kCols > kScaleBlock) rhs_range_.add(by_span_[kScaleBlock / kScaleSpan]);
     }
   }
 
@@ -158,8 +259,8 @@ class PromotedSum {
 #pragma unroll
       for (int index = first; index < first + 4; ++index) {
         if constexpr (kScalesAlongK) {
-          const float scale = by_row_[P::kFragment][index / 2 % 2] * of_pair(by_col, index);
-          into[index] = fmaf(sums_[index], scale, into[index]);
+          into[index] = scaled_sum<false>(sums_[index], by_row_[P::kFragment][index / 2 % 2],
+                                          of_pair(by_col, index), into[index]);
         } else {
           into[index] += sums_[index];
         }
@@ -175,9 +276,11 @@ class PromotedSum {
 
   const MatmulParams& params_;
   StageReader& stages_;
-  Consumer consumer_;
+  StageOffsets offsets_;
   Descriptor stage_{0};
   u32 used_;  ///< The stage that `sums_` come from.
+  ScaleRange lhs_range_;
+  ScaleRange rhs_range_;
   float sums_[kPieceCols / 2];
   float by_row_[kFragments][2];
   float by_span_[kTile.sums == Sums::blocks ? kCols / kScaleSpan : 1];

@@ -3,8 +3,7 @@
 #pragma once
 
 #include "common/dependent_launch.cuh"
-#include "sm90/shared.cuh"
-#include "sm90/work.cuh"
+#include "sm90/scheduler.cuh"
 
 namespace fp8rt::sm90 {
 
@@ -23,7 +22,7 @@ struct Side {
       : operand(IsLhs ? params.lhs : params.rhs), maps(IsLhs ? params.lhs_maps : params.rhs_maps) {}
 
   static FP8RT_DEVICE int first_row(Origin origin) { return IsLhs ? origin.row : origin.col; }
-  FP8RT_DEVICE bool is_shared() const { return !kSplit && operand.sharers > 1; }
+  FP8RT_DEVICE bool is_shared() const { return !kSplit && operand.multicast > 1; }
 
   /// Any scale will do for a row past the edge.
   FP8RT_DEVICE Address scale_address(int row) const {
@@ -45,61 +44,41 @@ struct Part {
 
 template <bool IsLhs>
 FP8RT_DEVICE Part part_of(const MatmulParams& params, Side<IsLhs> side, Origin origin) {
-  const Seat seat = seat_in_patch(params);
-  const int box_rows = side.is_shared() ? side.kTileRows / 2 : side.kTileRows;
-  const int offset = (IsLhs ? seat.across : seat.down) * box_rows;
-  const int row = side.first_row(origin) + offset;
-  const int left = side.operand.rows - row;
-  return {offset, row, left > 0, left < box_rows ? side.maps.last_box : side.maps.whole_boxes};
+  const ClusterCoordinates own = cluster_coordinates(params);
+  const int box_rows = side.is_shared() ? half_box_rows(side.kTileRows) : side.kTileRows;
+  const int half = IsLhs ? own.across : own.down;
+  const int offset = half * (side.kTileRows - box_rows);
+  const int tile_rows = side.operand.rows - side.first_row(origin);
+  return {offset, side.first_row(origin) + offset, tile_rows > half * box_rows,
+          tile_rows - offset < box_rows ? side.maps.last_box : side.maps.whole_boxes};
 }
 
 /// The cluster's blocks that share this one's tile of an operand, as a bit for each rank.
 template <bool IsLhs>
-FP8RT_DEVICE u16 sharing_ranks(const MatmulParams& params) {
-  const Seat seat = seat_in_patch(params);
-  const int height = params.rhs.sharers;
-  return IsLhs ? (1 | 1 << height) << seat.down : 3 << seat.across * height;
+FP8RT_DEVICE u16 multicast_mask(const MatmulParams& params) {
+  const ClusterCoordinates own = cluster_coordinates(params);
+  const int height = params.rhs.multicast;
+  const int mask = IsLhs ? (1 | 1 << height) << own.down : 3 << own.across * height;
+  return mask << first_multicast_block(params);
 }
 
 FP8RT_DEVICE int scale_block(int step) { return step / (kScaleBlock / kDepth); }
 
-/// A producer's walk round the ring.
-class Filler {
- public:
-  FP8RT_DEVICE explicit Filler(const MatmulParams& params)
-      : barriers_(params.layout), stages_(params.layout.stages), steps_(steps_of_block(params)) {}
-
-  /// Calls fill(step, stage, full_barrier) for each step of a tile, once its stage is empty.
-  template <class Fill>
-  FP8RT_DEVICE void for_each_step(Fill fill) {
-#pragma unroll 1
-    for (int step = steps_.first; step < steps_.end; ++step) {
-      barrier_wait(barriers_.empty(cursor_.stage), cursor_.parity ^ 1);
-      fill(step, cursor_.stage, barriers_.full(cursor_.stage));
-      cursor_.advance(stages_);
-    }
-  }
-
- private:
-  Barriers barriers_;
-  u32 stages_;
-  StepRange steps_;
-  Cursor cursor_;
-};
-
 template <bool IsLhs>
 FP8RT_DEVICE void load_codes(const MatmulParams& params, Side<IsLhs> side) {
-  Filler filler(params);
-  for_each_patch(params, 0, 1, [&](u32 patch, u32 count) {
-    const Origin origin = origin_of(params, patch);
+  StageWriter writer(params);
+  for_each_tile<IsLhs>(params, [&](WorkTile tile, u32 count) {
+    const Origin origin = tile.origin();
     const Part part = part_of(params, side, origin);
     const int tile_rows = max(0, min(side.kTileRows, side.operand.rows - side.first_row(origin)));
+    constexpr int kHalf = half_box_rows(Side<IsLhs>::kTileRows);
+    const int overlap = side.is_shared() && tile_rows > kHalf ? 2 * kHalf - side.kTileRows : 0;
     const SharedAddress first = shared_base() + (side.kFirst + part.offset) * kDepth;
     // Each kind of copy gets its own loop, with no branch in it.
     const auto run = [&](auto copy) {
-      filler.for_each_step([&](int step, u32 stage, SharedAddress full) {
+      writer.for_each_step(tile.steps(), [&](int step, u32 stage, SharedAddress full) {
         if (!elect_one()) return;
-        barrier_expect(full, tile_rows * kDepth);
+        barrier_expect(full, (tile_rows + overlap) * kDepth);
         copy(first + stage * kStageBytes, Box{part.map, step * kDepth, part.row}, full);
       });
     };
@@ -107,7 +86,7 @@ FP8RT_DEVICE void load_codes(const MatmulParams& params, Side<IsLhs> side) {
     if (!part.is_inside) return run([](SharedAddress, Box, SharedAddress) {});
     with_eviction(side.operand.read_once, [&](auto eviction) {
       if (side.is_shared()) {
-        const u16 ranks = sharing_ranks<IsLhs>(params);
+        const u16 ranks = multicast_mask<IsLhs>(params);
         run([&](SharedAddress to, Box box, SharedAddress full) {
           multicast_box(to, box, full, ranks, eviction);
         });
@@ -139,24 +118,74 @@ FP8RT_DEVICE void copy_scales(SharedAddress scales, Side<IsLhs> side, Origin ori
 
 /// Brings one tile's scales along K.
 template <bool IsLhs>
-FP8RT_DEVICE void load_stage_scales(const MatmulParams& params, Side<IsLhs> side, Origin origin,
-                                    Filler& filler) {
+FP8RT_DEVICE void load_stage_scales(const MatmulParams& params, Side<IsLhs> side, WorkTile tile,
+                                    StageWriter& writer) {
+  const Origin origin = tile.origin();
   const auto scales = [&](u32 stage) { return shared_base() + stage_scales(params.layout, stage); };
   if (side.kSpan == 1 && side.operand.scales_by_tma) {
-    filler.for_each_step([&](int step, u32 stage, SharedAddress full) {
+    writer.for_each_step(tile.steps(), [&](int step, u32 stage, SharedAddress full) {
       if (!elect_one()) return;
       barrier_expect(full, 4 * side.kTileRows);
       const Box box{side.maps.scales, side.first_row(origin), scale_block(step)};
       load_box(scales(stage) + 4 * side.kFirst, box, full, KeepAsUsual{});
     });
   } else {
-    filler.for_each_step([&](int step, u32 stage, SharedAddress full) {
+    writer.for_each_step(tile.steps(), [&](int step, u32 stage, SharedAddress full) {
       copy_scales(scales(stage), side, origin, step);
       if (lane() < side.kTileRows / side.kSpan) barrier_arrive_after_words(full);
       // A lane that never arrives could otherwise fall a lap behind.
       __syncwarp();
     });
   }
+}
+
+// A block's first data are fetched into L2 while the previous kernel ends. That kernel may still
+// write them: a prefetch reads nothing that this one sees, and L2 is where those writes land.
+
+template <bool IsLhs>
+FP8RT_DEVICE void prefetch_codes(const MatmulParams& params, Side<IsLhs> side) {
+  const Operand& operand = side.operand;
+  const Origin origin = first_tile(params).origin();
+  const Part part = part_of(params, side, origin);
+  const StepRange steps = first_tile(params).steps();
+  // The clusters that start on this same tile take its steps in turn.
+  const u32 turn = (IsLhs ? origin.col / kCols : origin.row / kRows) >> side.is_shared();
+  const int end = part.is_inside ? min(steps.first + params.prefetch_steps, steps.end) : 0;
+  with_eviction(operand.read_once, [&](auto eviction) {
+#pragma unroll 1
+    for (int step = steps.first + operand.prefetchers.remainder(turn); step < end;
+         step += operand.prefetchers.value) {
+      if (elect_one()) prefetch_box({part.map, step * kDepth, part.row}, eviction);
+    }
+  });
+}
+
+template <bool IsLhs>
+FP8RT_DEVICE void prefetch_scales(const MatmulParams& params, Side<IsLhs> side) {
+  const int first_row = side.first_row(first_tile(params).origin());
+  const Address scales = side.scale_address(first_row + lane() * side.kTileRows / kWarpSize);
+  const StepRange steps = first_tile(params).steps();
+  const int end = min(steps.first + (kScalesAlongK ? params.layout.stages : 1), steps.end);
+#pragma unroll 1
+  for (int step = steps.first; step < end; ++step) {
+    prefetch_line(scales + scale_block(step) * side.operand.scale_k_bytes);
+  }
+}
+
+/// Consumers do it, because they have nothing else to do until the first stage arrives.
+FP8RT_DEVICE void prefetch_first_data(const MatmulParams& params, Consumer consumer) {
+  if (consumer.warp == 0) prefetch_codes(params, Lhs(params));
+  if (consumer.warp == 1) prefetch_codes(params, Rhs(params));
+  if (consumer.warp == 2) prefetch_scales(params, Lhs(params));
+  if (consumer.warp == 3) prefetch_scales(params, Rhs(params));
+}
+
+/// One thread calls it.
+template <bool IsLhs>
+FP8RT_DEVICE void prefetch_maps(Side<IsLhs> side) {
+  if (side.operand.has_whole_boxes) prefetch_map(side.maps.whole_boxes);
+  if (side.operand.has_last_box) prefetch_map(side.maps.last_box);
+  if (kScalesAlongK && side.operand.scales_by_tma) prefetch_map(side.maps.scales);
 }
 
 }  // namespace fp8rt::sm90
