@@ -1,18 +1,18 @@
-// Measures how far a matrix is from a float32 reference. Each block writes one tally.
+// Measures how far a matrix is from a float32 reference. Each block writes one error_sum.
 #include "common/convert.cuh"
 #include "portable/compare.h"
 #include "portable/tiling.cuh"
 
 namespace fp8rt::portable {
 
-FP8RT_DEVICE void merge(Tally& total, const Tally& part) {
+FP8RT_DEVICE void merge(ErrorSum& total, const ErrorSum& part) {
   total.compared += part.compared;
   total.error_squares += part.error_squares;
   total.exact_squares += part.exact_squares;
   if (part.worst.error > total.worst.error) total.worst = part.worst;
 }
 
-FP8RT_DEVICE Tally tally_of(const CompareParams& params, i64 row, i64 col) {
+FP8RT_DEVICE ErrorSum error_of(const CompareParams& params, i64 row, i64 col) {
   const View& view = params.got;
   const i64 index = row * view.row_stride + col * view.col_stride;
   const float got = load_real(view.address + index * size_of(params.dtype), params.dtype);
@@ -28,20 +28,21 @@ FP8RT_DEVICE Tally tally_of(const CompareParams& params, i64 row, i64 col) {
 
 extern "C" __global__ void __launch_bounds__(kThreads) fp8rt_compare(const CompareParams params) {
   follow_previous_kernel();
-  Tally mine{};
+  ErrorSum mine{};
   for_each_tile(params.tiles, [&](const Tile& tile) {
     const i64 col = tile.across * kThreads + threadIdx.x;
-    if (col < params.got.cols) merge(mine, tally_of(params, tile.down, col));
+    if (col < params.got.cols) merge(mine, error_of(params, tile.down, col));
   });
 
-  __shared__ Tally of_thread[kThreads];
+  __shared__ ErrorSum of_thread[kThreads];
   for (u32 half = kThreads / 2; half > 0; half /= 2) {
     if (threadIdx.x >= half && threadIdx.x < 2 * half) of_thread[threadIdx.x] = mine;
     sync_block();
     if (threadIdx.x < half) merge(mine, of_thread[threadIdx.x + half]);
   }
   if (threadIdx.x == 0) {
-    global<Tally>(params.tallies + (blockIdx.y * gridDim.x + blockIdx.x) * sizeof(Tally)) = mine;
+    global<ErrorSum>(params.error_sums + (blockIdx.y * gridDim.x + blockIdx.x) * sizeof(ErrorSum)) =
+        mine;
   }
 }
 

@@ -14,7 +14,7 @@ struct Mismatch {
 };
 
 /// What one block found.
-struct Tally {
+struct ErrorSum {
   i64 compared;
   float error_squares;
   float exact_squares;
@@ -25,7 +25,7 @@ struct CompareParams {
   View got;
   View exact;    ///< Of float32.
   Tiling tiles;  ///< Each is kThreads elements of a row.
-  Address tallies;
+  Address error_sums;
   DType dtype;
   float rounding;  ///< The relative error that `dtype` itself explains.
   i32 flipped;     ///< The views are transposed, so a mismatch's place is to be turned back.

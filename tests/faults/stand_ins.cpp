@@ -31,9 +31,9 @@ struct CountingGpu final : FakeDevice {
     ++kernels;
     if (image.find("compare") == std::string::npos) return CUDA_SUCCESS;
     const auto& params = *static_cast<const portable::CompareParams*>(given);
-    auto* tallies = reinterpret_cast<portable::Tally*>(params.tallies);
-    std::fill_n(tallies, config.gridDimX * config.gridDimY, portable::Tally{});
-    tallies->compared = params.got.rows * params.got.cols;
+    auto* error_sums = reinterpret_cast<portable::ErrorSum*>(params.error_sums);
+    std::fill_n(error_sums, config.gridDimX * config.gridDimY, portable::ErrorSum{});
+    error_sums->compared = params.got.rows * params.got.cols;
     return CUDA_SUCCESS;
   }
   double seconds_of(const std::string& /*image*/) override { return 20e-6; }

@@ -1,12 +1,12 @@
-// How the tuner picks a winner from times, and judges an answer from tallies.
+// How the tuner picks a winner from times, and judges an answer from error_sums.
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
 #include <map>
 
+#include "gpu/tuning/matmul_data.hpp"
 #include "gpu/tuning/search.hpp"
-#include "gpu/tuning/verdict.hpp"
 #include "tuning_support.hpp"
 
 namespace fp8rt::test {
@@ -16,10 +16,10 @@ using namespace gpu::tuning;
 
 /// Candidate i is named "i" and takes `seconds[i]`, or is wrong if that is 0.
 struct Race final : Trials {
-  explicit Race(std::vector<double> times, size_t incumbents = 1)
-      : seconds(std::move(times)), field{.incumbents = incumbents} {
+  explicit Race(std::vector<double> times, size_t baselines = 1)
+      : seconds(std::move(times)), space{.baselines = baselines} {
     for (size_t index = 0; index < seconds.size(); ++index) {
-      field.candidates.push_back({concat(index)});
+      space.candidates.push_back({concat(index)});
     }
   }
 
@@ -49,12 +49,12 @@ struct Race final : Trials {
       return step.done == cancel_at;
     }};
     Progress progress(tuning, std::ssize(seconds));
-    const std::optional<size_t> winner = search(field, *this, progress, result);
+    const std::optional<size_t> winner = search(space, *this, progress, result);
     return winner ? static_cast<int>(*winner) : -1;
   }
 
   std::vector<double> seconds;
-  Field field;
+  SearchSpace space;
   double drift = 1;  ///< How much slower each timing is than the one before.
   double jump = 1;   ///< The same, once, just after the middle of a round.
   double slowdown = 1;
@@ -67,7 +67,7 @@ struct Race final : Trials {
 
 void the_quickest_right_answer_wins(void** /*state*/) {
   Race race({10, 0, 8, 1, 9});
-  race.field.candidates[3].failure = "broken";
+  race.space.candidates[3].failure = "broken";
   assert_int_equal(race.run(), 2);
   assert_true(race.result.timed == 3 && race.result.rejected == 2);
   assert_true(race.result.default_seconds == 10 && race.result.best_seconds == 8);
@@ -77,7 +77,7 @@ void the_quickest_right_answer_wins(void** /*state*/) {
   assert_true(race.heard == expected);
 }
 
-void an_incumbent_stays_unless_it_is_beaten_by_one_percent(void** /*state*/) {
+void a_baseline_stays_unless_it_is_beaten_by_one_percent(void** /*state*/) {
   assert_int_equal(Race({100, 99.1}).run(), 0);
   assert_int_equal(Race({100, 98.9}).run(), 1);
   assert_int_equal(Race({100, 90, 89.5}, 2).run(), 1);
@@ -139,7 +139,7 @@ void a_search_cancelled_before_the_stored_winner_has_none(void** /*state*/) {
   assert_int_equal(Race({0, 5}).run(1), -1);
 }
 
-void a_wrong_incumbent_loses_and_a_wrong_field_is_an_error(void** /*state*/) {
+void a_wrong_baseline_loses_and_a_wrong_space_is_an_error(void** /*state*/) {
   Race race({0, 0, 20}, 2);
   assert_int_equal(race.run(), 2);
   assert_true(race.result.default_seconds == 0);
@@ -152,20 +152,20 @@ void a_wrong_incumbent_loses_and_a_wrong_field_is_an_error(void** /*state*/) {
 constexpr gpu::matmul::Problem kLarge{.m = 4096, .n = 4096, .k = 4096};
 
 /// Of an answer whose elements are about 1, and err by `typical` but for one.
-std::string verdict_on(const gpu::matmul::Problem& problem, float typical, float worst) {
+std::string mismatch_of(const gpu::matmul::Problem& problem, float typical, float worst) {
   const i64 half = problem.m * problem.n / 2;
   const auto count = static_cast<float>(half);
-  const std::array<portable::Tally, 2> tallies{
+  const std::array<portable::ErrorSum, 2> error_sums{
       {{half, count * typical * typical, count, {typical}},
        {half, count * typical * typical + worst * worst, count, {worst, 2, 1, 70, 9}}}};
-  return verdict(tallies, problem);
+  return describe_mismatch(error_sums, problem);
 }
 
 void an_answer_is_judged_as_a_whole_and_by_its_worst_element(void** /*state*/) {
-  assert_string_equal(verdict_on(kLarge, 5e-4F, 1e-2F).c_str(), "");
-  assert_contains(verdict_on(kLarge, 2e-3F, 1e-2F), "its answer is wrong");
-  assert_contains(verdict_on(kLarge, 0, 0.05F), "out[70, 9] is 2 in place of 1");
-  assert_contains(verdict_on(kLarge, 0, std::numeric_limits<float>::infinity()), "out[70, 9]");
+  assert_string_equal(mismatch_of(kLarge, 5e-4F, 1e-2F).c_str(), "");
+  assert_contains(mismatch_of(kLarge, 2e-3F, 1e-2F), "its answer is wrong");
+  assert_contains(mismatch_of(kLarge, 0, 0.05F), "out[70, 9] is 2 in place of 1");
+  assert_contains(mismatch_of(kLarge, 0, std::numeric_limits<float>::infinity()), "out[70, 9]");
 }
 
 void fast_accumulation_may_err_more_but_not_lose_a_step_of_k(void** /*state*/) {
@@ -173,14 +173,15 @@ void fast_accumulation_may_err_more_but_not_lose_a_step_of_k(void** /*state*/) {
   fast.fast_accum = true;
   for (const float k : {4096.0F, 16384.0F}) {
     fast.k = static_cast<i64>(k);
-    assert_string_equal(verdict_on(fast, 2.6e-3F * k / 4096, 0.05F).c_str(), "");
-    assert_contains(verdict_on(fast, std::sqrt(32 / k), 0.05F), "its answer is wrong");
+    assert_string_equal(mismatch_of(fast, 2.6e-3F * k / 4096, 0.05F).c_str(), "");
+    assert_contains(mismatch_of(fast, std::sqrt(32 / k), 0.05F), "its answer is wrong");
   }
 }
 
 void a_check_that_missed_elements_is_an_error(void** /*state*/) {
-  const std::array<portable::Tally, 1> tallies{{{.compared = 5}}};
-  assert_contains(failure_of([&] { verdict(tallies, kLarge); }).what(), "compared 5 of 16777216");
+  const std::array<portable::ErrorSum, 1> error_sums{{{.compared = 5}}};
+  assert_contains(failure_of([&] { describe_mismatch(error_sums, kLarge); }).what(),
+                  "compared 5 of 16777216");
 }
 
 }  // namespace
@@ -190,13 +191,13 @@ int main() {
   using namespace fp8rt::test;
   const CMUnitTest tests[] = {
       cmocka_unit_test(the_quickest_right_answer_wins),
-      cmocka_unit_test(an_incumbent_stays_unless_it_is_beaten_by_one_percent),
+      cmocka_unit_test(a_baseline_stays_unless_it_is_beaten_by_one_percent),
       cmocka_unit_test(a_drifting_clock_does_not_choose_the_winner),
       cmocka_unit_test(only_a_few_candidates_are_timed_at_length),
       cmocka_unit_test(only_a_hopeless_check_spares_a_candidate_its_timing),
       cmocka_unit_test(a_cancelled_search_keeps_the_best_so_far),
       cmocka_unit_test(a_search_cancelled_before_the_stored_winner_has_none),
-      cmocka_unit_test(a_wrong_incumbent_loses_and_a_wrong_field_is_an_error),
+      cmocka_unit_test(a_wrong_baseline_loses_and_a_wrong_space_is_an_error),
       cmocka_unit_test(an_answer_is_judged_as_a_whole_and_by_its_worst_element),
       cmocka_unit_test(fast_accumulation_may_err_more_but_not_lose_a_step_of_k),
       cmocka_unit_test(a_check_that_missed_elements_is_an_error),

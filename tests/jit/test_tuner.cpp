@@ -7,8 +7,8 @@
 
 #include "gpu/cuda/driver.hpp"
 #include "gpu/matmul/choice.hpp"
-#include "gpu/tuning/data.hpp"
-#include "gpu/tuning/job.hpp"
+#include "gpu/tuning/matmul_data.hpp"
+#include "gpu/tuning/tuner.hpp"
 #include "played_gpu.hpp"
 #include "tuning_support.hpp"
 
@@ -285,7 +285,7 @@ void the_check_follows_any_layout(void** /*state*/) {
 
 void timed_calls_take_turns_through_more_than_150_mb(void** /*state*/) {
   const auto backend = open_gpu();
-  const gpu::tuning::Data data(*backend, matmul_of(16, 4096, 4096));
+  const gpu::tuning::MatmulData data(*backend, matmul_of(16, 4096, 4096));
   assert_true(data.copies() * (16 + 4096) * 4096 > 150'000'000);
   for (i64 copy = 1; copy < data.copies(); ++copy) {
     assert_true(data.step(copy - 1).a.codes.extent().end <= data.step(copy).a.codes.address);
@@ -294,7 +294,8 @@ void timed_calls_take_turns_through_more_than_150_mb(void** /*state*/) {
 
   played->roles[kernel_of(*backend, ragged())].seconds = 5e-6;  // A whole turn is under 10 ms.
   const Search search(*backend, {ragged()}, [](const Search& so_far) { return so_far.tried == 1; });
-  const auto operands = static_cast<size_t>(2 * gpu::tuning::Data(*backend, ragged()).copies());
+  const auto operands =
+      static_cast<size_t>(2 * gpu::tuning::MatmulData(*backend, ragged()).copies());
   assert_true(search.result.timed == 1 && cuda->tensor_map_addresses.size() >= operands);
 }
 
@@ -370,7 +371,7 @@ void narrow_slices_are_copied_without_their_gaps(void** /*state*/) {
   step.a.codes.row_stride = step.a.scales.col_stride = 1 << 22;
   step.a.scales.row_stride = 1;
   const auto backend = open_gpu();
-  const gpu::tuning::Data data(*backend, step);
+  const gpu::tuning::MatmulData data(*backend, step);
   const Quantized a = data.step(0).a;
   assert_true(a.codes.row_stride == 512 && a.scales.row_stride == 1 && a.scales.col_stride == 16);
 }

@@ -80,7 +80,7 @@ void CacheUser::tune(int problem, int version) {
 
 std::vector<int> CacheUser::winners(int problem) {
   std::vector<int> versions;
-  for (const gpu::matmul::Choice& winner : parts_->store.incumbents(step_of(problem))) {
+  for (const gpu::matmul::Choice& winner : parts_->store.stored(step_of(problem))) {
     const std::string line = concat(winner);
     versions.push_back(std::stoi(line.substr(line.find(kBand) + kBand.size())));
   }

@@ -53,18 +53,18 @@ void fill_random(Extent extent, DType dtype, portable::Distribution distribution
                   portable::RandomParams{extent.first, count, dtype, distribution, factor, seed});
 }
 
-int compare(const Matrix& got, const Matrix& exact, Address tallies, Sequence& sequence) {
+int compare(const Matrix& got, const Matrix& exact, Address error_sums, Sequence& sequence) {
   const bool flipped = is_column_major(got);
   const portable::View view = view_of(flipped ? got.transposed() : got);
   const portable::CompareParams params{
       .got = view,
       .exact = view_of(flipped ? exact.transposed() : exact),
       .tiles = {view.rows, ceil_div(view.cols, portable::kThreads)},
-      .tallies = tallies,
+      .error_sums = error_sums,
       .dtype = got.dtype,
       .rounding = rounding_of(got.dtype),
       .flipped = flipped ? 1 : 0};
-  const Geometry geometry = grid_for(params.tiles, portable::kThreads, kMostTallies);
+  const Geometry geometry = grid_for(params.tiles, portable::kThreads, kMostErrorSums);
   sequence.launch(Kernel{&kCompare}, geometry, params);
   return static_cast<int>(geometry.grid[0] * geometry.grid[1]);
 }

@@ -22,11 +22,11 @@ std::vector<Kernel> quantize_support_kernels(DType input);
 void fill_random(Extent extent, DType dtype, portable::Distribution distribution, float factor,
                  u32 seed, Sequence& sequence);
 
-constexpr int kMostTallies = 1024;
+constexpr int kMostErrorSums = 1024;
 
 /// Compares every element of `got` with `exact`, which is float32 and has the same strides. Gives
-/// the number of portable::Tally that it writes.
-int compare(const Matrix& got, const Matrix& exact, Address tallies, Sequence& sequence);
+/// the number of portable::ErrorSum that it writes.
+int compare(const Matrix& got, const Matrix& exact, Address error_sums, Sequence& sequence);
 
 }  // namespace tuning
 }  // namespace fp8rt::gpu

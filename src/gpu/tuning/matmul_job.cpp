@@ -2,10 +2,9 @@
 #include <unordered_set>
 
 #include "gpu/matmul/choice.hpp"
-#include "gpu/tuning/data.hpp"
-#include "gpu/tuning/job.hpp"
 #include "gpu/tuning/kernels.hpp"
-#include "gpu/tuning/verdict.hpp"
+#include "gpu/tuning/matmul_data.hpp"
+#include "gpu/tuning/tuner.hpp"
 
 namespace fp8rt::gpu::tuning {
 namespace {
@@ -38,11 +37,12 @@ class MatmulWorkload final : public Workload {
 
   std::string judge(Comparer& comparer) const override {
     const Matmul matmul = data_.step(0);
-    return verdict(comparer.compare(matmul.out, data_.exact()), matmul::Problem::of(matmul));
+    return describe_mismatch(comparer.compare(matmul.out, data_.exact()),
+                             matmul::Problem::of(matmul));
   }
 
  private:
-  Data data_;
+  MatmulData data_;
 };
 
 i32& dropped_count(fp8rt_tune_result& result, Obstacle::Kind kind) {
@@ -69,13 +69,13 @@ Job job_for(const Matmul& step, const Gpu& gpu, TuningStore& store, Tuning& tuni
   const auto add = [&](const Choice& config) {
     if (std::ranges::find(configs, config) != configs.end()) return;
     configs.push_back(config);
-    job.entrants.push_back({concat(config), {config.kernel(matmul::Problem::of(step))}});
+    job.candidates.push_back({concat(config), {config.kernel(matmul::Problem::of(step))}});
   };
   add(found.valid.at(0));
-  for (const Choice& stored : store.incumbents(step)) {
+  for (const Choice& stored : store.stored(step)) {
     if (!stored.obstacle_as_winner(step, gpu.traits)) add(stored);
   }
-  job.incumbents = configs.size();
+  job.baselines = configs.size();
   for (const Choice& config : std::span(found.valid).subspan(1)) {
     if (const auto obstacle = config.obstacle_as_winner(step, gpu.traits)) {
       ++dropped_count(tuning.result, obstacle->kind);
@@ -85,7 +85,7 @@ Job job_for(const Matmul& step, const Gpu& gpu, TuningStore& store, Tuning& tuni
   }
 
   job.make_workload = [&gpu, step] { return make_matmul_workload(gpu.backend, step); };
-  job.crown = [&gpu, &store, step, configs](size_t index) {
+  job.store_winner = [&gpu, &store, step, configs](size_t index) {
     // A fused call that was prepared must find the new winner's kernel ready too.
     gpu.kernels.prepare(configs[index].kernels_as_winner(step, gpu.traits));
     store.store(step, configs[index]);

@@ -6,8 +6,8 @@
 #include "gpu/elementwise/layout.hpp"
 #include "gpu/lower.hpp"
 #include "gpu/tuning/copies.hpp"
-#include "gpu/tuning/job.hpp"
 #include "gpu/tuning/kernels.hpp"
+#include "gpu/tuning/tuner.hpp"
 
 namespace fp8rt::gpu::tuning {
 namespace {
@@ -83,8 +83,8 @@ class QuantizeWorkload final : public Workload {
     for (const std::optional<Quantized>& out : quantizing(0).outs) {
       if (!out) continue;
       comparer.run(Dequantize{*out, values_[1]});
-      for (const portable::Tally& tally : comparer.compare(values_[1], exact())) {
-        const portable::Mismatch& worst = tally.worst;
+      for (const portable::ErrorSum& error_sum : comparer.compare(values_[1], exact())) {
+        const portable::Mismatch& worst = error_sum.worst;
         if (worst.error == 0) continue;
         return concat("its answer is wrong: element [", worst.row, ", ", worst.col, "] is ",
                       double{worst.got}, " in place of ", double{worst.exact});
@@ -138,21 +138,21 @@ Job job_for(const Quantize& step, const Gpu& gpu, TuningStore& store, Space spac
     strategies.push_back(strategy);
     Quantize pinned = step;
     pinned.config = concat(strategy);
-    job.entrants.push_back(
+    job.candidates.push_back(
         {pinned.config, kernels_of(gpu.traits, [&](Sequence& into) { lower(pinned, into); })});
   };
   const std::vector<Strategy> found = strategies_for(fragments, gpu.traits, space);
   add(found.at(0));
-  for (const Strategy& stored : store.incumbents(fragments)) {
+  for (const Strategy& stored : store.stored(fragments)) {
     if (obstacle(stored, fragments, gpu.traits).empty()) add(stored);
   }
-  job.incumbents = strategies.size();
+  job.baselines = strategies.size();
   std::ranges::for_each(found, add);
 
   job.make_workload = [&gpu, step] {
     return std::make_unique<QuantizeWorkload>(gpu.backend, step);
   };
-  job.crown = [&store, fragments, strategies](size_t index) {
+  job.store_winner = [&store, fragments, strategies](size_t index) {
     store.store(fragments, strategies[index]);
   };
   return job;

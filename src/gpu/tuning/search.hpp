@@ -43,16 +43,16 @@ struct Candidate {
   std::string failure;  ///< Why it did not compile, or "".
 };
 
-struct Field {
+struct SearchSpace {
   /// Distinct. The heuristic's choice is first, and any stored winners follow it.
   std::vector<Candidate> candidates;
   /// How many those are. Another candidate wins only by beating them all by more than noise.
-  size_t incumbents = 1;
+  size_t baselines = 1;
 };
 
 /// Takes a step of `progress` for each candidate, adds to `result`, and gives the winner's index.
-/// There is none if it was cancelled before it had tried every incumbent and timed something.
-std::optional<size_t> search(const Field& field, Trials& trials, Progress& progress,
+/// There is none if it was cancelled before it had tried every baseline and timed something.
+std::optional<size_t> search(const SearchSpace& space, Trials& trials, Progress& progress,
                              fp8rt_tune_result& result);
 
 }  // namespace fp8rt::gpu::tuning

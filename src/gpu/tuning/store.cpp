@@ -50,7 +50,7 @@ std::optional<Choice> TuningStore::find(const Matmul& step) {
   return *entry->has_kernels ? std::optional(entry->config) : std::nullopt;
 }
 
-std::vector<Choice> TuningStore::incumbents(const Matmul& step) {
+std::vector<Choice> TuningStore::stored(const Matmul& step) {
   const Key key = Key::of(step, traits_);
   std::vector<Choice> configs;
   if (const auto entry = entry_of(key)) configs.push_back(entry->config);
@@ -77,7 +77,7 @@ std::optional<Strategy> TuningStore::find(const Fragments& fragments) {
   return found == strategies_.end() ? std::nullopt : std::optional(found->second);
 }
 
-std::vector<Strategy> TuningStore::incumbents(const Fragments& fragments) {
+std::vector<Strategy> TuningStore::stored(const Fragments& fragments) {
   std::vector<Strategy> strategies;
   if (const auto own = find(fragments)) strategies.push_back(*own);
   if (const auto record = cache_.find(jit::Part::tuning, record_key(fragments))) {

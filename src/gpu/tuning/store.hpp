@@ -27,14 +27,14 @@ class TuningStore final : public Winners {
   std::optional<matmul::Choice> find(const Matmul& step) override;
 
   /// The winners that a search must beat: this context's, and the one that is on disk by now.
-  std::vector<matmul::Choice> incumbents(const Matmul& step);
+  std::vector<matmul::Choice> stored(const Matmul& step);
 
   /// Takes effect at once in this context, even if the folder cannot be written.
   void store(const Matmul& step, const matmul::Choice& winner);
 
   // The same for quantizing.
   std::optional<elementwise::Strategy> find(const elementwise::Fragments& fragments) override;
-  std::vector<elementwise::Strategy> incumbents(const elementwise::Fragments& fragments);
+  std::vector<elementwise::Strategy> stored(const elementwise::Fragments& fragments);
   void store(const elementwise::Fragments& fragments, const elementwise::Strategy& winner);
 
  private:

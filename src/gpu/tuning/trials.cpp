@@ -73,28 +73,30 @@ void launch(const Gpu& gpu, Stream stream, Lower lower) {
 class DeviceComparer final : public Comparer {
  public:
   DeviceComparer(const Gpu& gpu, Stream stream)
-      : gpu_(gpu), stream_(stream), tallies_(gpu.backend, kMostTallies * sizeof(portable::Tally)) {}
+      : gpu_(gpu),
+        stream_(stream),
+        error_sums_(gpu.backend, kMostErrorSums * sizeof(portable::ErrorSum)) {}
 
   void run(const Step& step) override {
     Scratch none;
     gpu_.backend.run({&step, 1}, stream_, none);
   }
 
-  std::vector<portable::Tally> compare(const Matrix& got, const Matrix& exact) override {
-    std::vector<portable::Tally> tallies;
+  std::vector<portable::ErrorSum> compare(const Matrix& got, const Matrix& exact) override {
+    std::vector<portable::ErrorSum> error_sums;
     launch(gpu_, stream_, [&](Sequence& sequence) {
-      tallies.resize(
-          static_cast<size_t>(tuning::compare(got, exact, tallies_.address(), sequence)));
+      error_sums.resize(
+          static_cast<size_t>(tuning::compare(got, exact, error_sums_.address(), sequence)));
     });
-    gpu_.backend.download(tallies.data(), tallies_.address(), std::span(tallies).size_bytes(),
-                          stream_);
-    return tallies;
+    gpu_.backend.download(error_sums.data(), error_sums_.address(),
+                          std::span(error_sums).size_bytes(), stream_);
+    return error_sums;
   }
 
  private:
   Gpu gpu_;
   Stream stream_;
-  Buffer tallies_;
+  Buffer error_sums_;
 };
 
 class DeviceTrials final : public Trials {
@@ -123,7 +125,7 @@ class DeviceTrials final : public Trials {
 
   std::vector<double> time(std::span<const std::string> lines) override {
     try {
-      if (!quickest_) quickest_ = rough_pace(lines.front());
+      if (!quickest_) quickest_ = rough_call_seconds(lines.front());
       std::vector<double> seconds = replay(lines, plan_replays(*workload_, *quickest_));
       quickest_ = std::min(*quickest_, std::ranges::min(seconds));
       return seconds;
@@ -168,7 +170,7 @@ class DeviceTrials final : public Trials {
 
   /// Not the candidate's time, because the operands of so few calls stay in the cache. It is the
   /// least of several, since a disturbance would cut the next replay short.
-  double rough_pace(const std::string& line) {
+  double rough_call_seconds(const std::string& line) {
     return std::ranges::min(
         replay(std::array{line, line, line}, {.calls = kFewestCalls, .one_at_a_time = true}));
   }

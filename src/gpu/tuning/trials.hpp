@@ -23,7 +23,7 @@ class Comparer : public Pinned {
  public:
   virtual void run(const Step& step) = 0;
   /// `exact` is float32, and has the strides of `got`.
-  virtual std::vector<portable::Tally> compare(const Matrix& got, const Matrix& exact) = 0;
+  virtual std::vector<portable::ErrorSum> compare(const Matrix& got, const Matrix& exact) = 0;
 };
 
 /// A call on the tuner's own data.

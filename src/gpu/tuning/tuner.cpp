@@ -4,7 +4,6 @@
 #include <unordered_set>
 
 #include "core/error.hpp"
-#include "gpu/tuning/job.hpp"
 
 namespace fp8rt::gpu::tuning {
 namespace {
@@ -13,8 +12,8 @@ using Failures = std::unordered_map<Kernel, std::string, KernelHash>;
 
 struct Kernels {
   std::vector<Kernel> all;
-  /// The entrants' come first. The rest are quick to compile, so they fill the gaps at the end.
-  size_t of_entrants = 0;
+  /// The candidates' come first. The rest are quick to compile, so they fill the gaps at the end.
+  size_t of_candidates = 0;
 };
 
 Kernels kernels_of(std::span<const Job> jobs) {
@@ -26,9 +25,9 @@ Kernels kernels_of(std::span<const Job> jobs) {
     }
   };
   for (const Job& job : jobs) {
-    for (const Job::Entrant& entrant : job.entrants) add(entrant.kernels);
+    for (const Job::Candidate& candidate : job.candidates) add(candidate.kernels);
   }
-  kernels.of_entrants = kernels.all.size();
+  kernels.of_candidates = kernels.all.size();
   for (const Job& job : jobs) add(job.support);
   return kernels;
 }
@@ -42,7 +41,7 @@ Failures compile(const Kernels& kernels, KernelLibrary& library, Progress& progr
     } catch (const Error& error) {
       const bool own_fault =
           error.status() == FP8RT_COMPILE_FAILED || error.status() == FP8RT_DEVICE_FAILED;
-      if (!own_fault || index >= kernels.of_entrants) throw;
+      if (!own_fault || index >= kernels.of_candidates) throw;
       failures.emplace(kernels.all[index], concat("it does not compile or load: ", error.what()));
     }
     progress.step();
@@ -51,17 +50,17 @@ Failures compile(const Kernels& kernels, KernelLibrary& library, Progress& progr
   return failures;
 }
 
-Field field_of(const Job& job, const Failures& failures) {
-  Field field{.incumbents = job.incumbents};
-  for (const Job::Entrant& entrant : job.entrants) {
-    Candidate& candidate = field.candidates.emplace_back(Candidate{entrant.line});
-    for (const Kernel& kernel : entrant.kernels) {
+SearchSpace space_of(const Job& job, const Failures& failures) {
+  SearchSpace space{.baselines = job.baselines};
+  for (const auto& [line, kernels] : job.candidates) {
+    Candidate& candidate = space.candidates.emplace_back(Candidate{line});
+    for (const Kernel& kernel : kernels) {
       if (const auto failed = failures.find(kernel); failed != failures.end()) {
         candidate.failure = failed->second;
       }
     }
   }
-  return field;
+  return space;
 }
 
 std::unique_ptr<Trials> trials_of(const Job& job, const Gpu& gpu) {
@@ -82,15 +81,15 @@ void tune(Steps steps, const Gpu& gpu, TuningStore& store, Tuning& tuning) {
   if (jobs.empty()) return;
   const Kernels kernels = kernels_of(jobs);
   i64 total = std::ssize(kernels.all);
-  for (const Job& job : jobs) total += std::ssize(job.entrants);
+  for (const Job& job : jobs) total += std::ssize(job.candidates);
   Progress progress(tuning, total);
 
   const Failures failures = compile(kernels, gpu.kernels, progress);
   for (const Job& job : jobs) {
     if (progress.cancelled()) break;
     const std::optional<size_t> index =
-        search(field_of(job, failures), *trials_of(job, gpu), progress, tuning.result);
-    if (index) job.crown(*index);
+        search(space_of(job, failures), *trials_of(job, gpu), progress, tuning.result);
+    if (index) job.store_winner(*index);
   }
   if (progress.cancelled()) {
     fail(FP8RT_CANCELLED, "the progress callback cancelled the search, after ", tuning.result.timed,

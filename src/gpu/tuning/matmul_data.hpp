@@ -1,17 +1,19 @@
-// The tuner's own operands for a matmul, and its reference.
+// The tuner's own operands for a matmul, its reference, and how close an answer must come.
 #pragma once
 
 #include <optional>
 
+#include "gpu/matmul/problem.hpp"
 #include "gpu/sequence.hpp"
 #include "gpu/tuning/copies.hpp"
+#include "portable/compare.h"
 
 namespace fp8rt::gpu::tuning {
 
-class Data {
+class MatmulData {
  public:
   /// `planned` has no fused output. Its addresses tell only of alignment.
-  Data(Backend& backend, const Matmul& planned);
+  MatmulData(Backend& backend, const Matmul& planned);
 
   /// Of the operands. Calls that take them in turn find none of them in the L2 cache.
   i64 copies() const { return copies_; }
@@ -37,5 +39,9 @@ class Data {
   Copies out_;
   Copies exact_;
 };
+
+/// What is wrong with the answer that was compared, or "". Its elements are typically about 1.
+std::string describe_mismatch(std::span<const portable::ErrorSum> error_sums,
+                              const matmul::Problem& problem);
 
 }  // namespace fp8rt::gpu::tuning

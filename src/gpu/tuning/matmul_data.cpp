@@ -1,9 +1,10 @@
-#include "gpu/tuning/data.hpp"
+#include "gpu/tuning/matmul_data.hpp"
 
+#include <algorithm>
 #include <cmath>
 
+#include "core/error.hpp"
 #include "gpu/matmul/portable.hpp"
-#include "gpu/matmul/problem.hpp"
 #include "gpu/tuning/kernels.hpp"
 
 namespace fp8rt::gpu::tuning {
@@ -40,9 +41,23 @@ void fill(const Copies& copies, Distribution distribution, float factor, Seed se
   fill_random(copies.extent(), copies.dtype(), distribution, factor, seed, sequence);
 }
 
+/// A few elements may all cancel to nearly nothing, so the norm counts this many typical ones more.
+constexpr double kTypicalElements = 256;
+
+/// One wrong element is lost in the norm of millions, so each has a limit too. An honest error is
+/// the product of two random sizes, a partial sum's and a rounding's, and so has a long tail.
+constexpr double kWorstOverNorm = 32;
+
+double norm_limit(const matmul::Problem& problem) {
+  if (!problem.fast_accum) return 1e-3;
+  // Twice the limit of docs/numerics.md, which is stated for normal data and K = 4096 alone.
+  // Truncating errs at most in proportion to K.
+  return 5.2e-3 * std::max(1.0, static_cast<double>(problem.k) / 4096);
+}
+
 }  // namespace
 
-Data::Data(Backend& backend, const Matmul& planned)
+MatmulData::MatmulData(Backend& backend, const Matmul& planned)
     : planned_(planned),
       copies_(copies_to_rotate(planned.a.codes.elements() + planned.b.codes.elements())),
       a_(backend, operand_like(planned.a.codes), copies_),
@@ -54,7 +69,7 @@ Data::Data(Backend& backend, const Matmul& planned)
   if (planned.bias) bias_.emplace(backend, *planned.bias);
 }
 
-Matmul Data::step(i64 copy) const {
+Matmul MatmulData::step(i64 copy) const {
   return {.a = {a_[copy], a_scales_[copy], planned_.a.block},
           .b = {b_[copy], b_scales_[copy], planned_.b.block},
           .out = out_[0],
@@ -63,7 +78,7 @@ Matmul Data::step(i64 copy) const {
           .fast_accum = planned_.fast_accum};
 }
 
-void Data::generate(Sequence& sequence) const {
+void MatmulData::generate(Sequence& sequence) const {
   // The product's elements are then about 1 at any K, which suits float16 and the check's limits.
   const float factor = 1 / (portable::kTypicalSigned * portable::kTypicalScale *
                             std::pow(static_cast<float>(planned_.k()), 0.25F));
@@ -79,9 +94,38 @@ void Data::generate(Sequence& sequence) const {
   lower_portable(reference, sequence);
 }
 
-void Data::reset(const Copies& output, Sequence& sequence) const {
+void MatmulData::reset(const Copies& output, Sequence& sequence) const {
   fill(output, planned_.accumulate ? Distribution::signed_values : Distribution::poison,
        kAddendFactor, kOut, sequence);
+}
+
+std::string describe_mismatch(std::span<const portable::ErrorSum> error_sums,
+                              const matmul::Problem& problem) {
+  i64 compared = 0;
+  double error_squares = 0;
+  double exact_squares = kTypicalElements;
+  portable::Mismatch worst{};
+  for (const portable::ErrorSum& error_sum : error_sums) {
+    compared += error_sum.compared;
+    error_squares += error_sum.error_squares;
+    exact_squares += error_sum.exact_squares;
+    if (error_sum.worst.error > worst.error) worst = error_sum.worst;
+  }
+  if (compared != problem.m * problem.n || !std::isfinite(exact_squares)) {
+    fail(FP8RT_INTERNAL, "the tuner's check is broken: it compared ", compared, " of ",
+         problem.m * problem.n, " elements, with a reference whose norm is ",
+         std::sqrt(exact_squares));
+  }
+
+  const double limit = norm_limit(problem);
+  const double norm = std::sqrt(error_squares / exact_squares);
+  const double typical =
+      std::sqrt(exact_squares / (static_cast<double>(compared) + kTypicalElements));
+  const double worst_limit = kWorstOverNorm * limit * typical;
+  if (norm <= limit && worst.error <= worst_limit) return "";
+  return concat("its answer is wrong: the relative error is ", norm, " (limit ", limit,
+                "), and out[", worst.row, ", ", worst.col, "] is ", double{worst.got},
+                " in place of ", double{worst.exact}, " (limit ", worst_limit, " apart)");
 }
 
 }  // namespace fp8rt::gpu::tuning
