@@ -20,7 +20,7 @@ def add_to(commands: shared.Commands) -> None:
     parser = shared.add_command(commands, "precompile", summary, run)
     parser.epilog = (
         "With shapes, it compiles their matmuls, for each M up to theirs, and the quantizing of "
-        "their operands; the defaults are then tensor scales, no bias, e4m3fn and bfloat16. With "
+        "their operands; the defaults are then tensor and row scales, no bias, e4m3fn and bfloat16. With "
         "none, it compiles every kernel that the heuristics can choose, less what the options "
         "rule out."
     )
@@ -121,7 +121,7 @@ def _plan(context: Context, shapes: list[Shape], options: argparse.Namespace) ->
         Matmul.of(shape, scales, mode, dtype, formats).with_epilogue(epilogue)
         for shape, (scales, mode), (dtype, epilogue), formats in product(
             shapes,
-            pairings(options.scales or ["tensor"], options.modes or ["default"]),
+            pairings(options.scales or ["tensor", "row"], options.modes or ["default"]),
             _outputs(options.out_dtypes or ["bfloat16"], options.epilogues or ["plain"]),
             options.formats or [("e4m3fn", "e4m3fn")],
         )

@@ -33,7 +33,7 @@ def add_to(commands: shared.Commands) -> None:
     summary = "time a GPU's configurations and store the winners"
     parser = shared.add_command(commands, "tune", summary, run)
     shared.add_shapes(parser, required=True)
-    shared.add_scales(parser, ["tensor"])
+    shared.add_scales(parser, ["tensor", "row"])
     shared.add_modes(parser, ["default"])
     shared.add_epilogues(parser, ["plain"])
     shared.add_formats(parser, [("e4m3fn", "e4m3fn")])
