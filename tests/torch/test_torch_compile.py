@@ -39,6 +39,22 @@ def linear_layers(device, recipe):
     return mlp(device, recipe)[::2]
 
 
+def test_a_forward_that_slices_its_layers_makes_no_new_graph_and_no_new_group(device):
+    model = linear_layers(device, "delayed")
+    scalers, counter = Scalers(model), CompileCounterWithBackend("aot_eager")
+    groups = scalers._groups
+
+    def forward(x):
+        for layer in model[:2]:  # As the models of transformers do. It makes a new module.
+            x = layer(x)
+        return x
+
+    for call in (forward, compiled(forward, counter)):
+        train(model, range(3), call, scalers)
+    assert counter.frame_count == 1
+    assert scalers._groups is groups
+
+
 @pytest.mark.parametrize("recipe", ["block", "delayed"])
 def test_inductor_changes_no_bit_and_records_every_amax(device, recipe):
     model = linear_layers(device, recipe)

@@ -3,6 +3,7 @@
 import collections
 import hashlib
 import itertools
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,11 +23,16 @@ from ._state import LayerState, is_capturing
 
 # For each process group, the lists of scalers that this process has compared with its peers'.
 _compared: dict[str, list[str]] = collections.defaultdict(list)
+# By id, every module of a model that has a `Scalers`.
+_watched: "weakref.WeakValueDictionary[int, torch.nn.Module]" = weakref.WeakValueDictionary()
 
 
 @register_module_module_registration_hook
-def _note_new_module(*_: object) -> None:
-    LayerState.changes += 1
+def _note_new_module(parent: torch.nn.Module, *_: object) -> None:
+    # A forward pass may make modules, as `self.layers[:n]` does. Counting those would make new
+    # groups in every step, and a compiler would guard on the count.
+    if not torch.compiler.is_dynamo_compiling() and id(parent) in _watched:
+        LayerState.changes += 1
 
 
 class Scalers:
@@ -142,6 +148,7 @@ class Scalers:
     def _assemble(self) -> None:
         """Makes a group for each run of scalers on one device, so that all ranks keep one order."""
         self._changes, delayed = LayerState.changes, self._delayed()
+        _watched.update((id(module), module) for module in self._model.modules())
         self._digest = hashlib.sha256(repr(list(delayed)).encode()).hexdigest()
         self._states = {layer._fp8 for layer, _ in delayed.values()}
         self._tickets = list({state.device: state.ticket for state in self._states}.values())
