@@ -1,6 +1,7 @@
 """A delayed scale is used only while somebody keeps it up."""
 
 import copy
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -62,6 +63,29 @@ def test_merging_an_adapter_needs_no_reset(device, learns):
     with torch.no_grad():
         layer.weight *= 8
     check_layer(layer.requires_grad_(), "tensor", batch(0, device))
+
+
+def test_a_replaced_weight_does_not_get_the_old_ones_scale(device):
+    layer, _ = seeded(device)
+    layer(batch(0, device)).sum().backward()
+    Scalers(layer).update()
+    layer.weight = nn.Parameter(8 * layer.weight.detach())
+    check_layer(layer, "tensor", batch(0, device))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_copying_a_layer_does_not_renew_a_stale_scale(device, duplicate):
+    layer, _ = seeded(device)
+    with torch.no_grad():
+        layer.weight *= 8
+    for each in (duplicate(layer), layer):
+        check_layer(each, "tensor", batch(0, device))
+
+
+def test_a_layer_that_was_sent_to_a_process_is_still_found_by_its_ticket():
+    layer, _ = seeded("cpu")
+    ForkingPickler.loads(ForkingPickler.dumps(layer))
+    assert _state._by_address[layer._fp8.ticket.data_ptr()] is layer._fp8
 
 
 def test_a_loop_may_update_before_it_steps(device):

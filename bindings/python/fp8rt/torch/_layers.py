@@ -18,11 +18,11 @@ class TrainableLayer(torch.nn.Module):
 
     def _adopt(self, state: LayerState, keep_weight: bool | None) -> None:
         self._fp8, self._keep_weight = state, keep_weight
-        state.trust(self)
+        state.watch(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._fp8.trust(self)
+        self._fp8.watch(self)
 
     @property
     def scalers(self) -> dict[str, Scaler]:

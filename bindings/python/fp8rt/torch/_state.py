@@ -27,6 +27,8 @@ Recipe: TypeAlias = Literal["tensor", "row", "block", "delayed"] | Products
 # A mode, and each role's recipe. In the mode "delayed", delayed scalers give the scales. In
 # "recording" each tensor's own amax does, and they record it. In "dynamic" they take no part.
 Use: TypeAlias = tuple[Literal["delayed", "recording", "dynamic"], tuple[Any, ...]]
+# The weight's identity, its version if that says when it changed, and the optimizers' steps.
+_Sighting: TypeAlias = tuple[int, int | None, int]
 
 # The training steps that may pass without an update before a delayed scale counts as stale.
 PATIENCE = 8
@@ -121,7 +123,7 @@ class LayerState:
         self._layer: Callable[[], Any] = lambda: None
         # The round of the last update, and what has been seen of the layer since.
         self.updated_at = math.inf
-        self._seen: tuple[int | None, int] = (None, 0)
+        self._seen: _Sighting = (0, None, 0)
         self._is_stale = self._awaits_step = self._has_run = False
         scalings = {each.scaling for each in template.scalers}
         self._has_delayed, self._has_static = "delayed" in scalings, "static" in scalings
@@ -161,25 +163,33 @@ class LayerState:
         if not (training and self._has_delayed):
             return roles if self._has_static else (), ("dynamic", recipes)
         if is_forward:
-            (version, steps), self._seen = self._seen, self._look()
-            if version != self._seen[0]:
-                # Not an optimizer's doing: an average, a merged adapter, or a step by hand.
-                self._is_stale |= steps == self._seen[1] and not self._awaits_step
-                self._awaits_step = False
-            self._is_stale |= _clock().rounds >= self.updated_at + PATIENCE
-            self._has_run = True
+            self._is_stale = self._is_stale_at(now := self._look())
+            self._awaits_step &= now[1] == self._seen[1]
+            self._seen, self._has_run = now, True
         return roles, ("recording" if self._is_stale else "delayed", recipes)
 
-    def _look(self) -> tuple[int | None, int]:
-        """The weight's version, if that says when it changed, and the count of optimizer steps."""
+    def _is_stale_at(self, now: _Sighting) -> bool:
+        weight, version, steps = self._seen
+        if self._is_stale or weight != now[0] or _clock().rounds >= self.updated_at + PATIENCE:
+            return True
+        # Not an optimizer's doing: an average, a merged adapter, or a step by hand.
+        return version != now[1] and steps == now[2] and not self._awaits_step
+
+    def _look(self) -> _Sighting:
         layer = self._layer()
         weight = None if layer is None or is_sharded(layer) else layer._parameters.get("weight")
-        return None if weight is None or weight.is_inference() else weight._version, _clock().steps
+        version = None if weight is None or weight.is_inference() else weight._version
+        return id(weight), version, _clock().steps
 
-    def trust(self, layer: Any = None) -> None:
+    def watch(self, layer: torch.nn.Module) -> None:
+        """Starts from the layer's weight as it is now. A shallow copy does not replace it."""
+        if self._layer() is None:
+            self._layer, is_stale = weakref.ref(layer), self._is_stale
+            self.trust()
+            self._is_stale = is_stale
+
+    def trust(self) -> None:
         """Takes the scalers to suit the layer's weight as it is now."""
-        if layer is not None:
-            self._layer = weakref.ref(layer)
         if self._has_delayed:
             self._seen, self.updated_at = self._look(), _clock().rounds
             self._is_stale = self._awaits_step = self._has_run = False
@@ -206,9 +216,12 @@ class LayerState:
         self.trust()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Through the CPU, and with the ticket for a device, so that `map_location` applies.
+        # Through the CPU, and with a tensor for a device, so that `map_location` applies. The
+        # ticket itself would be moved by multiprocessing, and lose its address.
         template = _with_scalers(self.products, lambda scaler: Scaler.load(scaler.save()))
-        return _unpickle, (template, self.ticket)
+        home = None if self.ticket is None else self.ticket.new_zeros(1)
+        is_stale = self._has_delayed and self._is_stale_at(self._look())
+        return _unpickle, (template, home), {"_is_stale": is_stale}
 
     def __str__(self) -> str:
         scalings = [f"{role}={scaler.scaling}" for role, scaler in self.scalers.items()]
@@ -223,8 +236,8 @@ def _learns(layer: Any) -> bool:
     return layer is not None and getattr(layer._parameters.get("weight"), "requires_grad", False)
 
 
-def _unpickle(template: Products, ticket: torch.Tensor | None) -> LayerState:
-    return LayerState(template, _CPU if ticket is None else ticket.device)
+def _unpickle(template: Products, home: torch.Tensor | None) -> LayerState:
+    return LayerState(template, _CPU if home is None else home.device)
 
 
 def state_of(ticket: torch.Tensor) -> LayerState:
