@@ -256,6 +256,36 @@ def test_no_quantized_weight_is_left_behind_even_without_strict(dtype, tmp_path)
     assert_refused(make_model("cpu"), path, message, strict=False)
 
 
+@pytest.mark.parametrize("name", ["0.qweight", "0.weight_packed"])
+def test_no_packed_weight_is_left_behind_even_without_strict(name, tmp_path):
+    path = save_shards({name: torch.ones(N, K // 8, dtype=torch.int32)}, tmp_path)
+    assert_refused(make_model("cpu"), path, f"{name} is quantized, but the model", strict=False)
+
+
+def test_another_method_is_refused_though_no_tensor_is_fp8(tmp_path):
+    path = save_shards({"experts_blocks": torch.ones(2, N, K, dtype=torch.uint8)}, tmp_path)
+    config = {"quantization_config": {"quant_method": "mxfp4"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_refused(make_model("cpu"), path, "quant_method='mxfp4'", strict=False)
+
+
+def test_a_weight_only_preset_is_refused(tmp_path):
+    path = save_shards(checkpoint()[0], tmp_path)
+    config = {"quant_method": "compressed-tensors", "config_groups": {"W8A16": ["Linear"]}}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))
+    assert_refused(make_model("cpu"), path, "config_groups='W8A16'")
+
+
+def test_a_layer_takes_new_scales_by_either_name_but_no_real_weight(device, tmp_path):
+    tensors, weight = checkpoint("block")
+    layer, real = loaded(make_model(device), tensors, tmp_path)[0], torch.ones(N, K, device=device)
+    layer.weight_scale_inv = 2 * layer.weight_scale_inv
+    for value in (real, nn.Parameter(real)):
+        with pytest.raises(fp8rt.Error, match="cannot be replaced by real values"):
+            layer.weight = value
+    assert_computes(layer, 2 * weight, (1, 128))
+
+
 @pytest.mark.parametrize("how", ["in place", "assigned"])
 def test_a_layer_computes_what_its_state_dict_says(device, how, tmp_path):
     tensors, weight = checkpoint()
@@ -276,6 +306,8 @@ def test_codes_are_never_taken_for_values(device, tmp_path):
         lambda it: it.float(),
         lambda it: it.data.t()[:2].to(torch.bfloat16),
         lambda it: it.tolist(),
+        lambda it: it.chunk(3)[0].float(),
+        lambda it: next(iter(it)).float(),
         lambda it: real.copy_(it),
         lambda it: it.copy_(real),
         lambda it: nn.functional.linear(real, it),

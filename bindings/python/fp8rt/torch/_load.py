@@ -23,6 +23,8 @@ from ._quantized_linear import SCALE_NAMES, Fp8Weight, QuantizedLinear
 from ._state import LayerState
 
 Tensors = dict[str, torch.Tensor]
+# What other methods, such as GPTQ and MXFP4, keep their codes in.
+_PACKED = (torch.uint8, torch.int8, torch.int32)
 
 
 class Leftovers(NamedTuple):
@@ -46,7 +48,8 @@ def load_checkpoint(
     if config is None and pretrained is not None and is_fresh:
         config = getattr(pretrained.config, "quantization_config", None)
         config = config.to_dict() if hasattr(config, "to_dict") else config  # type: ignore[union-attr]
-    scheme = scheme_of(config) if any(map(is_fp8, tensors.values())) else Scheme()
+    has_codes = any(is_fp8(each) or each.dtype in _PACKED for each in tensors.values())
+    scheme = scheme_of(config) if has_codes else Scheme()
     slots: Tensors = model.state_dict(keep_vars=True)
     fp8_weights = _take_fp8_weights(model, tensors, slots, scheme)
     leftovers = _match(tensors, slots)
@@ -100,13 +103,14 @@ def _take_fp8_weights(
         bare_name(name, (CHECKPOINT_WRAPPER,)): module
         for name, module in model.named_modules(remove_duplicate=False)
     }
-    bypassed, weights = bypassed_layers(model), {}
+    bypassed, unfilled, weights = bypassed_layers(model), slots.keys() - tensors.keys(), {}
     for name, tensor in list(tensors.items()):
         path, _, leaf = name.rpartition(".")
         if leaf.endswith(("scale", "scale_inv", "zero_point")):
             continue
         has_scale = f"{name}_scale" in tensors or f"{name}_scale_inv" in tensors
-        if name not in slots and (is_fp8(tensor) or has_scale):
+        is_packed = tensor.dtype in _PACKED and f"{path}.weight" in unfilled
+        if name not in slots and (is_fp8(tensor) or has_scale or is_packed):
             raise Error(
                 f"{name} is quantized, but the model has no place for it, and would run without "
                 "these weights; build the model with this checkpoint's names",

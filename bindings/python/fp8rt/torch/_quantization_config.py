@@ -70,9 +70,12 @@ def scheme_of(config: dict[str, Any] | None) -> Scheme:
         _require("quant_algo", config.get("quant_algo"), "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
         return Scheme(False, config["quant_algo"] == "FP8")
     _require("transform_config", config.get("transform_config") or None, None)
-    groups = [
-        each for each in (config.get("config_groups") or {}).values() if isinstance(each, dict)
-    ]
+    groups = []
+    for name, group in (config.get("config_groups") or {}).items():
+        if isinstance(group, dict):
+            groups.append(group)
+        else:  # A preset's name, and its targets.
+            _require("config_groups", name.upper(), "FP8", "FP8_DYNAMIC", "FP8_BLOCK")
     fields = (set(values) for values in zip(*map(_scheme_of_group, groups), strict=True))
     return Scheme(*(values.pop() if len(values) == 1 else None for values in fields))
 

@@ -100,13 +100,19 @@ class _Codes(Tensor):
             if name not in ("item", "tolist", "__set__") and not any(_is_real(it) for it in args):
                 result = func(*args, **(kwargs or {}))
                 if not _is_real(result):
-                    is_new = _formats.is_fp8(result) and not isinstance(result, cls)
-                    return result.as_subclass(cls) if is_new else result
+                    return _as_codes(result)
         raise Error(
             "this weight holds FP8 codes, which are not its values without their scales. Read "
             "layer.dequantize(), write with load_state_dict, or keep this layer out of FP8",
             Status.UNSUPPORTED,
         )
+
+
+def _as_codes(result: Any) -> Any:
+    if type(result) in (tuple, list):  # As from `chunk` and `unbind`.
+        return type(result)(map(_as_codes, result))
+    is_new = _formats.is_fp8(result) and not isinstance(result, _Codes)
+    return result.as_subclass(_Codes) if is_new else result
 
 
 class QuantizedLinear(torch.nn.Module):
@@ -158,6 +164,14 @@ class QuantizedLinear(torch.nn.Module):
     @property
     def weight_scale_inv(self) -> Tensor:
         return self.weight_scale
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and (isinstance(value, torch.nn.Parameter) or _is_real(value)):
+            raise Error(
+                "this layer's weight is a buffer of FP8 codes, and cannot be replaced by real "
+                "values or tied to a parameter; replace the layer, or keep it out of FP8"
+            )
+        super().__setattr__("weight_scale" if name in SCALE_NAMES else name, value)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weight's real values."""
