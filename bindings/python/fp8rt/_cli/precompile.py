@@ -20,9 +20,9 @@ def add_to(commands: shared.Commands) -> None:
     parser = shared.add_command(commands, "precompile", summary, run)
     parser.epilog = (
         "With shapes, it compiles their matmuls, for each M up to theirs, and the quantizing of "
-        "their operands; the defaults are then tensor and row scales, no bias, e4m3fn and bfloat16. With "
-        "none, it compiles every kernel that the heuristics can choose, less what the options "
-        "rule out."
+        "their operands; the defaults are then tensor and row scales, no bias, e4m3fn and "
+        "bfloat16. With none, it compiles every kernel that the heuristics can choose, less what "
+        "the options rule out."
     )
     parser.add_argument(
         "--arch", required=True, type=shared.not_empty, help="such as sm_90 or gfx942"
