@@ -42,6 +42,9 @@ double estimated_time(const HopperConfig& config, const Problem& problem, const 
 /// Whether reading the operands once takes longer than multiplying them.
 bool is_memory_bound(const Problem& problem);
 
+/// Whether the heuristic and the default space consider one of `kernel_shapes` for the problem.
+bool is_likely_kernel(const HopperConfig& shape, const Problem& problem);
+
 /// The kernels that a space draws on, as configurations whose arguments are left at their defaults.
 /// Some cannot work for a given problem.
 std::span<const HopperConfig> kernel_shapes(Space space);

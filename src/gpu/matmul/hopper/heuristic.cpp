@@ -37,16 +37,6 @@ int prefetch_for(const HopperConfig& config, const Problem& problem) {
       std::clamp(std::round(bytes / (rows * config.k * config.split)), 2.0, 16.0));
 }
 
-/// Beyond this the tokens no longer stay in L2 while a swapped kernel walks down the weight.
-constexpr i64 kMostSwappedTokens = 3200;
-
-bool is_likely_kernel(const HopperConfig& shape, const Problem& problem) {
-  if (shape.is_split() || !shape.swap) return true;
-  // Swapped, each column would have a block scale of its own. An unaligned output leaves by
-  // element.
-  return problem.m <= kMostSwappedTokens && !problem.scales_along_k() && problem.n % 8 == 0;
-}
-
 bool is_likely(const HopperConfig& config, const Problem& problem, const Traits& traits) {
   if (config.split > 1 && problem.k <= (2 * config.split - 1) * config.k) return false;
   if (config.is_split()) {
@@ -313,6 +303,15 @@ void vary(const HopperConfig& config, const Problem& problem, const Traits& trai
 }
 
 }  // namespace
+
+bool is_likely_kernel(const HopperConfig& shape, const Problem& problem) {
+  // Beyond this the tokens no longer stay in L2 while a swapped kernel walks down the weight.
+  constexpr i64 kMostSwappedTokens = 3200;
+  if (shape.is_split() || !shape.swap) return true;
+  // Swapped, each column would have a block scale of its own. An unaligned output leaves by
+  // element.
+  return problem.m <= kMostSwappedTokens && !problem.scales_along_k() && problem.n % 8 == 0;
+}
 
 std::span<const HopperConfig> kernel_shapes(Space space) {
   // Never destroyed, since another thread may be in a call while the process exits.

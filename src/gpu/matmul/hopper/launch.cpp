@@ -69,6 +69,7 @@ std::vector<Kernel> list_kernels(const Traits& traits, Space space) {
   if (!HopperConfig::supports({}, traits)) return kernels;
   for (const Problem& problem : kinds_of_problem()) {
     for (const HopperConfig& shape : kernel_shapes(space)) {
+      if (space == Space::standard && !is_likely_kernel(shape, problem)) continue;
       const HopperConfig config = is_fp8(problem.out) ? shape.with_fp8_output() : shape;
       if (config.is_split() == Split && !config.kernel_obstacle(problem, traits)) {
         kernels.push_back(config.kernel(problem));
