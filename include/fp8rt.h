@@ -189,8 +189,9 @@ fp8rt_status fp8rt_system_describe(const fp8rt_context_options* options, char* b
 typedef struct fp8rt_plan fp8rt_plan;
 
 /* On a GPU, every call that takes an fp8rt_run is asynchronous on its stream unless it says that
- * it waits. Once used or prepared, it neither compiles nor waits, and a graph can capture it. On
- * the CPU it has finished when it returns. */
+ * it waits. Once used or prepared, it neither compiles nor waits, and a graph can capture it.
+ * Copies of one captured graph share its memory, so they may not run at the same time. On the CPU a
+ * call has finished when it returns. */
 typedef struct fp8rt_run {
   uint32_t struct_size;
   int32_t reserved;

@@ -12,7 +12,7 @@ namespace fp8rt::portable {
 /// A delayed scaler's multiplier, or 0 if the tensor's own amax must stand in for its history.
 ///
 /// Another stream may be changing the state, so one thread reads it for all. A block's threads then
-/// agree about which barriers to pass, and blocks never rely on agreeing with each other.
+/// agree about which barriers to pass, and blocks that disagree cannot hang.
 FP8RT_DEVICE float delayed_multiplier(const CastScaler& scaler, bool& is_frozen) {
   float multiplier = 0;
   if (threadIdx.x == 0) {

@@ -6,7 +6,7 @@
 
 namespace fp8rt::portable {
 
-/// The first statement of every portable kernel.
+/// Comes before a kernel reads or writes global memory.
 FP8RT_DEVICE void follow_previous_kernel() {
   wait_for_previous_kernel();
   allow_next_kernel();

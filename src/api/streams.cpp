@@ -92,8 +92,7 @@ FP8RT_EXPORT fp8rt_status fp8rt_graph_begin(fp8rt_context* context, uint64_t str
 FP8RT_EXPORT fp8rt_status fp8rt_graph_end(fp8rt_graph* graph, fp8rt_error* error) {
   return guard(__func__, error, [&] {
     required("graph", graph).graph->end();
-    // Now, so that the first launch need not wait.
-    graph->graph->ages().write_flags(graph->context->backend(), graph->origin);
+    graph->graph->ages().prepare(graph->context->backend(), graph->origin);
   });
 }
 
@@ -103,13 +102,9 @@ FP8RT_EXPORT fp8rt_status fp8rt_graph_launch(fp8rt_graph* graph, uint64_t stream
     Graph& self = *required("graph", graph).graph;
     Backend& backend = graph->context->backend();
     Graph* outer = backend.recording_graph(stream);
-    if (outer == nullptr) self.ages().write_flags(backend, stream);
+    if (outer == nullptr) return self.ages().launch(self, backend, stream);
     self.launch(stream);
-    if (outer == nullptr) {
-      self.ages().count_launch();
-    } else {
-      outer->ages().record_launch_of(self.ages());
-    }
+    outer->ages().record_launch_of(self.ages());
   });
 }
 

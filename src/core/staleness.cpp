@@ -1,12 +1,14 @@
 #include "core/staleness.hpp"
 
+#include <algorithm>
+
 #include "core/context.hpp"
 
 namespace fp8rt {
 
 ScaleAge::~ScaleAge() { context_->forget_age(state_); }
 
-/// Each graph has its own, so that none changes under a kernel that another stream runs.
+/// Each graph has its own, so that only its own launches read it.
 struct GraphAges::Flag {
   explicit Flag(Context& context) : memory(context.allocate(sizeof(float))) {}
 
@@ -44,25 +46,37 @@ void GraphAges::record_launch_of(GraphAges& inner) {
   }
 }
 
-void GraphAges::write_flags(Backend& backend, u64 stream) {
+void GraphAges::prepare(Backend& backend, u64 stream) {
   const std::scoped_lock lock(mutex_);
+  const auto has_flags = [](const auto& entry) { return !entry.second.flags.empty(); };
+  if (!last_launch_ && std::ranges::any_of(effects_, has_flags))
+    last_launch_ = backend.create_event();
+  write_flags(backend, stream);
+}
+
+void GraphAges::launch(Graph& graph, Backend& backend, u64 stream) {
+  const std::scoped_lock lock(mutex_);
+  write_flags(backend, stream);
+  graph.launch(stream);
+  for (const auto& [age, effect] : effects_) {
+    if (effect.renews) age->renew();
+    age->add(effect.quantizings);
+  }
+  if (last_launch_) last_launch_->record(stream);
+}
+
+void GraphAges::write_flags(Backend& backend, u64 stream) {
   for (const auto& [age, effect] : effects_) {
     const int stale = age->is_stale() ? 1 : 0;
     for (const auto& flag : effect.flags) {
       if (flag->written == stale) continue;
       const auto value = static_cast<float>(stale);
+      // All of a kernel's blocks must read the same value.
+      if (last_launch_) last_launch_->make_wait(stream);
       flag->written = -1;
       backend.upload(flag->memory->address(), &value, sizeof value, stream);
       flag->written = stale;
     }
-  }
-}
-
-void GraphAges::count_launch() {
-  const std::scoped_lock lock(mutex_);
-  for (const auto& [age, effect] : effects_) {
-    if (effect.renews) age->renew();
-    age->add(effect.quantizings);
   }
 }
 

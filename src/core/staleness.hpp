@@ -14,6 +14,8 @@ namespace fp8rt {
 
 class Backend;
 class Context;
+class Event;
+class Graph;
 
 /// The quantizings that a delayed scaler's state has served since a call last changed it. All of a
 /// context's handles over that state share one.
@@ -45,20 +47,24 @@ class GraphAges {
   void record_renewal(const std::shared_ptr<ScaleAge>& age);
   void record_launch_of(GraphAges& inner);
 
-  /// Makes each flag tell the truth. Waits for the stream if one has to change.
-  void write_flags(Backend& backend, u64 stream);
-  void count_launch();
+  /// Once the graph has ended, so that its first launch need not wait.
+  void prepare(Backend& backend, u64 stream);
+  /// Launches the graph that these belong to. Waits for the stream if a flag has to change.
+  void launch(Graph& graph, Backend& backend, u64 stream);
 
  private:
   struct Flag;
   struct Effect {
-    std::vector<std::shared_ptr<Flag>>
-        flags;  ///< Read before the renewal. Inner graphs add theirs.
+    /// Read before the renewal. Inner graphs add theirs.
+    std::vector<std::shared_ptr<Flag>> flags;
     bool renews = false;
     i64 quantizings = 0;  ///< After the last renewal.
   };
 
+  void write_flags(Backend& backend, u64 stream);
+
   std::mutex mutex_;
+  std::shared_ptr<Event> last_launch_;
   std::map<std::shared_ptr<ScaleAge>, Effect> effects_;
 };
 

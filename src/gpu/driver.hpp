@@ -29,6 +29,11 @@ struct Capture {
   u64 id = 0;  ///< Shared by every stream that joined the capture. 0 if it has already failed.
 };
 
+struct Counters {
+  Address address = 0;
+  bool is_scratch = false;  ///< To be released once the launches are queued.
+};
+
 /// Each call makes the device current and restores what was there, and disturbs no capture on any
 /// stream but the one that it is given. In a child of the process that opened the GPU, the noexcept
 /// calls do nothing and the others fail.
@@ -79,7 +84,7 @@ class Driver : public Pinned {
   virtual void launch(Function function, const Geometry& geometry, const void* params,
                       Stream stream) = 0;
   /// Those of common/counters.h, for launches on `stream` now. Only where Traits::has_counters.
-  virtual Address counters(Stream stream) = 0;
+  virtual Counters counters(Stream stream) = 0;
   /// As in Sequence.
   virtual TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_bytes) const = 0;
 };

@@ -137,20 +137,25 @@ bool KernelLibrary::can_get(const Kernel& kernel) {
 void KernelLibrary::launch(const Sequence& sequence, Stream stream) {
   ShortList<const Slot*, 8> slots;
   std::vector<Kernel> missing;
-  Address counters = 0;
+  bool uses_counters = false;
   for (const Launch& launch : sequence.launches()) {
-    if (launch.geometry.uses_counters && counters == 0) counters = driver_->counters(stream);
+    uses_counters |= launch.geometry.uses_counters;
     slots.push_back(&slot_of(launch.kernel));
     if (!slots.back()->ready) missing.push_back(launch.kernel);
   }
   if (!missing.empty()) prepare(missing);
 
+  Counters counters = uses_counters ? driver_->counters(stream) : Counters{};
+  const auto release = [&](const Counters* used) {
+    if (used->is_scratch) driver_->release_scratch(used->address, stream);
+  };
+  const std::unique_ptr<Counters, decltype(release)> lease(&counters, release);
   auto slot = slots.begin();
   for (const Launch& launch : sequence.launches()) {
     try {
       alignas(64) auto params = launch.params;
       if (launch.geometry.uses_counters) {
-        std::memcpy(&params.at(launch.counters_offset), &counters, sizeof counters);
+        std::memcpy(&params.at(launch.counters_offset), &counters.address, sizeof(Address));
       }
       driver_->launch((*slot++)->function, launch.geometry, params.data(), stream);
     } catch (const Error& error) {

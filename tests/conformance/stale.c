@@ -159,6 +159,19 @@ TEST(stale, an_update_in_a_graph_counts_when_it_is_launched) {
   EXPECT(next_scale(grown) == 1);
 }
 
+// The launch that turns the scale stale must not change it under an earlier one on another stream.
+TEST(stale, a_graph_may_take_turns_on_streams) {
+  const Grown grown = new_grown();
+  const fp8rt_run* sides[] = {new_stream(), new_stream()};
+  fp8rt_graph* graph = begin_graph(sides[0]);
+  serve(grown, 1, sides[0]);
+  OK(fp8rt_graph_end, graph);
+  for (int i = 0; i < kLimit; ++i) OK(fp8rt_graph_launch, graph, sides[0]->stream);
+  launch(graph, 1, sides[1]);
+  OK(fp8rt_synchronize, context, sides[0]->stream);
+  EXPECT(written_scale(grown) == 8);
+}
+
 TEST(stale, a_graph_in_a_graph_counts_on_the_cpu) {
   context = new_context(SIZED(fp8rt_context_options, .device = "cpu"));
   const Grown grown = new_grown();

@@ -1,6 +1,8 @@
 // Written against cuda.h, so it reads our structs as the driver would.
 #include "fake_cuda.hpp"
 
+#include "common/counters.h"
+
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
@@ -192,9 +194,10 @@ CUresult cuMemFree(CUdeviceptr address) {
   if (state.device != nullptr) std::free(reinterpret_cast<void*>(address));
   return destroy();
 }
-/// Only counters are ever cleared, and the process keeps those for good.
+/// Only counters are ever cleared, and the process keeps those for good unless they are one set.
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t bytes, CUstream stream) {
   if (state.device != nullptr) std::memset(reinterpret_cast<void*>(address), value, bytes);
+  if (bytes == fp8rt::kCounterWords * sizeof(uint32_t)) return in_context();
   state.counters.insert(state.allocations.extract(address));
   --state.live_objects;
   return unsafe_call(stream);

@@ -106,9 +106,9 @@ void launches_that_may_overlap_never_share_counters(void** /*state*/) {
   const auto driver = gpu::cuda::open_driver(0, Log());
   const Stream stream = driver->create_stream();
   const Stream other = driver->create_stream();
-  std::set<Address> seen{driver->counters(stream), driver->counters(other)};
+  std::set<Address> seen{driver->counters(stream).address, driver->counters(other).address};
   assert_int_equal(seen.size(), 2);
-  assert_true(seen.contains(driver->counters(stream)));
+  assert_true(seen.contains(driver->counters(stream).address));
 
   // More graphs than the pool starts with, twice over.
   constexpr size_t kGraphs = 600;
@@ -118,21 +118,26 @@ void launches_that_may_overlap_never_share_counters(void** /*state*/) {
     std::vector<gpu::GraphHandle> graphs;
     for (size_t i = 0; i < kGraphs; ++i) {
       driver->begin_capture(stream);
-      const Address counters = driver->counters(stream);
-      assert_true(in_use.insert(counters).second && driver->counters(stream) == counters);
+      const Address counters = driver->counters(stream).address;
+      assert_true(in_use.insert(counters).second && driver->counters(stream).address == counters);
       graphs.push_back(driver->end_capture(stream));
     }
     for (const gpu::GraphHandle graph : graphs) driver->destroy_graph(graph);
     if (round == 0) allocations = cuda->counters.size();
   }
 
-  // A stream in use keeps its set, however many others come and go.
-  const Address own = driver->counters(stream);
+  // A stream keeps its set, however long its work waits and however many others come and go.
+  const Address own = driver->counters(stream).address;
+  int from_scratch = 0;
   for (int i = 0; i < 2000; ++i) {
     const Stream brief = driver->create_stream();
-    assert_true(driver->counters(brief) != own && driver->counters(stream) == own);
+    const gpu::Counters counters = driver->counters(brief);
+    assert_true(counters.address != own && counters.address != 0);
+    if (counters.is_scratch) driver->release_scratch(counters.address, brief);
+    from_scratch += counters.is_scratch ? 1 : 0;
     driver->destroy_stream(brief);
   }
+  assert_true(from_scratch > 0 && driver->counters(stream).address == own);
   assert_int_equal(cuda->counters.size(), allocations);
   assert_int_equal(cuda->ruined_captures, 0);
   driver->destroy_stream(stream);

@@ -66,11 +66,10 @@ Address CounterPool::for_stream(u64 stream_id) {
   const std::scoped_lock lock(mutex_);
   auto& sets = streams_.sets;
   // Sets are taken in order, so the search ends at the first free one.
-  auto* set = std::ranges::find_if(sets, [&](const StreamSet& each) {
-    return each.stream_id == stream_id || each.last_use == 0;
-  });
-  if (set == sets.end()) set = std::ranges::min_element(sets, {}, &StreamSet::last_use);
-  *set = {stream_id, ++uses_};
+  auto* set = std::ranges::find_if(
+      sets, [&](const StreamSet& each) { return each.stream_id.value_or(stream_id) == stream_id; });
+  if (set == sets.end()) return 0;
+  set->stream_id = stream_id;
   return streams_.counters_of(*set);
 }
 

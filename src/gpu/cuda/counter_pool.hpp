@@ -6,6 +6,7 @@
 #include <atomic>
 #include <list>
 #include <mutex>
+#include <optional>
 
 #include "gpu/cuda/library.hpp"
 
@@ -18,16 +19,16 @@ class CounterPool : public Pinned {
 
   explicit CounterPool(const Library& cuda);
 
-  /// For a launch on `stream`, now. The pool's context is current.
+  /// For a launch on `stream`, now, or 0 if other streams have all the sets. The pool's context is
+  /// current.
   Address counters_for(StreamHandle stream);
 
  private:
-  /// A stream loses its set only once this many others have launched since it last did.
   static constexpr size_t kSetsPerChunk = 512;
 
+  /// A stream keeps it for good, since nothing tells when another library's stream has ended.
   struct StreamSet {
-    u64 stream_id = 0;  ///< Unlike a handle, never given to a later stream.
-    u64 last_use = 0;   ///< 0 while free.
+    std::optional<u64> stream_id;  ///< Unlike a handle, never given to a later stream.
   };
 
   struct GraphSet {
@@ -50,7 +51,6 @@ class CounterPool : public Pinned {
 
   const Library& cuda_;
   std::mutex mutex_;
-  u64 uses_ = 0;
   Chunk<StreamSet> streams_;
   std::list<Chunk<GraphSet>> graphs_;
 };

@@ -2,6 +2,7 @@
 
 #include <tuple>
 
+#include "common/counters.h"
 #include "core/error.hpp"
 #include "gpu/cuda/counter_pool.hpp"
 #include "gpu/cuda/kernels.hpp"
@@ -66,9 +67,15 @@ class CudaDriver final : public RuntimeDriver {
     launch_function(cuda_, function, allowed, params, handle_of(stream));
   }
 
-  Address counters(Stream stream) override {
+  Counters counters(Stream stream) override {
     const CurrentContext scope(cuda_, context_);
-    return counters_->counters_for(handle_of(stream));
+    if (const Address kept = counters_->counters_for(handle_of(stream))) return {kept};
+    constexpr u64 kBytes = kCounterWords * sizeof(u32);
+    const Address scratch = allocate_scratch(kBytes, stream);
+    const Result result = cuda_.set_bytes(scratch, 0, kBytes, handle_of(stream));
+    if (result != kSuccess) release_scratch(scratch, stream);
+    cuda_.check(result, "clear the kernels' counters");
+    return {scratch, true};
   }
 
   TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_bytes) const override {

@@ -46,7 +46,7 @@ class HipDriver final : public RuntimeDriver {
                "launch a cooperative kernel");
   }
 
-  Address counters(Stream /*stream*/) override {
+  Counters counters(Stream /*stream*/) override {
     fail(FP8RT_INTERNAL, "a kernel asked for counters, which AMD GPUs do not have");
   }
 
