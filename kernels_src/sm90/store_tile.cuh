@@ -321,7 +321,7 @@ class TileStore {
     const int cols = max(0, min(kWidth, params_.rhs.rows - col));
     if (Strip == 0) free_all_slots();
     // The row is never negative. It keeps ptxas from holding every strip's addresses all along.
-    const u32 slots = slots_ + (kLateParts > 0 && kHasScaleBias ? row >> 31 : 0);
+    const u32 slots = slots_ + (kLateParts > 0 && kCols == 256 ? row >> 31 : 0);
     stage_rows<kWidth, kPitch>(slots, pairs_[fragment] + kFirst / 4 + kHalf);
     __syncwarp();
     write_unaligned<kPitch>(slots, address_of(row, col), params_.out.row_bytes,
