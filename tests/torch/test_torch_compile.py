@@ -81,6 +81,12 @@ def test_checkpointed_calls_in_flight_and_offloaded_change_no_bit(device):
         assert_same(twice(mlp(device, "delayed"), compiled), expected)
 
 
+def test_a_reentrant_checkpoint_of_compiled_layers_changes_no_bit(device):
+    call = compiled(model := mlp(device, "delayed"))
+    found = train(model, range(3), lambda x: checkpoint(call, x, use_reentrant=True))
+    assert_same(found, train(mlp(device, "delayed"), range(3)))
+
+
 def test_layers_share_a_graph_but_not_their_scalers(device):
     backend = CompileCounterWithBackend("aot_eager")
     call = compiled(lambda layer, x: layer(x), backend)

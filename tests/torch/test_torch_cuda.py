@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch_support import assert_same, batch, mlp, sample, steps_seen, train
 
-from fp8rt.torch import QuantizedLinear, Scalers
+from fp8rt.torch import QuantizedLinear, Scalers, _state
 
 
 def make_step(model):
@@ -48,6 +48,38 @@ def test_a_captured_step_replays_with_the_bits_of_eager(cuda, recipe):
     assert_same(model.state_dict(), twin.state_dict())
     assert_same(Scalers(model).state_dict(), Scalers(twin).state_dict())
     assert steps_seen(model[0]) == ([3, 3, 3] if recipe == "delayed" else [])
+
+
+def test_a_captured_step_that_nobody_updates_ends_up_right(cuda):
+    layer, x = mlp(cuda, "delayed")[0], batch(0, cuda)
+    scalers, optimizer = Scalers(layer), torch.optim.SGD(layer.parameters(), 0)
+
+    def step():
+        optimizer.zero_grad()
+        y = layer(x)
+        y.square().mean().backward()
+        optimizer.step()
+        return y.detach()
+
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(2):
+            step()
+            scalers.update()
+    with torch.cuda.graph(graph, stream=side):
+        y = step()
+
+    x *= 8
+    expected = mlp(cuda, "tensor")[0](x).detach()
+    for _ in range(_state.PATIENCE):
+        graph.replay()
+    assert not torch.equal(y, expected)
+    graph.replay()
+    assert_same(y, expected)
+    scalers.update()
+    graph.replay()
+    assert layer.scalers["input"].scale is not None
 
 
 def test_a_graph_of_an_fp8_weight_sees_what_is_loaded_later(cuda):

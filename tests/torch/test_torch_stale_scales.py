@@ -8,6 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils.checkpoint import checkpoint
 from torch_support import assert_same, batch, check_layer, mlp, peak, pending, steps_seen, train
 
 from fp8rt.torch import Linear, Scalers, _state, convert
@@ -51,9 +52,44 @@ def test_steps_without_an_update_end_the_trust_until_the_next(device, compiled):
 def test_a_layer_that_nobody_steps_or_updates_ends_up_right(device):
     layer, _ = seeded(device)
     x = 8 * batch(0, device).requires_grad_()
-    for _ in range(1030):
+    for _ in range(_state.PATIENCE):
         layer(x).backward(x.new_ones(24, 136), retain_graph=True)
     check_layer(layer, "tensor", x)
+
+
+def test_a_long_accumulation_keeps_its_delayed_scale(device):
+    layer = mlp(device, "delayed")[0]
+    for _ in range(2):
+        Scalers(layer).update()
+        for _ in range(3 * _state.PATIENCE):
+            layer(batch(0, device)).sum().backward()
+    amaxes = [scaler.history.max() for scaler in layer.scalers.values()]
+    check_layer(layer, "delayed", 8 * batch(0, device), amaxes)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_validation_needs_no_eval(device, mode, compiled):
+    (layer, amaxes), x = seeded(device), 8 * batch(0, device)
+    call = torch.compile(layer.forward, backend="aot_eager") if compiled else layer
+    expected = convert(copy.deepcopy(layer), "tensor")(x)
+    with mode():
+        assert_same(call(x), expected)
+    check_layer(layer, "delayed", x, amaxes, call)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_repeats_a_part_without_gradients_bit_for_bit(device, reentrant):
+    (layer, _), seen = seeded(device), []
+
+    def gated(x):
+        with torch.no_grad():
+            seen.append(layer(x))
+        return x * seen[-1][:, :40]
+
+    x = 8 * batch(0, device).requires_grad_()
+    checkpoint(gated, x, use_reentrant=reentrant).sum().backward()
+    assert_same(*seen)
 
 
 @pytest.mark.parametrize("learns", [False, True])
@@ -92,10 +128,43 @@ def test_a_loop_may_update_before_it_steps(device):
     layer, _ = seeded(device)
     layer(batch(0, device)).sum().backward()
     Scalers(layer).update()
-    with torch.no_grad():
-        layer.weight *= 0.99
+    torch.optim.SGD(layer.parameters(), 1e-5).step()
     amaxes = [scaler.history.max() for scaler in layer.scalers.values()]
     check_layer(layer, "delayed", 8 * batch(0, device), amaxes)
+
+
+def test_a_weight_rewritten_just_after_an_update_does_not_clip(device):
+    layer, _ = seeded(device)
+    layer(batch(0, device)).sum().backward()
+    Scalers(layer).update()
+    with torch.no_grad():
+        layer.weight *= 8
+    check_layer(layer, "tensor", batch(0, device))
+
+
+def test_a_captured_step_ages_its_scalers_until_an_update(monkeypatch):
+    (layer, _), graph, age = seeded("cpu"), [], _state._age_on_device
+    layer.scalers["weight"].frozen = True
+    with monkeypatch.context() as capture:
+        capture.setattr(_state, "is_capturing", lambda _: True)
+        capture.setattr(_state, "_age_on_device", graph.append)
+        layer(batch(0, "cpu")).sum().backward()
+        for parameter in layer.parameters():
+            torch.optim.SGD([parameter], 0).step()
+    (states,) = graph
+
+    def seeded_after(replays):
+        for _ in range(replays):
+            age(states)
+        return [scaler.scale is not None for scaler in layer.scalers.values()]
+
+    assert seeded_after(_state.PATIENCE - 1) == [True, True, True]
+    assert seeded_after(1) == [False, True, False]
+    amaxes = None, layer.scalers["weight"].history.max(), None
+    for each in (copy.deepcopy(layer), layer):
+        check_layer(each, "delayed", 8 * batch(0, "cpu"), amaxes)
+    Scalers(layer).update()
+    assert seeded_after(_state.PATIENCE - 1) == [True, True, True]
 
 
 def test_a_graph_that_nobody_updates_loses_its_scales(monkeypatch):

@@ -19,7 +19,7 @@ from .._scaler import Scaler
 from ._convert import bare_name, check_model
 from ._formats import in_family
 from ._layers import TrainableLayer
-from ._state import LayerState, is_capturing
+from ._state import LayerState, aged, is_capturing
 
 # For each process group, the lists of scalers that this process has compared with its peers'.
 _compared: dict[str, list[str]] = collections.defaultdict(list)
@@ -106,6 +106,8 @@ class Scalers:
         is_replayed = any(map(is_capturing, self._tickets))
         for state in self._states:
             state.note_update(is_replayed)
+        if ages := [it.age for it in (self._states if is_replayed else aged) if it in self._states]:
+            torch._foreach_zero_(ages)
         is_shared = dist.is_available() and dist.is_initialized()
         is_shared = is_shared and dist.get_world_size(self._process_group) > 1
         if discard is False and not is_shared:

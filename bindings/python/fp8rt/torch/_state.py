@@ -13,11 +13,14 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import torch
+from torch.cuda import current_device
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from .. import _abi, _dlpack
 from .._arguments import refuse
 from .._errors import Error
 from .._frameworks._torch import place_on
+from .._library import Handle, call, lib
 from .._linear import RECIPES, ROLES
 from .._linear import Linear as Products
 from .._scaler import Scaler
@@ -41,6 +44,10 @@ _by_address: "weakref.WeakValueDictionary[int, LayerState]" = weakref.WeakValueD
 # Inductor replays a graph whenever its inputs have the addresses that it recorded, so the address
 # of a ticket in a CUDA graph must never be another's.
 _captured: dict[int, torch.Tensor] = {}
+# The layers that were captured since the last captured step, and those that such a step ages.
+_unaged: "weakref.WeakSet[LayerState]" = weakref.WeakSet()
+aged: "weakref.WeakSet[LayerState]" = weakref.WeakSet()
+_graph_memory: list[object] = []
 
 
 class _Clock:
@@ -61,9 +68,44 @@ class _Clock:
                 if self.rounds == state.updated_at + PATIENCE:
                     state.reset()  # A replay runs no Python, and sees only the device's state.
         self._stepped.add(id(optimizer))
+        states = [it for it in _unaged if is_capturing(it.age)]
+        if states := [
+            it for it in states if it.age.is_cpu or it.age.get_device() == current_device()
+        ]:
+            _unaged.difference_update(states)
+            _age_on_device(states)
 
 
 _clock = functools.cache(_Clock)
+
+
+def _age_on_device(states: list["LayerState"]) -> None:
+    """The clock's work, as launches that a graph replays: it unseeds the scalers that are stale."""
+    rows = [(state.age, *_head_of(it)) for state in states for it in state.delayed_scalers]
+    _graph_memory.append(rows)
+    aged.update(states)
+    ages, scales, multipliers, _, frozen = zip(*rows, strict=True)
+    torch._foreach_add_([state.age for state in states], 1)
+    keeps = ((torch.cat(ages) < PATIENCE) | (torch.cat(frozen) != 0)).float().split(1)
+    torch._foreach_mul_(scales + multipliers, keeps + keeps)
+
+
+def _head_of(scaler: Scaler) -> Any:
+    """Views of its scale, its multiplier, its pending amax and whether it is frozen."""
+    view = Handle(lib.tensor_destroy, lib.scaler_view_state, scaler._handle)
+    call(lib.tensor_describe, view, desc := _abi.TensorDesc())
+    shape, device = (_abi.STATE_HISTORY,), scaler._context.device
+    buffer = _dlpack.Buffer(device, _abi.FLOAT32, shape, (1,), desc.address, True)
+    return torch.from_dlpack(_dlpack.export((scaler._handle, view), buffer)).split(1)
+
+
+def _is_inference() -> bool:
+    """Whether gradients are off, other than in a pass that a checkpoint will repeat."""
+    # Unlike `no_grad`, an autograd.Function turns off forward mode too. A checkpoint is either
+    # such a function, or has hooks for saved tensors.
+    if torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled():
+        return bool(torch.is_inference_mode_enabled())
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is None
 
 
 def template_of(recipe: Recipe) -> Products:
@@ -124,7 +166,12 @@ class LayerState:
         # The round of the last update, and what has been seen of the layer since.
         self.updated_at = math.inf
         self._seen: _Sighting = (0, None, 0)
-        self._is_stale = self._awaits_step = self._has_run = False
+        self._is_stale = self._has_run = False
+        # Training's forward passes since the last update, and the most that a step has had. The
+        # first step shows that, before any scale is used, so accumulation never looks like neglect.
+        self._passes = self._passes_per_step = 0
+        # On the scalers' device, the steps that graphs have replayed since the last update.
+        self.age: Any = None
         scalings = {each.scaling for each in template.scalers}
         self._has_delayed, self._has_static = "delayed" in scalings, "static" in scalings
         self._number = next(_numbers)
@@ -135,6 +182,10 @@ class LayerState:
     @property
     def scalers(self) -> dict[str, Scaler]:
         return {role: it for role, it in zip(ROLES, self.products._roles, strict=True) if it}
+
+    @property
+    def delayed_scalers(self) -> list[Scaler]:
+        return [scaler for scaler in self.products.scalers if scaler.scaling == "delayed"]
 
     def move(self, device: torch.device) -> None:
         if not self.products.scalers:
@@ -153,6 +204,8 @@ class LayerState:
         if device != self.device and (device := _usable(device)) != self.device:
             self.products = _with_scalers(self.products, functools.partial(_copy_on, device))
             self.device = device
+            with torch.inference_mode(False):
+                self.age = torch.zeros(1, dtype=torch.float32, device=device)
             LayerState.changes += 1
 
     def begin_pass(self, device: torch.device, training: bool, is_forward: bool) -> tuple[Any, Use]:
@@ -162,18 +215,21 @@ class LayerState:
         roles, recipes = self.products._roles, self.products._recipe.scalers
         if not (training and self._has_delayed):
             return roles if self._has_static else (), ("dynamic", recipes)
+        is_new = is_forward and torch._C._current_graph_task_id() < 0  # Not a recomputation.
+        is_inference = is_new and _is_inference()
         if is_forward:
+            self._passes += is_new and not is_inference
             self._is_stale = self._is_stale_at(now := self._look())
-            self._awaits_step &= now[1] == self._seen[1]
             self._seen, self._has_run = now, True
-        return roles, ("recording" if self._is_stale else "delayed", recipes)
+        return roles, ("recording" if self._is_stale or is_inference else "delayed", recipes)
 
     def _is_stale_at(self, now: _Sighting) -> bool:
         weight, version, steps = self._seen
-        if self._is_stale or weight != now[0] or _clock().rounds >= self.updated_at + PATIENCE:
-            return True
+        is_late = _clock().rounds >= self.updated_at + PATIENCE
+        is_late |= self._passes > PATIENCE * self._passes_per_step > 0
         # Not an optimizer's doing: an average, a merged adapter, or a step by hand.
-        return version != now[1] and steps == now[2] and not self._awaits_step
+        is_rewritten = weight != now[0] or (version != now[1] and steps == now[2])
+        return self._is_stale or is_late or is_rewritten
 
     def _look(self) -> _Sighting:
         layer = self._layer()
@@ -192,7 +248,7 @@ class LayerState:
         """Takes the scalers to suit the layer's weight as it is now."""
         if self._has_delayed:
             self._seen, self.updated_at = self._look(), _clock().rounds
-            self._is_stale = self._awaits_step = self._has_run = False
+            self._is_stale, self._has_run, self._passes = False, False, 0
 
     def note_move(self) -> None:
         """A cast or a move may give the weight a new version, but no new values."""
@@ -202,17 +258,14 @@ class LayerState:
     def note_update(self, is_replayed: bool) -> None:
         assert self.ticket is not None
         if self._has_run or self.ticket.data_ptr() in _captured:
-            # A loop may update first and step afterwards.
-            before, layer = self._seen, self._layer()
+            self._passes_per_step = max(self._passes_per_step, self._passes, 1)
             self.trust()
-            self._awaits_step = before == self._seen and _learns(layer)
         if is_replayed:
             self.updated_at = math.inf
 
     def reset(self) -> None:
-        for scaler in self.products.scalers:
-            if scaler.scaling == "delayed":
-                scaler.reset()
+        for scaler in self.delayed_scalers:
+            scaler.reset()
         self.trust()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -221,7 +274,8 @@ class LayerState:
         template = _with_scalers(self.products, lambda scaler: Scaler.load(scaler.save()))
         home = None if self.ticket is None else self.ticket.new_zeros(1)
         is_stale = self._has_delayed and self._is_stale_at(self._look())
-        return _unpickle, (template, home), {"_is_stale": is_stale}
+        known = {"_is_stale": is_stale, "_passes_per_step": self._passes_per_step}
+        return _unpickle, (template, home), known
 
     def __str__(self) -> str:
         scalings = [f"{role}={scaler.scaling}" for role, scaler in self.scalers.items()]
@@ -232,17 +286,11 @@ def is_sharded(layer: torch.nn.Module) -> bool:
     return "_is_fsdp_managed_module" in layer.__dict__
 
 
-def _learns(layer: Any) -> bool:
-    return layer is not None and getattr(layer._parameters.get("weight"), "requires_grad", False)
-
-
 def _unpickle(template: Products, home: torch.Tensor | None) -> LayerState:
     return LayerState(template, _CPU if home is None else home.device)
 
 
 def state_of(ticket: torch.Tensor) -> LayerState:
-    if is_capturing(ticket):
-        _captured[ticket.data_ptr()] = ticket
     # Reading a ticket waits for its device, so only a copy of one is read.
     state = _by_address.get(ticket.data_ptr()) or _by_number.get(int(ticket.item()))
     if state is None:
@@ -250,4 +298,8 @@ def state_of(ticket: torch.Tensor) -> LayerState:
             "this layer's scalers are gone: it was deleted or converted again since it was run or "
             "exported, or it is in another process"
         )
+    if is_capturing(ticket):
+        _captured[ticket.data_ptr()] = ticket
+        if state._has_delayed:
+            _unaged.add(state)
     return state
