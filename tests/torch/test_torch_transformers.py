@@ -76,6 +76,28 @@ def test_from_pretrained_reads_what_save_pretrained_wrote(
         assert oracle.relative_error(host(theirs(TOKENS).logits), host(logits)) < 0.06
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("block", [(128, 128), "row"])
+@pytest.mark.parametrize("way", ["inner", "by hand", "given state"])
+def test_save_pretrained_describes_layers_however_they_came(way, block, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 99}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2))
+    mlp, tensors = model.model.layers[0].mlp, model.model.state_dict()
+    codes, scales = fp8_tensors(host(mlp.up_proj.weight), block)
+    if way == "inner":
+        name = "layers.0.mlp.up_proj.weight"
+        tensors |= {name: codes, f"{name}_scale": scales}
+        load_checkpoint(model.model, saved(tmp_path / "given", tensors))
+    else:
+        mlp.up_proj = QuantizedLinear(codes, scales)
+    state = model.state_dict() if way == "given state" else None
+    model.save_pretrained(tmp_path / "again", state_dict=state)
+    theirs = LlamaForCausalLM.from_pretrained(tmp_path / "again", dtype=torch.float32)
+    with torch.no_grad():
+        assert oracle.relative_error(host(theirs(TOKENS).logits), host(model(TOKENS).logits)) < 0.06
+
+
 @pytest.mark.parametrize(
     ("style", "config", "message"),
     [
@@ -94,6 +116,10 @@ def test_from_pretrained_reads_what_save_pretrained_wrote(
         ),
         ("block", {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, "FP8_PB_WO"),
         ("channel", {"quant_method": "other"}, "quant_method='other'"),
+        ("channel", "fp8", "is malformed"),
+        ("channel", compressed(weights="fp8"), "is malformed"),
+        ("block", QWEN | {"weight_block_size": 128}, "is malformed"),
+        ("channel", {"quant_method": "fbgemm_fp8", "activation_scale_ub": "x"}, "is malformed"),
     ],
 )
 def test_a_config_that_cannot_be_obeyed_is_refused(style, config, message, tmp_path):

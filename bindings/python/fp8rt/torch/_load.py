@@ -18,7 +18,7 @@ from ._convert import (
 )
 from ._formats import is_fp8
 from ._layers import Linear
-from ._quantization_config import Scheme, pretrained_model, scheme_of, write_config
+from ._quantization_config import Scheme, config_of, pretrained_model, scheme_of, write_config
 from ._quantized_linear import SCALE_NAMES, Fp8Weight, QuantizedLinear
 from ._state import LayerState
 
@@ -46,8 +46,7 @@ def load_checkpoint(
     (tensors, config), pretrained = read_checkpoint(path), pretrained_model(model)
     is_fresh = not any(isinstance(each, QuantizedLinear) for each in model.modules())
     if config is None and pretrained is not None and is_fresh:
-        config = getattr(pretrained.config, "quantization_config", None)
-        config = config.to_dict() if hasattr(config, "to_dict") else config  # type: ignore[union-attr]
+        config = config_of(pretrained)
     has_codes = any(is_fp8(each) or each.dtype in _PACKED for each in tensors.values())
     scheme = scheme_of(config) if has_codes else Scheme()
     slots: Tensors = model.state_dict(keep_vars=True)
@@ -70,9 +69,8 @@ def load_checkpoint(
     _materialize(model, made)
     model.load_state_dict(loaded, strict=False)
     disable_fused_paths(model, donors.keys())
-    if pretrained is not None and donors:
-        modules = {bare_name(name): each for name, each in pretrained.named_modules()}
-        write_config(pretrained, modules, config or {})
+    if pretrained is not None and not donors.keys().isdisjoint(pretrained.modules()):
+        write_config(pretrained, config or {})
     _warn_of_meta_buffers(model, leftovers)
     return leftovers
 
@@ -87,11 +85,8 @@ def _real_device(device: Any) -> torch.device:
 def _warn_of_meta_buffers(model: torch.nn.Module, leftovers: Leftovers) -> None:
     names = [name for name, buffer in model.named_buffers() if buffer.is_meta]
     if names := [name for name in names if name not in leftovers.missing_keys]:
-        warnings.warn(
-            f"no checkpoint holds {_some(names)}, so they are still on the meta device; build "
-            "the modules that own them on a real one",
-            stacklevel=3,
-        )
+        cause = f"no checkpoint holds {_some(names)}, so they are still on the meta device"
+        warnings.warn(f"{cause}; build the modules that own them on a real one", stacklevel=3)
 
 
 def _take_fp8_weights(
@@ -153,9 +148,8 @@ def _take_fp8_weight(tensors: Tensors, prefix: str, scheme: Scheme) -> tuple[Fp8
     for name in (f"{prefix}weight_zero_point", f"{prefix}input_zero_point"):
         if name in tensors and tensors.pop(name).float().any():
             raise Error(f"{name} is not zero, but FP8 scales have no offset", Status.UNSUPPORTED)
-    input_scale = tensors.pop(
-        f"{prefix}input_scale", tensors.pop(f"{prefix}activation_scale", None)
-    )
+    alias = tensors.pop(f"{prefix}activation_scale", None)
+    input_scale = tensors.pop(f"{prefix}input_scale", alias)
     if scheme.is_static and input_scale is None:
         raise Error(f"the config says that scales are static, but {prefix}input_scale is missing")
     codes, scale = tensors.pop(f"{prefix}weight"), tensors.pop(prefix + names[0])
@@ -185,9 +179,7 @@ def _match(tensors: Tensors, slots: Tensors) -> Leftovers:
         if not isinstance(slot, torch.Tensor):
             continue
         # Codes in another dtype would load without an error, and be wrong by their scale.
-        scale = next(
-            (name + end for end in ("_scale", "_scale_inv") if name + end in tensors), None
-        )
+        scale = next((it for it in (f"{name}_scale", f"{name}_scale_inv") if it in tensors), None)
         if is_fp8(slot) or (scale and scale not in slots):
             why = f"it comes with {scale}" if scale else "the model's is FP8"
             raise Error(f"{name} is {tensor.dtype}, but must be torch.float8_e4m3fn, since {why}")
@@ -214,9 +206,7 @@ def _describe(leftovers: Leftovers) -> str:
 def _donor(layer: torch.nn.Module, tensors: Fp8Weight, device: torch.device) -> QuantizedLinear:
     device = device if layer.weight.is_meta else layer.weight.device
     # Copies, because the file that the tensors map may be overwritten.
-    weight, scale, input_scale = (
-        None if each is None else each.to(device, copy=True) for each in tensors
-    )
+    weight, scale, input_scale = (it if it is None else it.to(device, copy=True) for it in tensors)
     return QuantizedLinear(weight, scale, None, input_scale)
 
 

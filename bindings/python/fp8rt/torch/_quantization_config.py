@@ -1,14 +1,18 @@
 """Reads and writes `quantization_config`, which says in config.json what FP8 tensors mean."""
 
 import copy
+import functools
+import sys
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from .. import _abi
 from .._errors import Error, Status
+from ._convert import bare_name
 from ._passes import weight_block
-from ._quantized_linear import QuantizedLinear
+from ._quantized_linear import SCALE_NAMES, QuantizedLinear
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 # A weight's scales in the terms of compressed-tensors.
@@ -55,12 +59,18 @@ def _scheme_of_group(group: dict[str, Any]) -> Scheme:
 
 def scheme_of(config: dict[str, Any] | None) -> Scheme:
     """Refuses what a `QuantizedLinear` would compute otherwise than the config says."""
-    if not config:
-        return Scheme()
+    try:
+        return _scheme_of(config) if config else Scheme()
+    except (AttributeError, TypeError, ValueError) as problem:
+        raise Error(f"correct the quantization_config, which is malformed: {problem}") from problem
+
+
+def _scheme_of(config: dict[str, Any]) -> Scheme:
     method = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
     _require("quant_method", method, "fp8", "compressed-tensors", "modelopt", "fbgemm_fp8")
     if method == "fbgemm_fp8":
-        return Scheme(False, False, config.get("activation_scale_ub", 1200.0))
+        limit = config.get("activation_scale_ub", 1200)
+        return Scheme(False, False, None if limit is None else float(limit))
     if method == "fp8":
         block, inputs = config.get("weight_block_size"), config.get("activation_scheme", "dynamic")
         _require("weight_block_size", block and list(block), [128, 128], None)
@@ -70,26 +80,61 @@ def scheme_of(config: dict[str, Any] | None) -> Scheme:
         _require("quant_algo", config.get("quant_algo"), "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
         return Scheme(False, config["quant_algo"] == "FP8")
     _require("transform_config", config.get("transform_config") or None, None)
-    groups = []
-    for name, group in (config.get("config_groups") or {}).items():
-        if isinstance(group, dict):
-            groups.append(group)
-        else:  # A preset's name, and its targets.
-            _require("config_groups", name.upper(), "FP8", "FP8_DYNAMIC", "FP8_BLOCK")
+    named = config.get("config_groups") or {}
+    for preset in (name for name, group in named.items() if not isinstance(group, dict)):
+        _require("config_groups", preset.upper(), "FP8", "FP8_DYNAMIC", "FP8_BLOCK")
+    groups = [group for group in named.values() if isinstance(group, dict)]
     fields = (set(values) for values in zip(*map(_scheme_of_group, groups), strict=True))
     return Scheme(*(values.pop() if len(values) == 1 else None for values in fields))
 
 
 def pretrained_model(model: torch.nn.Module) -> Any:
     """The outermost model of transformers, found without importing that."""
-    for module in model.modules():
-        if any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__):
-            return module
-    return None
+    return next((it for it in model.modules() if isinstance(it, _pretrained_class() or ())), None)
 
 
-def write_config(model: Any, modules: dict[str, Any], source: dict[str, Any]) -> None:
+def _pretrained_class() -> Any:
+    return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+
+
+def config_of(model: Any) -> Any:
+    config: Any = getattr(model.config, "quantization_config", None)
+    return config.to_dict() if hasattr(config, "to_dict") else config
+
+
+def _wrap_save_pretrained(*_: object) -> None:
+    """A layer cannot find the model that holds it, and transformers has no hook before a save."""
+    base: Any = None if torch.compiler.is_dynamo_compiling() else _pretrained_class()
+    if base is None or hasattr(save := base.save_pretrained, "is_fp8rt"):
+        return
+
+    @functools.wraps(save)
+    def save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
+        if any(isinstance(each, QuantizedLinear) for each in model.modules()):
+            layers = write_config(model, config_of(model) or {})
+            if given := options.get("state_dict"):  # Its scales may have their earlier names.
+                options["state_dict"] = dict(_as_described(layers, *it) for it in given.items())
+        return save(model, *args, **options)
+
+    vars(save_pretrained)["is_fp8rt"] = True
+    base.save_pretrained = save_pretrained
+
+
+# Now, and whenever a model is built, since transformers may be imported later.
+_wrap_save_pretrained()
+register_module_module_registration_hook(_wrap_save_pretrained)
+
+
+def _as_described(layers: dict[str, Any], key: str, tensor: Any) -> tuple[str, Any]:
+    path, _, leaf = key.rpartition(".")
+    if path not in layers or leaf not in SCALE_NAMES:
+        return key, tensor
+    return f"{path}.{layers[path]._scale_name}", tensor.view_as(layers[path].weight_scale)
+
+
+def write_config(model: Any, source: dict[str, Any]) -> dict[str, QuantizedLinear]:
     """Describes the FP8 layers, and names their scales, as `from_pretrained` will need them."""
+    modules = {bare_name(name): each for name, each in model.named_modules()}
     layers = {name: it for name, it in modules.items() if isinstance(it, QuantizedLinear)}
     kinds = {
         name: (weight_block(it.weight.shape, it.weight_scale.shape), it.input_scale is not None)
@@ -100,26 +145,22 @@ def write_config(model: Any, modules: dict[str, Any], source: dict[str, Any]) ->
         it.has_blocks and it.weight_scale.dim() == 2 and it.input_scale is None for it in tensors
     )
     # Without a GPU, transformers takes the blocks of this method to divide each weight evenly.
-    is_even = all(
-        size <= 128 or size % 128 == 0 for it in layers.values() for size in it.weight.shape
-    )
-    method = source.get("quant_method")
-    if is_fp8_method := has_blocks and method != "fbgemm_fp8" and (is_even or method == "fp8"):
-        others = [
-            name
-            for name, module in modules.items()
-            if any(each.dim() > 1 for each in module.parameters(recurse=False))
-            and not any(isinstance(each, QuantizedLinear) for each in module.modules())
-        ]
-        config = {
-            **(source if method == "fp8" else {}),
-            "quant_method": "fp8",
-            "activation_scheme": "dynamic",
-            "weight_block_size": [128, 128],
-            "modules_to_not_convert": others,
-        }
+    is_even = all(size <= 128 or size % 128 == 0 for it in tensors for size in it.weight.shape)
+    others = [
+        name
+        for name, module in modules.items()
+        if any(each.dim() > 1 for each in module.parameters(recurse=False))
+        and not any(isinstance(each, QuantizedLinear) for each in module.modules())
+    ]
+    method, limit = source.get("quant_method"), next(iter(layers.values()))._input_limit
+    if is_fp8_method := has_blocks and limit is None and (is_even or method == "fp8"):
+        config = dict(source if method == "fp8" else {}, modules_to_not_convert=others)
+        config.update(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
+    elif limit is not None:
+        config = {"quant_method": "fbgemm_fp8", "activation_scale_ub": limit}
+        config["modules_to_not_convert"] = others
     else:
-        config = source if method == "fbgemm_fp8" else _compressed_tensors(kinds)
+        config = _compressed_tensors(kinds)
 
     for layer, (block, _) in zip(layers.values(), kinds.values(), strict=True):
         layer._scale_name = "weight_scale_inv" if is_fp8_method else "weight_scale"
@@ -133,6 +174,7 @@ def write_config(model: Any, modules: dict[str, Any], source: dict[str, Any]) ->
     for module in model.modules():
         if vars(module).get("config") is shared:
             module.config = own
+    return layers
 
 
 def _compressed_tensors(kinds: dict[str, tuple[int | None, bool]]) -> dict[str, Any]:
@@ -145,9 +187,5 @@ def _compressed_tensors(kinds: dict[str, tuple[int | None, bool]]) -> dict[str, 
             "weights": {**_FP8, **_STRATEGIES[block], "dynamic": False},
             "input_activations": {**_FP8, **inputs},
         }
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "float-quantized",
-        "quantization_status": "compressed",
-        "config_groups": groups,
-    }
+    storage = {"format": "float-quantized", "quantization_status": "compressed"}
+    return {"quant_method": "compressed-tensors", **storage, "config_groups": groups}
