@@ -299,6 +299,7 @@ def test_a_layer_computes_what_its_state_dict_says(device, how, tmp_path):
     assert_computes(layer, weight, "tensor", 448 * 2**-6)
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
 def test_codes_are_never_taken_for_values(device, tmp_path):
     tensors, weight = checkpoint("block")
     layer, real = loaded(make_model(device), tensors, tmp_path)[0], torch.ones(N, K, device=device)
@@ -306,6 +307,10 @@ def test_codes_are_never_taken_for_values(device, tmp_path):
         lambda it: it.float(),
         lambda it: it.data.t()[:2].to(torch.bfloat16),
         lambda it: it.tolist(),
+        lambda it: torch.tensor(it, dtype=torch.float32),
+        lambda it: torch.as_tensor(it, dtype=torch.float32),
+        lambda it: torch.tensor(it).float(),
+        lambda it: real.new_tensor(it),
         lambda it: it.chunk(3)[0].float(),
         lambda it: next(iter(it)).float(),
         lambda it: real.copy_(it),
@@ -314,6 +319,9 @@ def test_codes_are_never_taken_for_values(device, tmp_path):
     ):
         with pytest.raises(fp8rt.Error, match=r"holds FP8 codes.*layer\.dequantize"):
             use(layer.weight)
+        with torch.inference_mode(), pytest.raises(fp8rt.Error, match="holds FP8 codes"):
+            use(layer.weight)
+    assert "float8_e4m3fn" in repr(layer.weight)
     assert (layer.weight.shape, layer.weight.device) == ((N, K), device)
     assert_same(layer.weight.view(torch.uint8).cpu(), tensors["0.weight"].view(torch.uint8))
     assert_near(layer.dequantize(), weight)

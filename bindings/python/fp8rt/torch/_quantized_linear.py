@@ -23,6 +23,10 @@ SCALE_NAMES = ("weight_scale", "weight_scale_inv")
 _SQUARES = _abi.BLOCK_128X128
 _SCALE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**126
+_NOT_VALUES = (
+    "this weight holds FP8 codes, which are not its values without their scales. Read "
+    "layer.dequantize(), write with load_state_dict, or keep this layer out of FP8"
+)
 
 
 class Fp8Weight(NamedTuple):
@@ -95,17 +99,30 @@ class _Codes(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if name.startswith(("new_", "_scaled_mm")) or name.endswith(("_like", ".default")):
                 return func(*args, **(kwargs or {}))  # It reads no values, or takes scales too.
+            if name == "__repr__":
+                return repr(_plain(args[0]))
             if func == Tensor._base.__get__:
                 return func(*args)  # As a new view, it would have a base again, without end.
             if name not in ("item", "tolist", "__set__") and not any(_is_real(it) for it in args):
                 result = func(*args, **(kwargs or {}))
                 if not _is_real(result):
                     return _as_codes(result)
-        raise Error(
-            "this weight holds FP8 codes, which are not its values without their scales. Read "
-            "layer.dequantize(), write with load_state_dict, or keep this layer out of FP8",
-            Status.UNSUPPORTED,
-        )
+        raise Error(_NOT_VALUES, Status.UNSUPPORTED)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """`torch.tensor` and its kin go around the above: they detach, and then copy."""
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+            if func.overloadpacket.__name__ not in ("detach", "to", "_to_copy"):
+                return result
+            if _is_real(result):
+                raise Error(_NOT_VALUES, Status.UNSUPPORTED)
+            return _as_codes(result)
+
+
+def _plain(codes: Tensor) -> Tensor:
+    return codes.detach().view(torch.uint8).view(codes.dtype)
 
 
 def _as_codes(result: Any) -> Any:
@@ -137,13 +154,10 @@ class QuantizedLinear(torch.nn.Module):
         input_scale: Tensor | None = None,
     ) -> None:
         super().__init__()
-        given = {"weight": weight, "weight_scale": weight_scale}
-        optional = {"bias": bias, "input_scale": input_scale}
-        given.update({name: each for name, each in optional.items() if each is not None})
-        for name, each in given.items():
-            if not isinstance(each, Tensor):
-                raise Error(f"{name} is of type {type(each).__name__}, but must be a torch.Tensor")
         tensors = Fp8Weight(weight, weight_scale, input_scale)
+        for name, each in {**tensors._asdict(), "bias": bias}.items():
+            if not isinstance(each, Tensor) and (each is not None or name.startswith("weight")):
+                raise Error(f"{name} is of type {type(each).__name__}, but must be a torch.Tensor")
         tensors.check()
         if bias is not None and bias.shape != weight.shape[:1]:
             raise Error(f"bias has shape {list(bias.shape)}, but must have [{len(weight)}]")
@@ -171,6 +185,7 @@ class QuantizedLinear(torch.nn.Module):
                 "this layer's weight is a buffer of FP8 codes, and cannot be replaced by real "
                 "values or tied to a parameter; replace the layer, or keep it out of FP8"
             )
+        value = _plain(value) if isinstance(value, _Codes) else value
         super().__setattr__("weight_scale" if name in SCALE_NAMES else name, value)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -195,7 +210,7 @@ class QuantizedLinear(torch.nn.Module):
 
     def _install(self, tensors: Fp8Weight) -> None:
         """Takes a checkpoint's tensors, into the form that their device reads in place."""
-        weight, device = tensors.weight.detach().as_subclass(Tensor), tensors.weight.device
+        weight, device = _plain(tensors.weight), tensors.weight.device
         scale, input_scale = (_float32(each, device) for each in tensors[1:])
         if _formats.is_fnuz(device):
             weight, scale = _formats.to_fnuz(weight, scale)
