@@ -188,3 +188,11 @@ def test_a_search_for_the_batch_size_sees_a_layer_run_out_of_memory(device):
             return layer(torch.ones(1, 1, device=device).expand(next(sizes), 1))
 
     assert attempt().shape == (4, 2**16)
+
+
+def test_a_sparse_or_a_batched_gradient_is_named():
+    layer, x = Linear(40, 24), batch(0, "cpu").requires_grad_()
+    with pytest.raises(fp8rt.Error, match=r"sparse.*make it dense"):
+        layer(x).backward(torch.ones(24, 24).to_sparse())
+    with pytest.raises(fp8rt.Error, match=r"is_grads_batched.*loop over the batch"):
+        torch.autograd.grad(layer(x), x, torch.ones(3, 24, 24), is_grads_batched=True)

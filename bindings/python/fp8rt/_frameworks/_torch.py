@@ -146,6 +146,11 @@ def sign(tensor: Any, addresses: list[int]) -> tuple[Any, ...]:
 
 
 def read(tensor: Any) -> Strided:
+    if not torch._C._has_storage(tensor):
+        raise BufferError(
+            "it is sparse, or batched as by vmap, is_grads_batched or vectorize; make it dense, "
+            "or loop over the batch"
+        )
     place, address = _place(tensor.device), tensor.data_ptr()
     if torch.jit.is_tracing():
         raise BufferError("torch.jit.trace cannot record fp8rt's functions")
