@@ -99,6 +99,16 @@ def test_a_gradient_is_never_dropped_in_silence(kind, compute):
 
 
 @only("torch")
+def test_an_output_that_is_overwritten_whole_forgets_its_gradient(kind):
+    x = kind.put(sample(16, 16))
+    q = fp8rt.quantize(x.clone().requires_grad_(), block="row")
+    fp8rt.quantize(x[:8], out=q[:8])
+    assert q.dequantize().requires_grad
+    fp8rt.quantize(x, out=q)
+    assert not q.dequantize().requires_grad
+
+
+@only("torch")
 def test_a_tangent_is_never_dropped_in_silence(kind):
     x, forward_ad = kind.put(X), kind.torch.autograd.forward_ad
     with forward_ad.dual_level():

@@ -437,8 +437,13 @@ def _deliver(traced: Call, matrices: list[Any], arrays: list[Any], sources: list
                 raise Error(f"out cannot be written: {problem}") from problem
     for index in traced.returned:
         if memory := _memory_of(arrays[index]):
+            view = arrays[index]._matrix.address, arrays[index]._matrix.layout
+            memory.tracked.discard(view)
             if sources:
                 memory.origin = traced.place.refuse_gradient(None, sources)
+                memory.tracked.add(view)
+            elif not memory.tracked:
+                memory.origin = None
             continue
         if index >= len(matrices):
             arrays[index] = traced.place.publish(arrays[index])

@@ -214,6 +214,7 @@ class Memory:
         self.streams = streams  # those on which the allocator expects work
         self.writes = 0
         self.origin: Any = None  # stands for the values in the framework's autograd graph
+        self.tracked: set[tuple[int, Layout]] = set()  # the views whose values it stands for
 
     def share(self) -> None:
         """Keeps the memory from reuse, once freed, until the current stream is done."""

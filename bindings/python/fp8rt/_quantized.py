@@ -214,6 +214,7 @@ def from_codes(
     borrowed.read_only = matrix.read_only or values.read_only
     if sources := [each for each in (codes, scales) if place.is_tracked(each)]:
         borrowed.owner.origin = place.refuse_gradient(None, sources)
+        borrowed.owner.tracked.add((borrowed.address, borrowed.layout))
     result = Quantized(borrowed)
     if copy is not None and flag("copy", copy):
         return result.packed()
