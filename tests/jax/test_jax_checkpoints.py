@@ -3,7 +3,7 @@
 import jax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 from layer_oracle import assert_same, passes
 
 import fp8rt
@@ -42,6 +42,17 @@ def test_replace_by_pure_dict(trained, tmp_path, has_target):
     target = [nnx.to_pure_dict(nnx.state(make()))] if has_target else []
     nnx.replace_by_pure_dict(state, through_orbax(tmp_path, nnx.to_pure_dict(trained), *target))
     assert_same(state, trained)
+
+
+def test_msgpack_with_a_target_or_without(trained):
+    saved, state = serialization.to_bytes(nnx.to_pure_dict(trained)), nnx.state(make())
+    nnx.replace_by_pure_dict(state, serialization.msgpack_restore(saved))
+    assert_same(state, trained)
+    of_1_0 = serialization.to_bytes(nnx.to_pure_dict(trained, nnx.Variable.get_raw_value))
+    for each in (saved, of_1_0):
+        state = nnx.state(make())
+        nnx.replace_by_pure_dict(state, serialization.from_bytes(nnx.to_pure_dict(state), each))
+        assert_same(state, trained)
 
 
 def test_a_state_as_it_is(trained, tmp_path):

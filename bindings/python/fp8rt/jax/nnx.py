@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-from flax import nnx
+from flax import nnx, serialization
 from flax.nnx.nn.dtypes import promote_dtype
 
 from .._arguments import choice
@@ -24,7 +24,22 @@ class _ListedScalers(Scalers):
     `nnx.replace_by_pure_dict` hands a list to its variable, but takes a dict for a submodule.
     """
 
+    @property
+    def _fields(self) -> Any:  # type: ignore[override]
+        raise AttributeError("_fields")  # Flax saves any tuple that has them as a dict.
 
+    def _asdict(self) -> Any:
+        return Scalers(*self)._asdict()
+
+
+def _from_state_dict(held: _ListedScalers, saved: Any) -> _ListedScalers:
+    saved = [saved[role] for role in Scalers._fields] if isinstance(saved, Mapping) else saved
+    return _ListedScalers(*map(serialization.from_state_dict, held, saved))
+
+
+serialization.register_serialization_state(
+    _ListedScalers, lambda it: list(map(serialization.to_state_dict, it)), _from_state_dict
+)
 jax.tree_util.register_pytree_with_keys(
     _ListedScalers,
     lambda scalers: ([(jax.tree_util.SequenceKey(i), s) for i, s in enumerate(scalers)], None),
