@@ -70,15 +70,8 @@ def read(array: Any) -> _numpy.Strided:
         return _numpy.read(_dlpack.view_bits(owner, buffer).view(NUMPY_DTYPES[dtype]))
     place = _place_on(device)
     if folded_layout(dtype, shape, strides):
-        return (
-            place,
-            dtype,
-            shape,
-            strides,
-            address,
-            owner,
-            "" if is_writable else "it is read-only",
-        )
+        read_only = "" if is_writable else "it is read-only"
+        return place, dtype, shape, strides, address, owner, read_only
 
     # No framework is there to copy it, so its matrices pass through the host.
     host, layout = np.empty(shape, NUMPY_DTYPES[dtype]), Layout(dtype, *shape[-2:], *strides[-2:])

@@ -79,7 +79,6 @@ def _checked_scalers(scalers: Scalers | None) -> Scalers:
 def _fp8_linear(layer: Layer, inputs: Inputs, states: PerScaler, probes: PerScaler) -> jax.Array:
     # The probes keep their types, so that nothing sums their cotangents over devices.
     (x, w, bias), states = vary_alike((inputs, states))
-    y = apply_layer(
-        layer, Inputs(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), w, bias), states, probes
-    )
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    y = apply_layer(layer, Inputs(rows, w, bias), states, probes)
     return y.reshape(*x.shape[:-1], w.shape[1])

@@ -123,10 +123,9 @@ def end_step(recipe: Recipe, axes: Axes, state: jax.Array, seen: jax.Array | Non
     if seen is not None:
         is_swapped = _is_seeded(seen)[..., None]
         state, seen = jnp.where(is_swapped, seen, state), jnp.where(is_swapped, state, seen)
-        is_intact = _agree(seen[..., SCALE], 1) & _agree(
-            seen[..., AGE], _witness(seen[..., PENDING])
-        )
-        amax = jnp.fmax(state[..., PENDING], jnp.where(is_intact, seen[..., PENDING], 0))
+        amax = seen[..., PENDING]
+        is_intact = _agree(seen[..., SCALE], 1) & _agree(seen[..., AGE], _witness(amax))
+        amax = jnp.fmax(state[..., PENDING], jnp.where(is_intact, amax, 0))
     amax = jax.lax.pmax(amax, axes) if axes else amax
     # A layer whose output passes through `stop_gradient` runs, and yet reports nothing. The library
     # takes this age for frozen, which is as well, since the update has nothing to do.

@@ -40,8 +40,7 @@ class TrainableLayer(torch.nn.Module):
 
     def _follow_weight(self) -> None:
         # Not `self.weight`, which a parametrization would compute.
-        parameter = next(self.parameters(), None)
-        if parameter is not None:
+        if (parameter := next(self.parameters(), None)) is not None:
             self._fp8.move(parameter.device)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
