@@ -17,11 +17,11 @@ struct StepCost {
   /// columns.
   double alone;
 };
-/// In the order of `Sums`.
+/// In the order of `Sums`. The last two are set by hand, from the times of a few tiles.
 constexpr std::array<StepCost, 4> kStepCosts{
-    {{0.657, 0.0119, 0.0}, {0.658, 0.0308, 0.0431}, {0.503, 0.225, 0.0444}, {0.479, 0.47, 0.0977}}};
+    {{0.657, 0.0119, 0.0}, {0.658, 0.0308, 0.0431}, {0.47, 0.15, 0.04}, {0.85, 0.2, 0.08}}};
 constexpr double kSecondPiece = 0.0222;
-constexpr double kSecondScaledPiece = 0.127;
+constexpr double kSecondScaledPiece = 0.13;
 /// In a single piece, for each span of columns that has a scale of its own.
 constexpr double kSpan = 0.0125;
 
