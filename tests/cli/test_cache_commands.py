@@ -60,13 +60,14 @@ def planned(run, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ("", {"plain bfloat16"}),
-        ("--epilogues plain,bias", {"plain bfloat16", "terms bfloat16"}),
+        ("", {"plain bfloat16", "scale_bias bfloat16"}),
+        ("--scales tensor", {"plain bfloat16"}),
+        ("--scales tensor --epilogues plain,bias", {"plain bfloat16", "scale_bias bfloat16"}),
         ("--epilogues bias+accumulate --out-dtypes float32", {"accumulate float32"}),
-        ("--out-dtypes e4m3fn", {"terms e4m3fn", "plain float32"}),
+        ("--scales tensor --out-dtypes e4m3fn", {"scale_bias e4m3fn", "plain float32"}),
         (
             "--scales block --epilogues bias,accumulate --out-dtypes e4m3fn,float16",
-            {"terms e4m3fn", "terms float16", "accumulate float16"},
+            {"scale_bias e4m3fn", "scale_bias float16", "accumulate float16"},
         ),
     ],
 )

@@ -92,7 +92,7 @@ def test_each_epilogue_gets_a_search_of_its_own(run, searches, monkeypatch):
         return matmul(plan, a, b, bias, **options)
 
     monkeypatch.setattr(fp8rt.Plan, "matmul", spy)
-    outcome = run("tune 8x24x8 --epilogues plain,bias,accumulate,bias+accumulate")
+    outcome = run("tune 8x24x8 --scales row --epilogues plain,bias,accumulate,bias+accumulate")
     assert (outcome.status, len(searches)) == (0, 4)
     assert calls == [(False, False), (True, False), (False, True), (True, True)]
     assert "bfloat16 bias+accumulate (" in outcome.out
