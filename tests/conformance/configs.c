@@ -160,8 +160,8 @@ TEST(configs, swap_split_k_and_multicast) {
                               .fast_accum = i == 1, .data = kIntegers, .out_layout = layouts[i]},
                     kScaleKinds[i]));
     if (runs_hoppers_matmul()) {
-      // The last is too wide for 1x128 scales on both sides.
-      compare_configs(product, (Configs){COUNT(lines) - (i == 3), lines});
+      // The last is too wide where each column has a block scale of its own.
+      compare_configs(product, (Configs){COUNT(lines) - (i >= 2), lines});
     } else {
       run_and_expect(product);
     }
