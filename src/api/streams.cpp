@@ -102,9 +102,12 @@ FP8RT_EXPORT fp8rt_status fp8rt_graph_launch(fp8rt_graph* graph, uint64_t stream
     Graph& self = *required("graph", graph).graph;
     Backend& backend = graph->context->backend();
     Graph* outer = backend.recording_graph(stream);
-    if (outer == nullptr) return self.ages().launch(self, backend, stream);
-    self.launch(stream);
-    outer->ages().record_launch_of(self.ages());
+    if (outer == nullptr) {
+      self.ages().launch(self, backend, stream);
+    } else {
+      self.launch(stream);
+      outer->ages().record_launch_of(self.ages());
+    }
   });
 }
 

@@ -165,7 +165,8 @@ TEST(matmul_numerics, large_channels_keep_the_worst_case_bound) {
     product = new_product((Problem){126, 126, 128, .data = kPositive});
     a = product->a->codes;
     b = product->b->codes;
-    FOR_EACH_ELEMENT(a, row, i) set_bits(a, row, i, i > 0 ? row + 1 : subnormal ? 0x01 : 0x78);
+    const int first_code = subnormal ? 0x01 : 0x78;
+    FOR_EACH_ELEMENT(a, row, i) set_bits(a, row, i, i > 0 ? row + 1 : first_code);
     FOR_EACH_ELEMENT(b, i, col) set_bits(b, i, col, i > 0 ? col + 1 : 0x78);
     check_worst_case(product);
   }

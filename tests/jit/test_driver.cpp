@@ -122,7 +122,7 @@ void launches_that_may_overlap_never_share_counters(void** /*state*/) {
       assert_true(in_use.insert(counters).second && driver->counters(stream).address == counters);
       graphs.push_back(driver->end_capture(stream));
     }
-    for (const gpu::GraphHandle graph : graphs) driver->destroy_graph(graph);
+    for (auto* const graph : graphs) driver->destroy_graph(graph);
     if (round == 0) allocations = cuda->counters.size();
   }
 

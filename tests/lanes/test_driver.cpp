@@ -154,7 +154,7 @@ void a_graph_destroyed_at_once_still_runs_on_rocm_6_1(void** /*state*/) {
   const Stream stream = driver.create_stream();
   driver.begin_capture(stream);
   kernel.launch({.threads = 64}, stream);
-  const auto graph = driver.end_capture(stream);
+  auto* const graph = driver.end_capture(stream);
   kernel.run({.threads = 64});
   driver.launch_graph(graph, stream);
   setenv("FP8RT_LANES_ROCM_6_1", "1", 1);
