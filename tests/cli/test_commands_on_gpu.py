@@ -68,7 +68,7 @@ def test_a_warm_start_compiles_nothing(run):
 def test_a_tuned_winner_is_stored_and_can_be_pinned(run, gpu):
     if gpu.architecture != "sm_90":
         pytest.skip("needs a GPU that has configurations to tune")
-    outcome = run("tune 256x512x512 --device cuda")
+    outcome = run("tune 256x512x512 --scales tensor --device cuda")
     assert outcome.status == 0
     assert any(entry.is_tuning for entry in fp8rt.cache_entries())
     winner = outcome.out.partition("stored")[2].strip()
