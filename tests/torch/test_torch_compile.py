@@ -2,6 +2,7 @@
 
 import itertools
 import runpy
+import sys
 import weakref
 
 import pytest
@@ -18,7 +19,7 @@ from torch_support import assert_same, batch, check_layer, mlp, pending, sample,
 import fp8rt
 from fp8rt import _abi
 from fp8rt._matrix import aligned_layout
-from fp8rt.torch import Linear, QuantizedLinear, Scalers, _state
+from fp8rt.torch import Linear, QuantizedLinear, Scalers, _operators, _passes, _state
 from fp8rt.torch._passes import packed_bytes
 
 
@@ -61,6 +62,30 @@ def test_inductor_changes_no_bit_and_records_every_amax(device, recipe):
     found = train(model, range(3), compiled(model, "inductor"))
     assert_same(found, train(linear_layers(device, recipe), range(3)))
     assert steps_seen(model[0]) == ([3, 3, 3] if recipe == "delayed" else [])
+
+
+def test_a_compiled_graph_skips_the_dispatcher_unless_it_is_profiled(device):
+    call, x = compiled(linear_layers(device, "row"), "inductor"), batch(0, device)
+    operators, callers = {"fp8rt::linear", "fp8rt::linear_backward"}, set()
+    call(x).sum().backward()
+
+    def note(frame, event, function):
+        if event == "call" and frame.f_code.co_filename == _passes.__file__:
+            callers.add(frame.f_back.f_code.co_filename)
+        elif event == "c_call":
+            callers.add(function.__module__)
+
+    with torch.autograd.set_multithreading_enabled(False):
+        sys.setprofile(note)
+        try:
+            call(x).sum().backward()
+        finally:
+            sys.setprofile(None)
+    assert _operators.__file__ in callers
+    assert "torch._ops.fp8rt" not in callers
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call(x).sum().backward()
+    assert operators <= {event.name for event in profile.events()}
 
 
 def test_inductors_cuda_graphs_change_no_bit(cuda):

@@ -126,11 +126,11 @@ def _selective(saved_operators):
 )
 def test_checkpointing_changes_no_bit(device, recipe, options, recomputes, monkeypatch):
     expected = train(mlp(device, recipe), range(3))
-    calls, forward = [], _passes.forward
-    monkeypatch.setattr(_passes, "forward", lambda *given: calls.append(1) or forward(*given))
+    passes, run = [], _passes.run
+    monkeypatch.setattr(_passes, "run", lambda *given: passes.append(given[0]) or run(*given))
     model = mlp(device, recipe)
     assert_same(train(model, range(3), lambda x: checkpoint(model, x, **options)), expected)
-    assert len(calls) == 3 * 2 * (2 if recomputes else 1)
+    assert passes.count(_passes._FORWARD) == 3 * 2 * (2 if recomputes else 1)
 
 
 def test_offloading_saved_tensors_changes_no_bit(device):

@@ -9,6 +9,7 @@ each thread caches the result. A hit allocates, sets addresses and calls C.
 import contextlib
 import ctypes
 import operator
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -39,9 +40,15 @@ class Stateful:
     # Whether it has its device, and the place of the last call that used it.
     _settled = True
     _place: Place | None = None
+    # What a call depends on besides the state. An interned string is hashed and compared at once.
+    _signature = ""
 
     def __init__(self, context: Context, handle: Handle) -> None:
         self._context, self._handle, self._lock = context, handle, threading.RLock()
+
+    def _sign(self, is_settled: bool) -> None:
+        self._signature = sys.intern(repr((self._recipe, is_settled and id(self._context))))
+        self._settled = is_settled  # Last, since other threads read it without the lock.
 
     def _move(self, context: Context) -> None:
         """Takes the state to another context, unless it has settled."""
@@ -340,12 +347,10 @@ def context_for(place: Place) -> Context:
 def _key(
     operation: Operation, operands: Sequence[Any], options: Any, scalers: Any, addresses: list[int]
 ) -> tuple[Any, ...]:
-    key = [operation, options]
-    for each in operands:
-        key.append(each if each is None else signers[type(each)](each, addresses))
+    key = [each if each is None else signers[type(each)](each, addresses) for each in operands]
     for each in scalers:
-        key.append(each and (each._recipe, each._context._handle, each._settled))
-    return tuple(key)
+        key.append(each and each._signature)
+    return *key, operation, options
 
 
 def run(
@@ -365,7 +370,7 @@ def run(
         if scalers:
             traced = next(filter(None, scalers))._context._thread.calls[key]
         else:
-            traced = context_of(key[2][0].device)._thread.calls[key]
+            traced = context_of(key[0][0].device)._thread.calls[key]
     except Exception:  # A miss, or an argument that the checks will name.
         traced = None
     if traced is None or recordings:
@@ -487,4 +492,4 @@ def _settling(scalers: Any, context: Context, place: Place) -> Iterator[tuple[Co
                 raise Error("the scalers are in different contexts, but must share one")
         yield context, not unsettled
         for scaler in unsettled:
-            scaler._settled = True
+            scaler._sign(is_settled=True)

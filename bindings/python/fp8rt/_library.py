@@ -106,17 +106,14 @@ def record_of(kind: type[T], struct: _abi.Struct, **others: Any) -> T:
 class Handle:
     """Owns one object of the library, and stands for it as an argument."""
 
-    __slots__ = ("_as_parameter_", "_destroy", "_process")
+    __slots__ = ("_as_parameter_", "_destroy", "_process", "address")
 
     def __init__(self, destroy: Any, create: Callable[..., int], *arguments: Any) -> None:
         self._as_parameter_ = ctypes.c_void_p()
         self._destroy = destroy
         self._process = os.getpid()
         call(create, *arguments, self._as_parameter_)
-
-    @property
-    def address(self) -> int | None:
-        return self._as_parameter_.value
+        self.address = self._as_parameter_.value
 
     def __reduce__(self) -> NoReturn:
         raise Error(

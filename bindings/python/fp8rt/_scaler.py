@@ -55,12 +55,12 @@ class Scaler(Stateful):
     def __init__(self, source: Recipe | bytes, device: DeviceLike = None) -> None:
         """Internal: use the static methods."""
         # Until it has a device it waits on the CPU, where all but quantizing already works.
-        self._settled = device is not None
-        context = Context.current(device) if self._settled else context_of("cpu")
+        context = context_of("cpu") if device is None else Context.current(device)
         super().__init__(context, _handle_of(source, context))
         desc = _abi.ScalerDesc()
         call(lib.scaler_describe, self._handle, desc)
         self._recipe = Recipe(*(getattr(desc, field) for field in Recipe._fields))
+        self._sign(is_settled=device is not None)
         self._groups: dict[tuple[Handle, ...], Handle] = {}
 
     @staticmethod

@@ -100,6 +100,7 @@ class _Gpu(_Cpu):
         super().__init__(name, device)
         torch.cuda.init()
         self._index, self._current_index = device.index, torch._C._cuda_getDevice
+        self.is_capturing: Callable[[], bool] = torch.cuda.is_current_stream_capturing
         # The public way builds a Stream object, in microseconds.
         self.stream: Callable[[], int] = functools.partial(
             torch._C._cuda_getCurrentRawStream, device.index
@@ -110,9 +111,6 @@ class _Gpu(_Cpu):
 
     def _empty_elsewhere(self, shape: Any, strides: Any, dtype: Any) -> Any:
         return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
-
-    def is_capturing(self) -> bool:
-        return bool(torch.cuda.is_current_stream_capturing())
 
     def translate(self, error: Error) -> Exception:
         # Tools that lower the batch size look for this type, or for these words.

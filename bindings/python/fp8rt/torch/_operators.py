@@ -6,11 +6,12 @@ of their arguments. A delayed scaler does record an amax, but no result depends 
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
 
 from .._errors import Error, Status
@@ -21,6 +22,7 @@ from ._passes import packed_bytes, round_up
 # A subclass may have no memory of its own, or want to see the operator.
 _PLAIN = frozenset([Tensor, torch.nn.Parameter])
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_function_mode = torch._C._is_torch_function_mode_enabled
 _is_jit_tracing = torch._C._is_tracing
 _is_in_torch_func = torch._C._are_functorch_transforms_active
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -42,9 +44,40 @@ _library.define(
     "bool by_column) -> (Tensor, Tensor, Tensor)",
     tags=torch.Tag.pt2_compliant_tag,
 )
-_library.impl("linear", lambda *given: _passes.forward(*given), "CompositeExplicitAutograd")
+_library.impl("linear", _passes.forward, "CompositeExplicitAutograd")
 _library.impl("linear_backward", _passes.backward, "CompositeExplicitAutograd")
-_linear, _linear_backward = torch.ops.fp8rt.linear.default, torch.ops.fp8rt.linear_backward.default
+
+
+def _with_shortcut(operator: Any, kernel: Callable[..., Any]) -> Any:
+    """Spares a compiled graph the dispatcher, whose boxing takes as long as the pass itself."""
+    dispatch = operator._op
+
+    def call(*given: Any, **named: Any) -> Any:
+        is_direct = len(given) > 1 and _is_unobserved(given[0], given[1])
+        return (kernel if is_direct else dispatch)(*given, **named)
+
+    operator._op = call  # Before any table holds the operator, whose hash is that of `_op`.
+    return operator
+
+
+def _is_unobserved(first: Tensor, second: Tensor | None) -> bool:
+    """Whether the dispatcher would do nothing but call the kernel."""
+    if type(first) not in _PLAIN or (second is not None and type(second) not in _PLAIN):
+        return False
+    return not (
+        is_grad_enabled()
+        or first.is_meta
+        or _dispatch_modes()
+        or _has_function_mode()
+        or _is_in_torch_func()
+        or _is_jit_tracing()
+        or is_dynamo_compiling()
+        or profiler._is_profiler_enabled
+    )
+
+
+_linear = _with_shortcut(torch.ops.fp8rt.linear.default, _passes.forward)
+_linear_backward = _with_shortcut(torch.ops.fp8rt.linear_backward.default, _passes.backward)
 
 
 @torch.library.register_fake(_linear, lib=_library)
@@ -114,19 +147,6 @@ def _backward(ctx: Any, grad_y: Tensor | None, *_: object) -> tuple[Tensor | Non
 
 
 torch.library.register_autograd(_linear, _backward, setup_context=_save, lib=_library)
-_autograd_kernel = torch.library.get_kernel(_linear, "AutogradCPU")
-
-
-def _dispatch(keys: Any, x: Tensor, weight: Tensor, *rest: Any) -> Any:
-    """Spares a compiled graph, which nothing records or watches, a second dispatch."""
-    is_plain = type(x) in _PLAIN and type(weight) in _PLAIN
-    if is_grad_enabled() or not is_plain or _dispatch_modes():
-        return _autograd_kernel.call_boxed(keys, x, weight, *rest)
-    return _passes.forward(x, weight, *rest)
-
-
-for _key in ("AutogradCPU", "AutogradCUDA"):
-    _library.impl("linear", _dispatch, _key, with_keyset=True)
 
 
 class Fp8Linear(torch.autograd.Function):
@@ -141,8 +161,10 @@ class Fp8Linear(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
-# `Function.apply` adds only the support for torch.func, which is refused, in several microseconds.
+# PyTorch's two wrappers take several microseconds to support torch.func, which is refused, and to
+# choose between `backward` and `vjp`.
 _apply = super(torch.autograd.Function, Fp8Linear).apply
+Fp8Linear._backward_cls.apply = _backward
 
 
 def _check_transforms(*operands: Tensor | None) -> None:
