@@ -10,7 +10,7 @@ from ._call import INPUT, OPTIONAL_INPUT, OUTPUT, QUANTIZED, QUANTIZED_OUTPUT, C
 from ._context import Context, context_of
 from ._errors import Error
 from ._frameworks import as_floats_or_quantized
-from ._library import Handle, call, lib
+from ._library import call, lib
 from ._matrix import Matrix
 from ._quantize import Pair, Recipe, Runner
 from ._quantized import Quantized
@@ -44,18 +44,13 @@ class Encoding(NamedTuple):
     block: int
 
 
-def set_scalers(options: _abi.LinearOptions, scalers: Sequence[Handle | None]) -> None:
-    for role, scaler in zip(ROLES, scalers, strict=True):
-        setattr(options, f"{role}_scaler", scaler and scaler.address)
-
-
 def encodings(
     context: Context, recipe: LayerRecipe, weight_dtype: int = _abi.FLOAT32
 ) -> tuple[Encoding, Encoding]:
     """The input's and a real weight's. The library refuses scalers that do not suit the recipe."""
     x, weight = (NOWHERE.dense((1, 1), dtype) for dtype in (_abi.FLOAT32, weight_dtype))
     scalers = [each and each.without_state(context) for each in recipe.scalers]
-    set_scalers(options := _abi.LinearOptions(recipe=recipe.code), scalers)
+    options = _abi.LinearOptions(**recipe.options([each and each.address for each in scalers]))
     of_input, of_weight = _abi.TensorDesc(), _abi.TensorDesc()
     saved = of_input, None if weight.layout.is_fp8 else of_weight
     call(lib.linear_describe_saved, x.wrap(context), weight.wrap(context), *saved, options)

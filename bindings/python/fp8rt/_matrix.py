@@ -58,6 +58,10 @@ class Layout(NamedTuple):
         return Layout(dtype, cols, rows, across, down, block, scales_across, scales_down)
 
 
+def round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
+
+
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1] if shape else 1
 
@@ -88,7 +92,7 @@ def aligned_layout(
     desc = _abi.TensorDesc(dtype=dtype, rows=rows, cols=cols, block=block, layout=order)
     size, scales_size = ctypes.c_uint64(), ctypes.c_uint64()
     call(lib.tensor_lay_out, desc, size, scales_size)
-    offset = -(-size.value // ALIGNMENT) * ALIGNMENT
+    offset = round_up(size.value, ALIGNMENT)
     layout = Layout(*(getattr(desc, field) for field in Layout._fields))
     return layout, offset, max(offset + scales_size.value, 1)
 

@@ -29,6 +29,21 @@ _OBSERVE = Operation(
 )
 
 
+def delayed_recipe(
+    format: DTypeLike, history: int, algorithm: str, margin: int, power_of_two: bool
+) -> Recipe:
+    return dynamic_recipe(format, margin, power_of_two)._replace(
+        scaling=_abi.SCALING_DELAYED,
+        history=integer("history", history, 1, 2**20),
+        algorithm=choice("algorithm", algorithm, _ALGORITHMS),
+    )
+
+
+def static_recipe(format: DTypeLike, scale: float, overflow: str) -> Recipe:
+    code, rule = dtype_code("format", format, FORMATS), choice("overflow", overflow, _OVERFLOWS)
+    return Recipe(_abi.SCALING_STATIC, code, overflow=rule, scale=real("scale", scale))
+
+
 def _saved_bytes(saved: object) -> bytes:
     if not isinstance(saved, (bytes, bytearray, memoryview)):
         raise refuse("saved", saved, "the bytes that Scaler.save gave")
@@ -85,12 +100,7 @@ class Scaler(Stateful):
         device: DeviceLike = None,
     ) -> Scaler:
         """Scales whole tensors by the amaxes of earlier steps. `fp8rt.update` ends a step."""
-        recipe = dynamic_recipe(format, margin, power_of_two)._replace(
-            scaling=_abi.SCALING_DELAYED,
-            history=integer("history", history, 1, 2**20),
-            algorithm=choice("algorithm", algorithm, _ALGORITHMS),
-        )
-        return Scaler(recipe, device)
+        return Scaler(delayed_recipe(format, history, algorithm, margin, power_of_two), device)
 
     @staticmethod
     def static(
@@ -101,13 +111,7 @@ class Scaler(Stateful):
         device: DeviceLike = None,
     ) -> Scaler:
         """Scales whole tensors by a given scale, where `real = code * scale`."""
-        recipe = Recipe(
-            _abi.SCALING_STATIC,
-            dtype_code("format", format, FORMATS),
-            overflow=choice("overflow", overflow, _OVERFLOWS),
-            scale=real("scale", scale),
-        )
-        return Scaler(recipe, device)
+        return Scaler(static_recipe(format, scale, overflow), device)
 
     @staticmethod
     def load(saved: bytes, device: DeviceLike = None) -> Scaler:

@@ -8,7 +8,7 @@ from itertools import product
 
 from tqdm import tqdm
 
-from .. import Context, Plan, Scaler, cache_entries
+from .. import Context, Plan, Scaler
 from . import options as shared
 from .output import CommandError, check_cache_writable, count_of
 from .problems import BLOCKS, FORMATS, ITEM_BYTES, Layout, Matmul, Shape, pairings, scaler_for
@@ -66,7 +66,6 @@ def run(options: argparse.Namespace) -> None:
         f"{count_of(info.kernels_compiled, 'kernel')} compiled for {info.architecture}, "
         f"{info.kernels_from_cache} already in the cache"
     )
-    _check_stored(options.cache_dir, info.architecture, lines)
 
 
 def _dtypes_of(line: str) -> dict[str, str]:
@@ -103,17 +102,6 @@ def _compile(context: Context, lines: list[str]) -> None:
         for first in range(0, len(lines), batch):
             context.compile(lines[first : first + batch])
             bar.update(min(batch, len(lines) - first))
-
-
-def _check_stored(cache_dir: str | None, architecture: str, lines: list[str]) -> None:
-    """To the library an unwritable cache is only a warning. Here it is the whole job."""
-    stored = {
-        entry.contents
-        for entry in cache_entries(cache_dir)
-        if entry.target.startswith(architecture) and not entry.damage
-    }
-    if missing := set(lines) - stored:
-        raise CommandError(f"{count_of(len(missing), 'kernel')} could not be stored in the cache")
 
 
 def _plan(context: Context, shapes: list[Shape], options: argparse.Namespace) -> Plan:

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import _abi
 from .._arguments import AnyArray, DTypeLike, dtype_code
-from .._dtypes import BLOCK_TRANSPOSES, FLOATS, NUMPY_CODES, NUMPY_DTYPES, scales_shape
+from .._dtypes import FLOATS, NUMPY_CODES, NUMPY_DTYPES
 from .._errors import Error, Status
 from .._matrix import Layout, aligned_layout, dense_layout
 
@@ -34,16 +34,12 @@ class Operand(NamedTuple):
 
     @property
     def scales(self) -> ArrayType:
-        layout = self.layout
-        return ArrayType(scales_shape(layout.rows, layout.cols, layout.block), FLOAT32)
+        return ArrayType(self.layout.scales_shape, FLOAT32)
 
     @property
     def T(self) -> "Operand":  # noqa: N802
         """The same memory, read as the transposed matrix."""
-        dtype, rows, cols, down, across, block, scales_down, scales_across = self.layout
-        block = BLOCK_TRANSPOSES[block]
-        layout = Layout(dtype, cols, rows, across, down, block, scales_across, scales_down)
-        return self._replace(layout=layout)
+        return self._replace(layout=self.layout.transposed())
 
 
 def check_array(name: str, value: object) -> None:

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from .. import _abi
-from .._arguments import AnyArray, DTypeLike, block_code, choice, dtype_code, integer, real, refuse
-from .._dtypes import DTYPE_NAMES, FORMATS, Block
+from .._arguments import AnyArray, DTypeLike, block_code, real, refuse
+from .._dtypes import DTYPE_NAMES, Block
 from .._errors import Error, Status
 from .._quantize import Recipe, dynamic_recipe
-from .._scaler import _ALGORITHMS, _OVERFLOWS, _SCALINGS
+from .._scaler import _SCALINGS, delayed_recipe, static_recipe
 from ._custom_call import default_context
 from ._operands import FLOAT32
 from ._quantize import Quantized, format_or_native, quantize_with
@@ -53,11 +53,7 @@ class Scaler:
         power_of_two: bool = False,
     ) -> Scaler:
         """Scales whole tensors by the amaxes of earlier steps. `update` ends a step."""
-        recipe = dynamic_recipe(format_or_native(format), margin, power_of_two)._replace(
-            scaling=_abi.SCALING_DELAYED,
-            history=integer("history", history, 1, 2**20),
-            algorithm=choice("algorithm", algorithm, _ALGORITHMS),
-        )
+        recipe = delayed_recipe(format_or_native(format), history, algorithm, margin, power_of_two)
         return Scaler(jnp.zeros(_abi.STATE_HISTORY + recipe.history, FLOAT32), recipe)
 
     @staticmethod
@@ -69,12 +65,7 @@ class Scaler:
         if not (scale.size == 1 if is_traced else is_scale(real("scale", scale))):
             raise refuse("scale", scale, "one number from 2^-126 to 2^126")
         # The scale is state, so that a new one compiles nothing. The recipe's is a stand-in.
-        recipe = Recipe(
-            _abi.SCALING_STATIC,
-            dtype_code("format", format_or_native(format), FORMATS),
-            overflow=choice("overflow", overflow, _OVERFLOWS),
-            scale=1.0,
-        )
+        recipe = static_recipe(format_or_native(format), 1, overflow)
         scale = jnp.asarray(scale, FLOAT32).sum()
         return Scaler(
             jnp.zeros(_abi.STATE_HISTORY, FLOAT32).at[_abi.STATE_SCALE].set(scale), recipe

@@ -15,9 +15,8 @@ from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
 
 from .._errors import Error, Status
-from .._matrix import ALIGNMENT
+from .._matrix import ALIGNMENT, round_up
 from . import _passes
-from ._passes import packed_bytes, round_up
 
 # A subclass may have no memory of its own, or want to see the operator.
 _PLAIN = frozenset([Tensor, torch.nn.Parameter])
@@ -88,9 +87,9 @@ def _linear_shapes(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None
         x.dim() > 0 and x.shape[-1] == k,
         lambda: f"x has shape {list(x.shape)}, but must end in the weight's {k} features",
     )
-    size = packed_bytes(k, math.prod(leading), scales, False) if save_input else 0
+    size = _passes.packed_bytes(k, math.prod(leading), scales, False) if save_input else 0
     if save_weight:
-        size = round_up(size, ALIGNMENT) + packed_bytes(k, n, scales, True)
+        size = round_up(size, ALIGNMENT) + _passes.packed_bytes(k, n, scales, True)
     saved = x.new_empty(size, dtype=torch.uint8) if save_input or save_weight else None
     return x.new_empty((*leading, n), dtype=out_dtype), saved
 

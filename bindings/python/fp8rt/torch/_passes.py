@@ -15,7 +15,7 @@ from .._dtypes import BLOCKS, scales_shape
 from .._errors import Error
 from .._frameworks import as_floats, as_matrix
 from .._linear import RECIPES, LayerRecipe, check_weight, encodings
-from .._matrix import ALIGNMENT, Matrix, aligned_layout, dense_layout
+from .._matrix import ALIGNMENT, Matrix, aligned_layout, dense_layout, round_up
 from .._quantize import Recipe
 from ._formats import is_fp8
 from ._state import Use, state_of
@@ -71,10 +71,6 @@ def _saved_matrices(call: Call, data: Matrix | None, *parts: Any) -> list[Any]:
         matrix.address += data.address
         matrix.scales += data.address
     return [data, *matrices]
-
-
-def round_up(size: int, multiple: int) -> int:
-    return (size + multiple - 1) // multiple * multiple
 
 
 def packed_bytes(rows: int, cols: int, scales: str, is_weight: bool) -> int:

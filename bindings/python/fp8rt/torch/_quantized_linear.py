@@ -12,11 +12,11 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from .. import _abi
 from .._dtypes import scales_shape
 from .._errors import Error, Status
-from .._matrix import GPU_ALIGNMENT
+from .._matrix import GPU_ALIGNMENT, round_up
 from .._quantized import from_codes
 from . import _formats
 from ._operators import linear
-from ._passes import as_static_state, round_up, weight_block
+from ._passes import as_static_state, weight_block
 
 # Despite its name, the second is not to be inverted.
 SCALE_NAMES = ("weight_scale", "weight_scale_inv")
