@@ -1,6 +1,12 @@
 #!/usr/bin/env bash
 # sanitize_gpu.sh PROGRAM TOOL [PATTERN...]: runs the conformance suite on an NVIDIA GPU under
 # compute-sanitizer's memcheck, racecheck or initcheck, shared among $JOBS processes.
+#
+# In version 2025.3, racecheck holds hundreds of megabytes for each replayed matmul until its stream
+# is synchronized, so the suite takes up to 48 GB of the host's memory. initcheck gives false
+# reports when several threads take stream-ordered memory, unless they pass a workspace or it has
+# --force-synchronization-limit 1. It also misses TMA's stores, and takes a cp.async of a row's last
+# bytes to read all 16.
 set -euo pipefail
 if (($# < 2)); then
   echo "usage: $0 path/to/fp8rt_conformance memcheck|racecheck|initcheck [PATTERN...]" >&2

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Writes src/bindings.rs from fp8rt.h. The result is committed, so that users need no libclang.
+# Run it after each change to the header, and then `make test-rust`.
 set -euo pipefail
 source "$(dirname "$0")/../../../tools/setup.sh"
 
