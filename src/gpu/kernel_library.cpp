@@ -134,7 +134,7 @@ bool KernelLibrary::can_get(const Kernel& kernel) {
   return slot_of(kernel).ready || builder_.can_build(program_of(kernel));
 }
 
-void KernelLibrary::launch(const Sequence& sequence, Stream stream) {
+void KernelLibrary::launch(Sequence& sequence, Stream stream) {
   ShortList<const Slot*, 8> slots;
   std::vector<Kernel> missing;
   bool uses_counters = false;
@@ -151,13 +151,12 @@ void KernelLibrary::launch(const Sequence& sequence, Stream stream) {
   };
   const std::unique_ptr<Counters, decltype(release)> lease(&counters, release);
   auto slot = slots.begin();
-  for (const Launch& launch : sequence.launches()) {
+  for (Launch& launch : sequence.launches()) {
     try {
-      alignas(64) auto params = launch.params;
       if (launch.geometry.uses_counters) {
-        std::memcpy(&params.at(launch.counters_offset), &counters.address, sizeof(Address));
+        std::memcpy(&launch.params.at(launch.counters_offset), &counters.address, sizeof(Address));
       }
-      driver_->launch((*slot++)->function, launch.geometry, params.data(), stream);
+      driver_->launch((*slot++)->function, launch.geometry, launch.params.data(), stream);
     } catch (const Error& error) {
       const std::string message = concat(error.what(), " (launching ", launch.kernel, ")");
       if (launch.geometry.cooperative && error.status() == FP8RT_DEVICE_FAILED) {

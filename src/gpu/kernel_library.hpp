@@ -42,8 +42,8 @@ class KernelLibrary {
   /// False for a kernel that is not cached on a machine without a compiler.
   bool can_get(const Kernel& kernel);
 
-  /// Has every kernel ready before it launches any.
-  void launch(const Sequence& sequence, Stream stream);
+  /// Has every kernel ready before it launches any. Fills in the launches' counters.
+  void launch(Sequence& sequence, Stream stream);
 
  private:
   struct Slot {

@@ -88,7 +88,7 @@ class Sequence {
   /// zeros unless running.
   TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_bytes) const;
 
-  std::span<const Launch> launches() const { return launches_; }
+  std::span<Launch> launches() { return launches_; }
   const std::vector<Kernel>& alternatives() const { return alternatives_; }
 
  private:
