@@ -336,8 +336,8 @@ void fp8rt_tensor_destroy(fp8rt_tensor* tensor);
  * A delayed scale that nobody keeps up is not used. After 1024 quantizings with no update, reset,
  * initialize, restore, freeze, thaw or set_address, a scaler that is not frozen takes each tensor's
  * own amax and records it, as it does before its first update. A context's handles over one state
- * share the count, and launches of an fp8rt_graph add to it. Another library's graph replays
- * unseen, with the choice that held when it was captured. */
+ * share the count. In a graph, fp8rt's or another library's, each recorded call counts its own
+ * replays since the state last changed. */
 typedef struct fp8rt_scaler fp8rt_scaler;
 
 typedef int32_t fp8rt_scaling;
@@ -612,8 +612,7 @@ void fp8rt_event_destroy(fp8rt_event* event);
 fp8rt_status fp8rt_graph_begin(fp8rt_context* context, uint64_t stream, fp8rt_graph** graph,
                                fp8rt_error* error);
 fp8rt_status fp8rt_graph_end(fp8rt_graph* graph, fp8rt_error* error);
-/* On a GPU, `stream` may not be recording. The one launch at which a delayed scaler of the graph
- * passes 1024 quantizings without an update, or comes back from that, waits for the stream. */
+/* On a GPU, `stream` may not be recording. */
 fp8rt_status fp8rt_graph_launch(fp8rt_graph* graph, uint64_t stream, fp8rt_error* error);
 /* Destroying a graph that is still recording abandons the recording. */
 void fp8rt_graph_destroy(fp8rt_graph* graph);

@@ -5,8 +5,11 @@
 // all zero. So no call pays for a memset, and a graph needs no node for one.
 #pragma once
 
+#include "common/types.h"
+
 namespace fp8rt {
 
 constexpr int kCounterWords = 512;
+constexpr u64 kCounterBytes = kCounterWords * sizeof(u32);
 
 }  // namespace fp8rt

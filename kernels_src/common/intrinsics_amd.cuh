@@ -105,6 +105,11 @@ FP8RT_DEVICE void atomic_add(Address address, u64 value) {
   __hip_atomic_fetch_add(&global<u64>(address), value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_AGENT);
 }
 
+template <class T>
+FP8RT_DEVICE void load_now(T& to, Address address) {
+  to = __hip_atomic_load(&global<T>(address), __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
 FP8RT_DEVICE u64 load_acquire(Address address) {
   return __hip_atomic_load(&global<u64>(address), __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT);
 }

@@ -91,6 +91,15 @@ FP8RT_DEVICE void atomic_add(Address address, u64 value) {
   asm volatile("red.global.add.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
+/// A load that the compiler neither splits nor moves down to its first use.
+FP8RT_DEVICE void load_now(u32& to, Address address) {
+  asm volatile("ld.global.u32 %0, [%1];" : "=r"(to) : "l"(address));
+}
+
+FP8RT_DEVICE void load_now(u64& to, Address address) {
+  asm volatile("ld.global.u64 %0, [%1];" : "=l"(to) : "l"(address));
+}
+
 /// Later accesses come after it.
 FP8RT_DEVICE u64 load_acquire(Address address) {
   u64 value;

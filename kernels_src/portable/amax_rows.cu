@@ -11,10 +11,10 @@ using Input = Values<kInput>;
 extern "C" __global__ void __launch_bounds__(kAmaxThreads, 2)
     fp8rt_amax_rows(const AmaxRowsParams params) {
   follow_previous_kernel();
-  bool is_frozen = false;
   if (params.target == AmaxTarget::seed || params.target == AmaxTarget::pending) {
-    const float multiplier = delayed_multiplier(params.scaler, is_frozen);
-    if (params.target == AmaxTarget::seed ? multiplier != 0 : broadcast(is_frozen)) return;
+    const DelayedState state(params.scaler);
+    if (params.target == AmaxTarget::seed ? state.multiplier() != 0 : broadcast(state.is_frozen()))
+      return;
   }
 
   const Teams& teams = params.teams;

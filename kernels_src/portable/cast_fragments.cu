@@ -128,27 +128,25 @@ FP8RT_DEVICE void reduce(Input& values, Place& place, bool is_loaded, Scaling& s
   }
 }
 
-extern "C" __global__ void __launch_bounds__(resident_threads(kInput, kFormat, FP8RT_ROWWISE,
-                                                              kAligned),
-                                             1)
-    fp8rt_cast_fragments(const FP8RT_GRID_CONSTANT CastFragmentsParams params) {
-  const int index = kJobs == 2 && blockIdx.x >= params.jobs[0].schedule.launched() ? 1 : 0;
+FP8RT_DEVICE void quantize(const CastFragmentsParams& params, int index, u32 block,
+                           const Peers& peers) {
   const FragmentJob& job = params.jobs[index];
-  const u32 block = blockIdx.x - index * params.jobs[0].schedule.launched();
   TileScheduler scheduler(
       job.schedule, block, params.counters, index,
       reinterpret_cast<u16*>(dynamic_shared + params.cache_bytes / kAccessBytes));
   const bool has_own_tile = !FP8RT_ROWWISE && job.schedule.block_per_tile;
   Place place = place_of(job.strips, has_own_tile ? block : scheduler.tile());
   prefetch(job, place);
+  if (!FP8RT_ROWWISE) prefetch_replay_counter(job.scaler);
   wait_for_previous_kernel();
   if (has_own_tile) allow_next_kernel();
 
   // An early load hides the wait for the scaler and the counters.
   const bool knows_tile = kAligned && !FP8RT_ROWWISE && scheduler.knows_first_tile();
+  const DelayedState state(job.scaler);
   Input values;
   if (knows_tile || (kAligned && has_own_tile)) load(values, job, place);
-  Scaling scaling(job);
+  Scaling scaling(job, state, peers);
   const bool is_alone = has_own_tile && scaling.settle_alone();
   const bool records = is_alone && job.scaler.source == ScaleSource::delayed;
   if (is_alone && kAligned) {
@@ -180,6 +178,18 @@ extern "C" __global__ void __launch_bounds__(resident_threads(kInput, kFormat, F
   }
   scaling.finish();
   if (!loads_own) scheduler.finish();
+}
+
+extern "C" __global__ void __launch_bounds__(resident_threads(kInput, kFormat, FP8RT_ROWWISE,
+                                                              kAligned),
+                                             1)
+    fp8rt_cast_fragments(const FP8RT_GRID_CONSTANT CastFragmentsParams params) {
+  const int index = kJobs == 2 && blockIdx.x >= params.jobs[0].schedule.launched() ? 1 : 0;
+  const FragmentJob& job = params.jobs[index];
+  const u32 block = blockIdx.x - index * params.jobs[0].schedule.launched();
+  const Peers peers{block == 0, job.schedule.launched()};
+  quantize(params, index, block, peers);
+  if (!FP8RT_ROWWISE) count_replay(job.scaler, peers);
 }
 
 }  // namespace fp8rt::portable

@@ -90,9 +90,10 @@ FP8RT_DEVICE void reduce_and_cast(const CastRowsParams& params, TensorScale& sca
 
 FP8RT_DEVICE void cast_tile(const CastRowsParams& params, const Tile& tile) {
   const Place place = place_of(params, tile);
+  const DelayedState state(params.scaler);
   Input vectors[kVectorsPerThread];
   load_vectors(vectors, params.x, place);
-  TensorScale scale(params.scaler);
+  TensorScale scale(params.scaler, state);
   scale.settle();
   const float amax = cast_segment(vectors, scale, params, tile, place);
   if (scale.records()) scale.record(amax);
@@ -102,16 +103,15 @@ FP8RT_DEVICE void cast_tile(const CastRowsParams& params, const Tile& tile) {
 /// `cast_tile` costs a tensor of 5 M elements a fifth more time.
 FP8RT_DEVICE void cast_delayed(const CastRowsParams& params, const Tile& tile, const Place& place) {
   const CastScaler& scaler = params.scaler;
+  const DelayedState state(scaler);
   Input vectors[kVectorsPerThread];
   load_vectors(vectors, params.x, place);
-  bool is_frozen = false;
-  const float multiplier = delayed_multiplier(scaler, is_frozen);
-  TensorScale scale(scaler, multiplier, is_frozen);
+  TensorScale scale(scaler, state.multiplier(), state.is_frozen());
   const float not_cast = float_of(0x7F800000);  // No amax is infinite.
   const float amax =
       block_max(scale.needs_amax() ? not_cast : cast_segment(vectors, scale, params, tile, place));
   if (amax == not_cast) return reduce_and_cast(params, scale);
-  if (threadIdx.x == 0 && !is_frozen)
+  if (threadIdx.x == 0 && !state.is_frozen())
     atomic_max(scaler.state + kStatePending * sizeof(float), amax);
 }
 
@@ -120,9 +120,14 @@ extern "C" __global__ void __launch_bounds__(kLargestTeam)
   const Tile first{blockIdx.y, blockIdx.x};
   const Place place = place_of(params, first);
   prefetch_vectors<Input, kVectorsPerThread>(params.x, place);
+  if (kDelayed) prefetch_replay_counter(params.scaler);
   follow_previous_kernel();
-  if (kDelayed) return cast_delayed(params, first, place);
-  for_each_tile(params.teams.tiles, [&](const Tile& tile) { cast_tile(params, tile); });
+  if (kDelayed) {
+    cast_delayed(params, first, place);
+  } else {
+    for_each_tile(params.teams.tiles, [&](const Tile& tile) { cast_tile(params, tile); });
+  }
+  count_replay(params.scaler);
 }
 
 }  // namespace fp8rt::portable

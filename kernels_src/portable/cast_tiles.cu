@@ -65,9 +65,10 @@ FP8RT_DEVICE void cast_tile(const CastTilesParams& params, const Tile& tile) {
   __shared__ Multipliers by_columns;
   __shared__ SharedTile staged;
 
+  const DelayedState state(params.scaler);
   Input fragment;
   load_vectors(fragment, params.x, place_in_tile(tile));
-  TensorScale scale(params.scaler);
+  TensorScale scale(params.scaler, state);
   scale.settle();
   infinities_to_nan<kInput>(fragment);
   choose_scales(params, tile, fragment, scale, by_rows, by_columns);
@@ -100,6 +101,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
                                                   place_in_tile({blockIdx.y, blockIdx.x}));
   follow_previous_kernel();
   for_each_tile(params.tiles, [&](const Tile& tile) { cast_tile(params, tile); });
+  count_replay(params.scaler);
 }
 
 }  // namespace fp8rt::portable

@@ -15,7 +15,8 @@ class PerTensor {
  public:
   using Source = Fragment<size_of(Input)>;
 
-  FP8RT_DEVICE explicit PerTensor(const FragmentJob& job) : job_(job), scale_(job.scaler) {}
+  FP8RT_DEVICE PerTensor(const FragmentJob& job, const DelayedState& state, const Peers& peers)
+      : job_(job), scale_(job.scaler, state, peers) {}
 
   FP8RT_DEVICE void set_up(const TileScheduler& /*scheduler*/) const {}
   FP8RT_DEVICE void wait_for_setup(const TileScheduler& /*scheduler*/) const {}
@@ -70,7 +71,8 @@ class PerRow {
  public:
   using Source = Fragment<size_of(Input)>;
 
-  FP8RT_DEVICE explicit PerRow(const FragmentJob& job) : job_(job) {}
+  FP8RT_DEVICE PerRow(const FragmentJob& job, const DelayedState& /*state*/, const Peers& /*peers*/)
+      : job_(job) {}
 
   FP8RT_DEVICE void set_up(const TileScheduler& scheduler) const {
     if (scheduler.ticket() != 0) return;
@@ -111,9 +113,9 @@ class PerRow {
 
   template <class Store>
   FP8RT_DEVICE void encode(const Source& values, const Place& place, Store store) const {
+    const float amaxes[] = {amax(0, row), amax(1, col), amax(1, col + 1)};
     const i64 row = own_row(place);
     const i64 col = own_column(place);
-    const float amaxes[] = {amax(0, row), amax(1, col), amax(1, col + 1)};
     Fragment<1> codes;
     if (job_.codes[0].rows != 0) {
       const float own = multiplier(0, row, amaxes[0], place.col < 64);

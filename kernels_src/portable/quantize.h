@@ -20,13 +20,14 @@ struct CastScaler {
   i32 overflow_to_nan;
   Address state;
   // As in ScalerView.
-  Address stale_flag;
+  Address replay_counter;
   i32 stale;
   float static_scale;
   /// Consecutive floats: the partial amaxes of the tensor, or the caller's one.
   Address amaxes;
   i32 amax_count;
   i32 amax_is_supplied;  ///< Then a delayed scaler records it, in place of the tensor's own.
+  i32 ends_replay;       ///< There is a replay counter, and no later launch of the step reads it.
 };
 
 enum class AmaxTarget : i32 {

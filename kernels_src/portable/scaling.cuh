@@ -3,39 +3,101 @@
 
 #include "common/convert.cuh"
 #include "common/reduce.cuh"
+#include "common/replay_counter.h"
 #include "common/scaler_state.h"
 #include "portable/quantize.h"
 #include "portable/vectors.cuh"
 
 namespace fp8rt::portable {
 
-/// A delayed scaler's multiplier, or 0 if the tensor's own amax must stand in for its history.
+/// This block's place among those that quantize one tensor. By default they are the whole grid.
+struct Peers {
+  bool is_first = (blockIdx.x | blockIdx.y) == 0;
+  u32 count = gridDim.x * gridDim.y;
+};
+
+/// Nothing else uses the counter, so it has left L2 since the last replay.
+FP8RT_DEVICE void prefetch_replay_counter(const CastScaler& scaler) {
+  if (scaler.replay_counter != 0 && threadIdx.x == 0) prefetch(scaler.replay_counter);
+}
+
+/// The last thing that each block of a cast does.
+FP8RT_DEVICE void count_replay(const CastScaler& scaler, const Peers& peers = {}) {
+  if (!scaler.ends_replay || threadIdx.x != 0) return;
+  atomic_add(scaler.replay_counter,
+             peers.is_first ? ReplayCounter::kOneReplay - (peers.count - 1) : 1);
+}
+
+/// What a block reads of a scaler, if that is delayed. Make it before the loads of x begin, or the
+/// compiler may wait for those first, and the block then takes two round trips.
 ///
 /// Another stream may be changing the state, so one thread reads it for all. A block's threads then
 /// agree about which barriers to pass, and blocks that disagree cannot hang.
-FP8RT_DEVICE float delayed_multiplier(const CastScaler& scaler, bool& is_frozen) {
-  float multiplier = 0;
-  if (threadIdx.x == 0) {
-    const float* state = &global<float>(scaler.state);
-    multiplier = state[kStateMultiplier];
-    const float frozen = state[kStateFrozen];
-    const float flag = scaler.stale_flag != 0 ? global<float>(scaler.stale_flag) : 0;
-    is_frozen = frozen != 0;
-    if (!is_frozen && (scaler.stale || flag != 0)) multiplier = 0;
+class DelayedState {
+ public:
+  FP8RT_DEVICE explicit DelayedState(const CastScaler& scaler) : scaler_(scaler) {
+    if (scaler.source != ScaleSource::delayed || threadIdx.x != 0) return;
+    load_now(multiplier_, scaler.state + kStateMultiplier * sizeof(float));
+    load_now(frozen_, scaler.state + kStateFrozen * sizeof(float));
+    if (scaler.replay_counter == 0) return;
+    load_now(pending_, scaler.state + kStatePending * sizeof(float));
+    load_now(newest_, scaler.state + kStateHistory * sizeof(float));
+    load_now(counter_.progress, scaler.replay_counter);
+    load_now(counter_.mark, scaler.replay_counter + sizeof(u64));
   }
-  return float_of(broadcast(bits_of(multiplier)));
-}
+
+  /// Only the first thread knows.
+  FP8RT_DEVICE bool is_frozen() const { return float_of(frozen_) != 0; }
+
+  /// 0 if the tensor's own amax must stand in for the history. Every thread calls it.
+  FP8RT_DEVICE float multiplier(const Peers& peers = {}) const {
+    bool is_stale = scaler_.stale;
+    if (is_replayed()) {
+      is_stale = replay().is_stale();
+      if (peers.is_first) store_mark(pending_ == 0);
+    }
+    return float_of(broadcast(is_stale && !is_frozen() ? 0 : multiplier_));
+  }
+
+  /// Takes the amax that stood in.
+  FP8RT_DEVICE void compare_with(float amax) const {
+    if (is_replayed() && bits_of(amax) == newest_) store_mark(true);
+  }
+
+ private:
+  FP8RT_DEVICE bool is_replayed() const { return scaler_.replay_counter != 0 && threadIdx.x == 0; }
+
+  FP8RT_DEVICE Replay replay() const {
+    return {counter_, fingerprint_of(multiplier_, frozen_, newest_), scaler_.stale != 0};
+  }
+
+  FP8RT_DEVICE void store_mark(bool is_current) const {
+    global<ReplayCounter>(scaler_.replay_counter).mark = replay().mark(is_current);
+  }
+
+  const CastScaler& scaler_;
+  // The bits of the state's values.
+  u32 multiplier_ = 0;
+  u32 frozen_ = 0;
+  u32 pending_ = 0;
+  u32 newest_ = 0;
+  ReplayCounter counter_{};
+};
 
 /// The one scale of a whole tensor, if it has one. All of a block's threads make each call
-/// together. Start the loads of x first, to hide the wait for the state.
+/// together. Start the loads of x first, to hide the wait for `state`.
 class TensorScale {
  public:
-  FP8RT_DEVICE explicit TensorScale(const CastScaler& scaler) : scaler_(scaler) {
+  FP8RT_DEVICE TensorScale(const CastScaler& scaler, const DelayedState& state,
+                           const Peers& peers = {})
+      : scaler_(scaler) {
     if (is_fixed()) multiplier_ = stored_scale();
-    if (records()) multiplier_ = delayed_multiplier(scaler, is_frozen_);
+    if (!records()) return;
+    multiplier_ = state.multiplier(peers);
+    is_frozen_ = state.is_frozen();
   }
 
-  /// With what `delayed_multiplier` gave.
+  /// With what a DelayedState gave.
   FP8RT_DEVICE TensorScale(const CastScaler& scaler, float multiplier, bool is_frozen)
       : scaler_(scaler), multiplier_(multiplier), is_frozen_(is_frozen) {}
 
@@ -45,7 +107,10 @@ class TensorScale {
   /// Once, before `multiplier` or `scale`.
   FP8RT_DEVICE void settle(float amax) {
     if (is_fixed()) multiplier_ = 1 / (multiplier_ != 0 ? multiplier_ : scaler_.static_scale);
-    if (needs_amax()) multiplier_ = multiplier_for(amax, scaler_.ceiling, scaler_.power_of_two);
+    if (!needs_amax()) return;
+    multiplier_ = multiplier_for(amax, scaler_.ceiling, scaler_.power_of_two);
+    // Reading it again spares the usual path its registers.
+    if (scaler_.replay_counter != 0) DelayedState(scaler_).compare_with(amax);
   }
 
   /// The same, by the amaxes that the launch was given.

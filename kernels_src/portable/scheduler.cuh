@@ -191,7 +191,7 @@ class TileScheduler {
     kClaims = 640,  ///< A bit for each reserved tile.
     kJobBytes = kClaims + kMostReserved / 8,
   };
-  static_assert(2 * kJobBytes <= kCounterWords * sizeof(u32));
+  static_assert(2 * kJobBytes <= kCounterBytes);
   static constexpr u32 kNoSlot = ~0U;
   static constexpr u32 kClosed = 1U << 30;
   static constexpr u32 kStolen = 1U << 31;  ///< No magnitude has this bit.

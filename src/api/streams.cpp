@@ -21,7 +21,6 @@ struct fp8rt_event {
 struct fp8rt_graph {
   std::shared_ptr<Context> context;
   std::unique_ptr<Graph> graph;
-  Stream origin;
 };
 
 FP8RT_EXPORT fp8rt_status fp8rt_stream_create(fp8rt_context* context, fp8rt_stream** stream,
@@ -84,30 +83,22 @@ FP8RT_EXPORT fp8rt_status fp8rt_graph_begin(fp8rt_context* context, uint64_t str
   return guard(__func__, error, [&] {
     create("graph", graph, [&] {
       const auto& owner = context_of(context);
-      return fp8rt_graph{owner, owner->backend().begin_graph(stream), stream};
+      return fp8rt_graph{owner, owner->backend().begin_graph(stream)};
     });
   });
 }
 
 FP8RT_EXPORT fp8rt_status fp8rt_graph_end(fp8rt_graph* graph, fp8rt_error* error) {
-  return guard(__func__, error, [&] {
-    required("graph", graph).graph->end();
-    graph->graph->ages().prepare(graph->context->backend(), graph->origin);
-  });
+  return guard(__func__, error, [&] { required("graph", graph).graph->end(); });
 }
 
 FP8RT_EXPORT fp8rt_status fp8rt_graph_launch(fp8rt_graph* graph, uint64_t stream,
                                              fp8rt_error* error) {
   return guard(__func__, error, [&] {
     Graph& self = *required("graph", graph).graph;
-    Backend& backend = graph->context->backend();
-    Graph* outer = backend.recording_graph(stream);
-    if (outer == nullptr) {
-      self.ages().launch(self, backend, stream);
-    } else {
-      self.launch(stream);
-      outer->ages().record_launch_of(self.ages());
-    }
+    Graph* outer = graph->context->backend().recording_graph(stream);
+    self.launch(stream);
+    self.renewals().apply(outer != nullptr ? &outer->renewals() : nullptr);
   });
 }
 

@@ -61,10 +61,10 @@ class Graph : public Pinned {
   /// Keeps `resource` until the graph is destroyed.
   virtual void retain(std::shared_ptr<const void> resource) = 0;
 
-  GraphAges& ages() { return ages_; }
+  Renewals& renewals() { return renewals_; }
 
  private:
-  GraphAges ages_;
+  Renewals renewals_;
 };
 
 struct Tuning {
@@ -88,6 +88,9 @@ class Backend : public Pinned {
   /// Stream-ordered memory. While the stream is recording, it belongs to the graph.
   virtual Address allocate_scratch(u64 bytes, Stream stream) = 0;
   virtual void release_scratch(Address address, Stream stream) noexcept = 0;
+  /// A new ReplayCounter, which belongs to the graph that is recording `stream`, whoever's that is.
+  /// 0 if none is.
+  virtual Address allocate_replay_counter(Stream stream) = 0;
   /// Whether this device's kernels can reach all of `extent`, as far as the driver can tell.
   virtual bool can_reach(Extent extent) const = 0;
 

@@ -19,6 +19,8 @@ Allocation::~Allocation() {
   context_->backend().release(address_);
 }
 
+ScaleAge::~ScaleAge() { context_->forget_age(state_); }
+
 std::shared_ptr<Allocation> Context::allocate(u64 bytes) {
   auto allocation = std::make_shared<Allocation>(shared_from_this(), bytes);
   const std::scoped_lock lock(mutex_);

@@ -32,9 +32,8 @@ struct ScalerView {
   /// Nobody has kept this delayed scaler up. Unless it is frozen, it acts as it does before it is
   /// seeded: it takes each tensor's own amax, and records it.
   bool stale = false;
-  /// 0, or a float32 on the device that means `stale` when it is nonzero. A graph's steps outlive
-  /// what the host knew when it recorded them.
-  Address stale_flag = 0;
+  /// 0 unless a graph records the step. Then `stale` tells only how its replays begin.
+  Address replay_counter = 0;
   /// Of a static scaler whose state holds a scale of 0, as zeroed memory does.
   float static_scale = 0;
 

@@ -85,6 +85,14 @@ class CpuBackend : public Backend {
     release_memory(address);
   }
 
+  Address allocate_replay_counter(Stream stream) override {
+    Graph* graph = streams_.recording(stream);
+    if (graph == nullptr) return 0;
+    const auto counter = std::make_shared<ReplayCounter>();
+    graph->retain(counter);
+    return address_of(counter.get());
+  }
+
   bool can_reach(Extent extent) const override { return is_mapped(extent); }
 
   void upload(Address to, const void* from, u64 bytes, Stream stream) override {

@@ -99,6 +99,10 @@ void GpuBackend::release_scratch(Address address, Stream stream) noexcept {
   if (driver_) driver_->release_scratch(address, stream);
 }
 
+Address GpuBackend::allocate_replay_counter(Stream stream) {
+  return driver()->allocate_replay_counter(stream);
+}
+
 bool GpuBackend::can_reach(Extent extent) const { return !driver_ || driver_->can_reach(extent); }
 
 template <class Copy>

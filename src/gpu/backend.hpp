@@ -25,6 +25,7 @@ class GpuBackend final : public Backend {
   void release(Address address) noexcept override;
   Address allocate_scratch(u64 bytes, Stream stream) override;
   void release_scratch(Address address, Stream stream) noexcept override;
+  Address allocate_replay_counter(Stream stream) override;
   bool can_reach(Extent extent) const override;
 
   void upload(Address to, const void* from, u64 bytes, Stream stream) override;

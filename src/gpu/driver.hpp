@@ -49,6 +49,7 @@ class Driver : public Pinned {
   virtual void release(Address address) noexcept = 0;
   virtual Address allocate_scratch(u64 bytes, Stream stream) = 0;
   virtual void release_scratch(Address address, Stream stream) noexcept = 0;
+  virtual Address allocate_replay_counter(Stream stream) = 0;
   virtual bool can_reach(Extent extent) const = 0;
 
   /// These only queue the copy.

@@ -56,11 +56,9 @@ ScalerView Call::use(const char* name, const Scaler& scaler) {
   }
   if (scaling != Scaling::delayed) return view;
   delayed_.at(delayed_[0] == nullptr ? 0 : 1) = &scaler;
-  if (graph_ != nullptr) {
-    view.stale_flag = graph_->ages().stale_flag(context_, scaler.age());
-  } else if (!is_planned()) {
-    view.stale = scaler.age()->is_stale();
-  }
+  if (is_planned()) return view;
+  view.stale = scaler.age()->is_stale();
+  view.replay_counter = backend().allocate_replay_counter(run_.stream);
   return view;
 }
 
@@ -119,12 +117,7 @@ void Call::submit() {
     if (graph_ != nullptr) retain_operands();
     backend().run(steps_, run_.stream, *scratch_);
     for (const Scaler* scaler : delayed_) {
-      if (scaler == nullptr) break;
-      if (graph_ != nullptr) {
-        graph_->ages().record_quantizing(scaler->age());
-      } else {
-        scaler->age()->add(1);
-      }
+      if (scaler != nullptr) scaler->age()->add_call();
     }
   }
   steps_.clear();
@@ -132,11 +125,8 @@ void Call::submit() {
 
 void Call::renew(const Scaler& scaler) const {
   if (is_planned() || scaler.age() == nullptr) return;
-  if (graph_ != nullptr) {
-    graph_->ages().record_renewal(scaler.age());
-  } else {
-    scaler.age()->renew();
-  }
+  scaler.age()->renew();
+  if (graph_ != nullptr) graph_->renewals().add(scaler.age());
 }
 
 void Plan::add(Entry entry) {

@@ -19,6 +19,7 @@ SPELL(hipModule_t, hip::Module);
 SPELL(hipStream_t, hip::StreamHandle);
 SPELL(hipMemPool_t, hip::Pool);
 SPELL(hipGraph_t, hip::Recording);
+SPELL(hipUserObject_t, hip::UserObject);
 SPELL(hipGraphNode_t, void*);
 SPELL(hipGraphExec_t, gpu::GraphHandle);
 SPELL(hipEvent_t, gpu::EventHandle);

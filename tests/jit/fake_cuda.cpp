@@ -197,7 +197,7 @@ CUresult cuMemFree(CUdeviceptr address) {
 /// Only counters are ever cleared, and the process keeps those for good unless they are one set.
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t bytes, CUstream stream) {
   if (state.device != nullptr) std::memset(reinterpret_cast<void*>(address), value, bytes);
-  if (bytes == fp8rt::kCounterWords * sizeof(uint32_t)) return in_context();
+  if (bytes == fp8rt::kCounterBytes) return in_context();
   state.counters.insert(state.allocations.extract(address));
   --state.live_objects;
   return unsafe_call(stream);

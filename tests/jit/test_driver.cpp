@@ -102,6 +102,29 @@ void the_reach_of_clusters_is_asked_for_or_else_estimated(void** /*state*/) {
   }
 }
 
+void each_recorded_call_has_a_replay_counter_while_its_graph_lasts(void** /*state*/) {
+  const auto driver = gpu::cuda::open_driver(0, Log());
+  const Stream stream = driver->create_stream();
+  assert_int_equal(driver->allocate_replay_counter(stream), 0);
+  std::array<std::set<Address>, 2> rounds;
+  for (std::set<Address>& in_use : rounds) {
+    std::array<gpu::GraphHandle, 2> graphs{};
+    for (gpu::GraphHandle& graph : graphs) {
+      driver->begin_capture(stream);
+      assert_true(in_use.insert(driver->counters(stream).address).second);
+      // More than a set of counters has room for.
+      for (int call = 0; call < 300; ++call) {
+        assert_true(in_use.insert(driver->allocate_replay_counter(stream)).second);
+      }
+      graph = driver->end_capture(stream);
+    }
+    for (auto* const graph : graphs) driver->destroy_graph(graph);
+  }
+  assert_true(rounds[0] == rounds[1]);
+  assert_int_equal(cuda->ruined_captures, 0);
+  driver->destroy_stream(stream);
+}
+
 void launches_that_may_overlap_never_share_counters(void** /*state*/) {
   const auto driver = gpu::cuda::open_driver(0, Log());
   const Stream stream = driver->create_stream();
@@ -387,6 +410,7 @@ int main() {
   const CMUnitTest tests[] = {
       JIT_TEST(an_absent_gpu_gives_the_cpu_and_a_broken_one_an_error),
       JIT_TEST(the_reach_of_clusters_is_asked_for_or_else_estimated),
+      JIT_TEST(each_recorded_call_has_a_replay_counter_while_its_graph_lasts),
       JIT_TEST(launches_that_may_overlap_never_share_counters),
       JIT_TEST(the_system_is_described),
       JIT_TEST(the_callers_context_and_another_librarys_capture_survive),

@@ -155,6 +155,29 @@ def test_torch_graph_replays_a_training_step(kind):
 
 
 @only("torch-gpu")
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_torch_graph_gives_up_a_scale_that_nobody_updates(kind, transposed):
+    values = sample(2312, 1368)
+    scaler, x = fp8rt.Scaler.delayed(history=1, device=kind.device), kind.put(values)
+    scaler.quantize(x, transposed=transposed)
+    fp8rt.update([scaler])
+    graph = kind.torch.cuda.CUDAGraph()
+    with kind.torch.cuda.graph(graph):
+        outputs = scaler.quantize(x, transposed=transposed)
+    q = outputs[0] if transposed else outputs
+
+    for _ in range(2):
+        kept, values = scaler.scale, 8 * values
+        x *= 8
+        for _ in range(1024):
+            graph.replay()
+        assert kind.get(q.arrays()[1]).item() == kept
+        graph.replay()
+        assert_holds(q, oracle.quantize(values))
+        fp8rt.update([scaler])
+
+
+@only("torch-gpu")
 def test_torch_side_stream(kind):
     cuda, source = kind.torch.cuda, kind.put(STEPS[0])
     x = kind.torch.zeros_like(source)

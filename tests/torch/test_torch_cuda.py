@@ -82,6 +82,34 @@ def test_a_captured_step_that_nobody_updates_ends_up_right(cuda):
     assert layer.scalers["input"].scale is not None
 
 
+def test_a_captured_step_without_an_optimizer_ends_up_right(cuda):
+    layer, x = mlp(cuda, "delayed")[0], batch(0, cuda)
+
+    def step():
+        layer.zero_grad()
+        y = layer(x)
+        y.square().mean().backward()
+        return y.detach()
+
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+        Scalers(layer).update()
+    with torch.cuda.graph(graph, stream=side):
+        y = step()
+
+    x *= 8
+    twin = mlp(cuda, "tensor")[0]
+    expected = twin(x)
+    expected.square().mean().backward()
+    for _ in range(1024):
+        graph.replay()
+    assert not torch.equal(y, expected)
+    graph.replay()
+    assert_same([y, layer.weight.grad], [expected.detach(), twin.weight.grad])
+
+
 def test_a_graph_of_an_fp8_weight_sees_what_is_loaded_later(cuda):
     def make(seed):
         weight = sample(136, 40, device=cuda, seed=seed).to(torch.float8_e4m3fn)

@@ -1,5 +1,6 @@
 // Quantizing needs no scratch, because an output's float32 scales hold its amaxes, then its
 // multipliers, and only at the end its scales.
+#include "common/replay_counter.h"
 #include "cpu/steps/scales.hpp"
 
 namespace fp8rt::cpu {
@@ -103,8 +104,7 @@ class Quantizer {
 
   void run_delayed() const {
     const bool records = state_[kStateFrozen] == 0;
-    const bool stale =
-        scaler_.stale || (scaler_.stale_flag != 0 && *pointer<float>(scaler_.stale_flag) != 0);
+    const bool stale = scaler_.replay_counter != 0 ? replay().is_stale() : scaler_.stale;
     const float seeded = stale && records ? 0 : state_[kStateMultiplier];
     float amax = given_amax_ ? supplied(*pointer<float>(*given_amax_)) : 0;
     const BlockValues own{Matrix::dense(address_of(&amax), DType::float32, 1, 1), Block{}};
@@ -117,7 +117,21 @@ class Quantizer {
       measure_all(amaxes);
       encode_all(multiplier(amax), 1 / multiplier(amax), {});
     }
+    if (scaler_.replay_counter != 0) count_replay(stale && amax == state_[kStateHistory]);
     if (records) raise_to(state_[kStatePending], amax);
+  }
+
+  Replay replay() const {
+    const auto bits = [&](int index) { return std::bit_cast<u32>(state_[index]); };
+    return {*pointer<ReplayCounter>(scaler_.replay_counter),
+            fingerprint_of(bits(kStateMultiplier), bits(kStateFrozen), bits(kStateHistory)),
+            scaler_.stale};
+  }
+
+  void count_replay(bool is_borne_out) const {
+    ReplayCounter& counter = *pointer<ReplayCounter>(scaler_.replay_counter);
+    counter.mark = replay().mark(is_borne_out || std::atomic_ref(state_[kStatePending]) == 0);
+    counter.progress += ReplayCounter::kOneReplay;
   }
 
   float multiplier(float amax) const {

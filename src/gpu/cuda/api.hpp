@@ -9,9 +9,6 @@ namespace fp8rt::gpu::cuda {
 
 using namespace runtime;
 
-using UserObject = struct OpaqueUserObject*;
-using HostFunction = void (*)(void*);
-
 struct LaunchAttribute {
   int id = 0;
   alignas(8) std::array<u32, 16> value{};
@@ -60,8 +57,6 @@ struct LaunchConfig {
   X(kDeviceOrdinal, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)                                 \
   X(kRangeStart, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, 11)                                 \
   X(kRangeSize, CU_POINTER_ATTRIBUTE_RANGE_SIZE, 12)                                        \
-  X(kNoDestructorSync, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC, 1)                                \
-  X(kMoveUserObject, CU_GRAPH_USER_OBJECT_MOVE, 1)                                          \
   X(kMapUint8, CU_TENSOR_MAP_DATA_TYPE_UINT8, 0)                                            \
   X(kMapUint16, CU_TENSOR_MAP_DATA_TYPE_UINT16, 1)                                          \
   X(kMapUint32, CU_TENSOR_MAP_DATA_TYPE_UINT32, 2)                                          \
@@ -81,12 +76,7 @@ struct LaunchConfig {
   X(push_context, cuCtxPushCurrent_v2, required, Result(Context))                                 \
   X(pop_context, cuCtxPopCurrent_v2, required, Result(Context*))                                  \
   X(pointer_attributes, cuPointerGetAttributes, required, Result(u32, int*, void**, Address))     \
-  X(set_bytes, cuMemsetD8Async, required, Result(Address, u8, size_t, StreamHandle))              \
   X(stream_id, cuStreamGetId, required, Result(StreamHandle, u64*))                               \
-  X(user_object_create, cuUserObjectCreate, required,                                             \
-    Result(UserObject*, void*, HostFunction, u32, u32))                                           \
-  X(user_object_destroy, cuUserObjectRelease, required, Result(UserObject, u32))                  \
-  X(graph_retain, cuGraphRetainUserObject, required, Result(Recording, UserObject, u32, u32))     \
   X(function_get, cuFuncGetAttribute, required, Result(int*, int, Function))                      \
   X(function_set, cuFuncSetAttribute, required, Result(Function, int, int))                       \
   X(launch, cuLaunchKernelEx, required, Result(const LaunchConfig*, Function, void**, void**))    \

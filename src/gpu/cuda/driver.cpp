@@ -4,7 +4,6 @@
 
 #include "common/counters.h"
 #include "core/error.hpp"
-#include "gpu/cuda/counter_pool.hpp"
 #include "gpu/cuda/kernels.hpp"
 #include "gpu/memo.hpp"
 #include "gpu/runtime/driver.hpp"
@@ -37,7 +36,9 @@ class CudaDriver final : public RuntimeDriver {
         cuda_(library()) {
     Traits& traits = device_.traits;
     const RelaxedContext scope(cuda_, context_);
-    counters_ = &CounterPool::of(cuda_, context_);
+    u64 id = 0;
+    cuda_.check(cuda_.context_id(context_, &id), "identify the GPU's context");
+    counters_ = &CounterPool::of(cuda_, id);
     if (traits.cluster_reach[2] == 0) return;
     const bool known = query_cluster_reach(cuda_, context_, traits);
     std::string reaches;
@@ -69,10 +70,12 @@ class CudaDriver final : public RuntimeDriver {
 
   Counters counters(Stream stream) override {
     const CurrentContext scope(cuda_, context_);
-    if (const Address kept = counters_->counters_for(handle_of(stream))) return {kept};
-    constexpr u64 kBytes = kCounterWords * sizeof(u32);
-    const Address scratch = allocate_scratch(kBytes, stream);
-    const Result result = cuda_.set_bytes(scratch, 0, kBytes, handle_of(stream));
+    if (const Address recorded = counters_->for_graph(handle_of(stream))) return {recorded};
+    u64 id = 0;
+    cuda_.check(cuda_.stream_id(handle_of(stream), &id), "identify the stream");
+    if (const Address kept = counters_->for_stream(id)) return {kept};
+    const Address scratch = allocate_scratch(kCounterBytes, stream);
+    const Result result = cuda_.set_bytes(scratch, 0, kCounterBytes, handle_of(stream));
     if (result != kSuccess) release_scratch(scratch, stream);
     cuda_.check(result, "clear the kernels' counters");
     return {scratch, true};
@@ -89,6 +92,8 @@ class CudaDriver final : public RuntimeDriver {
   }
 
  protected:
+  CounterPool& counter_pool() const override { return *counters_; }
+
   std::optional<Address> end_of_reachable_range(Address address) const override {
     u32 type = 0;
     u32 managed = 0;

@@ -89,9 +89,10 @@ portable::CastScaler cast_scaler(const Quantize& step) {
                               .power_of_two = recipe.power_of_two ? 1 : 0,
                               .overflow_to_nan = recipe.overflow_to_nan ? 1 : 0,
                               .state = step.scaler.state,
-                              .stale_flag = step.scaler.stale_flag,
+                              .replay_counter = step.scaler.replay_counter,
                               .stale = step.scaler.stale ? 1 : 0,
-                              .static_scale = step.scaler.static_scale};
+                              .static_scale = step.scaler.static_scale,
+                              .ends_replay = step.scaler.replay_counter != 0 ? 1 : 0};
   if (!has_one_scale(step)) return scaler;
   if (recipe.scaling == Scaling::fixed) {
     scaler.source = ScaleSource::fixed;
@@ -145,10 +146,12 @@ void cast(const Matrix& x, const portable::CastScaler& scaler, std::span<const C
     return;
   }
   for (const CastTarget& target : targets) {
+    portable::CastScaler own = scaler;
+    if (&target != &targets.back()) own.ends_replay = 0;
     if (target.streams) {
-      cast_rows(x, scaler, target, sequence);
+      cast_rows(x, own, target, sequence);
     } else {
-      cast_tiles(x, scaler, {&target, 1}, sequence);
+      cast_tiles(x, own, {&target, 1}, sequence);
     }
   }
 }

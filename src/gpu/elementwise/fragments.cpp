@@ -222,7 +222,7 @@ void Fragments::launch(std::span<const Fragments> tensors, const Strategy& strat
         std::max(params.cache_bytes, static_cast<u32>(job.schedule.cached * tile_bytes));
   }
   if (is_grid && !traits.has_counters()) {
-    params.counters = sequence.scratch().take(kCounterWords * sizeof(u32));
+    params.counters = sequence.scratch().take(kCounterBytes);
     lower(Fill{params.counters, kCounterWords, 0}, sequence);
   }
 

@@ -24,9 +24,11 @@ class Fragments {
   DType input() const { return x_.dtype; }
   bool are_written_by_rows() const { return outs_[0].has_value(); }
   bool are_transposed() const { return outs_[1].has_value(); }
-  /// Whether the scale is likely to be known. A stale scaler's is not.
+  /// Whether the scale is likely to be known. A stale scaler's is not, though replays may find it
+  /// renewed.
   bool are_delayed() const {
-    return scaler_.source == portable::ScaleSource::delayed && scaler_.stale == 0;
+    return scaler_.source == portable::ScaleSource::delayed &&
+           (scaler_.stale == 0 || scaler_.replay_counter != 0);
   }
   /// Whether there is a transposed output, and each output has row scales yet to be found.
   bool are_rowwise() const { return are_rowwise_; }

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/backend.hpp"
 #include "core/steps.hpp"
 #include "gpu/traits.hpp"
 #include "portable/quantize.h"

@@ -56,6 +56,10 @@ class HipDriver final : public RuntimeDriver {
   }
 
  protected:
+  CounterPool& counter_pool() const override {
+    return CounterPool::of(hip_, static_cast<u64>(ordinal_));
+  }
+
   std::optional<Address> end_of_reachable_range(Address address) const override {
     PointerProperties pointer;
     // An address that the runtime does not know is an error in some releases.

@@ -16,6 +16,8 @@ using Module = struct OpaqueModule*;
 using StreamHandle = struct OpaqueStream*;
 using Pool = struct OpaquePool*;
 using Recording = struct OpaqueRecording*;  ///< A graph that is not yet instantiated.
+using UserObject = struct OpaqueUserObject*;
+using HostFunction = void (*)(void*);
 
 struct PoolProperties {
   int allocation_type = 0;
@@ -46,6 +48,8 @@ struct PoolProperties {
   X(kReleaseThreshold, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, hipMemPoolAttrReleaseThreshold, 4)     \
   X(kNonBlocking, CU_STREAM_NON_BLOCKING, hipStreamNonBlocking, 1)                               \
   X(kRelaxedCapture, CU_STREAM_CAPTURE_MODE_RELAXED, hipStreamCaptureModeRelaxed, 2)             \
+  X(kNoDestructorSync, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC, hipUserObjectNoDestructorSync, 1)      \
+  X(kMoveUserObject, CU_GRAPH_USER_OBJECT_MOVE, hipGraphUserObjectMove, 1)                       \
   X(kNotCapturing, CU_STREAM_CAPTURE_STATUS_NONE, hipStreamCaptureStatusNone, 0)                 \
   X(kCapturing, CU_STREAM_CAPTURE_STATUS_ACTIVE, hipStreamCaptureStatusActive, 1)
 
@@ -68,6 +72,7 @@ struct PoolProperties {
   X(allocate_async, cuMemAllocFromPoolAsync, hipMallocFromPoolAsync,                              \
     Result(Address*, size_t, Pool, StreamHandle))                                                 \
   X(free_async, cuMemFreeAsync, hipFreeAsync, Result(Address, StreamHandle))                      \
+  X(set_bytes, cuMemsetD8Async, hipMemsetD8Async, Result(Address, u8, size_t, StreamHandle))      \
   X(copy_to_device, cuMemcpyHtoDAsync_v2, hipMemcpyHtoDAsync,                                     \
     Result(Address, const void*, size_t, StreamHandle))                                           \
   X(copy_to_host, cuMemcpyDtoHAsync_v2, hipMemcpyDtoHAsync,                                       \
@@ -93,6 +98,11 @@ struct PoolProperties {
     Result(GraphHandle*, Recording, u64))                                                         \
   X(graph_launch, cuGraphLaunch, hipGraphLaunch, Result(GraphHandle, StreamHandle))               \
   X(graph_destroy, cuGraphExecDestroy, hipGraphExecDestroy, Result(GraphHandle))                  \
+  X(user_object_create, cuUserObjectCreate, hipUserObjectCreate,                                  \
+    Result(UserObject*, void*, HostFunction, u32, u32))                                           \
+  X(user_object_destroy, cuUserObjectRelease, hipUserObjectRelease, Result(UserObject, u32))      \
+  X(graph_retain, cuGraphRetainUserObject, hipGraphRetainUserObject,                              \
+    Result(Recording, UserObject, u32, u32))                                                      \
   X(module_load, cuModuleLoadData, hipModuleLoadData, Result(Module*, const void*))               \
   X(module_function, cuModuleGetFunction, hipModuleGetFunction,                                   \
     Result(Function*, Module, const char*))

@@ -98,6 +98,12 @@ void RuntimeDriver::release_scratch(Address address, Stream stream) noexcept {
   quietly(library_.free_async, address, handle_of(stream));
 }
 
+Address RuntimeDriver::allocate_replay_counter(Stream stream) {
+  if (capture_of(stream).id == 0) return 0;
+  const CurrentContext scope(library_, context_);
+  return counter_pool().new_replay_counter(handle_of(stream));
+}
+
 bool RuntimeDriver::can_reach(Extent extent) const {
   if (extent.first == extent.end) return true;
   const RelaxedContext scope(library_, context_);

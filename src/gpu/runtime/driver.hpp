@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "gpu/runtime/counter_pool.hpp"
 #include "gpu/runtime/library.hpp"
 
 namespace fp8rt::gpu::runtime {
@@ -20,6 +21,7 @@ class RuntimeDriver : public Driver {
   void release(Address address) noexcept final;
   Address allocate_scratch(u64 bytes, Stream stream) final;
   void release_scratch(Address address, Stream stream) noexcept final;
+  Address allocate_replay_counter(Stream stream) final;
   bool can_reach(Extent extent) const final;
 
   void copy_to_device(Address to, const void* from, u64 bytes, Stream stream) final;
@@ -52,6 +54,8 @@ class RuntimeDriver : public Driver {
   /// Where the allocation that holds `address` ends, if this GPU's kernels can use it. The GPU is
   /// current.
   virtual std::optional<Address> end_of_reachable_range(Address address) const = 0;
+  /// The GPU is current.
+  virtual CounterPool& counter_pool() const = 0;
 
   int ordinal_;
   Context context_;

@@ -132,6 +132,14 @@ hipError_t hipFreeAsync(void* address, hipStream_t stream) {
       [&] { queue_of(stream)->add([allocation = take(address)] { allocation->poison(); }); });
 }
 
+hipError_t hipMemsetD8Async(hipDeviceptr_t to, unsigned char value, size_t bytes,
+                            hipStream_t stream) {
+  return call([&] {
+    require(find(to, bytes) != nullptr);
+    queue_of(stream)->add([=] { std::memset(to, value, bytes); });
+  });
+}
+
 // ROCm 7 made the source const.
 using Source = std::conditional_t<(HIP_VERSION_MAJOR >= 7), const void*, void*>;
 

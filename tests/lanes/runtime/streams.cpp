@@ -19,6 +19,10 @@ struct hipGraphExec {
   std::shared_ptr<std::vector<lanes::Work>> work;
 };
 
+struct hipUserObject {
+  std::shared_ptr<void> owned;
+};
+
 namespace lanes {
 namespace {
 
@@ -177,14 +181,37 @@ hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) {
 }
 
 hipError_t hipStreamGetCaptureInfo_v2(hipStream_t stream, hipStreamCaptureStatus* status,
-                                      unsigned long long* id, hipGraph_t*, const hipGraphNode_t**,
-                                      size_t*) {
+                                      unsigned long long* id, hipGraph_t* graph,
+                                      const hipGraphNode_t**, size_t*) {
   return call([&] {
-    const Capture* capture = queue_of(stream)->capture.get();
+    Capture* capture = queue_of(stream)->capture.get();
     *status = hipStreamCaptureStatusNone;
     if (capture == nullptr) return;
     *status = capture->is_ruined ? hipStreamCaptureStatusInvalidated : hipStreamCaptureStatusActive;
     *id = capture->id;
+    if (graph != nullptr) *graph = reinterpret_cast<hipGraph_t>(capture);
+  });
+}
+
+hipError_t hipUserObjectCreate(hipUserObject_t* object, void* pointer, hipHostFn_t destroy,
+                               unsigned count, unsigned flags) {
+  return call([&] {
+    require(count == 1 && flags == hipUserObjectNoDestructorSync);
+    *object = new hipUserObject{{pointer, destroy}};
+  });
+}
+
+hipError_t hipUserObjectRelease(hipUserObject_t object, unsigned) {
+  return call([&] { delete object; });
+}
+
+// Only for a graph that is recording. As a part of its work, the object lasts while that can run.
+hipError_t hipGraphRetainUserObject(hipGraph_t graph, hipUserObject_t object, unsigned count,
+                                    unsigned flags) {
+  return call([&] {
+    require(count == 1 && flags == hipGraphUserObjectMove);
+    reinterpret_cast<Capture*>(graph)->work.emplace_back([owned = object->owned] {});
+    delete object;
   });
 }
 
