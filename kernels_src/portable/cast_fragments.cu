@@ -158,6 +158,7 @@ FP8RT_DEVICE void quantize(const CastFragmentsParams& params, int index, u32 blo
   if (!is_alone) {
     if (!scheduler.start()) return;
     reduce(values, place, knows_tile, scaling, scheduler, job);
+    scaling.load_amaxes(place);
   }
 
   // Misaligned accesses are slow to compile, so there a block that is alone takes this loop too.
@@ -168,6 +169,7 @@ FP8RT_DEVICE void quantize(const CastFragmentsParams& params, int index, u32 blo
       if (loads_own || !scheduler.next_to_cast()) break;
       place = place_of(job.strips, scheduler.tile());
     }
+    scaling.load_amaxes(place);
     if (scheduler.is_cached()) {
       Cache::take(values, scheduler.slot());
     } else {

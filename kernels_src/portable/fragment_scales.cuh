@@ -38,6 +38,8 @@ class PerTensor {
     return true;
   }
 
+  FP8RT_DEVICE void load_amaxes(const Place& /*place*/) const {}
+
   /// Calls `store(codes, output)` for each output.
   template <class Store>
   FP8RT_DEVICE void encode(Source& values, const Place& place, Store store) const {
@@ -100,8 +102,7 @@ class PerRow {
     const auto half = [&](int i) {
       return scatter(value_of<Input>(columns, i), value_of<Input>(columns, i + 4), 16);
     };
-    raise_amax(1, own_column(place), scatter(half(0), half(2), 8));
-    raise_amax(1, own_column(place) + 1, scatter(half(1), half(3), 8));
+    raise_columns(place, scatter(half(0), half(2), 8), scatter(half(1), half(3), 8));
   }
 
   FP8RT_DEVICE bool settle(TileScheduler& scheduler) const {
@@ -111,14 +112,20 @@ class PerRow {
 
   FP8RT_DEVICE bool settle_alone() const { return false; }
 
+  /// Comes before the loads of the fragment to encode, so that they share a round trip.
+  FP8RT_DEVICE void load_amaxes(const Place& place) {
+    amaxes_[0] = amax(0, own_row(place));
+    amaxes_[1] = amax(1, own_column(place));
+    amaxes_[2] = amax(1, own_column(place) + 1);
+  }
+
   template <class Store>
   FP8RT_DEVICE void encode(const Source& values, const Place& place, Store store) const {
-    const float amaxes[] = {amax(0, row), amax(1, col), amax(1, col + 1)};
     const i64 row = own_row(place);
     const i64 col = own_column(place);
     Fragment<1> codes;
     if (job_.codes[0].rows != 0) {
-      const float own = multiplier(0, row, amaxes[0], place.col < 64);
+      const float own = multiplier(0, row, amaxes_[0], place.col < 64);
 #pragma unroll
       for (int i = 0; i < kVectorLength; ++i) {
         const float of_row = shuffle_xor(own, across() ^ i);
@@ -127,8 +134,8 @@ class PerRow {
       }
       store(codes, 0);
     }
-    const float own[] = {multiplier(1, col, amaxes[1], place.row < 32),
-                         multiplier(1, col + 1, amaxes[2], place.row < 32)};
+    const float own[] = {multiplier(1, col, amaxes_[1], place.row < 32),
+                         multiplier(1, col + 1, amaxes_[2], place.row < 32)};
     float of_column[kVectorLength];
 #pragma unroll
     for (int i = 0; i < kVectorLength; ++i)
@@ -166,6 +173,30 @@ class PerRow {
     if (row < job_.codes[output].rows) atomic_max(entry(output, row), amax);
   }
 
+  /// Takes the amaxes of the thread's two columns. The atomics of a whole grid meet in a few cache
+  /// lines, so the threads of a strip first agree in shared memory.
+  FP8RT_DEVICE void raise_columns(const Place& place, float first, float second) const {
+    constexpr u32 kColumns = 64;
+    __shared__ float partials[kColumnPartials];
+    sync_block();  // An earlier call may still be reading.
+    float* own = partials + threadIdx.x / 32 * kColumns + across() * kVectorLength + 2 * down();
+    own[0] = first;
+    own[1] = second;
+    sync_block();
+    const u32 team = min(u32{blockDim.x}, 8U << job_.strips.log2_height);
+    const u32 lane = threadIdx.x & (team - 1);
+    const float* of_team = partials + 2 * (threadIdx.x - lane);
+#pragma unroll 1
+    for (u32 col = lane; col < kColumns; col += team) {
+      float largest = 0;
+      // A strip has up to 128 threads. A smaller team reads some partials again.
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i)
+        largest = fmaxf(largest, of_team[(i * kColumns + col) & (2 * team - 1)]);
+      raise_amax(1, (place.col & -i64{kColumns}) + col, largest);
+    }
+  }
+
   FP8RT_DEVICE float amax(int output, i64 row) const {
     return row < job_.codes[output].rows ? global<float>(entry(output, row)) : 0;
   }
@@ -178,6 +209,7 @@ class PerRow {
   }
 
   const FragmentJob& job_;
+  float amaxes_[3];  ///< Of the thread's row and its two columns.
 };
 
 }  // namespace fp8rt::portable

@@ -149,6 +149,9 @@ struct FragmentJob {
 
 constexpr int kFragmentThreads = 512;  ///< The most in a block.
 
+/// The floats of shared memory in which a block with row scales reduces its columns.
+constexpr int kColumnPartials = 2 * kFragmentThreads;
+
 constexpr int kAlignedThreads = 768;
 
 /// The threads that an SM is sure to have registers for. Float32 needs more registers, and so do

@@ -24,6 +24,7 @@ constexpr int kLog2Wide = 5;
 /// both outputs, and its neighbours the rest of their lines. Half sectors would take twice as long.
 constexpr int kLog2Narrow = 3;
 constexpr int kLog2Tall = 4;
+static_assert(kLog2Narrow + kLog2Tall == 7, "PerRow takes a strip to have up to 128 threads");
 
 /// Covers the kernel's own shared memory, and what the driver keeps for each block.
 constexpr i64 kReservedBytes = 1408;
@@ -213,7 +214,12 @@ void Fragments::launch(std::span<const Fragments> tensors, const Strategy& strat
 
   const i64 tile_bytes = threads * kFragmentElements * size_of(first.x_.dtype);
   const bool caches = strategy.kind != Strategy::Kind::reread && !block_per_tile;
-  const i64 room = caches ? room_for_each(blocks, traits) : 0;
+  i64 room = caches ? room_for_each(blocks, traits) : 0;
+  if (first.are_rowwise_) {
+    room -= portable::kColumnPartials * i64{sizeof(float)};
+    // What shared memory leaves is L1, and a long launch gains more from that than from a cache.
+    if (first.are_many(traits)) room /= 2;
+  }
   u32 list_bytes = 0;
   for (portable::FragmentJob& job : std::span(params.jobs, tensors.size())) {
     plan_stealing(job.schedule, first.are_rowwise_);

@@ -33,6 +33,9 @@ class Fragments {
   /// Whether there is a transposed output, and each output has row scales yet to be found.
   bool are_rowwise() const { return are_rowwise_; }
 
+  /// Whether most of x must be read again, whatever the SMs hold.
+  bool are_many(const Traits& traits) const { return count_ > i64{4096} * traits.multiprocessors; }
+
   /// Whether one launch can take both.
   bool can_join(const Fragments& other) const;
 

@@ -76,7 +76,9 @@ Strategy likeliest_grid(const Fragments& fragments, i64 count, const Traits& tra
   // 512 get a second fragment, that is more even than a few of 768 getting one.
   if (each > 768 && each <= 1024 && !fragments.are_transposed()) return grid(2, 256);
   // In a long launch, small blocks hide the latency of transposed stores better.
-  return each > 4096 && fragments.are_transposed() ? grid(6, 128) : grid(3, 256);
+  const bool small =
+      fragments.are_many(traits) && fragments.are_transposed() && !fragments.are_rowwise();
+  return small ? grid(6, 128) : grid(3, 256);
 }
 
 bool suits_a_grid(const Fragments& fragments, const Traits& traits) {
