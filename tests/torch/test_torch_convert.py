@@ -121,7 +121,6 @@ def test_the_conv1d_of_gpt2_is_a_linear_layer(device, recipe):
 def test_pytorchs_encoder_runs_fp8_in_inference_too(device):
     block = nn.TransformerEncoderLayer(40, 2, 136, dropout=0, batch_first=True)
     model = convert(nn.TransformerEncoder(block, 1).to(device).eval(), "row")
-    assert not isinstance(model.layers[0].self_attn.out_proj, Linear)
     # A hook would itself turn the fused kernel off.
     layer, calls = model.layers[0].linear1, []
     layer.forward = lambda x: calls.append(x.shape) or Linear.forward(layer, x)

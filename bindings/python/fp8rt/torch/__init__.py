@@ -9,11 +9,12 @@ from ._convert import convert
 from ._layers import Linear
 from ._load import load_checkpoint
 from ._quantized_linear import QuantizedLinear
+from ._report import Report
 from ._scalers import Scalers
 from ._state import Recipe
 
-__all__ = ["Linear", "QuantizedLinear", "Recipe", "Scalers", "convert", "load_checkpoint"]
+__all__ = ["Linear", "QuantizedLinear", "Recipe", "Report", "Scalers", "convert", "load_checkpoint"]
 
 # Tracebacks and pickles then use the public names.
-for _each in (Linear, QuantizedLinear, Scalers, convert, load_checkpoint):
+for _each in (Linear, QuantizedLinear, Report, Scalers, convert, load_checkpoint):
     _each.__module__ = __name__

@@ -2,19 +2,26 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Set
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Set
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch.nn.utils import parametrize
 
 from .._arguments import flag, refuse
 from .._errors import Error
+from ._attention import Fp8MultiheadAttention
 from ._layers import Linear, TrainableLayer, TransposedLayer
-from ._state import LayerState, Recipe, template_of
+from ._report import Report, largest_left, report_on
+from ._state import Recipe, template_of
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+_Filter: TypeAlias = Callable[[torch.nn.Module, str], bool]
+_Names: TypeAlias = dict[torch.nn.Module, str]
+_Reasons: TypeAlias = dict[torch.nn.Module, str | None]
 
+_FP8_CLASSES = {torch.nn.Linear: Linear, torch.nn.MultiheadAttention: Fp8MultiheadAttention}
+_FILTERED = "the filter refused it"
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # What torch.compile and checkpoint_wrapper add to a module's name.
 CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module"
@@ -24,43 +31,83 @@ _WRAPPERS = ("_orig_mod", CHECKPOINT_WRAPPER)
 def convert(
     model: Model,
     recipe: Recipe = "row",
-    filter: Callable[[torch.nn.Module, str], bool] | None = None,
+    filter: _Filter | None = None,
     *,
     keep_weight: bool | None = None,
+    report: Callable[[Report], object] | None = None,
 ) -> Model:
     """Makes the linear layers for which `filter(layer, name)` holds multiply in FP8.
 
     Each stays the same object, so its parameters, ties, hooks and optimizer state are untouched.
-    One that is in FP8 already gets the new recipe. The other arguments are as for `Linear`.
+    One that is in FP8 already gets the new recipe. An `nn.MultiheadAttention` is taken whole if
+    the filter accepts its `out_proj`. `report` is called with a `Report` of what is taken and what
+    is left. The other arguments are as for `Linear`.
     """
     check_model(model)
     if filter is not None and not callable(filter):
         raise refuse("filter", filter, "a function of a layer and its name")
+    if report is not None and not callable(report):
+        raise refuse("report", report, "a function of a Report, such as print")
     template = template_of(recipe)
     keep_weight = None if keep_weight is None else flag("keep_weight", keep_weight)
 
     # All that can fail comes first, so that an error leaves the model as it was.
-    bypassed, changes, left = bypassed_layers(model), [], []
-    for name, layer in model.named_modules():
-        base = _linear_base(type(layer))
-        if base is None or layer in bypassed or (filter is not None and not filter(layer, name)):
-            continue
-        if obstacle := _obstacle(layer, base):
-            left.append(f"{name or 'the model'} ({obstacle})")
-        else:
-            state = LayerState(template, next(layer.parameters()).device)
-            changes.append((layer, _class_for(layer), state))
-    if left:
-        warnings.warn(f"fp8rt left these layers as they were: {'; '.join(left)}", stacklevel=2)
-    elif not changes:
-        cause = "the model has none" if filter is None else "the filter accepted none"
-        warnings.warn(f"fp8rt found no linear layer to convert: {cause}", stacklevel=2)
+    names = {module: name for name, module in model.named_modules()}
+    reasons = _reasons_to_leave(names, filter)
+    changes = []
+    for layer in (layer for layer, reason in reasons.items() if reason is None):
+        fp8_class = _class_for(layer)
+        state = fp8_class._state_type(template, next(layer.parameters()).device)
+        changes.append((layer, fp8_class, state))
+    # One that an earlier call took stays in FP8.
+    outcome = report_on(
+        model, {it: None if isinstance(it, TrainableLayer) else why for it, why in reasons.items()}
+    )
+    for warning in _warnings(names, reasons, outcome):
+        warnings.warn(warning, stacklevel=2)
+    if report is not None:
+        report(outcome)
 
     for layer, fp8_class, state in changes:
         layer.__class__ = fp8_class
         layer._adopt(state, keep_weight)
     disable_fused_paths(model, {layer for layer, _, _ in changes})
     return model
+
+
+def _reasons_to_leave(names: _Names, filter: _Filter | None) -> _Reasons:
+    """For each layer of a known kind. It is None for those to convert."""
+    bypassed = {it.out_proj for it in names if isinstance(it, torch.nn.MultiheadAttention)}
+    reasons: _Reasons = {}
+    for module in names:
+        if _known_base(type(module)) is None or module in bypassed:
+            continue
+        # Filters expect a linear layer, so `out_proj` answers for its whole attention.
+        is_attention = isinstance(module, torch.nn.MultiheadAttention)
+        layers = (module, module.out_proj) if is_attention else (module,)
+        if _known_base(type(layers[-1])) is None:
+            reasons[module] = f"its out_proj is a {type(module.out_proj).__name__}"
+        elif filter is not None and not filter(layers[-1], names[layers[-1]]):
+            reasons |= dict.fromkeys(layers, _FILTERED)
+        else:
+            reasons |= dict.fromkeys(layers, _obstacle(module) or _obstacle(layers[-1]))
+    return reasons
+
+
+def _warnings(names: _Names, reasons: _Reasons, report: Report) -> Iterator[str]:
+    obstacles = {it: why for it, why in reasons.items() if why not in (None, _FILTERED)}
+    if obstacles:
+        left = (f"{names[layer] or 'the model'} ({why})" for layer, why in obstacles.items())
+        yield f"fp8rt left these layers as they were: {'; '.join(left)}"
+    if None in reasons.values():
+        if sum(part.flops for part in report.left) > sum(part.flops for part in report.taken):
+            yield (
+                f"fp8rt converted only {report.share:.0%} of the weights' FLOPs, and left "
+                f"{largest_left(report)}. For the whole list, pass report=print"
+            )
+    elif not obstacles:
+        cause = "the filter accepted none" if reasons else "the model has none"
+        yield f"fp8rt found no linear layer to convert: {cause}"
 
 
 def check_model(model: object) -> None:
@@ -73,7 +120,7 @@ def bare_name(name: str, wrappers: tuple[str, ...] = _WRAPPERS) -> str:
 
 
 def bypassed_layers(model: torch.nn.Module) -> set[torch.nn.Module]:
-    """Those that are never called, so that converting them would change nothing but their name."""
+    """Those whose parent reads their weight, and never calls them."""
     attentions = (each for each in model.modules() if isinstance(each, torch.nn.MultiheadAttention))
     return {attention.out_proj for attention in attentions}
 
@@ -89,17 +136,17 @@ def disable_fused_paths(model: torch.nn.Module, layers: Set[torch.nn.Module]) ->
             module.use_nested_tensor &= layers.isdisjoint(module.modules())
 
 
-def _linear_base(kind: type) -> Any:
+def _known_base(kind: type) -> Any:
     """The class whose `forward` fp8rt can stand in for, found without importing transformers."""
     for base in kind.__mro__:
         is_conv1d = (base.__module__, base.__name__) == ("transformers.pytorch_utils", "Conv1D")
-        if is_conv1d or base in (Linear, TransposedLayer, torch.nn.Linear):
+        if is_conv1d or base in (TransposedLayer, *_FP8_CLASSES, *_FP8_CLASSES.values()):
             return base
     return None
 
 
-def _obstacle(layer: torch.nn.Module, base: Any) -> str | None:
-    if type(layer).forward is not base.forward or "forward" in vars(layer):
+def _obstacle(layer: torch.nn.Module) -> str | None:
+    if type(layer).forward is not _known_base(type(layer)).forward or "forward" in vars(layer):
         return f"this {type(layer).__name__} has a forward of its own"
     for parameter in layer.parameters():
         if torch.nn.parameter.is_lazy(parameter):
@@ -109,7 +156,7 @@ def _obstacle(layer: torch.nn.Module, base: Any) -> str | None:
     return None
 
 
-def _class_for(layer: torch.nn.Module) -> type:
+def _class_for(layer: torch.nn.Module) -> type[TrainableLayer]:
     kind: type = type(layer)
     if parametrize.is_parametrized(layer) and not isinstance(layer, TrainableLayer):
         # Removing a parametrization edits the layer's own class, and then returns to its base.
@@ -118,18 +165,18 @@ def _class_for(layer: torch.nn.Module) -> type:
 
 
 @functools.cache
-def _fp8_class(original: type) -> type:
+def _fp8_class(original: type) -> type[TrainableLayer]:
     if issubclass(original, TrainableLayer):
         return original
-    if original is torch.nn.Linear:
-        return Linear
+    if original in _FP8_CLASSES:
+        return _FP8_CLASSES[original]
 
     def reduce(layer: torch.nn.Module, _protocol: int) -> tuple[Any, ...]:
         # Pickle cannot find this class by its name.
         return _blank_layer, (original,), layer.__getstate__()
 
-    is_linear = issubclass(original, torch.nn.Linear)
-    bases = (original, Linear) if is_linear else (TransposedLayer, original)
+    known = _FP8_CLASSES.get(_known_base(original))
+    bases = (original, known) if known else (TransposedLayer, original)
     return type(f"Fp8{original.__name__}", bases, {"__reduce_ex__": reduce})
 
 

@@ -16,6 +16,9 @@ from ._state import LayerState, Recipe, is_sharded, template_of
 class TrainableLayer(torch.nn.Module):
     """Keeps a layer's scalers in step with its device and its weights."""
 
+    _state_type = LayerState
+    _weight_names: tuple[str, ...] = ("weight",)
+
     def _adopt(self, state: LayerState, keep_weight: bool | None) -> None:
         self._fp8, self._keep_weight = state, keep_weight
         state.watch(self)
@@ -29,14 +32,14 @@ class TrainableLayer(torch.nn.Module):
         """Those that the recipe names, under "input", "weight" and "gradient"."""
         return self._fp8.scalers
 
-    def _multiply(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    def _multiply(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
         state, keep = self._fp8, self._keep_weight
         if keep is None:
             # FSDP frees a gathered weight after forward, and a whole FP8 copy would defeat that.
             keep = not is_sharded(self)
         # Only scalers depend on the mode, and reading it would cost others a second compile.
         training = state.ticket is not None and self.training
-        return linear(x, weight, self.bias, state.scales, None, None, state, keep, training)
+        return linear(x, weight, bias, state.scales, None, None, state, keep, training)
 
     def _follow_weight(self) -> None:
         # Not `self.weight`, which a parametrization would compute.
@@ -60,28 +63,31 @@ class TrainableLayer(torch.nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         *_, errors = rest
-        state, weight = self._fp8, state_dict.get(f"{prefix}weight")
-        if is_fp8(weight):
-            # `copy_` would take the codes for values.
-            errors.append(f"{prefix}weight is FP8, so it needs fp8rt.torch.load_checkpoint")
-            return
+        state, names = self._fp8, [it for it in self._weight_names if prefix + it in state_dict]
+        for name in names:
+            if is_fp8(state_dict[prefix + name]):
+                # `copy_` would take the codes for values.
+                errors.append(f"{prefix}{name} is FP8, so it needs fp8rt.torch.load_checkpoint")
+                return
         # Restored scalers belong with the weights that are loaded just before or just after them.
-        keeps = state.loaded == "scalers" or (state.loaded == "both" and self._holds(weight))
+        keeps = state.loaded == "scalers" or (
+            state.loaded == "both" and all(self._holds(it, state_dict[prefix + it]) for it in names)
+        )
         super()._load_from_state_dict(state_dict, prefix, *rest)
         self._follow_weight()
         if keeps:
             state.trust()
-            state.loaded = state.loaded if weight is None else "both"
+            state.loaded = "both" if names else state.loaded
         else:
             # Even without a key of its own: its weight may be tied, and its input is others' work.
             state.reset()
             state.loaded = "weights"
 
-    def _holds(self, weight: Any) -> bool:
+    def _holds(self, name: str, weight: Any) -> bool:
         """Whether loading it would change nothing, as when a checkpoint was read in place."""
-        own = self._parameters.get("weight")
+        own = self._parameters.get(name)
         if not isinstance(weight, torch.Tensor) or own is None or own.is_meta or weight.is_meta:
-            return weight is None
+            return False
         own, weight = (it.to_local() if hasattr(it, "to_local") else it for it in (own, weight))
         return bool(torch.equal(own, weight.to(own)))
 
@@ -111,7 +117,7 @@ class Linear(TrainableLayer, torch.nn.Linear):
         self._adopt(LayerState(template, self.weight.device), keep_weight)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self._multiply(input, self.weight)
+        return self._multiply(input, self.weight, self.bias)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -127,7 +133,7 @@ class TransposedLayer(TrainableLayer):
     """For the Conv1D of transformers, a linear layer whose weight is [K, N]."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._multiply(x, self.weight.t())
+        return self._multiply(x, self.weight.t(), self.bias)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(nf={self.nf}, nx={self.nx}, {self._fp8})"

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
+from torch.utils.flop_counter import register_flop_formula
 
 from .._errors import Error, Status
 from .._matrix import ALIGNMENT, round_up
@@ -104,6 +105,17 @@ def _gradient_shapes(grad_y: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
 
     grad_weight = gradient(weight_dtype, k, n).t() if by_column else gradient(weight_dtype, n, k)
     return gradient(x_dtype, *leading, k), grad_weight, gradient(bias_dtype, n)
+
+
+@register_flop_formula(torch.ops.fp8rt.linear)
+def _linear_flops(x: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> Any:
+    return 2 * math.prod(x) * weight[0]
+
+
+@register_flop_formula(torch.ops.fp8rt.linear_backward)
+def _gradient_flops(grad_y: torch.Size, *rest: Any, **_: Any) -> Any:
+    k, x_dtype, weight_dtype = rest[8:11]
+    return 2 * math.prod(grad_y) * k * ((x_dtype is not None) + (weight_dtype is not None))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:

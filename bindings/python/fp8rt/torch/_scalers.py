@@ -16,6 +16,7 @@ from .._arguments import flag, refuse
 from .._errors import Error
 from .._group import Group
 from .._scaler import Scaler
+from ._attention import Fp8MultiheadAttention
 from ._convert import bare_name, check_model
 from ._formats import in_family
 from ._layers import TrainableLayer
@@ -87,9 +88,18 @@ class Scalers:
         delayed = self._delayed()
         for name in state_dict.keys() - delayed.keys():
             raise Error(f"state_dict has {name!r}, but the model has no such delayed scaler")
+        # Release 1.0 did not convert attention, so its checkpoints have no scalers for any.
+        attentions = {it for it, _ in delayed.values() if isinstance(it, Fp8MultiheadAttention)}
+        unsaved = attentions | {attention.out_proj for attention in attentions}
+        if any(delayed[name][0] in unsaved for name in state_dict):
+            unsaved = set()
+        fresh = {layer._fp8 for layer, _ in delayed.values() if layer in unsaved}
+        delayed = {name: it for name, it in delayed.items() if it[0] not in unsaved}
         restored = [_restored(name, state_dict.get(name), it) for name, (_, it) in delayed.items()]
         for (_, scaler), saved in zip(delayed.values(), restored, strict=True):
             scaler.restore(saved)
+        for state in fresh:
+            state.reset()
         for state in {layer._fp8 for layer, _ in delayed.values()}:
             state.loaded = "both" if state.loaded == "weights" else "scalers"
             state.trust()

@@ -275,7 +275,7 @@ class LayerState:
         home = None if self.ticket is None else self.ticket.new_zeros(1)
         is_stale = self._has_delayed and self._is_stale_at(self._look())
         known = {"_is_stale": is_stale, "_passes_per_step": self._passes_per_step}
-        return _unpickle, (template, home), known
+        return _unpickle, (template, home, type(self)), known
 
     def __str__(self) -> str:
         scalings = [f"{role}={scaler.scaling}" for role, scaler in self.scalers.items()]
@@ -286,8 +286,8 @@ def is_sharded(layer: torch.nn.Module) -> bool:
     return "_is_fsdp_managed_module" in layer.__dict__
 
 
-def _unpickle(template: Products, home: torch.Tensor | None) -> LayerState:
-    return LayerState(template, _CPU if home is None else home.device)
+def _unpickle(template: Products, home: torch.Tensor | None, kind: type[LayerState]) -> LayerState:
+    return kind(template, _CPU if home is None else home.device)
 
 
 def state_of(ticket: torch.Tensor) -> LayerState:
