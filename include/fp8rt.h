@@ -482,7 +482,8 @@ fp8rt_status fp8rt_dequantize(const fp8rt_tensor* x, fp8rt_tensor* out, const fp
 fp8rt_status fp8rt_amax(const fp8rt_tensor* x, fp8rt_block block, fp8rt_tensor* out,
                         const fp8rt_run* run, fp8rt_error* error);
 
-/* Copies bytes, and scales, between tensors that differ only in layout.
+/* Copies bytes, and scales, between tensors that differ only in layout. Between two of float32,
+ * float16 and bfloat16 it casts, rounding to nearest even.
  *
  * It also converts e4m3fn to e4m3fnuz, for a checkpoint on a device whose native format that is.
  * Every value stays exactly as it was, since the scales double; only -0 becomes 0. */
@@ -547,10 +548,16 @@ typedef struct fp8rt_linear_options {
   fp8rt_scaler* input_scaler;
   fp8rt_scaler* weight_scaler;
   fp8rt_scaler* gradient_scaler;
+  /* For backward: grad_y^T [N, M], already FP8, from which grad_weight is then made. */
+  const fp8rt_tensor* grad_y_transposed;
+  /* Nonzero adds to what grad_x holds, as layers that read one input need. */
+  int32_t accumulate_grad_x;
+  int32_t reserved;
 } fp8rt_linear_options;
 
 /* Describes, for fp8rt_tensor_create or fp8rt_tensor_lay_out, what forward saves: x^T [K, M] and
- * weight^T [K, N] in FP8. Either description may be NULL. */
+ * weight^T [K, N] in FP8. Either description may be NULL. Of an x that is already FP8, it describes
+ * the transpose that the recipe would make. */
 fp8rt_status fp8rt_linear_describe_saved(const fp8rt_tensor* x, const fp8rt_tensor* weight,
                                          fp8rt_tensor_desc* saved_input,
                                          fp8rt_tensor_desc* saved_weight,
@@ -561,7 +568,10 @@ fp8rt_status fp8rt_linear_describe_saved(const fp8rt_tensor* x, const fp8rt_tens
  *
  * The weight is of those dtypes too, or already FP8 with any block that fp8rt_matmul takes. It is
  * then used as it is, and `saved_weight` must be NULL. To quantize a weight once for many
- * microbatches, give fp8rt_quantize's `out` to this call and its `out_transposed` to backward. */
+ * microbatches, give fp8rt_quantize's `out` to this call and its `out_transposed` to backward.
+ *
+ * So may x be, and then `saved_input` must be NULL. That lets layers share one quantizing of their
+ * input, or take it from a norm or an activation. An FP8 operand's scaler is left alone. */
 fp8rt_status fp8rt_linear_forward(const fp8rt_tensor* x, const fp8rt_tensor* weight,
                                   const fp8rt_tensor* bias, fp8rt_tensor* y,
                                   fp8rt_tensor* saved_input, fp8rt_tensor* saved_weight,
@@ -573,12 +583,110 @@ fp8rt_status fp8rt_linear_forward(const fp8rt_tensor* x, const fp8rt_tensor* wei
  *
  * For a weight that exists only in FP8, with tensor, row or 128x128 blocks, `saved_weight` is its
  * transposed view. A GPU repacks that on every call, unless it is first copied to a row-major one.
- */
+ *
+ * grad_y may be FP8 already. grad_weight then needs the option `grad_y_transposed`. grad_bias, and
+ * the transposed view of a weight with row blocks, need real values and are refused. */
 fp8rt_status fp8rt_linear_backward(const fp8rt_tensor* grad_y, const fp8rt_tensor* saved_input,
                                    const fp8rt_tensor* saved_weight, fp8rt_tensor* grad_x,
                                    fp8rt_tensor* grad_weight, fp8rt_tensor* grad_bias,
                                    const fp8rt_linear_options* options, const fp8rt_run* run,
                                    fp8rt_error* error);
+
+/* ---- Norms and activations ------------------------------------------------------------------- */
+
+/* These work on each row of x [M, N] alone, so a row has the same bits in any batch. x is float32,
+ * float16 or bfloat16, and every real tensor with M rows has x's dtype. Arithmetic is float32, and
+ * a result is rounded once. Backward needs only forward's inputs.
+ *
+ * An output says where one result goes: to any of its three tensors, and at least one. The FP8 ones
+ * get exactly what fp8rt_quantize would make of `values`, whether or not those are written. */
+typedef struct fp8rt_output {
+  uint32_t struct_size;
+  int32_t reserved;
+  fp8rt_tensor* values;
+  /* Required with either FP8 tensor, and else NULL. As in a layer, a static one turns a gradient's
+   * overflow into NaN. */
+  fp8rt_scaler* scaler;
+  fp8rt_tensor* quantized;  /* fp8rt_quantize's `out` */
+  fp8rt_tensor* transposed; /* its `out_transposed` */
+} fp8rt_output;
+
+typedef int32_t fp8rt_norm;
+enum {
+  FP8RT_NORM_RMS = 0,  /* RMSNorm: x / sqrt(mean(x^2) + epsilon) */
+  FP8RT_NORM_LAYER = 1 /* LayerNorm: the same of x - mean(x) */
+};
+
+/* One struct serves forward and backward. */
+typedef struct fp8rt_norm_options {
+  uint32_t struct_size;
+  fp8rt_norm norm;
+  /* Positive and finite. Default: 1e-5. */
+  float epsilon;
+  /* Nonzero multiplies by 1 + weight, as Gemma does. */
+  int32_t zero_centered;
+  /* Nonzero adds to what grad_weight and grad_bias hold. */
+  int32_t accumulate;
+  int32_t reserved;
+  /* Each is NULL, or 1 x N of float32, float16 or bfloat16, whatever x's dtype. */
+  const fp8rt_tensor* weight;
+  const fp8rt_tensor* bias;
+} fp8rt_norm_options;
+
+/* y = norm(x) * weight + bias. With a `residual`, x + residual rounded to x's dtype takes the place
+ * of x, and is written to `sum` unless that is NULL.
+ *
+ * To save memory in training, write only `quantized` here. In backward, call this again on the
+ * saved x or sum for `transposed`, which the next layer's grad_weight needs. */
+fp8rt_status fp8rt_norm_forward(const fp8rt_tensor* x, const fp8rt_tensor* residual,
+                                fp8rt_tensor* sum, const fp8rt_output* y,
+                                const fp8rt_norm_options* options, const fp8rt_run* run,
+                                fp8rt_error* error);
+
+/* x is what was normalized: forward's `sum`, if it had a residual. `grad_sum`, or NULL, is the
+ * gradient that reaches x by the residual path, and is added to grad_x. grad_weight and grad_bias
+ * are NULL, or 1 x N of float32, float16 or bfloat16, and are summed in a fixed order. */
+fp8rt_status fp8rt_norm_backward(const fp8rt_tensor* grad_y, const fp8rt_tensor* x,
+                                 const fp8rt_tensor* grad_sum, const fp8rt_output* grad_x,
+                                 fp8rt_tensor* grad_weight, fp8rt_tensor* grad_bias,
+                                 const fp8rt_norm_options* options, const fp8rt_run* run,
+                                 fp8rt_error* error);
+
+typedef int32_t fp8rt_activation;
+enum {
+  FP8RT_ACTIVATION_SILU = 0,      /* gated, it is SwiGLU */
+  FP8RT_ACTIVATION_GELU = 1,      /* by erf; gated, it is GeGLU */
+  FP8RT_ACTIVATION_GELU_TANH = 2, /* GELU's approximation by tanh */
+  FP8RT_ACTIVATION_RELU = 3,
+  FP8RT_ACTIVATION_RELU_SQUARED = 4
+};
+
+/* One struct serves forward and backward. */
+typedef struct fp8rt_activation_options {
+  uint32_t struct_size;
+  fp8rt_activation activation;
+  /* If positive, x is first limited to at most this, and `up` to within plus or minus this, in
+   * their own dtype. A value beyond the limit has a gradient of 0. */
+  float clamp;
+  /* Nonzero says that x and grad_x are [M, 2N], with the gate's columns and then up's, as one layer
+   * gives them. `up` and `grad_up` are then NULL. */
+  int32_t packed;
+} fp8rt_activation_options;
+
+/* y = activation(x), or activation(x) * up if `up` is not NULL. */
+fp8rt_status fp8rt_activation_forward(const fp8rt_tensor* x, const fp8rt_tensor* up,
+                                      const fp8rt_output* y,
+                                      const fp8rt_activation_options* options, const fp8rt_run* run,
+                                      fp8rt_error* error);
+
+/* `grad_up` is set exactly if `up` is. `y`, or NULL, gets forward's result again from the same
+ * read: ask for its `transposed`, and forward need not save that for the next layer's grad_weight.
+ */
+fp8rt_status fp8rt_activation_backward(const fp8rt_tensor* grad_y, const fp8rt_tensor* x,
+                                       const fp8rt_tensor* up, const fp8rt_output* grad_x,
+                                       const fp8rt_output* grad_up, const fp8rt_output* y,
+                                       const fp8rt_activation_options* options,
+                                       const fp8rt_run* run, fp8rt_error* error);
 
 /* ---- Streams, events and graphs -------------------------------------------------------------- */
 

@@ -41,6 +41,9 @@ constexpr size_t kFirstSize = sizeof(T);
 template <>
 inline constexpr size_t kFirstSize<fp8rt_context_options> =
     offsetof(fp8rt_context_options, batch_invariant);
+template <>
+inline constexpr size_t kFirstSize<fp8rt_linear_options> =
+    offsetof(fp8rt_linear_options, grad_y_transposed);
 
 void check_struct_size(const char* name, u32 given, size_t first, size_t known);
 

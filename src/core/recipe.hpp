@@ -23,6 +23,10 @@ struct Recipe {
   /// What a block's amax is scaled to. The division is exact in every rounding mode.
   float ceiling() const { return largest_value(format) / static_cast<float>(1 << margin); }
   i64 state_length() const { return kStateHistory + history; }
+
+  /// A static scale never adapts, so a saturated gradient would hide its overflow from a loss
+  /// scaler.
+  void suit_gradients() { overflow_to_nan = scaling == Scaling::fixed; }
 };
 
 /// A scaler as back ends see it. A dynamic one never reads its state, which may be absent.

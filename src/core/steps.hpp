@@ -8,6 +8,7 @@
 #include <string>
 #include <variant>
 
+#include "common/activation.h"
 #include "core/matrix.hpp"
 #include "core/recipe.hpp"
 
@@ -38,9 +39,12 @@ struct Amax {
   Matrix out;
 };
 
+/// Moves bits, unless it is between two real dtypes.
 struct Copy {
   Matrix x;
   Matrix out;
+
+  bool casts() const { return is_real(x.dtype) && x.dtype != out.dtype; }
 };
 
 /// Turns e4m3fn codes and their scales, where they lie, into e4m3fnuz ones of the same values.
@@ -121,8 +125,75 @@ struct Matmul {
   i64 k() const { return a.codes.cols; }
 };
 
-using Step = std::variant<Quantize, Dequantize, Amax, Copy, ToFnuz, SumRows, ScaleColumns,
-                          LiveScales, Fill, Update, Gather, Matmul>;
+/// Where one result of a norm or an activation goes. The FP8 outputs are as in Quantize, and get
+/// what that step would make of the values, which a back end need not write for it.
+struct Result {
+  std::optional<Matrix> values;
+  ScalerView scaler;
+  std::array<std::optional<Quantized>, 2> outs;
+
+  bool has_fp8() const { return outs[0] || outs[1]; }
+  /// Once it has values.
+  Quantize quantizing() const { return {scaler, *values, outs}; }
+};
+
+struct Norm {
+  Matrix x;  ///< Every real matrix of its shape in the step has its dtype.
+  std::optional<Matrix> weight;
+  std::optional<Matrix> bias;
+  float epsilon = 0;
+  bool centers = false;        ///< It is LayerNorm.
+  bool zero_centered = false;  ///< It multiplies by 1 + weight.
+};
+
+struct NormForward {
+  Norm norm;
+  std::optional<Matrix> residual;
+  std::optional<Matrix> sum;
+  Result y;
+};
+
+struct NormBackward {
+  Norm norm;
+  Matrix grad_y;
+  std::optional<Matrix> grad_sum;
+  Result grad_x;
+  std::array<std::optional<Matrix>, 2> sums;  ///< grad_weight and grad_bias.
+  bool accumulate = false;
+};
+
+/// An activation's forward pass, or with `grad_y` its backward pass.
+struct Activate {
+  static constexpr size_t kY = 0;
+  static constexpr size_t kGradX = 1;
+  static constexpr size_t kGradUp = 2;
+
+  Activation kind = Activation::silu;
+  float clamp = 0;
+  Matrix x;
+  std::optional<Matrix> up;
+  std::optional<Matrix> grad_y;
+  std::array<Result, 3> results;  ///< One that is not wanted is empty.
+  /// The result kGradX is twice as wide, and has up's gradient as its second half.
+  bool packed = false;
+
+  /// The dtype and size of a result.
+  Matrix shape_of(size_t result) const {
+    return Matrix::dense(0, x.dtype, x.rows, packed && result == kGradX ? 2 * x.cols : x.cols);
+  }
+
+  /// Shaped like x, even if the gradients are packed.
+  std::optional<Matrix> values_of(size_t result) const {
+    if (!packed || result == kY) return results.at(result).values;
+    const std::optional<Matrix>& both = results[kGradX].values;
+    if (!both) return std::nullopt;
+    return both->col_range(result == kGradX ? 0 : x.cols, x.cols);
+  }
+};
+
+using Step =
+    std::variant<Quantize, Dequantize, Amax, Copy, ToFnuz, SumRows, ScaleColumns, LiveScales, Fill,
+                 Update, Gather, Matmul, NormForward, NormBackward, Activate>;
 
 /// The steps of one call, in order.
 using Steps = std::span<const Step>;

@@ -24,22 +24,25 @@ void check_steps(Steps steps) {
   }
 }
 
+template <class Kind>
+concept TakesScratch =
+    requires(const Machine& machine, const Kind& step) { scratch_bytes(machine, step); };
+
 /// Steps run one after another, so they share their scratch.
 u64 shared_scratch_bytes(const Machine& machine, Steps steps) {
   const FloatMode mode;  // Planning estimates work in floating point.
   u64 bytes = 0;
-  for (const Step& step : steps) {
-    if (const auto* matmul = std::get_if<Matmul>(&step)) {
-      bytes = std::max(bytes, scratch_bytes(machine, *matmul));
-    }
-  }
+  const auto measure = [&]<class Kind>(const Kind& step) {
+    if constexpr (TakesScratch<Kind>) bytes = std::max(bytes, scratch_bytes(machine, step));
+  };
+  for (const Step& step : steps) std::visit(measure, step);
   return bytes;
 }
 
 void run_steps(const Machine& machine, Steps steps, Address scratch) {
   const FloatMode mode;
   const auto run_one = [&]<class Kind>(const Kind& step) {
-    if constexpr (std::is_same_v<Kind, Matmul>) {
+    if constexpr (TakesScratch<Kind>) {
       run(machine, step, scratch);
     } else {
       run(machine, step);

@@ -20,6 +20,9 @@ void lower(const Fill& step, Sequence& sequence);
 void lower(const Update& step, Sequence& sequence);
 void lower(const Gather& step, Sequence& sequence);
 void lower(const Matmul& step, Sequence& sequence);
+void lower(const NormForward& step, Sequence& sequence);
+void lower(const NormBackward& step, Sequence& sequence);
+void lower(const Activate& step, Sequence& sequence);
 
 /// Lowers two independent steps as one launch, or else does nothing and returns false.
 bool lower_together(const Quantize& first, const Quantize& second, Sequence& sequence);

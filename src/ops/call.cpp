@@ -50,12 +50,13 @@ ScalerView Call::use(const char* name, const Scaler& scaler) {
   check_context(name, scaler.context());
   ScalerView view = scaler.view();
   const Scaling scaling = view.recipe.scaling;
-  if (scaling != Scaling::dynamic && &scaler != delayed_[0]) {
+  if (scaling != Scaling::dynamic && std::ranges::find(delayed_, &scaler) == delayed_.end()) {
     declare({name, "'s state", scaler.state(),
              scaling == Scaling::delayed ? Access::write : Access::read});
   }
   if (scaling != Scaling::delayed) return view;
-  delayed_.at(delayed_[0] == nullptr ? 0 : 1) = &scaler;
+  delayed_.at(delayed_.size() - static_cast<size_t>(std::ranges::count(delayed_, nullptr))) =
+      &scaler;
   if (is_planned()) return view;
   view.stale = scaler.age()->is_stale();
   view.replay_counter = backend().allocate_replay_counter(run_.stream);

@@ -97,7 +97,7 @@ class Call {
   Context& context_;
   Run run_;
   Graph* graph_ = nullptr;                  ///< Ours, if one records the call.
-  std::array<const Scaler*, 2> delayed_{};  ///< Those that it quantizes with.
+  std::array<const Scaler*, 3> delayed_{};  ///< Those that it quantizes with.
   std::optional<Scratch> scratch_;
   ShortList<Operand, 16> operands_;
   ShortList<Step, 4> steps_;

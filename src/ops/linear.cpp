@@ -100,25 +100,36 @@ LayerOperands::LayerOperands(const Context& context, const LinearOptions& option
 
 // ---- Forward
 
+/// An operand that is real, or FP8 in blocks that a product along its `sum` can take.
+void check_operand(const char* name, const Tensor& operand, char sum) {
+  if (!is_real(operand.dtype()) && !is_fp8(operand.dtype())) {
+    invalid(name, " is ", operand.dtype(), ", but must be float32, float16, bfloat16 or FP8");
+  }
+  if (is_fp8(operand.dtype()) && operand.quantized().block.across == 1) {
+    unsupported(name, " has ", operand.quantized().block,
+                " blocks, whose scale changes with every step along ", sum,
+                "; quantize it with tensor, row, 1x128 or 128x128 blocks");
+  }
+}
+
 LayerOperands checked_operands(const Tensor& x, const Tensor& weight,
                                const LinearOptions& options) {
   const Matrix& input = x.matrix();
   const Matrix& w = weight.matrix();
-  check_real("x", input);
-  if (!is_real(w.dtype) && !is_fp8(w.dtype)) {
-    invalid("weight is ", w.dtype, ", but must be float32, float16, bfloat16 or FP8");
-  }
+  check_operand("x", x, 'K');
+  check_operand("weight", weight, 'K');
   if (input.cols != w.cols) {
     invalid("x is ", input, " and weight is ", w,
             ", but their columns must agree: the weight is [N, K]");
   }
   check_product_sizes("x", input, "weight", w);
-  if (is_fp8(w.dtype) && weight.quantized().block.across == 1) {
-    unsupported("weight has ", weight.quantized().block,
-                " blocks, whose scale changes with every step along K; ",
-                "quantize it with tensor, row, 1x128 or 128x128 blocks");
-  }
-  return {x.context(), options, {{"weight", &weight}}};
+  return {x.context(), options, {{"weight", &weight}, {"x", &x}}};
+}
+
+void check_input_can_be_saved(const Tensor& x) {
+  if (!is_fp8(x.dtype())) return;
+  invalid("saved_input is set, but x is already ", x.dtype(),
+          "; give backward the transpose that was quantized from x's original");
 }
 
 void check_weight_can_be_saved(const Tensor& weight) {
@@ -174,6 +185,20 @@ Matrix use_gradient(Call& call, const char* name, const Tensor& gradient, i64 ro
   check_size(name, gradient.matrix(), rows, cols, reason);
   call.use(name, gradient, Access::write);
   return gradient.matrix();
+}
+
+void check_gradient_is_real(const Matrix& grad_y, const char* needed_by) {
+  if (is_real(grad_y.dtype)) return;
+  invalid("grad_y is ", grad_y.dtype, ", but ", needed_by, " needs its real values");
+}
+
+Quantized use_transposed_gradient(Call& call, const Tensor& transposed, const Matrix& grad_y) {
+  const char* name = "grad_y_transposed";
+  check_fp8(name, transposed.matrix());
+  check_operand(name, transposed, 'M');
+  check_size(name, transposed.matrix(), grad_y.cols, grad_y.rows, "the shape of grad_y transposed");
+  call.use(name, transposed, Access::read);
+  return transposed.quantized();
 }
 
 /// Its first operand is still to be made.
@@ -243,7 +268,9 @@ void linear_forward(const Tensor& x, const Tensor& weight, const Tensor* bias, c
   LayerOperands operands = checked_operands(x, weight, options);
   const Matrix& input = x.matrix();
   const Matrix& w = weight.matrix();
+  const bool quantizes_input = !is_fp8(input.dtype);
   const bool quantizes_weight = !is_fp8(w.dtype);
+  if (saved.input != nullptr) check_input_can_be_saved(x);
   if (saved.weight != nullptr) check_weight_can_be_saved(weight);
 
   Matmul product{.out = y.matrix(), .fast_accum = options.fast_accum};
@@ -260,10 +287,12 @@ void linear_forward(const Tensor& x, const Tensor& weight, const Tensor* bias, c
   call.use("y", y, Access::write);
   const auto saved_input = use_saved(call, "saved_input", saved.input, operands.input, input);
   const auto saved_weight = use_saved(call, "saved_weight", saved.weight, operands.weight, w);
-  operands.input.use(call);
+  if (quantizes_input) operands.input.use(call);
   if (quantizes_weight) operands.weight.use(call);
 
-  product.a = add_quantizing(call, operands.input, input, saved_input, quantizes_weight);
+  product.a = quantizes_input
+                  ? add_quantizing(call, operands.input, input, saved_input, quantizes_weight)
+                  : x.quantized();
   product.b = quantizes_weight ? add_quantizing(call, operands.weight, w, saved_weight)
                                : weight.quantized();
   if (!product.out.empty()) call.add(std::move(product));
@@ -274,21 +303,24 @@ void linear_backward(const Tensor& grad_y, Saved saved, Gradients gradients,
                      const LinearOptions& options, const Run& run) {
   Call call("linear_backward", grad_y.context(), run);
   const Matrix& g = grad_y.matrix();
-  check_real("grad_y", g);
-  LayerOperand gradient =
-      LayerOperands(grad_y.context(), options,
-                    {{"saved_input", saved.input}, {"saved_weight", saved.weight}})
-          .gradient;
+  check_operand("grad_y", grad_y, 'N');
+  LayerOperand gradient = LayerOperands(grad_y.context(), options,
+                                        {{"saved_input", saved.input},
+                                         {"saved_weight", saved.weight},
+                                         {"grad_y", &grad_y},
+                                         {"grad_y_transposed", options.grad_y_transposed}})
+                              .gradient;
   call.use("grad_y", grad_y, Access::read);
-  gradient.use(call);
-  // A static scale never adapts, so a saturated gradient would hide its overflow from a loss
-  // scaler.
-  gradient.scaler.recipe.overflow_to_nan = gradient.scaler.recipe.scaling == Scaling::fixed;
+  if (is_real(g.dtype)) gradient.use(call);
+  gradient.scaler.recipe.suit_gradients();
 
   std::optional<Matmul> for_x;
   std::optional<Matmul> for_weight;
   std::optional<Matrix> grad_bias;
-  if (gradients.x != nullptr) for_x = input_gradient_matmul(call, g, saved, *gradients.x);
+  if (gradients.x != nullptr) {
+    for_x = input_gradient_matmul(call, g, saved, *gradients.x);
+    for_x->accumulate = options.accumulate_grad_x;
+  }
   if (gradients.weight != nullptr) {
     for_weight = weight_gradient_matmul(call, g, saved, *gradients.weight, options.accumulate);
   }
@@ -297,17 +329,24 @@ void linear_backward(const Tensor& grad_y, Saved saved, Gradients gradients,
             ", but both must have K rows");
   }
   if (gradients.bias != nullptr) {
+    check_gradient_is_real(g, "grad_bias");
     grad_bias = use_gradient(call, "grad_bias", *gradients.bias, 1, g.cols,
                              "with a value for each of grad_y's columns");
   }
 
   Quantize quantizing{gradient.scaler, g};
   if (for_x && for_x->b.block == kColumnBlock) {
+    check_gradient_is_real(g, "a saved_weight with column blocks");
     fold_weight_scales(call, g, gradient, *for_x);
+  } else if (for_x && is_fp8(g.dtype)) {
+    for_x->a = grad_y.quantized();
   } else if (for_x) {
     quantizing.outs[0] = for_x->a = gradient.take_scratch(call, g);
   }
-  if (for_weight) {
+  if (for_weight && options.grad_y_transposed != nullptr) {
+    for_weight->a = use_transposed_gradient(call, *options.grad_y_transposed, g);
+  } else if (for_weight) {
+    check_gradient_is_real(g, "grad_weight without the option grad_y_transposed");
     for_weight->a = gradient.take_scratch(call, g.transposed());
     quantizing.outs[1] = for_weight->a.transposed();
   }

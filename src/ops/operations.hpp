@@ -54,6 +54,9 @@ void copy(const Tensor& x, const Tensor& out, const Run& run);
 
 /// Invalid unless the scaler writes this tensor's format and block.
 void check_scaler_serves(const Scaler& scaler, const char* name, const Quantized& out);
+/// Checks and declares an FP8 output that has the size of `source`, for that `reason`.
+Quantized use_output(Call& call, const Scaler& scaler, const char* name, const Tensor& out,
+                     const Matrix& source, const char* reason);
 
 // ---- matmul.cpp
 
@@ -81,6 +84,8 @@ struct LinearOptions {
   const Scaler* input_scaler = nullptr;
   const Scaler* weight_scaler = nullptr;
   const Scaler* gradient_scaler = nullptr;
+  const Tensor* grad_y_transposed = nullptr;
+  bool accumulate_grad_x = false;
 };
 
 /// The transposes of the input and of the weight. Either may be null.
@@ -104,5 +109,53 @@ void linear_forward(const Tensor& x, const Tensor& weight, const Tensor* bias, c
                     Saved saved, const LinearOptions& options, const Run& run);
 void linear_backward(const Tensor& grad_y, Saved saved, Gradients gradients,
                      const LinearOptions& options, const Run& run);
+
+// ---- norm_activation.cpp
+
+/// As fp8rt_output.
+struct Output {
+  const Tensor* values = nullptr;
+  const Scaler* scaler = nullptr;
+  const Tensor* quantized = nullptr;
+  const Tensor* transposed = nullptr;
+};
+
+struct NormOptions {
+  bool centers = false;  ///< It is LayerNorm.
+  float epsilon = 0;
+  bool zero_centered = false;
+  bool accumulate = false;
+  const Tensor* weight = nullptr;
+  const Tensor* bias = nullptr;
+};
+
+struct NormGradients {
+  Output x;
+  const Tensor* weight = nullptr;
+  const Tensor* bias = nullptr;
+};
+
+void norm_forward(const Tensor& x, const Tensor* residual, const Tensor* sum, const Output& y,
+                  const NormOptions& options, const Run& run);
+void norm_backward(const Tensor& grad_y, const Tensor& x, const Tensor* grad_sum,
+                   const NormGradients& gradients, const NormOptions& options, const Run& run);
+
+struct ActivationOptions {
+  Activation kind = Activation::silu;
+  float clamp = 0;
+  bool packed = false;
+};
+
+struct ActivationOutputs {
+  Output grad_x;
+  std::optional<Output> grad_up;
+  std::optional<Output> y;
+};
+
+void activation_forward(const Tensor& x, const Tensor* up, const Output& y,
+                        const ActivationOptions& options, const Run& run);
+void activation_backward(const Tensor& grad_y, const Tensor& x, const Tensor* up,
+                         const ActivationOutputs& outputs, const ActivationOptions& options,
+                         const Run& run);
 
 }  // namespace fp8rt::ops

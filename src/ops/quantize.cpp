@@ -16,14 +16,6 @@ Block shared_block(const QuantizeArguments& arguments) {
   return block;
 }
 
-Quantized use_output(Call& call, const Scaler& scaler, const char* name, const Tensor& out,
-                     const Matrix& source, const char* reason) {
-  check_scaler_serves(scaler, name, out.quantized());
-  check_size(name, out.matrix(), source.rows, source.cols, reason);
-  call.use(name, out, Access::write);
-  return out.quantized();
-}
-
 Matrix use_amax(Call& call, const char* name, const Tensor& amax, const Matrix& source,
                 Block block) {
   check_amaxes(name, amax.matrix(), block.count_down(source.rows), block.count_across(source.cols),
@@ -65,6 +57,14 @@ void check_scaler_serves(const Scaler& scaler, const char* name, const Quantized
     unsupported(name, " has ", out.block, " blocks, but a ", recipe.scaling,
                 " scaler has one scale for the whole tensor; use a dynamic scaler");
   }
+}
+
+Quantized use_output(Call& call, const Scaler& scaler, const char* name, const Tensor& out,
+                     const Matrix& source, const char* reason) {
+  check_scaler_serves(scaler, name, out.quantized());
+  check_size(name, out.matrix(), source.rows, source.cols, reason);
+  call.use(name, out, Access::write);
+  return out.quantized();
 }
 
 void quantize(const Scaler& scaler, const Tensor& x, const QuantizeArguments& arguments,
@@ -116,9 +116,11 @@ void copy(const Tensor& x, const Tensor& out, const Run& run) {
   const Quantized& from = x.quantized();
   const Quantized& to = out.quantized();
   const bool to_fnuz = x.dtype() == DType::e4m3fn && out.dtype() == DType::e4m3fnuz;
-  if (x.dtype() != out.dtype() && !to_fnuz) {
+  const bool casts = is_real(x.dtype()) && is_real(out.dtype());
+  if (x.dtype() != out.dtype() && !to_fnuz && !casts) {
     invalid("x is ", x.dtype(), " and out is ", out.dtype(),
-            ", but a copy keeps the dtype, or goes from e4m3fn to e4m3fnuz");
+            ", but a copy keeps the dtype, casts among float32, float16 and bfloat16, or goes ",
+            "from e4m3fn to e4m3fnuz");
   }
   if (from.block != to.block) {
     invalid("x has ", from.block, " blocks and out has ", to.block,

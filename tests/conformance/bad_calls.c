@@ -198,7 +198,7 @@ TEST(bad_calls, dequantize_amax_copy_and_transfers) {
   INVALID("out|4x8|4x1", fp8rt_amax, x, FP8RT_BLOCK_ROW, out, NULL);
   INVALID("block|9", fp8rt_amax, x, 9, out, NULL);
   INVALID("x |e4m3fn", fp8rt_amax, codes, FP8RT_BLOCK_TENSOR, plain(FP8RT_FLOAT32, 1, 1), NULL);
-  INVALID("bfloat16|float32", fp8rt_copy, plain(FP8RT_BFLOAT16, 4, 8), out, NULL);
+  INVALID("uint8|float32", fp8rt_copy, plain(FP8RT_UINT8, 4, 8), out, NULL);
   INVALID("8x4|4x8", fp8rt_copy, transposed_view(x), out, NULL);
   INVALID("tensor|row", fp8rt_copy, codes, blocked(4, 8, FP8RT_BLOCK_ROW), NULL);
 

@@ -30,7 +30,8 @@ TEST(bad_layers, forward) {
 #define FORWARD(status, words, ...) REFUSED(status, words, fp8rt_linear_forward, __VA_ARGS__, NULL)
   FORWARD(FP8RT_INVALID, "weight is NULL", x, NULL, NULL, y, NULL, NULL, options);
   FORWARD(FP8RT_INVALID, "5x7|7x6|[N, K]", x, transposed_view(w), NULL, y, NULL, NULL, options);
-  FORWARD(FP8RT_INVALID, "x is e4m3fn", layer->x.plain->tensor, w, NULL, y, NULL, NULL, options);
+  FORWARD(FP8RT_INVALID, "saved_input|x is already e4m3fn", layer->x.plain->tensor, w, NULL, y,
+          saved_x, NULL, options);
   FORWARD(FP8RT_INVALID, "bias is 5x7|1x6", x, w, x, y, NULL, NULL, options);
   FORWARD(FP8RT_INVALID, "y is 5x7|5x6", x, w, NULL, layer->grad_x->tensor, NULL, NULL, options);
   FORWARD(FP8RT_INVALID, "saved_weight is 7x5|7x6", x, w, NULL, y, saved_x, saved_x, options);

@@ -110,7 +110,7 @@ def test_the_library_exports(name):
 def test_the_library_exports_nothing_else():
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", LIBRARY], text=True)
     names = {line.split()[-1].partition("@")[0] for line in symbols.splitlines()}
-    assert names - {"FP8RT_1"} == {f"fp8rt_{name}" for name in _abi.FUNCTIONS}
+    assert names - {"FP8RT_1", "FP8RT_1.1"} == {f"fp8rt_{name}" for name in _abi.FUNCTIONS}
 
 
 def test_the_headers_example_is_c99_and_runs(tmp_path):

@@ -19,6 +19,9 @@ ALGORITHM_MAX, ALGORITHM_MOST_RECENT = range(2)
 OVERFLOW_SATURATE, OVERFLOW_NAN = range(2)
 STATE_SCALE, STATE_MULTIPLIER, STATE_PENDING, STATE_FROZEN, STATE_HISTORY = range(5)
 RECIPE_TENSOR, RECIPE_ROW, RECIPE_BLOCK = range(3)
+NORM_RMS, NORM_LAYER = range(2)
+ACTIVATION_SILU, ACTIVATION_GELU, ACTIVATION_GELU_TANH = range(3)
+ACTIVATION_RELU, ACTIVATION_RELU_SQUARED = range(3, 5)
 SPACE_DEFAULT, SPACE_EXHAUSTIVE = range(2)
 CACHE_KERNELS, CACHE_TUNING = range(2)
 
@@ -139,7 +142,32 @@ class LinearOptions(Struct):
         input_scaler=c_void_p,
         weight_scaler=c_void_p,
         gradient_scaler=c_void_p,
+        grad_y_transposed=c_void_p,
+        accumulate_grad_x=i32,
+        reserved=i32,
     )
+
+
+class Output(Struct):
+    _fields_ = _fields(
+        reserved=i32, values=c_void_p, scaler=c_void_p, quantized=c_void_p, transposed=c_void_p
+    )
+
+
+class NormOptions(Struct):
+    _fields_ = _fields(
+        norm=i32,
+        epsilon=c_float,
+        zero_centered=i32,
+        accumulate=i32,
+        reserved=i32,
+        weight=c_void_p,
+        bias=c_void_p,
+    )
+
+
+class ActivationOptions(Struct):
+    _fields_ = _fields(activation=i32, clamp=c_float, packed=i32)
 
 
 class TuneProgress(Struct):
@@ -186,6 +214,7 @@ CacheFn = ctypes.CFUNCTYPE(None, c_void_p, POINTER(CacheEntry))
 _handle = c_void_p
 _new = POINTER(c_void_p)
 _run = POINTER(Run)
+_output = POINTER(Output)
 _text = (c_char_p, u64, POINTER(u64))
 
 
@@ -240,6 +269,14 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     ),
     "linear_forward": _fallible(*[_handle] * 6, POINTER(LinearOptions), _run),
     "linear_backward": _fallible(*[_handle] * 6, POINTER(LinearOptions), _run),
+    "norm_forward": _fallible(*[_handle] * 3, _output, POINTER(NormOptions), _run),
+    "norm_backward": _fallible(
+        *[_handle] * 3, _output, _handle, _handle, POINTER(NormOptions), _run
+    ),
+    "activation_forward": _fallible(_handle, _handle, _output, POINTER(ActivationOptions), _run),
+    "activation_backward": _fallible(
+        *[_handle] * 3, *[_output] * 3, POINTER(ActivationOptions), _run
+    ),
     "stream_create": _fallible(_handle, _new),
     "stream_value": (u64, _handle),
     "stream_destroy": (None, _handle),

@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <array>
+
 #include "common/fnuz.h"
 #include "cpu/layout.hpp"
 #include "cpu/steps/steps.hpp"
@@ -16,6 +19,18 @@ Tiling tiling_for(const Copy& step) {
   return prefers_transpose(step.x) ? Tiling::squares(step.x) : Tiling::strips(step.x, kCopiedCols);
 }
 
+void cast_elements(const Kernels& kernels, const Matrix& from, const Matrix& to) {
+  constexpr i64 kCastCols = 1024;
+  std::array<float, kCastCols> values;
+  for (i64 row = 0; row < from.rows; ++row) {
+    for (i64 col = 0; col < from.cols; col += kCastCols) {
+      const Tile part{row, col, 1, std::min(kCastCols, from.cols - col)};
+      read_row(kernels, part.of(from), values.data());
+      write_row(kernels, values.data(), part.of(to));
+    }
+  }
+}
+
 template <class Element, class Change>
 void change_in_parallel(const Machine& machine, const Matrix& given, Change change) {
   const Matrix matrix = prefers_transpose(given) ? given.transposed() : given;
@@ -32,8 +47,13 @@ void change_in_parallel(const Machine& machine, const Matrix& given, Change chan
 
 void run(const Machine& machine, const Copy& step) {
   const Copy copy = oriented(step);
-  tiling_for(copy).for_each(
-      machine.pool, [&](const Tile& tile) { copy_elements(tile.of(copy.x), tile.of(copy.out)); });
+  tiling_for(copy).for_each(machine.pool, [&](const Tile& tile) {
+    if (copy.casts()) {
+      cast_elements(machine.kernels, tile.of(copy.x), tile.of(copy.out));
+    } else {
+      copy_elements(tile.of(copy.x), tile.of(copy.out));
+    }
+  });
 }
 
 std::string explain(const Machine& machine, const Copy& step) {

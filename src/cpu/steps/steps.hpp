@@ -16,10 +16,16 @@ struct Machine {
   bool batch_invariant;
 };
 
-/// At most (M + N) * K, with the slack that aligns a caller's workspace. No other step takes any.
+/// At most (M + N) * K, with the slack that aligns a caller's workspace.
 u64 scratch_bytes(const Machine& machine, const Matmul& step);
+u64 scratch_bytes(const Machine& machine, const NormForward& step);
+u64 scratch_bytes(const Machine& machine, const NormBackward& step);
+u64 scratch_bytes(const Machine& machine, const Activate& step);
 
 void run(const Machine& machine, const Matmul& step, Address scratch);
+void run(const Machine& machine, const NormForward& step, Address scratch);
+void run(const Machine& machine, const NormBackward& step, Address scratch);
+void run(const Machine& machine, const Activate& step, Address scratch);
 void run(const Machine& machine, const Quantize& step);
 void run(const Machine& machine, const Dequantize& step);
 void run(const Machine& machine, const Amax& step);
@@ -33,6 +39,9 @@ void run(const Machine& machine, const Update& step);
 void run(const Machine& machine, const Gather& step);
 
 std::string explain(const Machine& machine, const Matmul& step);
+std::string explain(const Machine& machine, const NormForward& step);
+std::string explain(const Machine& machine, const NormBackward& step);
+std::string explain(const Machine& machine, const Activate& step);
 std::string explain(const Machine& machine, const Quantize& step);
 std::string explain(const Machine& machine, const Dequantize& step);
 std::string explain(const Machine& machine, const Amax& step);

@@ -1,6 +1,7 @@
 // The steps that move or convert elements one by one.
 #include <algorithm>
 
+#include "core/error.hpp"
 #include "gpu/elementwise/families.hpp"
 #include "gpu/elementwise/layout.hpp"
 #include "gpu/lower.hpp"
@@ -40,6 +41,7 @@ void copy_tiles(const Copy& step, Sequence& sequence) {
 void lower(const Copy& step, Sequence& sequence) {
   const Matrix& x = step.x;
   if (x.empty()) return;
+  if (step.casts()) unsupported("a copy casts only on the CPU");
   if (is_column_major(x) == is_column_major(step.out)) {
     copy_rows(transposed_if(is_column_major(x), step), sequence);
   } else if (std::min(x.rows, x.cols) < portable::kVectorLength) {

@@ -562,6 +562,9 @@ pub struct fp8rt_linear_options {
     pub input_scaler: *mut fp8rt_scaler,
     pub weight_scaler: *mut fp8rt_scaler,
     pub gradient_scaler: *mut fp8rt_scaler,
+    pub grad_y_transposed: *const fp8rt_tensor,
+    pub accumulate_grad_x: i32,
+    pub reserved: i32,
 }
 impl Default for fp8rt_linear_options {
     fn default() -> Self {
@@ -604,6 +607,110 @@ unsafe extern "C" {
         grad_weight: *mut fp8rt_tensor,
         grad_bias: *mut fp8rt_tensor,
         options: *const fp8rt_linear_options,
+        run: *const fp8rt_run,
+        error: *mut fp8rt_error,
+    ) -> fp8rt_status;
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct fp8rt_output {
+    pub struct_size: u32,
+    pub reserved: i32,
+    pub values: *mut fp8rt_tensor,
+    pub scaler: *mut fp8rt_scaler,
+    pub quantized: *mut fp8rt_tensor,
+    pub transposed: *mut fp8rt_tensor,
+}
+impl Default for fp8rt_output {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type fp8rt_norm = i32;
+pub const FP8RT_NORM_RMS: i32 = 0;
+pub const FP8RT_NORM_LAYER: i32 = 1;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct fp8rt_norm_options {
+    pub struct_size: u32,
+    pub norm: fp8rt_norm,
+    pub epsilon: f32,
+    pub zero_centered: i32,
+    pub accumulate: i32,
+    pub reserved: i32,
+    pub weight: *const fp8rt_tensor,
+    pub bias: *const fp8rt_tensor,
+}
+impl Default for fp8rt_norm_options {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+unsafe extern "C" {
+    pub fn fp8rt_norm_forward(
+        x: *const fp8rt_tensor,
+        residual: *const fp8rt_tensor,
+        sum: *mut fp8rt_tensor,
+        y: *const fp8rt_output,
+        options: *const fp8rt_norm_options,
+        run: *const fp8rt_run,
+        error: *mut fp8rt_error,
+    ) -> fp8rt_status;
+}
+unsafe extern "C" {
+    pub fn fp8rt_norm_backward(
+        grad_y: *const fp8rt_tensor,
+        x: *const fp8rt_tensor,
+        grad_sum: *const fp8rt_tensor,
+        grad_x: *const fp8rt_output,
+        grad_weight: *mut fp8rt_tensor,
+        grad_bias: *mut fp8rt_tensor,
+        options: *const fp8rt_norm_options,
+        run: *const fp8rt_run,
+        error: *mut fp8rt_error,
+    ) -> fp8rt_status;
+}
+pub type fp8rt_activation = i32;
+pub const FP8RT_ACTIVATION_SILU: i32 = 0;
+pub const FP8RT_ACTIVATION_GELU: i32 = 1;
+pub const FP8RT_ACTIVATION_GELU_TANH: i32 = 2;
+pub const FP8RT_ACTIVATION_RELU: i32 = 3;
+pub const FP8RT_ACTIVATION_RELU_SQUARED: i32 = 4;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct fp8rt_activation_options {
+    pub struct_size: u32,
+    pub activation: fp8rt_activation,
+    pub clamp: f32,
+    pub packed: i32,
+}
+unsafe extern "C" {
+    pub fn fp8rt_activation_forward(
+        x: *const fp8rt_tensor,
+        up: *const fp8rt_tensor,
+        y: *const fp8rt_output,
+        options: *const fp8rt_activation_options,
+        run: *const fp8rt_run,
+        error: *mut fp8rt_error,
+    ) -> fp8rt_status;
+}
+unsafe extern "C" {
+    pub fn fp8rt_activation_backward(
+        grad_y: *const fp8rt_tensor,
+        x: *const fp8rt_tensor,
+        up: *const fp8rt_tensor,
+        grad_x: *const fp8rt_output,
+        grad_up: *const fp8rt_output,
+        y: *const fp8rt_output,
+        options: *const fp8rt_activation_options,
         run: *const fp8rt_run,
         error: *mut fp8rt_error,
     ) -> fp8rt_status;
