@@ -12,6 +12,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat, starmap
 from typing import Any, NamedTuple
 
 from . import _abi, _frameworks
@@ -117,12 +118,17 @@ class Call:
         self._operand_count = len(matrices)
         # For each address, the index of its array, and its value in this first call.
         self._addresses: list[tuple[int, int]] = [(0, 0)]
-        self._pointers: list[tuple[Any, Any, int, int, int, int]] = []
+        # The handles that each run points at memory, with the traced addresses of that.
+        self._tensors: list[Any] = []
+        self._sources: list[tuple[int, int]] = []
+        self._states: list[tuple[Handle, int, int]] = []
         self._cells: list[tuple[ctypes.c_void_p, int]] = []
         self._steps: list[tuple[Any, tuple[Any, ...]]] = []
         self._handles: list[Handle] = []
         self._run, self._error = _abi.Run(), _abi.ErrorRecord()
         self._error_pointer = ctypes.byref(self._error)
+        self._point_tensor = unchecked("tensor_set_address", holds_gil=True)
+        self._point_scaler = unchecked("scaler_set_address", holds_gil=True)
 
         given = [(index, matrix) for index, matrix in enumerate(matrices) if matrix]
         roles = list(operation.roles.values())
@@ -178,12 +184,7 @@ class Call:
         """A dynamic scaler, or a static one whose state is an operand."""
         self._handles.append(handle := recipe.without_state(self.context))
         if state is not None:
-            function = unchecked("scaler_set_address", holds_gil=True)
-
-            def point(scaler: Any, address: Any, _scales: Any, error: Any) -> Any:
-                return function(scaler, address, error)
-
-            self._pointers.append((point, handle, *divmod(state.address, _SPAN), 0, 0))
+            self._states.append((handle, *divmod(state.address, _SPAN)))
         return TracedScaler(recipe, handle)
 
     def invoke(self, name: str, *arguments: Any, **options: Any) -> None:
@@ -225,8 +226,8 @@ class Call:
         sources = divmod(matrix.address, _SPAN), divmod(matrix.scales, _SPAN)
         address, scales = (self._addresses[index][1] + offset for index, offset in sources)
         self._handles.append(handle := matrix.at(matrix.place, address, scales).wrap(self.context))
-        point = unchecked("tensor_set_address", holds_gil=True)
-        self._pointers.append((point, word(handle.address), *sources[0], *sources[1]))
+        self._tensors.append(word(handle.address))
+        self._sources += sources
         return handle
 
     def _note_results(self, results: Any) -> None:
@@ -269,10 +270,10 @@ class Call:
     def run(self, operands: Sequence[Any], addresses: list[int], scalers: Any) -> list[Any]:
         """Queues the call, and gives every array that it uses."""
         place, run, error = self.place, self._run, self._error_pointer
-        arrays, allocate, address_of = [*operands], place.allocator(), place.address_of
-        for request in self._requests:
-            arrays.append(array := allocate(*request))
-            addresses.append(address_of(array))
+        allocate, address_of = place.allocator(), place.address_of
+        new = [*starmap(allocate, self._requests)]
+        addresses += map(address_of, new)
+        arrays = [*operands, *new]
         if self._workspace and (place.allocates_for_graphs or not place.is_capturing()):
             arrays.append(array := allocate(*self._workspace))
             run.workspace, run.workspace_bytes = address_of(array), self._workspace_bytes
@@ -285,10 +286,13 @@ class Call:
                 memory.streams.add(stream)
         for cell, index in self._cells:
             cell.value = scalers[index]._handle.address
-        for point, handle, codes, offset, scales, scales_offset in self._pointers:
-            scales_address = word(addresses[scales] + scales_offset) if scales else None
-            if point(handle, word(addresses[codes] + offset), scales_address, error):
+        for handle, index, offset in self._states:
+            if self._point_scaler(handle, word(addresses[index] + offset), error):
                 raise error_of(self._error)
+        # Each tensor takes two in turn: its codes' and its scales'.
+        words = iter([word(addresses[index] + offset) for index, offset in self._sources])
+        if any(map(self._point_tensor, self._tensors, words, words, repeat(error))):
+            raise error_of(self._error)
         for function, arguments in self._steps:
             if function(*arguments):
                 raise place.translate(error_of(self._error))
