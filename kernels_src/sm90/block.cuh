@@ -13,25 +13,26 @@ constexpr int kResidentBlocks = kTile.resident_blocks();
 constexpr int kConsumerRegisters = kTile.consumer_registers(kResidentBlocks);
 
 /// The epilogue's inputs go with the rhs's scales, and after them, so that they hold up no stage.
-template <bool IsLhs>
-FP8RT_DEVICE void load_scales(const MatmulParams& params, Side<IsLhs> side) {
-  constexpr bool kFeedsEpilogue = kHasScaleBias && !IsLhs;
+template <u32 Index>
+FP8RT_DEVICE void load_scales(const MatmulParams& params, FixedSide<Index> side) {
+  constexpr bool kFeedsEpilogue = kHasScaleBias && Index == 1;
+  if constexpr (!kScalesAlongK) wait_until_set_up<true>(params);
   if constexpr (kScalesAlongK || kFeedsEpilogue) {
     StageWriter writer(params);
-    wait_for_previous_kernel();
-    for_each_tile(params, [&](WorkTile tile, u32 count) {
-      if constexpr (kScalesAlongK) load_stage_scales(params, side, tile, writer);
-      if constexpr (kFeedsEpilogue) load_scale_bias(params, tile.origin(), count);
+    EpilogueWriter epilogue(params);
+    for_each_tile(params, false, [&](WorkTile tile, u32 count) {
+      if constexpr (kScalesAlongK) load_stage_scales(params, side, tile, count, writer);
+      if constexpr (kFeedsEpilogue) epilogue.load(tile.origin(), count % kTeams);
     });
     wait_for_words();
   }
 }
 
 FP8RT_DEVICE void produce(const MatmulParams& params, int role) {
-  if (role == 0) {
-    load_codes(params, Lhs(params));
-  } else if (role == 1) {
-    load_codes(params, Rhs(params));
+  if (is_cluster(params)) cluster_arrive_relaxed();
+
+  if (role < 2) {
+    load_codes(params, Side(params, role));
   } else if (role == 2) {
     load_scales(params, Lhs(params));
   } else {
@@ -39,6 +40,18 @@ FP8RT_DEVICE void produce(const MatmulParams& params, int role) {
   }
   __syncwarp();
   if (kSplit && params.split.value > 1) cluster_wait();
+}
+
+/// Meanwhile the producers work out their first copies.
+FP8RT_DEVICE void set_up_barriers(const MatmulParams& params, u32 warp) {
+  if (elect_one()) {
+    init_barriers(params, warp);
+    if (claims_tiles(params) && warp < kQueueLength) TileQueue(params, warp).init();
+    publish_barriers();
+  }
+  __syncwarp();
+  if (is_cluster(params)) cluster_arrive_relaxed();
+  named_barrier_arrive<kTile.threads()>(kBarriersSetUp);
 }
 
 template <class Store>
@@ -50,11 +63,12 @@ FP8RT_DEVICE void consume(const MatmulParams& params, Consumer consumer) {
   PromotedSum::give_first_turn(consumer);
 
   prefetch_first_data(params, consumer);
-  wait_for_previous_kernel();
+  wait_until_set_up<false>(params);
   const UniformScale scale(params);
   Store store(params, consumer);
+  u32 epilogue_parity = 0;
 
-  for_each_tile(params, [&](WorkTile tile, u32 count) {
+  for_each_tile(params, false, [&](WorkTile tile, u32 count) {
     const int steps = tile.steps().end - tile.steps().first;
     if constexpr (kTeams > 1) {
       if (count % kTeams != team) return stages.skip(steps);
@@ -75,7 +89,7 @@ FP8RT_DEVICE void consume(const MatmulParams& params, Consumer consumer) {
     if (!store.reduce(totals)) return;
 
     if constexpr (kHasScaleBias) {
-      apply_scale_bias(totals, params, consumer, count / kTeams);
+      apply_scale_bias(totals, params, consumer, epilogue_parity);
     } else if constexpr (!kScalesAlongK) {
       scale.apply(totals);
     }
@@ -88,33 +102,23 @@ template <class Store>
 FP8RT_DEVICE void run_block(const MatmulParams& params) {
   // The shuffle tells the compiler that the value is the same in every lane.
   const u32 warp = __shfl_sync(~0U, threadIdx.x / kWarpSize, 0);
-  if (warp == kConsumerWarps && elect_one()) prefetch_maps(Lhs(params));
-  if (warp == kConsumerWarps + 1 && elect_one()) prefetch_maps(Rhs(params));
-  if (!kSplit && warp == 0 && params.out.aligned && elect_one()) prefetch_map(params.out_map);
-  if (elect_one()) {
-    init_barriers(params, warp);
-    if (claims_tiles(params) && warp < kQueueLength) TileQueue(params, warp).init();
-    publish_barriers();
-  }
+  if (warp / 2 == kConsumerWarps / 2 && elect_one()) prefetch_maps(Side(params, warp % 2));
+  if (!kSplit && warp == kConsumerWarps + 2 && params.out.aligned && elect_one())
+    prefetch_map(params.out_map);
   __syncwarp();
-  const bool shares_stages = multicast_blocks(params) > 1;
-  const bool is_cluster = shares_stages || params.split.value > 1;
-  if (is_cluster) cluster_arrive_relaxed();
-  sync_block();
-  // The split schedule needs the other blocks' barriers only at its end, so its loads do not wait.
-  if (is_cluster && !kSplit) cluster_wait();
 
   constexpr bool kMovesRegisters = kTile.moves_registers(Store::kElementBytes);
   if (warp >= kConsumerWarps) {
     if constexpr (kMovesRegisters) give_up_registers<Tile::kProducerRegisters>();
     produce(params, warp - kConsumerWarps);
   } else {
+    set_up_barriers(params, warp);
     if constexpr (kMovesRegisters) claim_registers<kConsumerRegisters>();
     consume<Store>(params, {warp});
   }
 
   // No block may end while another can still reach into its shared memory.
-  if (shares_stages) {
+  if (multicast_blocks(params) > 1) {
     cluster_arrive_relaxed();
     cluster_wait();
   }

@@ -22,8 +22,8 @@ class ClusterMax {
     // Bytes that arrive before this are counted too, and cannot end the phase without it.
     if (threadIdx.x == 0) barrier_expect(shared_address(&arrivals_), gridDim.x * sizeof(float4));
     if (const u32 peer = threadIdx.x; peer < gridDim.x) {
-      send(in_block(shared_address(&partials_[blockIdx.x]), peer), float4{block_magnitude},
-           in_block(shared_address(&arrivals_), peer));
+      send_four(in_block(shared_address(&partials_[blockIdx.x]), peer), float4{block_magnitude},
+                in_block(shared_address(&arrivals_), peer));
     }
     barrier_wait(shared_address(&arrivals_), 0);
     return warp_max(partials_[min(threadIdx.x % kWarpSize, gridDim.x - 1)].x);

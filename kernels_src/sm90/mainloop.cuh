@@ -16,7 +16,7 @@ struct StageOffsets {
       : lhs_offset(kTile.team() == 1 ? 0
                                      : __shfl_sync(~0U, consumer.group_row(0) * kDepth >> 4, 0)),
         scales_row(kScalesAlongK ? __shfl_sync(~0U, consumer.row(0, 0), lane()) : 0),
-        turn(kScalesAlongK ? __shfl_sync(~0U, kFirstTurnBarrier + consumer.group(), lane()) : 0) {}
+        turn(kScalesAlongK ? __shfl_sync(~0U, kFirstTurn + consumer.group(), lane()) : 0) {}
 
   FP8RT_DEVICE u64 lhs(Descriptor stage, int fragment, int k) const {
     return (stage + lhs_offset).at(fragment * kMmaRows, k);
@@ -103,14 +103,16 @@ class PromotedSum {
 
   /// Once, before the first tile.
   static FP8RT_DEVICE void give_first_turn(Consumer consumer) {
-    if (kTakesTurns && consumer.group() == 1) give_turn(kFirstTurnBarrier);
+    if (kTakesTurns && consumer.group() == 1) give_turn(kFirstTurn);
   }
 
   /// `all_arrived` is called once the last stage has been waited for.
   template <class Callback>
   FP8RT_DEVICE void run(Totals& totals, int steps, Callback all_arrived) {
     stage_ = stages_.descriptor();
-    if constexpr (kScalesAlongK) {
+    if constexpr (kTile.double_buffers()) {
+      run_double_buffered(totals, steps);
+    } else if constexpr (kScalesAlongK) {
       run_staggered(totals, steps, all_arrived);
     } else {
       for_each_total([&](int fragment, int index) { totals[fragment][index] = 0; });
@@ -138,6 +140,10 @@ class PromotedSum {
   static constexpr bool kTakesTurns = kScalesAlongK && kTile.team() == 2 && kDepth == 4 * kMmaK &&
                                       (kPieces == 1 || kScaleSpan == kScaleBlock);
 
+  static FP8RT_DEVICE void give_turn(u32 turn) {
+    named_barrier_arrive<2 * kWarpgroupThreads>(turn);
+  }
+
   template <class Callback>
   FP8RT_DEVICE void run_by_stage(Totals& totals, int steps, Callback all_arrived) {
     bool arrived = false;
@@ -156,7 +162,7 @@ class PromotedSum {
   template <class Callback>
   FP8RT_DEVICE void run_staggered(Totals& totals, int steps, Callback all_arrived) {
     stages_.wait();
-    issue<First>(false);
+    start_stage(false);
     for_each_total([&](int fragment, int index) { totals[fragment][index] = 0; });
 #pragma unroll 1
     for (int left = steps - 1; left > 0; --left) {
@@ -166,25 +172,70 @@ class PromotedSum {
       const bool arrived = kPieces > 1 || stages_.has_arrived();
       promote<Last>(totals);
       if (!arrived) stages_.wait();
-      issue<First>(false_to_all_but_compiler(), true);
+      start_stage(false_to_all_but_compiler(), kPieces > 1);
     }
     all_arrived();
     reach_last_piece(totals);
     promote<Last>(totals);
-    note_scales();
+    if (kPieces > 1) note_scales();
+  }
+
+  /// Reads of shared memory are slow beside wgmma's, so a single piece's scales come before it.
+  FP8RT_DEVICE void start_stage(bool keeps_sums, bool notes_scales = false) {
+    if constexpr (kPieces == 1) {
+      used_ = stages_.current();
+      read_scales();
+    }
+    issue<First>(keeps_sums, notes_scales);
+    if constexpr (kPieces == 1) note_scales();
+  }
+
+  /// A narrow tile's step takes less time than waiting for it and promoting it. So the next step's
+  /// instructions are queued first, into the other buffer.
+  FP8RT_DEVICE void run_double_buffered(Totals& totals, int steps) {
+    const auto leave_stage = [&] {
+      used_ = stages_.current();
+      if constexpr (kScalesAlongK) read_scales();
+      stages_.advance();
+    };
+    const auto take_step = [&](auto buffer) {
+      leave_stage();
+      stage_ = stages_.descriptor();
+      stages_.wait();
+      issue<First, buffer.value>(false_to_all_but_compiler());
+      if constexpr (kScalesAlongK) note_scales();
+      promote<First, 1 - buffer.value, 1>(totals);
+    };
+    const auto finish = [&](auto buffer) {
+      leave_stage();
+      if constexpr (kScalesAlongK) note_scales();
+      promote<First, buffer.value>(totals);
+    };
+    stages_.wait();
+    issue<First>(false);
+    for_each_total([&](int fragment, int index) { totals[fragment][index] = 0; });
+    int left = steps - 1;
+#pragma unroll 1
+    for (; left >= 2; left -= 2) {
+      take_step(Constant<1>{});
+      take_step(Constant<0>{});
+    }
+    if (left == 0) return finish(Constant<0>{});
+    take_step(Constant<1>{});
+    finish(Constant<1>{});
   }
 
   /// Told that a piece starts afresh, the compiler would start it in new registers while the last
   /// is still being promoted, and spill.
   FP8RT_DEVICE bool false_to_all_but_compiler() const { return params_.steps < 0; }
 
-  template <class P>
+  template <class P, int Buffer = 0>
   FP8RT_DEVICE void issue(bool keeps_sums, bool notes_scales = false) {
-    if constexpr (kTakesTurns) wait_for_turn(offsets_.turn);
+    if constexpr (kTakesTurns) named_barrier_sync<2 * kWarpgroupThreads>(offsets_.turn);
     mma_begin();
 #pragma unroll
     for (int k = 0; k < kDepth; k += kMmaK) {
-      Mma<kPieceCols>::run(sums_, offsets_.lhs(stage_, P::kFragment, k),
+      Mma<kPieceCols>::run(sums_[Buffer], offsets_.lhs(stage_, P::kFragment, k),
                            stage_.at(kRows + P::kFirst, k), k > 0 || keeps_sums);
       if (kTakesTurns && k == kMmaK) mma_commit();
       if (notes_scales && k == 0) note_scales();
@@ -200,7 +251,7 @@ class PromotedSum {
   /// Goes from a stage's first piece in flight to its last, and moves on to the next stage.
   FP8RT_DEVICE void reach_last_piece(Totals& totals) {
     used_ = stages_.current();
-    if constexpr (kScalesAlongK) read_scales();
+    if constexpr (kScalesAlongK && kPieces > 1) read_scales();
     unrolled<kPieces - 1>([&](auto number) {
       promote<Piece<number.value>>(totals);
       issue<Piece<number.value + 1>>(false_to_all_but_compiler());
@@ -239,12 +290,13 @@ class PromotedSum {
   }
 
   /// Waits for a piece and adds it to the totals. The stage is released after its last read.
-  template <class P>
+  template <class P, int Buffer = 0, int LaterPieces = 0>
   FP8RT_DEVICE void promote(Totals& totals) {
+    float* sums = sums_[Buffer];
     // A release can overtake the reads of scales, and TMA would then replace them too soon.
     if (P::kIsLast && kTile.sums == Sums::blocks) fence_for_copy_engine();
-    mma_wait<0>();
-    pin<kPieceCols / 2>(sums_);
+    mma_wait<LaterPieces>();
+    pin<kPieceCols / 2>(sums);
     if (P::kIsLast && kTile.sums != Sums::rows) stages_.release(used_);
 
     float* into = totals[P::kFragment] + P::kFirst / 2;
@@ -259,10 +311,10 @@ class PromotedSum {
 #pragma unroll
       for (int index = first; index < first + 4; ++index) {
         if constexpr (kScalesAlongK) {
-          into[index] = scaled_sum<false>(sums_[index], by_row_[P::kFragment][index / 2 % 2],
+          into[index] = scaled_sum<false>(sums[index], by_row_[P::kFragment][index / 2 % 2],
                                           of_pair(by_col, index), into[index]);
         } else {
-          into[index] += sums_[index];
+          into[index] += sums[index];
         }
       }
     }
@@ -281,7 +333,7 @@ class PromotedSum {
   u32 used_;  ///< The stage that `sums_` come from.
   ScaleRange lhs_range_;
   ScaleRange rhs_range_;
-  float sums_[kPieceCols / 2];
+  float sums_[kTile.double_buffers() ? 2 : 1][kPieceCols / 2];
   float by_row_[kFragments][2];
   float by_span_[kTile.sums == Sums::blocks ? kCols / kScaleSpan : 1];
 };

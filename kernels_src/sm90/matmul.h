@@ -90,11 +90,12 @@ struct Output {
 struct Layout {
   u32 stages;
   u32 slots_per_warp;
-  u32 slots;  ///< Or the partials of the split schedule.
+  u32 slots;                 ///< Or the partials of the split schedule.
+  u32 slots_overlap_stages;  ///< So no warp may store before all have multiplied.
   u32 stage_scales;
   u32 tile_scales;
   u32 tile_bias;
-  u32 extreme_flags;
+  u32 round_flags;
   u32 barriers;
   u32 queue;
 };
@@ -106,11 +107,7 @@ constexpr int kQueueLength = 4;
 constexpr int kQueueEntryBytes = 24;
 
 struct MatmulParams {
-  OperandMaps lhs_maps;
-  OperandMaps rhs_maps;
-  TensorMap out_map;
-  Operand lhs;
-  Operand rhs;
+  Operand operands[2];  ///< The lhs, then the rhs.
   Output out;
   Raster raster;
   Layout layout;
@@ -123,6 +120,12 @@ struct MatmulParams {
   i32 prefetch_steps;  ///< Fetched into L2 while the previous kernel ends.
   /// The first counts the tiles that are claimed. With 0, each cluster takes a fixed share.
   Address counters;
+  u32 clusters;
+  OperandMaps maps[2];
+  TensorMap out_map;
+
+  constexpr const Operand& lhs() const { return operands[0]; }
+  constexpr const Operand& rhs() const { return operands[1]; }
 };
 
 }  // namespace fp8rt::sm90

@@ -7,7 +7,8 @@
 
 namespace fp8rt::sm90 {
 
-constexpr Tile kTile{FP8RT_ROWS, FP8RT_COLS, FP8RT_K, Schedule{FP8RT_SCHEDULE}, Sums{FP8RT_SUMS}};
+constexpr Tile kTile{FP8RT_ROWS,       FP8RT_COLS,           FP8RT_K, Schedule{FP8RT_SCHEDULE},
+                     Sums{FP8RT_SUMS}, FP8RT_TRANSPOSED != 0};
 constexpr Epilogue kEpilogue{FP8RT_EPILOGUE};
 
 constexpr int kRows = kTile.rows;
@@ -22,7 +23,7 @@ constexpr int kStageBytes = kTile.stage_bytes();
 constexpr int kStageScales = kTile.stage_scales();
 constexpr int kScaleSpan = kTile.scale_span();
 constexpr bool kSplit = kTile.schedule == Schedule::split;
-constexpr bool kTransposed = FP8RT_TRANSPOSED != 0;
+constexpr bool kTransposed = kTile.transposed;
 constexpr bool kHasScaleBias = kEpilogue != Epilogue::plain;
 constexpr bool kScalesAlongK = kTile.scales_along_k();
 
@@ -30,6 +31,10 @@ constexpr bool kScalesAlongK = kTile.scales_along_k();
 using Totals = float[kFragments][kCols / 2];
 
 FP8RT_DEVICE int lane() { return threadIdx.x % kWarpSize; }
+
+FP8RT_DEVICE void sync_consumers() {
+  named_barrier_sync<kConsumerWarps * kWarpSize>(kAllConsumers);
+}
 
 struct Consumer {
   u32 warp;

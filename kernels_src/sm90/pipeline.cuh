@@ -2,6 +2,7 @@
 // of the epilogue, and the barriers that guard them.
 #pragma once
 
+#include "common/dependent_launch.cuh"
 #include "sm90/options.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -85,16 +86,15 @@ FP8RT_DEVICE int releases_of_a_warp(const MatmulParams& params) {
   return multicast_blocks(params) + (kEveryLaneReleases ? kWarpSize - 1 : 0);
 }
 
-/// A warp sets up one barrier at a time, so one thread of each of the block's warps calls it.
+/// A warp sets up one barrier at a time, so one thread of each consumer warp calls it.
 FP8RT_DEVICE void init_barriers(const MatmulParams& params, u32 warp) {
-  constexpr int kWarps = kTile.threads() / kWarpSize;
   const Barriers barriers(params.layout);
 #pragma unroll 1
-  for (u32 stage = warp; stage < params.layout.stages; stage += kWarps) {
+  for (u32 stage = warp; stage < params.layout.stages; stage += kConsumerWarps) {
     barrier_init(barriers.full(stage), params.fillers);
     barrier_init(barriers.empty(stage), kTeamWarps * releases_of_a_warp(params));
   }
-  const u32 team = kWarps - 1 - warp;
+  const u32 team = kConsumerWarps - 1 - warp;
   if (team < kTeams) {
     if (kHasScaleBias) barrier_init(barriers.epilogue_full(team), kWarpSize);
     if (kHasScaleBias) barrier_init(barriers.epilogue_empty(team), kTeamWarps * kWarpSize);
@@ -103,6 +103,23 @@ FP8RT_DEVICE void init_barriers(const MatmulParams& params, u32 warp) {
     if (kTeams == 1 && !kSplit)
       barrier_init(barriers.stages_free(), kConsumerWarps * params.split.value);
   }
+}
+
+FP8RT_DEVICE bool is_cluster(const MatmulParams& params) {
+  return multicast_blocks(params) > 1 || params.split.value > 1;
+}
+
+/// Each warp calls it once, before it touches a barrier or global memory, and as late as it can.
+template <bool IsProducer>
+FP8RT_DEVICE void wait_until_set_up(const MatmulParams& params) {
+  if constexpr (IsProducer) {
+    named_barrier_sync<kTile.threads()>(kBarriersSetUp);
+  } else {
+    sync_consumers();
+  }
+  // The split schedule needs the other blocks' barriers only at its end, so its loads do not wait.
+  if (!kSplit && is_cluster(params)) cluster_wait();
+  wait_for_previous_kernel();
 }
 
 FP8RT_DEVICE u32 stage_scales(const Layout& layout, u32 stage) {
@@ -114,8 +131,8 @@ FP8RT_DEVICE float* tile_scales(const Layout& layout, int team) {
   return shared_at<float>(layout.tile_scales) + team * (kRows + kCols);
 }
 
-FP8RT_DEVICE u32& has_extreme_scale(const Layout& layout, int team) {
-  return shared_at<u32>(layout.extreme_flags)[team];
+FP8RT_DEVICE u32& has_more_rounds(const Layout& layout, int team) {
+  return shared_at<u32>(layout.round_flags)[team];
 }
 
 FP8RT_DEVICE float* tile_bias(const Layout& layout, int team) {
@@ -126,13 +143,16 @@ FP8RT_DEVICE float* tile_bias(const Layout& layout, int team) {
 class StageWriter {
  public:
   FP8RT_DEVICE explicit StageWriter(const MatmulParams& params)
-      : barriers_(params.layout), stages_(params.layout.stages) {}
+      : params_(params), barriers_(params.layout), stages_(params.layout.stages) {}
 
-  /// Calls fill(step, stage, full_barrier) for each of the steps, once its stage is empty.
+  /// Calls fill(step, stage, full_barrier) for each of a tile's steps, once its stage is empty.
+  /// `count` is how many tiles came before.
   template <class Fill>
-  FP8RT_DEVICE void for_each_step(StepRange steps, Fill fill) {
+  FP8RT_DEVICE void for_each_step(StepRange steps, u32 count, Fill fill) {
 #pragma unroll 1
     for (int step = steps.first; step < steps.end; ++step) {
+      // Inside the loop, where the compiler cannot put off the tile's arithmetic behind it.
+      if (count == 0 && step == steps.first) wait_until_set_up<true>(params_);
       barrier_wait(barriers_.empty(cursor_.stage), cursor_.parity ^ 1);
       fill(step, cursor_.stage, barriers_.full(cursor_.stage));
       cursor_.advance(stages_);
@@ -140,6 +160,7 @@ class StageWriter {
   }
 
  private:
+  const MatmulParams& params_;
   Barriers barriers_;
   u32 stages_;
   Cursor cursor_;

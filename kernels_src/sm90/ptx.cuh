@@ -30,21 +30,22 @@ FP8RT_DEVICE void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
-/// A barrier among the block's first `Threads` threads.
+/// The block's named barriers. Each of the last two starts a run, with one for each consumer.
+enum NamedBarrier : u32 {
+  kBarriersSetUp,
+  kAllConsumers,
+  kFirstTurn,
+  kFirstWarpgroup = kFirstTurn + 2
+};
+
 template <int Threads>
-FP8RT_DEVICE void sync_first_threads() {
-  asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
+FP8RT_DEVICE void named_barrier_sync(u32 barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
 }
 
-constexpr u32 kFirstTurnBarrier = 2;
-
-/// Two warpgroups, 0 and 1, hand a turn to and fro.
-FP8RT_DEVICE void wait_for_turn(u32 barrier) {
-  asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory");
-}
-
-FP8RT_DEVICE void give_turn(u32 barrier) {
-  asm volatile("bar.arrive %0, 256;" ::"r"(barrier) : "memory");
+template <int Threads>
+FP8RT_DEVICE void named_barrier_arrive(u32 barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
 }
 
 FP8RT_DEVICE float load_float(SharedAddress from) {
@@ -84,18 +85,6 @@ FP8RT_DEVICE u32 cluster_rank() {
   return rank;
 }
 
-FP8RT_DEVICE u32 cluster_index() {
-  u32 index;
-  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
-  return index;
-}
-
-FP8RT_DEVICE u32 cluster_count() {
-  u32 count;
-  asm("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
-  return count;
-}
-
 FP8RT_DEVICE SharedAddress in_block(SharedAddress address, u32 rank) {
   SharedAddress mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
@@ -109,7 +98,7 @@ FP8RT_DEVICE void cluster_arrive_relaxed() {
 FP8RT_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 /// Writes to another block of the cluster, and counts the bytes on that block's barrier.
-FP8RT_DEVICE void send(SharedAddress to, float4 value, SharedAddress barrier) {
+FP8RT_DEVICE void send_four(SharedAddress to, float4 value, SharedAddress barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
       "[%5];" ::"r"(to),
@@ -117,7 +106,7 @@ FP8RT_DEVICE void send(SharedAddress to, float4 value, SharedAddress barrier) {
       : "memory");
 }
 
-FP8RT_DEVICE void send(SharedAddress to, u32 value, SharedAddress barrier) {
+FP8RT_DEVICE void send_word(SharedAddress to, u32 value, SharedAddress barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(to),
       "r"(value), "r"(barrier)
@@ -261,8 +250,9 @@ FP8RT_DEVICE void store_box(Box box, SharedAddress from) {
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&box.map),
       "r"(box.col), "r"(box.row), "r"(from)
       : "memory");
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
+
+FP8RT_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 /// Waits until at most `Pending` of this thread's stores still read shared memory.
 template <int Pending>

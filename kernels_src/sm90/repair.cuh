@@ -36,7 +36,7 @@ FP8RT_DEVICE float repaired(float total, const MatmulParams& params, int row, in
                             StepRange steps) {
   // What underflow can lose lies far below the last bit of this.
   const bool is_sound = fabsf(total) >= 0x1p-80F && fabsf(total) < float_of(kInfinityBits);
-  if (is_sound || row >= params.lhs.rows || col >= params.rhs.rows) return total;
+  if (is_sound || row >= params.lhs().rows || col >= params.rhs().rows) return total;
   const auto scale = [](auto side, int index, int step) {
     return global<float>(side.scale_address(index) +
                          scale_block(step) * side.operand.scale_k_bytes);
@@ -54,9 +54,9 @@ FP8RT_DEVICE float repaired(float total, const MatmulParams& params, int row, in
 #pragma unroll 1
   for (int step = steps.first; step < steps.end; ++step) {
     const int k = step * kDepth;
-    const float sum =
-        dot_product(params.lhs.codes + row * params.lhs.row_bytes + k,
-                    params.rhs.codes + col * params.rhs.row_bytes + k, min(kDepth, params.k - k));
+    const float sum = dot_product(params.lhs().codes + row * params.lhs().row_bytes + k,
+                                  params.rhs().codes + col * params.rhs().row_bytes + k,
+                                  min(kDepth, params.k - k));
     total =
         scaled_sum<true>(sum, scale(Lhs(params), row, step), scale(Rhs(params), col, step), total);
   }

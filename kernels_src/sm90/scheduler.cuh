@@ -23,7 +23,7 @@ struct ClusterCoordinates {
 
 FP8RT_DEVICE ClusterCoordinates cluster_coordinates(const MatmulParams& params) {
   const int rank = multicast_rank(params);
-  return {rank & (params.rhs.multicast - 1), rank >> (params.rhs.multicast - 1)};
+  return {rank & (params.rhs().multicast - 1), rank >> (params.rhs().multicast - 1)};
 }
 
 /// A block's part of a cluster's tile. It holds only the index, to spare registers while summing.
@@ -44,8 +44,8 @@ struct WorkTile {
     // Every other band runs backwards, and so starts on the rhs that the last one left in L2.
     if (band % 2 == 1) across = raster.tiles_across - 1 - across;
     const ClusterCoordinates own = cluster_coordinates(params);
-    return {static_cast<int>(down * params.rhs.multicast + own.down) * kRows,
-            static_cast<int>(across * params.lhs.multicast + own.across) * kCols};
+    return {static_cast<int>(down * params.rhs().multicast + own.down) * kRows,
+            static_cast<int>(across * params.lhs().multicast + own.across) * kCols};
   }
 
   FP8RT_DEVICE StepRange steps() const {
@@ -57,7 +57,11 @@ struct WorkTile {
   }
 };
 
-FP8RT_DEVICE WorkTile first_tile(const MatmulParams& params) { return {params, cluster_index()}; }
+/// Reading %clusterid would take a division.
+FP8RT_DEVICE WorkTile first_tile(const MatmulParams& params) {
+  return {params,
+          params.split.quotient(kSplit ? blockIdx.x : blockIdx.x >> params.multicast_shift)};
+}
 
 /// Carries claimed tiles from one warp of a cluster to all that walk over them.
 class TileQueue {
@@ -79,7 +83,8 @@ class TileQueue {
     u32 index = 0;
     if (lane() == 0) {
       // Each cluster makes one claim in vain, so the last of all returns the counter to zero.
-      index = cluster_count() + atomicInc(&global<u32>(params_.counters), params_.raster.tiles - 1);
+      index =
+          params_.clusters + atomicInc(&global<u32>(params_.counters), params_.raster.tiles - 1);
     }
     barrier_wait(empty(), parity_ ^ 1);
     index = __shfl_sync(~0U, index, 0);
@@ -88,7 +93,7 @@ class TileQueue {
       barrier_arrive(full());
     } else if (lane() < multicast_blocks(params_)) {
       barrier_expect_in_cluster(in_block(full(), lane()), sizeof index);
-      send(in_block(full() + kIndex, lane()), index, in_block(full(), lane()));
+      send_word(in_block(full() + kIndex, lane()), index, in_block(full(), lane()));
     }
     __syncwarp();
   }
@@ -118,19 +123,19 @@ FP8RT_DEVICE bool claims_tiles(const MatmulParams& params) {
 }
 
 /// Calls body(tile, count) for each of this block's tiles. `count` is how many came before. Every
-/// warp that has work calls it, and the one that is furthest ahead `Claims`.
-template <bool Claims = false, class Body>
-FP8RT_DEVICE void for_each_tile(const MatmulParams& params, Body body) {
-  u32 index = cluster_index();
+/// warp that has work calls it, and the one that is furthest ahead `claims`.
+template <class Body>
+FP8RT_DEVICE void for_each_tile(const MatmulParams& params, bool claims, Body body) {
+  u32 index = first_tile(params).index;
   u32 count = 0;
   do {
     body(WorkTile{params, index}, count);
     if (claims_tiles(params)) {
       const TileQueue queue(params, count);
-      if (Claims && cluster_rank() == 0) queue.claim();
+      if (claims && cluster_rank() == 0) queue.claim();
       index = queue.take();
     } else {
-      index += cluster_count();
+      index += params.clusters;
     }
     ++count;
   } while (!kSplit && index < params.raster.tiles);

@@ -1,4 +1,4 @@
-// Split-K for wide tiles. Each warp's rows belong to one of the blocks that divide K. The others
+// Split-K for wide tiles. Each box's rows belong to one of the blocks that divide K. The others
 // send it their partials, and it adds them in the order of K, so the bits never depend on timing.
 // The partials take the place of the stages, which the cluster needs no more, having only this
 // tile.
@@ -21,15 +21,17 @@ FP8RT_DEVICE bool reduce_split_k(Totals& totals, const MatmulParams& params, Con
   const Barriers barriers(params.layout);
   const u32 parts = params.split.value;
   const u32 part = part_of_k(params);
-  const u32 owner = params.split.remainder(consumer.warp);
+  constexpr u32 kTogether = kTile.warps_of_box();
+  const u32 owner = params.split.remainder(consumer.warp / kTogether);
   const auto block_of = [&](u32 of_part) {
     return of_part << params.multicast_shift | multicast_rank(params);
   };
   const auto values_of = [&](int partial) {
     return totals[partial % kFragments] + partial / kFragments * 4;
   };
-  const u32 first =
-      params.split.quotient(consumer.warp) * parts * kWarpBytes + lane() * sizeof(float4);
+  const u32 place =
+      params.split.quotient(consumer.warp / kTogether) * kTogether + consumer.warp % kTogether;
+  const u32 first = place * parts * kWarpBytes + lane() * sizeof(float4);
 
   if (lane() == 0)
     barrier_expect(barriers.partials_full(), owner == part ? (parts - 1) * kWarpBytes : 0);
@@ -43,7 +45,7 @@ FP8RT_DEVICE bool reduce_split_k(Totals& totals, const MatmulParams& params, Con
     const SharedAddress full = in_block(barriers.partials_full(), block_of(owner));
 #pragma unroll
     for (int partial = 0; partial < kPartials; ++partial) {
-      send(to + partial * kPartialBytes, traded(values_of(partial)), full);
+      send_four(to + partial * kPartialBytes, traded(values_of(partial)), full);
     }
     return false;
   }

@@ -74,7 +74,7 @@ class SplitStore {
     deal_out(totals);
     if (split_ > 1) barrier_wait(partials_full(), 0);
     const Output& out = params_.out;
-    if (kTransposed && kRows == kScaleBlock && is_fp8(out.dtype)) {
+    if (kTransposed && kRows == kScaleBlock && out.scaling != OutScaling::none) {
       for_each_sum<1>(origin, [&](const Pairs& pairs, int slot) { store_as_fp8(pairs, slot); });
     } else if (out.accumulate || out.dtype == DType::float32) {
       for_each_sum<1>(origin, [&](const Pairs& pairs, int) {
@@ -117,7 +117,7 @@ class SplitStore {
       if (owner == rank) {
         *shared_at<float4>(to) = part;
       } else {
-        send(in_block(shared_base() + to, owner), part, in_block(partials_full(), owner));
+        send_four(in_block(shared_base() + to, owner), part, in_block(partials_full(), owner));
       }
       if (++slot == params_.partials_per_block) {
         slot = 0;
@@ -166,8 +166,8 @@ class SplitStore {
 
   FP8RT_DEVICE Pair pair_at(int row, int col, float low, float high) const {
     const Output& out = params_.out;
-    const int rows = kTransposed ? params_.rhs.rows : params_.lhs.rows;
-    const int cols = kTransposed ? params_.lhs.rows : params_.rhs.rows;
+    const int rows = kTransposed ? params_.rhs().rows : params_.lhs().rows;
+    const int cols = kTransposed ? params_.lhs().rows : params_.rhs().rows;
     return {row,
             col,
             row < rows ? cols - col : 0,
@@ -211,7 +211,7 @@ class SplitStore {
         }
         if (lane() < 4) amax_of(consumer_.warp, i) = amax;
       }
-      sync_first_threads<kConsumerWarps * kWarpSize>();
+      sync_consumers();
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         float amax = 0;

@@ -1,5 +1,5 @@
 // How persistent blocks store a tile. Each warp sends its own 16 rows through its own slots of
-// shared memory, so no warp waits for another.
+// shared memory, so no warp waits for another, unless the tile is transposed.
 #pragma once
 
 #include "sm90/epilogue.cuh"
@@ -118,12 +118,12 @@ FP8RT_DEVICE void write_unaligned(u32 offset, Address first, i64 row_bytes, int 
 }
 
 class TileStore {
-  static constexpr int kBoxCols =
-      kTransposed ? kTile.transposed_box_cols() : kSlotRowBytes / kOutBytes;
+  /// In a transposed tile, so many columns make one box for each warp of a warpgroup.
+  static constexpr int kBoxCols = kSlotRowBytes / kOutBytes;
   static constexpr int kBoxes = ceil_div(kCols, kBoxCols);
   /// Plain stores go by strips of 8 rows of up to 512 bytes, which fill two slots.
   static constexpr int kStripCols = kFewestSlots * kSlotBytes / 8 / kOutBytes;
-  static constexpr int kStrips = kTransposed ? 0 : 2 * ceil_div(kCols, kStripCols);
+  static constexpr int kStrips = kTransposed ? kBoxes : 2 * ceil_div(kCols, kStripCols);
   static constexpr int kPartsOfFragment = kBoxes > kStrips ? kBoxes : kStrips;
 
  public:
@@ -154,24 +154,26 @@ class TileStore {
     });
     origin_ = origin;
     // A TMA store spills to the next 16 bytes, so a ragged edge takes plain stores.
-    const int cols = kTransposed ? params_.lhs.rows : params_.rhs.rows;
+    const int cols = kTransposed ? params_.lhs().rows : params_.rhs().rows;
     const int end = kTransposed ? origin.row + kRows : origin.col + kCols;
     const bool is_ragged = end > cols && cols % (kChunkBytes / kOutBytes) != 0;
-    way_ = params_.out.aligned && !is_ragged ? Way::boxes : Way::strips;
+    by_boxes_ = params_.out.aligned && !is_ragged;
+    has_tile_ = true;
+    if (params_.layout.slots_overlap_stages != 0) sync_consumers();
     if constexpr (kLateParts == 0) store_all();
   }
 
-  FP8RT_DEVICE bool holds_tile() const { return kLateParts > 0 && way_ != Way::none; }
+  FP8RT_DEVICE bool holds_tile() const { return kLateParts > 0 && has_tile_; }
 
   template <int Part>
   FP8RT_DEVICE void store_late(Constant<Part>) {
     constexpr int kFragment = Part / kPartsOfFragment;
     constexpr int kNumber = Part % kPartsOfFragment;
     if constexpr (kNumber < kBoxes) {
-      if (kTransposed || way_ == Way::boxes) store_one_box(kFragment, kNumber);
+      if (by_boxes_) store_one_box(kFragment, kNumber);
     }
     if constexpr (kNumber < kStrips) {
-      if (way_ == Way::strips) store_strip<kNumber>(kFragment);
+      if (!by_boxes_) store_strip<kNumber>(kFragment);
     }
   }
 
@@ -182,7 +184,13 @@ class TileStore {
   }
 
  private:
-  enum class Way { none, boxes, strips };
+  /// A staged box, and its first row and column in the output.
+  struct TransposedBox {
+    bool exists;
+    u32 slot;
+    int row;
+    int col;
+  };
 
   FP8RT_DEVICE Address address_of(int row, int col) const {
     return params_.out.address + row * params_.out.row_bytes + i64{col} * kOutBytes;
@@ -192,14 +200,14 @@ class TileStore {
   FP8RT_DEVICE void add_old_values(Totals& totals, Origin origin) const {
     constexpr int kBatchCols = 128;
     const int first_col = origin.col + Consumer::col(0);
-    const int cols_left = params_.rhs.rows - first_col;
+    const int cols_left = params_.rhs().rows - first_col;
     unrolled<2 * kFragments * ceil_div(kCols, kBatchCols)>([&](auto batch) {
       constexpr int kHalf = batch.value % 2;
       constexpr int kFragment = batch.value / 2 % kFragments;
       constexpr int kFirst = batch.value / 2 / kFragments * kBatchCols;
       constexpr int kWidth = kCols - kFirst < kBatchCols ? kCols - kFirst : kBatchCols;
       const int row = origin.row + consumer_.row(kFragment, 2 * kHalf);
-      if (row >= params_.lhs.rows || kFirst >= cols_left) return;
+      if (row >= params_.lhs().rows || kFirst >= cols_left) return;
       const Address start = address_of(row, first_col);
 #pragma unroll
       for (int i = 0; i < kWidth / 4; ++i) {
@@ -228,7 +236,7 @@ class TileStore {
         amax = fmaxf(amax, shuffle_xor(amax, 2));
         const int row = origin.row + consumer_.row(fragment, part % 2 * 2);
         const int col = origin.col + block * kScaleBlock;
-        const bool writes = lane() % 4 == 0 && row < params_.lhs.rows && col < params_.rhs.rows;
+        const bool writes = lane() % 4 == 0 && row < params_.lhs().rows && col < params_.rhs().rows;
         multiplier = choose_block_multiplier(params_.out, amax, row, col, writes);
       }
 #pragma unroll
@@ -239,7 +247,7 @@ class TileStore {
   FP8RT_DEVICE void store_all() {
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
-      if (kTransposed || way_ == Way::boxes) {
+      if (by_boxes_) {
 #pragma unroll
         for (int box = 0; box < kBoxes; ++box) store_one_box(fragment, box);
       } else {
@@ -266,66 +274,94 @@ class TileStore {
   }
 
   FP8RT_DEVICE void store_one_box(int fragment, int box) {
+    if constexpr (kTransposed) {
+      const TransposedBox own = stage_transposed_boxes(fragment, box);
+      if (elect_one()) {
+        if (own.exists) store_box({params_.out_map, own.col, own.row}, shared_base() + own.slot);
+        // Even an empty group, so that the warp's count of busy slots stays true.
+        commit_stores();
+      }
+    } else {
+      store_upright_box(fragment, box);
+    }
+  }
+
+  FP8RT_DEVICE void store_upright_box(int fragment, int box) {
     // Where boxes do not divide the tile, the last one overlaps its neighbour.
     const int col = min(box * kBoxCols, kCols - kBoxCols);
     const int row = origin_.row + consumer_.warp_row(fragment);
-    if constexpr (kTransposed)
-      return store_transposed_box(pairs_[fragment] + col / 4, row, origin_.col + col);
     const u32 slot = take_slot();
     stage_rows<kBoxCols, kSlotRowBytes>(slot, pairs_[fragment] + col / 4);
     stage_rows<kBoxCols, kSlotRowBytes>(slot + kSlotBytes / 2, pairs_[fragment] + col / 4 + 1);
     fence_for_copy_engine();
     __syncwarp();
-    if (elect_one()) store_box({params_.out_map, origin_.col + col, row}, shared_base() + slot);
+    if (elect_one()) {
+      store_box({params_.out_map, origin_.col + col, row}, shared_base() + slot);
+      commit_stores();
+    }
   }
 
-  /// The tile's `row` and `col` are the output's column and row.
-  FP8RT_DEVICE void store_transposed_box(const Narrowed* pairs, int row, int col) {
-    // TMA's 32-byte swizzle.
-    const auto staged = [](int line, int byte) {
-      return line * kTransposedRowBytes + (byte ^ line / 4 % 2 * kChunkBytes);
+  /// TMA is slow on the short rows that one warp could fill. So each warp writes its 16 results
+  /// into every row of the warpgroup's four slots, and then sends its own slot.
+  FP8RT_DEVICE TransposedBox stage_transposed_boxes(int fragment, int number) {
+    const int first_col = number * kBoxCols;
+    const auto sync_warpgroup = [&] {
+      named_barrier_sync<kWarpgroupThreads>(kFirstWarpgroup + consumer_.group());
     };
-    if (way_ != Way::boxes) free_all_slots();
+    const auto col_of = [&](int warp) {
+      return min(first_col + warp * kSlotRows, kCols - kSlotRows);
+    };
+    const int boxes = min(4, ceil_div(kCols - first_col, kSlotRows));
+    const int own = consumer_.warp % 4;
     const u32 slot = take_slot();
+    sync_warpgroup();
+    const u32 at = slot + swizzled<kSlotRowBytes>(lane() / 16 * 8 + lane() % 8,
+                                                  (2 * own + lane() / 8 % 2) * kChunkBytes);
 #pragma unroll
-    for (int first = 0; first < kBoxCols; first += 16) {
-      const Narrowed* four = pairs + first / 4;
-      const u32 at = staged(first + lane() / 16 * 8 + lane() % 8, lane() / 8 % 2 * kChunkBytes);
-      store_transposed_matrices(shared_base() + slot + at, four[0].words[0], four[1].words[0],
-                                four[2].words[0], four[3].words[0]);
+    for (int warp = 0; warp < boxes; ++warp) {
+      const Narrowed* four = pairs_[fragment] + col_of(warp) / 4;
+      store_transposed_matrices(
+          shared_base() + at + (warp - own) * params_.layout.slots_per_warp * kSlotBytes,
+          four[0].words[0], four[1].words[0], four[2].words[0], four[3].words[0]);
     }
     fence_for_copy_engine();
-    __syncwarp();
-    if (way_ == Way::boxes) {
-      if (elect_one()) store_box({params_.out_map, row, col}, shared_base() + slot);
-      return;
-    }
-    const int across = lane() % kSlotRows;
-    const int lines = row + across < params_.lhs.rows ? min(kBoxCols, params_.rhs.rows - col) : 0;
-#pragma unroll 1
-    for (int line = lane() / kSlotRows; line < lines; line += kWarpSize / kSlotRows) {
-      global<u16>(address_of(col + line, row + across)) =
-          *shared_at<u16>(slot + staged(line, 2 * across));
-    }
-    __syncwarp();
+    sync_warpgroup();
+    return {own < boxes, slot, origin_.col + col_of(own),
+            origin_.row + consumer_.group_row(fragment)};
   }
 
   template <int Strip>
-  FP8RT_DEVICE void store_strip(int fragment) const {
+  FP8RT_DEVICE void store_strip(int fragment) {
+    if (Strip == 0) free_all_slots();
+    if constexpr (kTransposed) {
+      const TransposedBox own = stage_transposed_boxes(fragment, Strip);
+      const int cols = max(0, min(kMmaRows, params_.lhs().rows - own.col));
+#pragma unroll 1
+      for (int row = 0; row < kSlotRows && own.exists; row += 8) {
+        write_unaligned<kSlotRowBytes>(own.slot + row * kSlotRowBytes,
+                                       address_of(own.row + row, own.col), params_.out.row_bytes,
+                                       params_.rhs().rows - own.row - row, cols * kOutBytes);
+      }
+    } else {
+      store_upright_strip<Strip>(fragment);
+    }
+  }
+
+  template <int Strip>
+  FP8RT_DEVICE void store_upright_strip(int fragment) const {
     constexpr int kHalf = Strip % 2;
     constexpr int kFirst = Strip / 2 * kStripCols;
     constexpr int kWidth = kCols - kFirst < kStripCols ? kCols - kFirst : kStripCols;
     constexpr int kPitch = round_up(kWidth * kOutBytes, kSlotRowBytes);
     const int row = origin_.row + consumer_.warp_row(fragment) + 8 * kHalf;
     const int col = origin_.col + kFirst;
-    const int cols = max(0, min(kWidth, params_.rhs.rows - col));
-    if (Strip == 0) free_all_slots();
+    const int cols = max(0, min(kWidth, params_.rhs().rows - col));
     // The row is never negative. It keeps ptxas from holding every strip's addresses all along.
     const u32 slots = slots_ + (kLateParts > 0 && kCols == 256 ? row >> 31 : 0);
     stage_rows<kWidth, kPitch>(slots, pairs_[fragment] + kFirst / 4 + kHalf);
     __syncwarp();
     write_unaligned<kPitch>(slots, address_of(row, col), params_.out.row_bytes,
-                            params_.lhs.rows - row, cols * kOutBytes);
+                            params_.lhs().rows - row, cols * kOutBytes);
     __syncwarp();
   }
 
@@ -336,7 +372,8 @@ class TileStore {
   u32 next_slot_ = 0;
   Narrowed pairs_[kFragments][kCols / 4];
   Origin origin_;
-  Way way_ = Way::none;
+  bool has_tile_ = false;
+  bool by_boxes_ = false;  ///< Or else by strips.
 };
 
 }  // namespace fp8rt::sm90

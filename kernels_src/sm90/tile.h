@@ -59,8 +59,6 @@ constexpr int kSlotRowBytes = 128;
 constexpr int kSlotBytes = kSlotRows * kSlotRowBytes;
 constexpr int kFewestSlots = 2;
 constexpr int kMostSlots = 4;
-/// A transposed box has a row of 16 results, of two bytes each, for each of the tile's columns.
-constexpr int kTransposedRowBytes = 2 * kSlotRows;
 
 /// A partial is the float32 sums of 16 rows by 8 columns, over one part of K.
 constexpr int kPartialBytes = 16 * 8 * 4;
@@ -74,6 +72,7 @@ struct Tile {
   i32 k;
   Schedule schedule;
   Sums sums;
+  bool transposed;  ///< Its rows are the output's columns.
 
   constexpr bool scales_along_k() const { return sums >= Sums::blocks; }
 
@@ -94,10 +93,17 @@ struct Tile {
     return both + kOtherRegisters <= consumer_registers(1) ? cols : cols / 2;
   }
 
+  /// Whether there are two sets of sums, so that one is promoted while the other is multiplied.
+  constexpr bool double_buffers() const {
+    // With block scales it gains nothing once a second consumer fills the gaps.
+    const bool gains = sums == Sums::promoted ? team() <= 2 : sums == Sums::blocks && team() == 1;
+    return gains && schedule == Schedule::cooperative && fragments() == 1 && cols <= 128;
+  }
+
   constexpr int registers_needed() const {
     const int totals = fragments() * cols / 2;
     if (sums == Sums::fast) return totals + kOtherRegisters;
-    return totals + piece_cols() / 2 + kOtherRegisters;
+    return totals + (double_buffers() ? 2 : 1) * piece_cols() / 2 + kOtherRegisters;
   }
 
   /// What each thread starts with, and what a consumer has once the producer gives up its share.
@@ -149,21 +155,20 @@ struct Tile {
   /// and split-K uses those for turns.
   constexpr int other_barriers() const { return schedule == Schedule::split ? 3 : 6; }
 
-  constexpr int transposed_box_cols() const {
-    constexpr int kMost = kSlotBytes / kTransposedRowBytes;
-    return cols < kMost ? cols : kMost;
-  }
+  /// The warps whose rows make up one box of the output.
+  constexpr int warps_of_box() const { return transposed ? 4 : 1; }
 
   /// The partials of one warp.
   constexpr int partials() const { return fragments() * cols / 8; }
-  /// The split schedule deals out each warp's partials among the blocks, and the others whole
-  /// warps.
+  /// The split schedule deals out each warp's partials among the blocks, and the others the
+  /// warps of a box.
   constexpr int partials_per_block(int split) const { return ceil_div(partials(), split); }
   /// The room in which a block receives every part of its share.
   constexpr int reduction_bytes(int split) const {
     const int warps = consumers() * 4;
-    const int share = schedule == Schedule::split ? partials_per_block(split) * warps
-                                                  : partials() * ceil_div(warps, split);
+    const int owned_warps = round_up(ceil_div(warps, split), warps_of_box());
+    const int share =
+        schedule == Schedule::split ? partials_per_block(split) * warps : partials() * owned_warps;
     return share * split * kPartialBytes;
   }
 

@@ -169,6 +169,29 @@ TEST(configs, swap_split_k_and_multicast) {
   }
 }
 
+// Such a tile's epilogue takes more rounds than those of the tiles before and after it.
+TEST(configs, extreme_scales_in_some_of_a_blocks_tiles) {
+  char* lines[] = {"tile=128x128x128 schedule=pingpong", "tile=128x256x128 cluster=2x1",
+                   "tile=128x136x128 swap=1"};
+  context = new_context(SIZED(fp8rt_context_options, .max_multiprocessors = 4));
+  Product* product =
+      new_product(with_scales((Problem){sized(900, 300), sized(1040, 280), 300,
+                                        .out_type = FP8RT_BFLOAT16, .data = kIntegers},
+                              kScaleKinds[1]));
+  Matrix* of_rows = product->a->scales;
+  Matrix* of_columns = product->b->scales;
+  set(of_rows, 130, 0, 0x1p-90F);
+  set(of_rows, of_rows->rows - 1, 0, 0x1p-70F);
+  set(of_columns, 0, 260, 0x1p80F);
+  push(of_rows);
+  push(of_columns);
+  if (runs_hoppers_matmul()) {
+    compare_configs(product, (Configs){COUNT(lines), lines});
+  } else {
+    run_and_expect(product);
+  }
+}
+
 // Blocks claim tiles from a counter, which launches that overlap must not share.
 TEST(configs, overlapping_launches_each_compute_every_tile) {
   enum { kStreams = 4 };

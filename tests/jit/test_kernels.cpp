@@ -134,6 +134,32 @@ void promoting_has_no_register_bank_conflicts(void** /*state*/) {
   }
 }
 
+bool has_jump_table(std::string_view binary) {
+  return binary.find(".nv.constant2") != std::string_view::npos;
+}
+
+/// A `switch`, or a lookup of a run-time dtype's traits, can become one. It is read from memory in
+/// every launch, which costs a short call 0.4 us.
+void no_jump_table_stands_before_a_matmuls_stores(void** /*state*/) {
+  const auto compiler = jit::make_nvrtc({.capability = 90}, {});
+  assert_true(compiler->load());
+  const auto binary_of = [&](const char* source, std::vector<std::string> options) {
+    options.insert(options.end(), {"FP8RT_LHS=16", "FP8RT_RHS=16", "FP8RT_K=128", "FP8RT_SUMS=0"});
+    return compiler->compile({"matmul", jit::with_includes(source, jit::embedded_files()), options})
+        .binary;
+  };
+  assert_false(has_jump_table(
+      binary_of("sm90/matmul.cu", {"FP8RT_ROWS=64", "FP8RT_COLS=128", "FP8RT_SCHEDULE=0",
+                                   "FP8RT_EPILOGUE=1", "FP8RT_OUT=3", "FP8RT_TRANSPOSED=0"})));
+  assert_false(has_jump_table(binary_of(
+      "sm90/matmul_split.cu", {"FP8RT_ROWS=128", "FP8RT_COLS=16", "FP8RT_TRANSPOSED=1"})));
+  const char* with_table = R"(extern "C" __global__ void k(float* x, int n) {
+    asm volatile("{targets: .branchtargets one, two, three; brx.idx %0, targets;"
+                 "one: st.f32 [%1], 1.0; two: st.f32 [%1+4], 2.0; three:}" ::"r"(n), "l"(x));
+  })";
+  assert_true(has_jump_table(compiler->compile({"table", {{"k.cu", with_table}}}).binary));
+}
+
 /// The oldest and the newest bracket what the portable kernels may assume of a GPU. Between
 /// them, sm_89 alone converts to FP8 in hardware without Hopper's other features.
 void other_architectures_compile_a_kernel_of_each_family(void** /*state*/) {
@@ -196,6 +222,7 @@ int main() {
   const CMUnitTest tests[] = {
       JIT_TEST(the_check_notices_local_memory_and_an_ignored_setmaxnreg),
       JIT_TEST(the_check_notices_an_accumulator_touched_in_flight),
+      JIT_TEST(no_jump_table_stands_before_a_matmuls_stores),
       JIT_TEST(only_listed_kernels_can_be_named),
       JIT_TEST(an_offline_context_has_an_architecture_and_no_device),
       JIT_TEST(promoting_has_no_register_bank_conflicts),

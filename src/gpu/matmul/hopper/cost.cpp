@@ -17,58 +17,58 @@ struct StepCost {
   /// columns.
   double alone;
 };
-/// In the order of `Sums`. The last two are set by hand, from the times of a few tiles.
-constexpr std::array<StepCost, 4> kStepCosts{
-    {{0.657, 0.0119, 0.0}, {0.658, 0.0308, 0.0431}, {0.47, 0.15, 0.04}, {0.85, 0.2, 0.08}}};
-constexpr double kSecondPiece = 0.0222;
-constexpr double kSecondScaledPiece = 0.13;
-/// In a single piece, for each span of columns that has a scale of its own.
-constexpr double kSpan = 0.0125;
+/// In the order of `Sums`, and then for promoted sums in two buffers.
+constexpr std::array<StepCost, 5> kStepCosts{{{0.657, 0.0193, 0},
+                                              {0.653, 0.0177, 0.0622},
+                                              {0.513, 0.125, 0.035},
+                                              {0.788, 0.217, 0.0529},
+                                              {0.564, 0.0472, 0.0203}}};
+constexpr double kSecondPiece = 0.011;
+constexpr double kSecondScaledPiece = 0.105;
+/// With block scales: for a third consumer, and for each span of columns with a scale of its own.
+constexpr double kThirdConsumer = 0.033;
+constexpr double kSpan = 0.0091;
 
-constexpr double kMemoryRate = 3.82e6;
-constexpr double kL2Rate = 9.05e6;
-constexpr double kRateOfOneFromL2 = 133.0e3;
-constexpr double kRateOfOneFromMemory = 93.0e3;
-constexpr double kLoadLatency = 1.34;
+constexpr double kMemoryRate = 3.57e6;
+constexpr double kL2Rate = 9.76e6;
+constexpr double kRateOfOneFromL2 = 133e3;
+constexpr double kLoadLatency = 1.29;
 /// Neighbouring blocks ask for the same tile at once, and this share of their requests reaches L2.
-constexpr double kUnmergedShare = 0.572;
+constexpr double kUnmergedShare = 0.59;
 /// What more an operand costs when several clusters read it, and when they are not neighbours.
-constexpr double kRereading = 0.355;
-constexpr double kRereadingApart = 0.0781;
-constexpr double kWriting = 0.9;
-/// What memory loses for each share of the SMs that is idle, and to the split schedule's tall
-/// tiles.
-constexpr double kIdleLoss = 0.229;
-constexpr double kTallTileLoss = 0.0297;
+constexpr double kRereading = 0.401;
+constexpr double kRereadingApart = 0.211;
+/// What memory loses for each share of the SMs that is idle.
+constexpr double kIdleLoss = 0.292;
 
 /// For each area stored.
-constexpr double kStore = 0.265;
-constexpr double kLastStore = 0.507;
-constexpr double kTransposedStoreFactor = 2.22;
+constexpr double kStore = 0.607;
+constexpr double kLastStore = 1.71;
+constexpr double kTransposedStoreFactor = 1.17;
 constexpr double kUnalignedStore = 0.878;
-constexpr double kScaleBias = 0.722;
-constexpr double kPingpongStoreShare = 0.0657;
-constexpr double kSplitExchange = 2.88;
-constexpr double kSplitStore = 3.33;
-constexpr double kWideSplitExchange = 5.16;
+constexpr double kScaleBias = 0.38;
+constexpr double kPingpongStoreShare = 0.0139;
+constexpr double kSplitExchange = 4.42;
+constexpr double kSplitStore = 3.73;
+constexpr double kWideSplitExchange = 5.79;
 /// For each 64 columns past those that the slots hold.
-constexpr double kWaitForSlot = 0.312;
+constexpr double kWaitForSlot = 0.423;
 /// What remains of a store that is spread over the next tile's steps.
-constexpr double kLateStore = 0.208;
+constexpr double kLateStore = 0.28;
 
-constexpr double kLaunch = 3.6;
-constexpr double kClusterStart = 0.238;
-constexpr double kEarlyStartGain = 0.486;
-constexpr double kPartOfK = 0.0352;
-constexpr double kWideSplitStart = 0.0713;
-constexpr double kTileChange = 0.256;
+constexpr double kLaunch = 2.02;
+constexpr double kClusterStart = 0.399;
+constexpr double kLargeClusterStart = 0.0923;
+constexpr double kEarlyStartGain = 0.461;
+constexpr double kWideSplitStart = 0.0672;
+constexpr double kTileChange = 0.216;
 /// When a block takes another's place, and when it was already waiting beside it.
-constexpr double kBlockChange = 5.17;
-constexpr double kOverlappedBlockChange = 0.496;
+constexpr double kBlockChange = 4.77;
+constexpr double kOverlappedBlockChange = 0.823;
 /// Single blocks that leave room for a second land unevenly while the previous kernel ends.
-constexpr double kCrowding = 0.0425;
+constexpr double kCrowding = 0.0351;
 /// Idle SMs leave their power to the others, which then run faster.
-constexpr double kIdleRefund = 0.234;
+constexpr double kIdleRefund = 0.205;
 
 /// The longest of times that overlap, and a little more where they are close.
 template <class... Times>
@@ -105,19 +105,24 @@ class Estimate {
   double start() const {
     const bool early = grid_.blocks <= (leaves_room_ ? reach_ : multiprocessors_ / 2);
     const bool shares = config_.cluster() > config_.split;
-    return kLaunch + (shares ? kClusterStart : 0) - (early ? kEarlyStartGain : 0);
+    return kLaunch + (shares ? kClusterStart : 0) +
+           (config_.cluster() > 2 ? kLargeClusterStart : 0) - (early ? kEarlyStartGain : 0);
   }
 
   double multiplying() const {
-    const StepCost& cost = kStepCosts.at(static_cast<size_t>(tile_.sums));
+    const bool is_promoted = tile_.sums == sm90::Sums::promoted;
+    const StepCost& cost = is_promoted && tile_.double_buffers()
+                               ? kStepCosts.back()
+                               : kStepCosts.at(static_cast<size_t>(tile_.sums));
     const double width = config_.cols / 64.0;
     double time = cost.per_area * area_ * config_.k / 128;
     time += tile_.team() == 1 ? cost.alone * (1 + width) * tile_.fragments()
                               : cost.fixed * std::min(width, 1.0);
-    if (tile_.sums != sm90::Sums::fast && area_ > 0.75) {
-      time += tile_.sums == sm90::Sums::blocks ? kSecondScaledPiece : kSecondPiece;
-    } else if (tile_.sums == sm90::Sums::blocks) {
-      time += kSpan * config_.cols / tile_.scale_span();
+    const bool has_pieces = tile_.fragments() > 1 || tile_.piece_cols() < tile_.cols;
+    if (is_promoted && has_pieces) time += kSecondPiece;
+    if (tile_.sums == sm90::Sums::blocks) {
+      time += has_pieces ? kSecondScaledPiece : kSpan * config_.cols / tile_.scale_span();
+      if (tile_.team() > 2) time += kThirdConsumer;
     }
     return time;
   }
@@ -130,10 +135,9 @@ class Estimate {
     const double weight_share = merges ? kUnmergedShare : 1;
     const double from_l2 = lhs / config_.cluster_across * (config_.swap ? weight_share : 1) +
                            rhs / config_.cluster_down * (config_.swap ? 1 : weight_share);
-    const double from_memory = lhs / real(grid_.across) + rhs / real(grid_.down);
-    return overlapped(
-        multiplying(), (lhs + rhs) / kRateOfOneFromL2, from_memory / kRateOfOneFromMemory,
-        from_l2 * real(std::min(grid_.blocks, reach_)) / kL2Rate, kLoadLatency / config_.stages);
+    return overlapped(multiplying(), (lhs + rhs) / kRateOfOneFromL2,
+                      from_l2 * real(std::min(grid_.blocks, reach_)) / kL2Rate,
+                      kLoadLatency / config_.stages);
   }
 
   double scale_bias() const {
@@ -149,8 +153,7 @@ class Estimate {
   /// Nothing hides the last store, and one of two teams takes twice as long over it.
   double finish() const {
     const double parts = config_.split;
-    if (config_.is_split())
-      return area_ * (kSplitExchange + kSplitStore / parts) + kPartOfK * parts;
+    if (config_.is_split()) return area_ * (kSplitExchange + kSplitStore / parts);
     const double exchange =
         parts > 1 ? kWideSplitStart + area_ * kWideSplitExchange * (parts - 1) / parts : 0;
     return exchange + (scale_bias() + stored_area() * kLastStore + misalignment()) * tile_.teams();
@@ -177,9 +180,7 @@ class Estimate {
         real(grid_.rhs_rows) * reads(grid_.down, config_.cluster_down, config_.cluster_across);
     const double written = real(problem_.m) * real(problem_.n) * size_of(problem_.out);
     const double idle = 1 - real(grid_.blocks) / real(round_up(grid_.blocks, multiprocessors_));
-    const bool is_tall = config_.is_split() && config_.rows > sm90::kMmaRows;
-    return (read * real(problem_.k) + kWriting * written) / kMemoryRate * (1 + kIdleLoss * idle) *
-           (is_tall ? 1 + kTallTileLoss : 1);
+    return (read * real(problem_.k) + written) / kMemoryRate * (1 + kIdleLoss * idle);
   }
 
   const HopperConfig& config_;

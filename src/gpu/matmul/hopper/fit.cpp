@@ -12,28 +12,39 @@ constexpr int kLongestBox = 256;
 constexpr int kSwizzleBytes = 1024;
 constexpr i64 kMostBlocks = (i64{1} << 31) - 1024;
 
+/// What each of two blocks on one multiprocessor can have. The driver keeps some for each.
+int half_of_shared_memory(const Traits& traits) {
+  return traits.shared_bytes_per_block - traits.shared_bytes_per_multiprocessor / 2;
+}
+
+/// Where each block has a single tile, its partials and its slots take the stages' place, which
+/// leaves room for more of both.
 SharedMemory lay_out_exactly(const HopperConfig& config, const Problem& problem, int stages,
-                             int slots) {
+                             int slots, bool has_one_tile) {
   const sm90::Tile tile = tile_of(config, problem);
   const bool has_scale_bias = config.is_split() || epilogue_of(problem) != sm90::Epilogue::plain;
-  const bool reuses_stages = !config.is_split() && config.split > 1;
-  int end = round_up(
-      std::max(stages * tile.stage_bytes(), reuses_stages ? tile.reduction_bytes(config.split) : 0),
-      kSwizzleBytes);
+  const bool overlaps = has_one_tile && config.schedule == sm90::Schedule::cooperative;
+  const int stage_bytes = round_up(stages * tile.stage_bytes(), kSwizzleBytes);
+  const int partials =
+      config.is_split() || config.split > 1 ? tile.reduction_bytes(config.split) : 0;
+  int end = overlaps ? round_up(partials, kSwizzleBytes) : stage_bytes;
   const auto take = [&](bool needed, int bytes) {
     const auto offset = static_cast<u32>(end);
     if (needed) end += bytes;
     return offset;
   };
   sm90::Layout layout{.stages = static_cast<u32>(stages),
-                      .slots_per_warp = static_cast<u32>(slots)};
-  layout.slots = take(true, config.is_split() ? tile.reduction_bytes(config.split)
-                                              : tile.consumers() * 4 * slots * sm90::kSlotBytes);
+                      .slots_per_warp = static_cast<u32>(slots),
+                      // Split-K waits for all warps anyway.
+                      .slots_overlap_stages = overlaps && config.split == 1 ? 1U : 0U};
+  layout.slots =
+      take(true, config.is_split() ? partials : tile.consumers() * 4 * slots * sm90::kSlotBytes);
+  end = std::max(end, stage_bytes);
   layout.stage_scales = take(true, stages * tile.stage_scales() * 4);
   layout.tile_scales =
       take(has_scale_bias && !tile.scales_along_k(), tile.teams() * (tile.rows + tile.cols) * 4);
   layout.tile_bias = take(has_scale_bias, tile.teams() * std::max(tile.rows, tile.cols) * 4);
-  layout.extreme_flags = take(has_scale_bias && !tile.scales_along_k(), 8);
+  layout.round_flags = take(has_scale_bias && !tile.scales_along_k(), 8);
   layout.barriers = take(true, (tile.other_barriers() + 2 * stages) * 8);
   layout.queue = take(!config.is_split(), sm90::kQueueLength * sm90::kQueueEntryBytes);
   return {layout, end};
@@ -110,7 +121,7 @@ sm90::Tile tile_of(const HopperConfig& config, const Problem& problem) {
     const Block rhs = config.swap ? problem.a_block : problem.b_block;
     sums = rhs.down == 1 ? sm90::Sums::rows : sm90::Sums::blocks;
   }
-  return {config.rows, config.cols, config.k, config.schedule, sums};
+  return {config.rows, config.cols, config.k, config.schedule, sums, config.swap};
 }
 
 Grid grid_of(const HopperConfig& config, const Problem& problem) {
@@ -162,34 +173,33 @@ std::optional<Obstacle> HopperConfig::obstacle(const Problem& problem, const Tra
   }
   if (const auto found = cluster_obstacle(*this, problem, traits)) return found;
   const int fewest = std::max(stages, kFewestStages);
-  if (lay_out_exactly(*this, problem, fewest, sm90::kFewestSlots).bytes >
+  if (lay_out_exactly(*this, problem, fewest, sm90::kFewestSlots, true).bytes >
       traits.shared_bytes_per_block) {
     return Obstacle{Kind::shared_memory, "the stages do not fit in shared memory"};
   }
   return std::nullopt;
 }
 
-SharedMemory lay_out(const HopperConfig& config, const Problem& problem, int budget) {
+SharedMemory lay_out(const HopperConfig& config, const Problem& problem, const Traits& traits,
+                     bool beside_another) {
+  const int budget = beside_another ? half_of_shared_memory(traits) : traits.shared_bytes_per_block;
+  const bool has_one_tile =
+      !config.is_persistent() || grid_of(config, problem).blocks <=
+                                     traits.cluster_reach.at(static_cast<size_t>(config.cluster()));
   int stages = std::clamp(budget / tile_of(config, problem).stage_bytes(), kFewestStages,
                           config.stages != 0 ? config.stages : sm90::kMostStages);
-  SharedMemory memory = lay_out_exactly(config, problem, stages, sm90::kFewestSlots);
-  while (memory.bytes > budget && stages > kFewestStages) {
-    memory = lay_out_exactly(config, problem, --stages, sm90::kFewestSlots);
-  }
-  const SharedMemory roomy = lay_out_exactly(config, problem, stages, sm90::kMostSlots);
-  return roomy.bytes <= budget ? roomy : memory;
-}
-
-int half_of_shared_memory(const Traits& traits) {
-  // The driver keeps some for each block.
-  return traits.shared_bytes_per_block - traits.shared_bytes_per_multiprocessor / 2;
+  const auto with_slots = [&](int slots) {
+    return lay_out_exactly(config, problem, stages, slots, has_one_tile);
+  };
+  while (stages > kFewestStages && with_slots(sm90::kFewestSlots).bytes > budget) --stages;
+  const SharedMemory roomy = with_slots(sm90::kMostSlots);
+  return roomy.bytes <= budget ? roomy : with_slots(sm90::kFewestSlots);
 }
 
 bool leaves_room_for_another(const HopperConfig& config, const Problem& problem,
                              const Traits& traits) {
   return tile_of(config, problem).resident_blocks() > 1 &&
-         lay_out(config, problem, traits.shared_bytes_per_block).bytes <=
-             half_of_shared_memory(traits);
+         lay_out(config, problem, traits).bytes <= half_of_shared_memory(traits);
 }
 
 }  // namespace fp8rt::gpu::matmul

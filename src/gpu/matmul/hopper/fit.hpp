@@ -25,11 +25,10 @@ struct SharedMemory {
   int bytes;
 };
 
-/// With as many of the configuration's stages as fit in `budget` bytes, or else with two.
-SharedMemory lay_out(const HopperConfig& config, const Problem& problem, int budget);
-
-/// What each of two blocks on one multiprocessor can have.
-int half_of_shared_memory(const Traits& traits);
+/// With as many of the configuration's stages as fit in a block's shared memory, or else with two.
+/// `beside_another` leaves room for a second block on the multiprocessor.
+SharedMemory lay_out(const HopperConfig& config, const Problem& problem, const Traits& traits,
+                     bool beside_another = false);
 
 /// Whether a second block fits beside one of these, so that the next kernel can start early.
 bool leaves_room_for_another(const HopperConfig& config, const Problem& problem,

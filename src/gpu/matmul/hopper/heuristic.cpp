@@ -63,8 +63,7 @@ void admit(HopperConfig config, const Problem& problem, const Traits& traits,
     found.dropped.push_back(*stopped);
     return;
   }
-  config.stages =
-      static_cast<int>(lay_out(config, problem, traits.shared_bytes_per_block).layout.stages);
+  config.stages = static_cast<int>(lay_out(config, problem, traits).layout.stages);
   found.valid.push_back(config);
 }
 
@@ -92,8 +91,7 @@ void arrange(const HopperConfig& shape, const Problem& problem, const Traits& tr
     if (found.valid.size() == before || (breadth == Breadth::likely && !config.is_split()))
       continue;
 
-    config.stages =
-        static_cast<int>(lay_out(config, problem, half_of_shared_memory(traits)).layout.stages);
+    config.stages = static_cast<int>(lay_out(config, problem, traits, true).layout.stages);
     if (config.stages >= kFewestStagesOfHalf && leaves_room_for_another(config, problem, traits)) {
       found.valid.push_back(config);
     }
@@ -119,6 +117,7 @@ constexpr HopperConfig kAnyLayout = swapped(64, 64);
 constexpr HopperConfig kAnyCount{128, 128};
 
 constexpr std::array kShapes{HopperConfig{128, 256},
+                             HopperConfig{128, 240},
                              HopperConfig{128, 224},
                              HopperConfig{128, 192},
                              HopperConfig{128, 176},
@@ -127,7 +126,9 @@ constexpr std::array kShapes{HopperConfig{128, 256},
                              kAnyCount,
                              HopperConfig{128, 112},
                              HopperConfig{128, 96},
+                             HopperConfig{128, 80},
                              HopperConfig{128, 64},
+                             HopperConfig{192, 128},
                              HopperConfig{64, 128},
                              HopperConfig{64, 96},
                              HopperConfig{64, 64},
@@ -135,12 +136,16 @@ constexpr std::array kShapes{HopperConfig{128, 256},
                              wide_swapped(224),
                              wide_swapped(192),
                              wide_swapped(176),
+                             wide_swapped(168),
                              wide_swapped(160),
                              wide_swapped(152),
+                             wide_swapped(144),
                              wide_swapped(136),
+                             wide_swapped(120),
                              wide_swapped(112),
                              wide_swapped(104),
                              wide_swapped(96),
+                             wide_swapped(88),
                              wide_swapped(80),
                              wide_swapped(72),
                              wide_swapped(64),
@@ -155,11 +160,12 @@ constexpr std::array kShapes{HopperConfig{128, 256},
                              kAnyLayout,
                              swapped(64, 48),
                              swapped(64, 32),
+                             swapped(64, 16),
                              swapped(64, 8)};
 
 /// M often changes from call to call, and each new kernel costs a compile, so one weight gets only
 /// this many for all M.
-constexpr size_t kMostKernelsPerWeight = 16;
+constexpr size_t kMostKernelsPerWeight = 24;
 
 /// Each count of tiles fills the last wave differently, until there are many waves.
 constexpr std::array<i64, 74> kSampledM{
@@ -308,8 +314,8 @@ bool is_likely_kernel(const HopperConfig& shape, const Problem& problem) {
   // Beyond this the tokens no longer stay in L2 while a swapped kernel walks down the weight.
   constexpr i64 kMostSwappedTokens = 3200;
   if (shape.is_split() || !shape.swap) return true;
-  // Swapped, each column would have a block scale of its own. An unaligned output leaves by
-  // element.
+  // Swapped, each column would have a block scale of its own, and reading those from shared memory
+  // costs more than the finer tile saves. An unaligned output leaves faster in long rows.
   return problem.m <= kMostSwappedTokens && !problem.scales_along_k() && problem.n % 8 == 0;
 }
 

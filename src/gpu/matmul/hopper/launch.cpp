@@ -177,18 +177,18 @@ int describe_stage_scales(const Quantized& source, int count, const Sequence& se
 /// several readers the advice has a price, which pays only if the operand would flood L2.
 void describe_l2_use(u32 clusters, i64 k, const Traits& traits, sm90::MatmulParams& params) {
   const sm90::Raster& raster = params.raster;
+  auto& [lhs, rhs] = params.operands;
   const u32 height = raster.band_height.value;
-  params.lhs.prefetchers =
-      sm90::Divisor::of(std::clamp(clusters / height, 1U, raster.tiles_across));
-  params.rhs.prefetchers = sm90::Divisor::of(std::min(height, clusters));
+  lhs.prefetchers = sm90::Divisor::of(std::clamp(clusters / height, 1U, raster.tiles_across));
+  rhs.prefetchers = sm90::Divisor::of(std::min(height, clusters));
   const auto floods = [&](const sm90::Operand& operand) {
     return static_cast<u64>(operand.rows * k) > traits.l2_bytes / 2;
   };
   const bool one_band = raster.tiles == raster.band_tiles.value;
   const bool one_wave =
       raster.tiles <= clusters && std::cmp_less_equal(raster.tiles, traits.multiprocessors);
-  params.lhs.read_once = raster.tiles_across == 1 || (one_wave && floods(params.lhs));
-  params.rhs.read_once = one_band && (height == 1 || floods(params.rhs));
+  lhs.read_once = raster.tiles_across == 1 || (one_wave && floods(lhs));
+  rhs.read_once = one_band && (height == 1 || floods(rhs));
 }
 
 }  // namespace
@@ -220,35 +220,35 @@ void HopperConfig::launch(const Matmul& step, Sequence& sequence) const {
   const Quantized& lhs = swap ? view.b : view.a;
   const Quantized& rhs = swap ? view.a : view.b;
   const sm90::Tile tile = tile_of(*this, problem);
-  const SharedMemory memory = lay_out(*this, problem, sequence.traits().shared_bytes_per_block);
+  const SharedMemory memory = lay_out(*this, problem, sequence.traits());
 
-  sm90::MatmulParams params{.lhs = operand_of(lhs, cluster_across),
-                            .rhs = operand_of(rhs, cluster_down),
-                            .out = output_of(step, view, swap),
-                            .raster = raster_of(*this, grid_of(*this, problem)),
-                            .layout = memory.layout,
-                            .k = static_cast<i32>(step.k()),
-                            .steps = static_cast<i32>(ceil_div(step.k(), k)),
-                            .split = sm90::Divisor::of(static_cast<u32>(split)),
-                            .multicast_shift = static_cast<u32>(cluster_down + cluster_across - 2),
-                            .partials_per_block = tile.partials_per_block(split),
-                            .fillers = 2,
-                            .prefetch_steps = prefetch};
-  describe_codes(lhs.codes, rows, k, sequence, params.lhs, params.lhs_maps);
-  describe_codes(rhs.codes, cols, k, sequence, params.rhs, params.rhs_maps);
+  sm90::MatmulParams params{
+      .operands = {operand_of(lhs, cluster_across), operand_of(rhs, cluster_down)},
+      .out = output_of(step, view, swap),
+      .raster = raster_of(*this, grid_of(*this, problem)),
+      .layout = memory.layout,
+      .k = static_cast<i32>(step.k()),
+      .steps = static_cast<i32>(ceil_div(step.k(), k)),
+      .split = sm90::Divisor::of(static_cast<u32>(split)),
+      .multicast_shift = static_cast<u32>(cluster_down + cluster_across - 2),
+      .partials_per_block = tile.partials_per_block(split),
+      .fillers = 2,
+      .prefetch_steps = prefetch};
+  describe_codes(lhs.codes, rows, k, sequence, params.operands[0], params.maps[0]);
+  describe_codes(rhs.codes, cols, k, sequence, params.operands[1], params.maps[1]);
   if (tile.scales_along_k()) {
-    params.fillers += describe_stage_scales(lhs, tile.rows, sequence, params.lhs, params.lhs_maps);
+    params.fillers +=
+        describe_stage_scales(lhs, tile.rows, sequence, params.operands[0], params.maps[0]);
     params.fillers += describe_stage_scales(rhs, tile.cols / tile.scale_span(), sequence,
-                                            params.rhs, params.rhs_maps);
+                                            params.operands[1], params.maps[1]);
   }
   if (!is_split() && params.out.aligned != 0) {
-    params.out_map =
-        swap ? sequence.tensor_map(view.out, tile.transposed_box_cols(), sm90::kTransposedRowBytes)
-             : sequence.tensor_map(view.out, sm90::kSlotRows, sm90::kSlotRowBytes);
+    params.out_map = sequence.tensor_map(view.out, sm90::kSlotRows, sm90::kSlotRowBytes);
   }
 
   const auto blocks = static_cast<u32>(cluster());
-  const u32 clusters = clusters_for(*this, params.raster.tiles, sequence.traits());
+  const u32 clusters = params.clusters =
+      clusters_for(*this, params.raster.tiles, sequence.traits());
   describe_l2_use(clusters, step.k(), sequence.traits(), params);
   sequence.launch(
       kernel(problem),
