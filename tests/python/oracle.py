@@ -1,5 +1,7 @@
 """docs/numerics.md, one block at a time, in NumPy and ml_dtypes."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 
@@ -96,3 +98,32 @@ def sample(*shape, dtype=np.float32, seed=0):
     rows = 2 ** random.uniform(-3, 3, (*shape[:-1], 1)[: len(shape)])
     columns = 2 ** random.uniform(-2, 2, shape[-1:])
     return np.asarray(random.standard_normal(shape) * rows * columns).astype(dtype)
+
+
+def norm(x, weight=1, bias=0, kind="rms", epsilon=1e-5):
+    x = x.astype(np.float64)
+    x = x - x.mean(-1, keepdims=True) if kind == "layer" else x
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * weight + bias
+
+
+ACTIVATIONS = {
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+    "relu": lambda x: np.maximum(x, 0),
+    "relu_squared": lambda x: np.maximum(x, 0) ** 2,
+}
+
+
+def activation(kind, x, up=None, clamp=np.inf):
+    y = ACTIVATIONS[kind](np.minimum(x.astype(np.float64), clamp))
+    return y if up is None else y * np.clip(up.astype(np.float64), -clamp, clamp)
+
+
+def gradient(function, at, grad_y, step=1e-7):
+    """Of `sum(function(at) * grad_y)`, by finite differences, where rows do not affect others."""
+    at, columns = at.astype(np.float64), []
+    for move in step * np.eye(at.shape[-1]):
+        change = (function(at + move) - function(at - move)) * grad_y / (2 * step)
+        columns.append(change.sum(-1) if at.ndim > 1 else change.sum())
+    return np.stack(columns, -1)

@@ -409,7 +409,7 @@ INVALID = {
     "weight_scaler is of type str": lambda: Linear(weight_scaler="delayed"),
     "fast_accum is 'yes'": lambda: Linear(fast_accum="yes"),
     "different contexts": lambda: scalers_apart().forward(X, WEIGHT),
-    "x is of type Quantized": lambda: Linear("tensor").forward(fp8(), WEIGHT),
+    "bias is of type Quantized": lambda: Linear("tensor").forward(X, WEIGHT, fp8()),
     "only a Plan can take it": lambda: Linear("tensor").forward(
         placeholder((2, 150), "float32"), WEIGHT
     ),

@@ -11,13 +11,17 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from . import _abi
+from ._activation import Activation, ActivationGradients
 from ._array import Array
 from ._cache import CacheEntry, cache_entries, clear_cache
+from ._cast import cast
 from ._context import Context, ContextInfo, Formats, describe_system
 from ._errors import Error, Status
 from ._group import Group, update
 from ._linear import Gradients, Linear, Saved
 from ._matmul import matmul
+from ._norm import Norm
+from ._output import Output
 from ._plan import Plan, placeholder
 from ._quantize import amax, quantize
 from ._quantized import Quantized, from_codes
@@ -28,6 +32,8 @@ from ._tuning import TuneProgress, TuneResult
 __version__ = f"{_abi.VERSION_MAJOR}.{_abi.VERSION_MINOR}.{_abi.VERSION_PATCH}"
 
 __all__ = [
+    "Activation",
+    "ActivationGradients",
     "Array",
     "CacheEntry",
     "Context",
@@ -39,6 +45,8 @@ __all__ = [
     "Graph",
     "Group",
     "Linear",
+    "Norm",
+    "Output",
     "Plan",
     "Quantized",
     "Saved",
@@ -49,6 +57,7 @@ __all__ = [
     "TuneResult",
     "amax",
     "cache_entries",
+    "cast",
     "clear_cache",
     "describe_system",
     "from_codes",

@@ -71,6 +71,13 @@ def real(name: str, value: Any) -> float:
     raise refuse(name, value, "a number")
 
 
+def positive_float32(name: str, value: Any) -> float:
+    """One that became 0 as a float32 would stand for the library's default."""
+    if not 2.0**-149 <= (number := real(name, value)) <= float(np.finfo(np.float32).max):
+        raise refuse(name, value, "a positive number in float32's range")
+    return number
+
+
 def flag(name: str, value: object) -> bool:
     if value is True or value is False:
         return value

@@ -188,21 +188,24 @@ class Call:
         return TracedScaler(recipe, handle)
 
     def invoke(self, name: str, *arguments: Any, **options: Any) -> None:
-        """Adds a function of the library. `options` fill the struct that follows `arguments`."""
-        kinds = _abi.FUNCTIONS[name][1:]
-        values = [self._fill(kind(), it) for kind, it in zip(kinds, arguments, strict=False)]
-        if options:
-            struct = kinds[len(arguments)]._type_()
-            for field, value in options.items():
-                if isinstance(value, (Matrix, TracedScaler)):
-                    offset = getattr(type(struct), field).offset
-                    self._fill(ctypes.c_void_p.from_buffer(struct, offset), value)
-                else:
-                    setattr(struct, field, value)
-            values.append(ctypes.byref(struct))
+        """Adds a function of the library. A dict fills a struct, and `options` the last one."""
+        given = (*arguments, options) if options else arguments
+        values = [
+            self._struct(kind._type_(), it) if type(it) is dict else self._fill(kind(), it)
+            for kind, it in zip(_abi.FUNCTIONS[name][1:], given, strict=False)
+        ]
         self._steps.append(
             (unchecked(name), (*values, ctypes.byref(self._run), self._error_pointer))
         )
+
+    def _struct(self, struct: Any, fields: dict[str, Any]) -> Any:
+        for field, value in fields.items():
+            if isinstance(value, (Matrix, TracedScaler)):
+                offset = getattr(type(struct), field).offset
+                self._fill(ctypes.c_void_p.from_buffer(struct, offset), value)
+            else:
+                setattr(struct, field, value)
+        return ctypes.byref(struct)
 
     def _fill(self, cell: Any, value: Any) -> Any:
         if isinstance(value, Matrix):
@@ -322,6 +325,13 @@ def _of_shape(name: str, out: Matrix, shape: tuple[int, ...]) -> Matrix:
     if out.shape != shape:
         raise Error(f"{name} has shape {list(out.shape)}, but the result has {list(shape)}")
     return out
+
+
+def check_shapes(shape: tuple[int, ...], **inputs: Matrix | None) -> None:
+    """The library sees only folded shapes, and would take [2, 3, N] for [3, 2, N]."""
+    for name, matrix in inputs.items():
+        if matrix and matrix.shape != shape:
+            raise Error(f"{name} has shape {list(matrix.shape)}, but must have {list(shape)}")
 
 
 def _memory_of(value: object) -> Memory | None:

@@ -45,10 +45,13 @@ class Encoding(NamedTuple):
 
 
 def encodings(
-    context: Context, recipe: LayerRecipe, weight_dtype: int = _abi.FLOAT32
+    context: Context,
+    recipe: LayerRecipe,
+    weight_dtype: int = _abi.FLOAT32,
+    x_dtype: int = _abi.FLOAT32,
 ) -> tuple[Encoding, Encoding]:
     """The input's and a real weight's. The library refuses scalers that do not suit the recipe."""
-    x, weight = (NOWHERE.dense((1, 1), dtype) for dtype in (_abi.FLOAT32, weight_dtype))
+    x, weight = (NOWHERE.dense((1, 1), dtype) for dtype in (x_dtype, weight_dtype))
     scalers = [each and each.without_state(context) for each in recipe.scalers]
     options = _abi.LinearOptions(**recipe.options([each and each.address for each in scalers]))
     of_input, of_weight = _abi.TensorDesc(), _abi.TensorDesc()
@@ -77,8 +80,8 @@ class Outline(NamedTuple):
 class Saved:
     """What `Linear.forward` leaves for `Linear.backward`. It refers to no real-valued array.
 
-    `input` is x.T in FP8, if the weight's gradient is wanted, and `weight` is weight.T in FP8, if
-    x's is. `wanted` names the gradients.
+    `input` is x.T in FP8, if the weight's gradient is wanted and x was real, and `weight` is
+    weight.T in FP8, if x's is. `wanted` names the gradients.
     """
 
     __slots__ = ("_outline", "_version", "input", "weight")
@@ -106,7 +109,7 @@ def check_weight(weight: Matrix, x: Matrix | None = None) -> None:
         )
 
 
-def _gradient_names(wanted: Wanted) -> tuple[str, ...]:
+def gradient_names(wanted: Wanted) -> tuple[str, ...]:
     names = (wanted,) if isinstance(wanted, str) else wanted
     if not isinstance(names, (tuple, list, set, frozenset)) or not all(
         isinstance(name, str) and name in Gradients._fields for name in names
@@ -131,11 +134,14 @@ def _forward(call: Call, x: Matrix, weight: Matrix, bias: Matrix | None, *argume
     check_weight(weight, x)
     if wanted is None:
         wanted = ["x", *["weight"] * (not is_frozen), *["bias"] * (bias is not None)]
-    names, dtype, (n, k) = _gradient_names(wanted), x.layout.dtype, weight.shape
+    names, dtype, (n, k) = gradient_names(wanted), x.layout.dtype, weight.shape
+    if x.layout.is_fp8:
+        dtype = _abi.FLOAT32 if weight.layout.is_fp8 else weight.layout.dtype
     y = call.output("out", out, (*x.shape[:-1], n), dtype, out_dtype)
-    of_input, of_weight = encodings(call.context, recipe, weight.layout.dtype)
+    dtype = y.layout.dtype if x.layout.is_fp8 else dtype
+    of_input, of_weight = encodings(call.context, recipe, weight.layout.dtype, x.layout.dtype)
     input_t = weight_t = None
-    if "weight" in names:
+    if "weight" in names and not x.layout.is_fp8:
         input_t = call.quantized_output("reuse.input", old_input, (k, x.layout.rows), *of_input)
     if "x" in names and not weight.layout.is_fp8:
         weight_t = call.quantized_output("reuse.weight", old_weight, (k, n), *of_weight)
@@ -151,11 +157,11 @@ def _forward(call: Call, x: Matrix, weight: Matrix, bias: Matrix | None, *argume
 
 
 def _backward(call: Call, grad_y: Matrix, input_t: Any, weight_t: Any, *arguments: Any) -> Any:
-    *outs, recipe, outline, accumulate, wanted, grad_weight_dtype = arguments
+    grad_y_t, *outs, recipe, outline, accumulate, wanted, grad_weight_dtype, adds_to_x = arguments
     if grad_y.shape != outline.y_shape:
         raise Error(f"grad_y has shape {list(grad_y.shape)}, but y had {list(outline.y_shape)}")
-    accumulate = flag("accumulate", accumulate)
-    names = outline.wanted if wanted is None else _gradient_names(wanted)
+    accumulate, adds_to_x = flag("accumulate", accumulate), flag("accumulate_grad_x", adds_to_x)
+    names = outline.wanted if wanted is None else gradient_names(wanted)
     if not names:
         raise Error("no gradient is wanted; name them in forward's wanted")
     gradients: list[Matrix | None] = []
@@ -169,27 +175,35 @@ def _backward(call: Call, grad_y: Matrix, input_t: Any, weight_t: Any, *argument
             raise Error(f"wanted has {name!r}, but forward prepared only for {outline.wanted}")
         if accumulate and out is None and name != "x":
             raise Error(f"accumulate is True, but there is no grad_{name} to add to")
+        if adds_to_x and out is None and name == "x":
+            raise Error("accumulate_grad_x is True, but there is no grad_x to add to")
         dtype, label = grad_weight_dtype if name == "weight" else None, f"grad_{name}"
         gradients.append(call.output(label, out, shape, default, dtype, f"{label}_dtype"))
+    if "weight" in names and input_t is None:
+        raise Error("forward's x was already FP8, so the weight's gradient needs x_transposed")
     saved = input_t if "weight" in names else None, weight_t if "x" in names else None
     options = recipe.options(recipe.scalers_for(call))
+    options |= {"grad_y_transposed": grad_y_t, "accumulate_grad_x": adds_to_x}
     call.invoke("linear_backward", grad_y, *saved, *gradients, accumulate=accumulate, **options)
     return tuple(gradients)
 
 
+_REAL_OR_FP8 = INPUT._replace(read=as_floats_or_quantized)
 _QUANTIZE_WEIGHT = Operation(
     _quantize_weight, {"weight": INPUT, "out": QUANTIZED_OUTPUT, "out[1]": QUANTIZED_OUTPUT}
 )
 _FORWARD = Operation(
     _forward,
-    {"x": INPUT, "weight": INPUT._replace(read=as_floats_or_quantized)}
+    {"x": _REAL_OR_FP8, "weight": _REAL_OR_FP8}
     | {"bias": OPTIONAL_INPUT, "out": OUTPUT}
     | dict.fromkeys(["reuse.input", "reuse.weight"], QUANTIZED_OUTPUT),
 )
 _BACKWARD = Operation(
     _backward,
-    {"grad_y": INPUT}
-    | dict.fromkeys(["saved.input", "saved.weight"], QUANTIZED._replace(is_optional=True))
+    {"grad_y": _REAL_OR_FP8}
+    | dict.fromkeys(
+        ["saved.input", "saved.weight", "grad_y_transposed"], QUANTIZED._replace(is_optional=True)
+    )
     | dict.fromkeys(["grad_x", "grad_weight", "grad_bias"], OUTPUT),
 )
 
@@ -285,6 +299,9 @@ class Linear:
         names the gradients to prepare for, among "x", "weight" and "bias", so `()` saves nothing.
         By default it is all that were given, but for a frozen weight. `reuse` is an earlier call's
         `Saved`, whose memory this call overwrites instead of allocating.
+
+        x may be a `Quantized` too, as from a norm. y then defaults to a real weight's dtype, or
+        else float32, and x's gradient to y's.
         """
         return self._forward(run, x, weight, bias, out, out_dtype, wanted, reuse)
 
@@ -299,14 +316,20 @@ class Linear:
         accumulate: bool = False,
         wanted: Wanted = None,
         grad_weight_dtype: DTypeLike = None,
+        accumulate_grad_x: bool = False,
+        x_transposed: Quantized | None = None,
+        grad_y_transposed: Quantized | None = None,
     ) -> Gradients:
         """The gradients that `forward` prepared for, or those of them in `wanted`.
 
         Each goes into the array of its name, or else a new one like its operand; an FP8 weight's
         has x's dtype. `accumulate` adds to `grad_weight` and `grad_bias`, never to `grad_x`.
+
+        If x or grad_y is a `Quantized`, the weight's gradient needs its transpose in FP8 too.
         """
-        outs, options = (grad_x, grad_weight, grad_bias), (accumulate, wanted, grad_weight_dtype)
-        return self._backward(run, grad_y, saved, outs, options)
+        arrays = x_transposed, grad_y_transposed, grad_x, grad_weight, grad_bias
+        options = accumulate, wanted, grad_weight_dtype, accumulate_grad_x
+        return self._backward(run, grad_y, saved, arrays, options)
 
     def __repr__(self) -> str:
         scalings = ", ".join(each.scaling if each else "dynamic" for each in self._roles)
@@ -342,12 +365,15 @@ class Linear:
         return y, saved
 
     def _backward(
-        self, runner: Runner, grad_y: AnyArray, saved: Any, outs: Any, options: Any
+        self, runner: Runner, grad_y: AnyArray, saved: Any, arrays: Any, options: Any
     ) -> Gradients:
         version, wanted = instance("saved", saved, Saved)._version, options[1]
         is_changed = version is not None and version != saved.weight._matrix.owner.version()
-        if is_changed and (wanted is None or "x" in _gradient_names(wanted)):
+        if is_changed and (wanted is None or "x" in gradient_names(wanted)):
             raise Error("the FP8 weight has changed since forward; change it only after backward")
-        operands = grad_y, saved.input, saved.weight, *outs
+        input_t = (
+            saved.input if arrays[0] is None else instance("x_transposed", arrays[0], Quantized)
+        )
+        operands = grad_y, input_t, saved.weight, *arrays[1:]
         options = self._recipe, saved._outline, *options
         return Gradients(*runner(_BACKWARD, operands, options, self._state))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from . import _abi
+from ._activation import Activation, ActivationGradients
 from ._arguments import (
     ORDERS,
     SPACES,
@@ -20,12 +21,14 @@ from ._arguments import (
 )
 from ._array import NOWHERE, Array
 from ._call import Call, Operation, workspace_of
+from ._cast import CAST
 from ._context import Context
 from ._dtypes import NUMPY_DTYPES, RESULTS, Block
 from ._library import Handle, call, lib, read_text
 from ._linear import Gradients, Linear, Saved, Wanted
 from ._matmul import MATMUL
 from ._matrix import ALIGNMENT, Matrix, Memory, aligned_layout
+from ._norm import Norm
 from ._quantize import Pair, quantize_with
 from ._quantized import Quantized
 from ._scaler import Scaler
@@ -151,10 +154,75 @@ class Plan:
         accumulate: bool = False,
         wanted: Wanted = None,
         grad_weight_dtype: DTypeLike = None,
+        accumulate_grad_x: bool = False,
+        x_transposed: Quantized | None = None,
+        grad_y_transposed: Quantized | None = None,
     ) -> Gradients:
         """Adds `layer.backward`."""
-        outs, options = (grad_x, grad_weight, grad_bias), (accumulate, wanted, grad_weight_dtype)
-        return instance("layer", layer, Linear)._backward(self._add, grad_y, saved, outs, options)
+        arrays = x_transposed, grad_y_transposed, grad_x, grad_weight, grad_bias
+        options = accumulate, wanted, grad_weight_dtype, accumulate_grad_x
+        return instance("layer", layer, Linear)._backward(self._add, grad_y, saved, arrays, options)
+
+    def norm_forward(
+        self,
+        norm: Norm,
+        x: AnyArray,
+        weight: AnyArray = None,
+        bias: AnyArray = None,
+        *,
+        residual: AnyArray = None,
+        out: Any = None,
+        out_sum: AnyArray = None,
+    ) -> Any:
+        """Adds `norm.forward`."""
+        forward = instance("norm", norm, Norm)._forward
+        return forward(self._add, x, weight, bias, residual, out_sum, out)
+
+    def norm_backward(
+        self,
+        norm: Norm,
+        grad_y: AnyArray,
+        x: AnyArray,
+        weight: AnyArray = None,
+        bias: AnyArray = None,
+        *,
+        grad_sum: AnyArray = None,
+        grad_x: Any = None,
+        grad_weight: AnyArray = None,
+        grad_bias: AnyArray = None,
+        accumulate: bool = False,
+        wanted: Wanted = None,
+        grad_weight_dtype: DTypeLike = None,
+    ) -> Gradients:
+        """Adds `norm.backward`."""
+        arrays = grad_y, x, weight, bias, grad_sum, grad_weight, grad_bias
+        options = accumulate, wanted, grad_weight_dtype
+        return instance("norm", norm, Norm)._backward(self._add, arrays, grad_x, options)
+
+    def activation_forward(
+        self, activation: Activation, x: AnyArray, up: AnyArray = None, *, out: Any = None
+    ) -> Any:
+        """Adds `activation.forward`."""
+        return instance("activation", activation, Activation)._forward(self._add, x, up, out)
+
+    def activation_backward(
+        self,
+        activation: Activation,
+        grad_y: AnyArray,
+        x: AnyArray,
+        up: AnyArray = None,
+        *,
+        grad_x: Any = None,
+        grad_up: Any = None,
+        y: Any = None,
+    ) -> ActivationGradients:
+        """Adds `activation.backward`."""
+        backward = instance("activation", activation, Activation)._backward
+        return backward(self._add, grad_y, x, up, grad_x, grad_up, y)
+
+    def cast(self, x: AnyArray, dtype: DTypeLike = None, *, out: AnyArray = None) -> Any:
+        """Adds `fp8rt.cast`."""
+        return self._add(CAST, (x, out), (dtype,))
 
     @property
     def workspace_bytes(self) -> int:
