@@ -26,11 +26,14 @@
 #pragma once
 
 // IWYU pragma: begin_exports
+#include "fp8rt/activation.hpp"
 #include "fp8rt/cache.hpp"
 #include "fp8rt/context.hpp"
 #include "fp8rt/error.hpp"
 #include "fp8rt/linear.hpp"
+#include "fp8rt/norm.hpp"
 #include "fp8rt/operations.hpp"
+#include "fp8rt/output.hpp"
 #include "fp8rt/plan.hpp"
 #include "fp8rt/scaler.hpp"
 #include "fp8rt/stream.hpp"

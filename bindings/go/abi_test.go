@@ -29,6 +29,9 @@ var constants = map[string]any{
 	"STATE_SCALE": StateScale, "STATE_MULTIPLIER": StateMultiplier, "STATE_PENDING": StatePending,
 	"STATE_FROZEN": StateFrozen, "STATE_HISTORY": StateHistory,
 	"RECIPE_TENSOR": RecipeTensor, "RECIPE_ROW": RecipeRow, "RECIPE_BLOCK": RecipeBlock,
+	"NORM_RMS": RMSNorm, "NORM_LAYER": LayerNorm,
+	"ACTIVATION_SILU": SiLU, "ACTIVATION_GELU": GELU, "ACTIVATION_GELU_TANH": GELUTanh,
+	"ACTIVATION_RELU": ReLU, "ACTIVATION_RELU_SQUARED": ReLUSquared,
 	"SPACE_DEFAULT": SpaceDefault, "SPACE_EXHAUSTIVE": SpaceExhaustive,
 	"CACHE_KERNELS": CacheKernels, "CACHE_TUNING": CacheTuning,
 }

@@ -20,17 +20,20 @@ type records struct {
 }
 
 type arguments struct {
-	run             C.fp8rt_run
-	contextOptions  C.fp8rt_context_options
-	contextInfo     C.fp8rt_context_info
-	formats         C.fp8rt_formats
-	tensorDesc      C.fp8rt_tensor_desc
-	scalerDesc      C.fp8rt_scaler_desc
-	quantizeOptions C.fp8rt_quantize_options
-	matmulOptions   C.fp8rt_matmul_options
-	linearOptions   C.fp8rt_linear_options
-	tuneOptions     C.fp8rt_tune_options
-	tuneResult      C.fp8rt_tune_result
+	run               C.fp8rt_run
+	contextOptions    C.fp8rt_context_options
+	contextInfo       C.fp8rt_context_info
+	formats           C.fp8rt_formats
+	tensorDesc        C.fp8rt_tensor_desc
+	scalerDesc        C.fp8rt_scaler_desc
+	quantizeOptions   C.fp8rt_quantize_options
+	matmulOptions     C.fp8rt_matmul_options
+	linearOptions     C.fp8rt_linear_options
+	normOptions       C.fp8rt_norm_options
+	activationOptions C.fp8rt_activation_options
+	y, gradX, gradUp  C.fp8rt_output
+	tuneOptions       C.fp8rt_tune_options
+	tuneResult        C.fp8rt_tune_result
 }
 
 // A call translates the arguments of one exported function, and holds them until it ends. The

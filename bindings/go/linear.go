@@ -22,6 +22,9 @@ type Linear struct {
 
 	// A scaler left nil is dynamic.
 	InputScaler, WeightScaler, GradientScaler *Scaler
+
+	// AccumulateInput adds to what the input's gradient holds, as layers that read one input need.
+	AccumulateInput bool
 }
 
 // Saved is the FP8 tensors that [Linear.Forward] writes for [Linear.Backward]. Inference leaves
@@ -49,7 +52,8 @@ func (l Linear) DescribeSavedWeight(x, weight *Tensor) (TensorDesc, error) {
 }
 
 // Forward writes y = x @ weight^T + bias. bias is 1 x N, or nil. A weight that is already FP8 is
-// used as it is: leave saved.Weight nil here, and give Backward the weight's transpose.
+// used as it is: leave saved.Weight nil here, and give Backward the weight's transpose. The same
+// goes for x and saved.Input.
 func (l Linear) Forward(run Run, x, weight, bias, y *Tensor, saved Saved) error {
 	c := begin("Linear.Forward")
 	defer c.end()
@@ -69,12 +73,25 @@ func (l Linear) Forward(run Run, x, weight, bias, y *Tensor, saved Saved) error 
 func (l Linear) Backward(run Run, gradY *Tensor, saved Saved, out Gradients) error {
 	c := begin("Linear.Backward")
 	defer c.end()
+	return c.backward(l, run, gradY, nil, saved, out)
+}
+
+// BackwardWithTranspose is [Linear.Backward] given gradY's transpose in FP8, as from an [Output].
+// The weight's gradient needs that if gradY is FP8 too.
+func (l Linear) BackwardWithTranspose(run Run, gradY, gradYTransposed *Tensor, saved Saved, out Gradients) error {
+	c := begin("Linear.BackwardWithTranspose")
+	defer c.end()
+	return c.backward(l, run, gradY, gradYTransposed, saved, out)
+}
+
+func (c *call) backward(l Linear, run Run, gradY, gradYTransposed *Tensor, saved Saved, out Gradients) error {
 	cGradY := c.tensor("gradY", gradY)
 	savedInput, savedWeight := c.saved(saved)
 	input := c.optionalTensor("out.Input", out.Input)
 	weight := c.optionalTensor("out.Weight", out.Weight)
 	bias := c.optionalTensor("out.Bias", out.Bias)
 	c.setLinearOptions(l)
+	c.linearOptions.grad_y_transposed = c.optionalTensor("gradYTransposed", gradYTransposed)
 	c.setRun(run)
 	if c.err != nil {
 		return c.err
@@ -101,12 +118,13 @@ func (c *call) saved(s Saved) (input, weight *C.fp8rt_tensor) {
 
 func (c *call) setLinearOptions(l Linear) {
 	c.linearOptions = C.fp8rt_linear_options{
-		struct_size:     C.sizeof_fp8rt_linear_options,
-		recipe:          C.fp8rt_recipe(l.Recipe),
-		fast_accum:      cBool(l.FastAccum),
-		accumulate:      cBool(l.Accumulate),
-		input_scaler:    c.optionalScaler("InputScaler", l.InputScaler),
-		weight_scaler:   c.optionalScaler("WeightScaler", l.WeightScaler),
-		gradient_scaler: c.optionalScaler("GradientScaler", l.GradientScaler),
+		struct_size:       C.sizeof_fp8rt_linear_options,
+		recipe:            C.fp8rt_recipe(l.Recipe),
+		fast_accum:        cBool(l.FastAccum),
+		accumulate:        cBool(l.Accumulate),
+		input_scaler:      c.optionalScaler("InputScaler", l.InputScaler),
+		weight_scaler:     c.optionalScaler("WeightScaler", l.WeightScaler),
+		gradient_scaler:   c.optionalScaler("GradientScaler", l.GradientScaler),
+		accumulate_grad_x: cBool(l.AccumulateInput),
 	}
 }

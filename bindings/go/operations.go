@@ -62,8 +62,8 @@ func Amax(run Run, x *Tensor, block Block, out *Tensor) error {
 	return c.check(C.fp8rt_amax(cX, C.fp8rt_block(block), cOut, &c.run, &c.failure))
 }
 
-// Copy copies x and its scales into out, which differs only in layout. It also converts [E4M3FN]
-// to [E4M3FNUZ], keeping every value.
+// Copy copies x and its scales into out, which differs only in layout. It also casts between
+// float types, and converts [E4M3FN] to [E4M3FNUZ], keeping every value.
 func Copy(run Run, x, out *Tensor) error {
 	c := begin("Copy")
 	defer c.end()

@@ -77,11 +77,13 @@ func TestOperationsDoNotAllocate(t *testing.T) {
 	run := Run{Stream: must(f.NewStream())(t), Workspace: f.empty(Uint8, 1, 1<<20, BlockTensor)}
 	bias, y, host := f.zeros(1, 2), f.zeros(2, 2), make([]float32, 4)
 	for name, operation := range map[string]func() error{
-		"Upload":   func() error { return Upload(run, x, host) },
-		"Quantize": func() error { return s.Quantize(run, x, q, nil) },
-		"Matmul":   func() error { return Matmul(run, q, q, y, &MatmulOptions{Bias: bias}) },
-		"Forward":  func() error { return Linear{}.Forward(run, x, q, bias, y, Saved{}) },
-		"Download": func() error { return Download(run, y, host) },
+		"Upload":     func() error { return Upload(run, x, host) },
+		"Quantize":   func() error { return s.Quantize(run, x, q, nil) },
+		"Matmul":     func() error { return Matmul(run, q, q, y, &MatmulOptions{Bias: bias}) },
+		"Forward":    func() error { return Linear{}.Forward(run, x, q, bias, y, Saved{}) },
+		"Norm":       func() error { return Norm{Weight: bias}.Forward(run, x, nil, nil, Output{Scaler: s, Quantized: q}) },
+		"Activation": func() error { return Activation{}.Forward(run, x, x, Output{Values: y}) },
+		"Download":   func() error { return Download(run, y, host) },
 	} {
 		// The mean is rounded down, which hides the records that the race detector's pool drops.
 		wantEqual(t, "the allocations of "+name, testing.AllocsPerRun(500, func() { check(t, operation()) }), 0)

@@ -2,7 +2,7 @@
 //
 //     y = x @ weight^T + bias      grad_x = grad_y @ weight      grad_weight = grad_y^T @ x
 //
-// Each pass has six tensors, most of them optional, so they are given by name.
+// Each pass has many tensors, most of them optional, so they are given by name.
 #pragma once
 
 #include "scaler.hpp"
@@ -27,11 +27,13 @@ struct LinearOptions {
   bool fast_accum = false;
   /// Adds to what grad_weight and grad_bias hold.
   bool accumulate = false;
+  /// Adds to what grad_x holds, as layers that read one input need.
+  bool accumulate_grad_x = false;
 };
 
 struct ForwardTensors {
+  /// If either is already FP8, it is used as it is, and its saved tensor must be left out.
   TensorIn x = {};
-  /// If already FP8, it is used as it is, and saved_weight must be left out.
   TensorIn weight = {};
   TensorIn bias = {};
   TensorOut y = {};
@@ -47,20 +49,25 @@ struct BackwardTensors {
   TensorOut grad_x = {};
   TensorOut grad_weight = {};
   TensorOut grad_bias = {};
+  TensorIn grad_y_transposed = {};  ///< In FP8. If grad_y is FP8, grad_weight needs it.
 };
 
 // NOLINTEND(readability-redundant-member-init)
 
 namespace detail {
 
-inline fp8rt_linear_options to_c(const LinearOptions& options) noexcept {
+inline fp8rt_linear_options to_c(const LinearOptions& options,
+                                 TensorIn grad_y_transposed = {}) noexcept {
   return {.struct_size = sizeof(fp8rt_linear_options),
           .recipe = to_c(options.recipe),
           .fast_accum = options.fast_accum,
           .accumulate = options.accumulate,
           .input_scaler = options.input_scaler.get(),
           .weight_scaler = options.weight_scaler.get(),
-          .gradient_scaler = options.gradient_scaler.get()};
+          .gradient_scaler = options.gradient_scaler.get(),
+          .grad_y_transposed = grad_y_transposed.get(),
+          .accumulate_grad_x = options.accumulate_grad_x,
+          .reserved = 0};
 }
 
 }  // namespace detail
@@ -92,9 +99,10 @@ inline void linear_forward(const ForwardTensors& tensors, const LinearOptions& o
 
 inline void linear_backward(const BackwardTensors& tensors, const LinearOptions& options = {},
                             const Run& run = {}) {
-  const auto& [grad_y, saved_input, saved_weight, grad_x, grad_weight, grad_bias] = tensors;
+  const auto& [grad_y, saved_input, saved_weight, grad_x, grad_weight, grad_bias, transposed] =
+      tensors;
   detail::call(fp8rt_linear_backward, grad_y.get(), saved_input.get(), saved_weight.get(),
-               grad_x.get(), grad_weight.get(), grad_bias.get(), detail::to_c(options),
+               grad_x.get(), grad_weight.get(), grad_bias.get(), detail::to_c(options, transposed),
                detail::to_c(run));
 }
 

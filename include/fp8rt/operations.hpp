@@ -71,7 +71,8 @@ inline void amax(TensorIn x, Block block, TensorOut out, const Run& run = {}) {
   detail::call(fp8rt_amax, x.get(), detail::to_c(block), out.get(), detail::to_c(run));
 }
 
-/// Copies bytes and scales between layouts, or converts e4m3fn to e4m3fnuz.
+/// Copies bytes and scales between layouts, casts between float types, or converts e4m3fn to
+/// e4m3fnuz.
 inline void copy(TensorIn x, TensorOut out, const Run& run = {}) {
   detail::call(fp8rt_copy, x.get(), out.get(), detail::to_c(run));
 }

@@ -1,7 +1,7 @@
 #include "suites.hpp"
 
 int main() {
-  const int failures =
-      test_coverage() + test_vectors() + test_owners() + test_calls() + test_callbacks();
+  const int failures = test_coverage() + test_vectors() + test_owners() + test_calls() +
+                       test_norms() + test_callbacks();
   return failures == 0 ? 0 : 1;
 }

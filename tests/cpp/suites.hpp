@@ -4,5 +4,6 @@
 int test_callbacks();
 int test_calls();
 int test_coverage();
+int test_norms();
 int test_owners();
 int test_vectors();

@@ -24,6 +24,7 @@
 #[macro_use]
 mod macros;
 
+mod activation;
 pub mod cache;
 mod call;
 mod callback;
@@ -37,7 +38,9 @@ mod graph;
 mod group;
 mod handover;
 mod linear;
+mod norm;
 mod options;
+mod output;
 mod ownership;
 mod plan;
 mod queue;
@@ -53,6 +56,7 @@ mod tuning;
 use fp8rt_sys as sys;
 pub use half::{bf16, f16};
 
+pub use activation::{Activation, ActivationGradients, ActivationKind};
 pub use context::{Context, ContextInfo, Formats, version};
 pub use context_builder::{ContextBuilder, LogLevel};
 pub use dtype::{DType, Element};
@@ -62,7 +66,9 @@ pub use graph::{Graph, Recording};
 pub use group::Group;
 pub use handover::{Parcel, Resident};
 pub use linear::{Gradients, Linear, Recipe, Saved};
+pub use norm::{Norm, NormGradients, NormKind};
 pub use options::{MatmulOptions, QuantizeOptions};
+pub use output::Output;
 pub use plan::Plan;
 pub use queue::Queue;
 pub use scaler::Scaler;

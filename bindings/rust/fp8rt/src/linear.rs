@@ -53,6 +53,8 @@ pub struct Gradients<'a> {
     pub(crate) weight: Option<&'a mut Tensor>,
     pub(crate) bias: Option<&'a mut Tensor>,
     pub(crate) accumulate: bool,
+    pub(crate) accumulate_x: bool,
+    pub(crate) grad_y_transposed: Option<&'a Tensor>,
 }
 
 impl<'a> Gradients<'a> {
@@ -70,6 +72,10 @@ impl<'a> Gradients<'a> {
         bias: &'a mut Tensor,
         /// Adds to what `weight` and `bias` hold.
         accumulate: bool,
+        /// Adds to what `x` holds, as layers that read one input need.
+        accumulate_x: bool,
+        /// `grad_y.T` in FP8, from which `weight` is then made. Required for that if `grad_y` is FP8.
+        grad_y_transposed: &'a Tensor,
     }
 }
 

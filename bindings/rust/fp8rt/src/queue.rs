@@ -1,8 +1,10 @@
+use std::ptr;
+
 use crate::call::Destination;
 use crate::ffi::{Text, check};
 use crate::{
-    Block, Gradients, Group, Linear, MatmulOptions, QuantizeOptions, Result, Saved, Scaler, Tensor,
-    sys,
+    Activation, ActivationGradients, Block, Gradients, Group, Linear, MatmulOptions, Norm,
+    NormGradients, Output, QuantizeOptions, Result, Saved, Scaler, Tensor, sys,
 };
 
 /// The operations. A [`Stream`](crate::Stream) runs them, a [`Recording`](crate::Recording) puts
@@ -56,7 +58,8 @@ pub trait Queue: Destination {
         check(|error| unsafe { sys::fp8rt_amax(x, block as i32, out, &call.run, error) })
     }
 
-    /// Copies between layouts, scales included. Also converts e4m3fn to e4m3fnuz, exactly.
+    /// Copies between layouts, scales included. Also casts between float types, and converts
+    /// e4m3fn to e4m3fnuz, exactly.
     fn copy(&mut self, x: &Tensor, out: &mut Tensor) -> Result<()> {
         let mut call = self.begin();
         let (x, out) = (call.read("x", x)?, call.write("out", out)?);
@@ -96,7 +99,8 @@ pub trait Queue: Destination {
     /// `y[M, N] = x[M, K] @ weight[N, K].T + bias`, filling the tensors that `saved` holds.
     ///
     /// A weight that is already FP8 is used as it is. Leave [`Saved::weight`] empty then, and make
-    /// it the weight's transposed view for [`backward`](Self::backward).
+    /// it the weight's transposed view for [`backward`](Self::backward). So is an FP8 `x`, whose
+    /// [`Saved::input`] is then an [`Output::transposed`].
     fn forward(
         &mut self,
         layer: Linear<'_>,
@@ -137,9 +141,97 @@ pub trait Queue: Destination {
         let db = call.write("grad_bias", gradients.bias)?;
         let mut options = layer.to_raw(&mut call)?;
         options.accumulate = gradients.accumulate.into();
+        options.accumulate_grad_x = gradients.accumulate_x.into();
+        options.grad_y_transposed = call.read("grad_y_transposed", gradients.grad_y_transposed)?;
         // SAFETY: `call` admitted every operand.
         check(|error| unsafe {
             sys::fp8rt_linear_backward(dy, x_t, w_t, dx, dw, db, &options, &call.run, error)
+        })
+    }
+
+    /// `y = norm(x) * weight + bias`, row by row.
+    fn norm(&mut self, norm: Norm<'_>, x: &Tensor, y: Output<'_>) -> Result<()> {
+        self.add_norm(norm, x, None, None, y)
+    }
+
+    /// [`norm`](Self::norm) of `x + residual`, which `sum` also gets.
+    fn add_norm(
+        &mut self,
+        norm: Norm<'_>,
+        x: &Tensor,
+        residual: Option<&Tensor>,
+        sum: Option<&mut Tensor>,
+        y: Output<'_>,
+    ) -> Result<()> {
+        let mut call = self.begin();
+        let (x, residual) = (call.read("x", x)?, call.read("residual", residual)?);
+        let (sum, y) = (call.write("sum", sum)?, y.into_raw("y", &mut call)?);
+        let options = norm.to_raw(&mut call)?;
+        // SAFETY: `call` admitted every operand.
+        check(|error| unsafe {
+            sys::fp8rt_norm_forward(x, residual, sum, &y, &options, &call.run, error)
+        })
+    }
+
+    /// Computes a norm's gradients. `x` is what was normalized, any residual included. `grad_sum`
+    /// reaches `x` by the residual path, and is added to its gradient.
+    fn norm_backward(
+        &mut self,
+        norm: Norm<'_>,
+        grad_y: &Tensor,
+        x: &Tensor,
+        grad_sum: Option<&Tensor>,
+        gradients: NormGradients<'_>,
+    ) -> Result<()> {
+        let mut call = self.begin();
+        let (dy, x) = (call.read("grad_y", grad_y)?, call.read("x", x)?);
+        let dsum = call.read("grad_sum", grad_sum)?;
+        let dx = gradients.x.into_raw("grad_x", &mut call)?;
+        let dw = call.write("grad_weight", gradients.weight)?;
+        let db = call.write("grad_bias", gradients.bias)?;
+        let mut options = norm.to_raw(&mut call)?;
+        options.accumulate = gradients.accumulate.into();
+        // SAFETY: `call` admitted every operand.
+        check(|error| unsafe {
+            sys::fp8rt_norm_backward(dy, x, dsum, &dx, dw, db, &options, &call.run, error)
+        })
+    }
+
+    /// `y = activation(x)`, times `up` if there is one.
+    fn activation(
+        &mut self,
+        activation: Activation,
+        x: &Tensor,
+        up: Option<&Tensor>,
+        y: Output<'_>,
+    ) -> Result<()> {
+        let mut call = self.begin();
+        let (x, up, y) = (call.read("x", x)?, call.read("up", up)?, y.into_raw("y", &mut call)?);
+        // SAFETY: `call` admitted every operand.
+        check(|error| unsafe {
+            sys::fp8rt_activation_forward(x, up, &y, &activation.to_raw(), &call.run, error)
+        })
+    }
+
+    /// Computes an activation's gradients from `grad_y` and the forward inputs.
+    fn activation_backward(
+        &mut self,
+        activation: Activation,
+        grad_y: &Tensor,
+        x: &Tensor,
+        up: Option<&Tensor>,
+        gradients: ActivationGradients<'_>,
+    ) -> Result<()> {
+        let mut call = self.begin();
+        let (dy, x, up) = (call.read("grad_y", grad_y)?, call.read("x", x)?, call.read("up", up)?);
+        let dx = gradients.x.into_raw("grad_x", &mut call)?;
+        let dup = gradients.up.map(|to| to.into_raw("grad_up", &mut call)).transpose()?;
+        let y = gradients.y.map(|to| to.into_raw("y", &mut call)).transpose()?;
+        let [dup, y] = [&dup, &y].map(|to| to.as_ref().map_or(ptr::null(), ptr::from_ref));
+        let options = activation.to_raw();
+        // SAFETY: `call` admitted every operand.
+        check(|error| unsafe {
+            sys::fp8rt_activation_backward(dy, x, up, &dx, dup, y, &options, &call.run, error)
         })
     }
 

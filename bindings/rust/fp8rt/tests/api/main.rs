@@ -5,6 +5,7 @@ mod contexts;
 mod coverage;
 mod graphs;
 mod linear;
+mod norms;
 mod operations;
 mod ownership;
 mod plans;
