@@ -1,8 +1,80 @@
-//! Reads one FP8 layer, as checkpoints save it.
+//! Reads one FP8 layer or MLP block, as checkpoints save it.
+
+use std::fmt;
 
 use fp8rt::{Block, bf16, f16};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
+
+#[derive(Debug)]
+pub enum Part<'a> {
+    Layer(Layer<'a>),
+    Mlp(Box<Mlp<'a>>),
+}
+
+impl<'a> Part<'a> {
+    pub fn parse(file: &'a [u8], name: &str, epsilon: f32) -> Result<Self, String> {
+        let tensors = SafeTensors::deserialize(file)
+            .map_err(|error| format!("not a whole safetensors file: {error}"))?;
+        let prefix = format!("{name}.mlp.");
+        if tensors.names().iter().any(|each| each.starts_with(&prefix)) {
+            return Ok(Self::Mlp(Mlp::parse(&tensors, name, epsilon)?.into()));
+        }
+        Layer::parse(&tensors, name).map(Self::Layer)
+    }
+
+    /// The length of an input's rows.
+    pub fn width(&self) -> usize {
+        match self {
+            Self::Layer(layer) => layer.shape[1],
+            Self::Mlp(mlp) => mlp.gate.shape[1],
+        }
+    }
+}
+
+impl fmt::Display for Part<'_> {
+    fn fmt(&self, to: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (kind, Layer { shape: [n, k], block, .. }) = match self {
+            Self::Layer(layer) => ("a layer", layer),
+            Self::Mlp(mlp) => ("an MLP block", &mlp.gate),
+        };
+        write!(to, "{kind} of {n}x{k}, {block:?} scales")
+    }
+}
+
+/// RMSNorm and a SwiGLU MLP, under the names of Llama, Mistral and Qwen.
+#[derive(Debug)]
+pub struct Mlp<'a> {
+    pub norm_weight: Vec<f32>,
+    pub epsilon: f32,
+    pub gate: Layer<'a>,
+    pub up: Layer<'a>,
+    pub down: Layer<'a>,
+}
+
+impl<'a> Mlp<'a> {
+    fn parse(tensors: &SafeTensors<'a>, block: &str, epsilon: f32) -> Result<Self, String> {
+        let layer = |name| Layer::parse(tensors, &format!("{block}.mlp.{name}_proj"));
+        let (gate, up, down) = (layer("gate")?, layer("up")?, layer("down")?);
+        let [hidden, width] = gate.shape;
+        if [up.shape, down.shape] != [[hidden, width], [width, hidden]] {
+            return Err(format!(
+                "{block}.mlp has weights of {:?}, but they must be [H, K], [H, K] and [K, H]",
+                [gate.shape, up.shape, down.shape]
+            ));
+        }
+        // Gemma 2 and OLMo 2 have the same names, for norms in other places.
+        if tensors.tensor(&format!("{block}.post_feedforward_layernorm.weight")).is_ok() {
+            return Err(format!("{block} has a norm after its MLP, so it is no Llama-style block"));
+        }
+        let name = format!("{block}.post_attention_layernorm.weight");
+        let norm = tensors.tensor(&name).map_err(|_| format!("there is no tensor {name}"))?;
+        if norm.shape() != [width] {
+            return Err(format!("{name} has shape {:?}, but must have [{width}]", norm.shape()));
+        }
+        Ok(Self { norm_weight: floats(&name, &norm)?, epsilon, gate, up, down })
+    }
+}
 
 #[derive(Debug)]
 pub struct Layer<'a> {
@@ -16,9 +88,7 @@ pub struct Layer<'a> {
 }
 
 impl<'a> Layer<'a> {
-    pub fn parse(file: &'a [u8], layer: &str) -> Result<Self, String> {
-        let tensors = SafeTensors::deserialize(file)
-            .map_err(|error| format!("not a whole safetensors file: {error}"))?;
+    fn parse(tensors: &SafeTensors<'a>, layer: &str) -> Result<Self, String> {
         let find = |suffix| {
             let name = format!("{layer}.{suffix}");
             tensors.tensor(&name).ok().map(|tensor| (name, tensor))
@@ -114,13 +184,14 @@ mod tests {
             ),
         ] {
             let file = serialize(&[WEIGHT, scales]).unwrap();
-            let layer = Layer::parse(&file, "l").unwrap();
+            let part = Part::parse(&file, "l", 1e-6).unwrap();
+            let Part::Layer(layer) = &part else { panic!("{part}") };
             assert_eq!((layer.block, &layer.scales[..]), (block, values));
 
             let context = fp8rt::Context::new().unwrap();
             let x = [bf16::ONE; 130];
-            let y = crate::Server::new(&context, &layer, 1).unwrap().answer(&x).unwrap();
-            assert!(crate::reference::Reference::new(&layer).relative_error(&x, &y) < 1e-3);
+            let y = crate::Server::new(&context, &part, 1).unwrap().answer(&x).unwrap();
+            assert!(crate::reference::Reference::new(&part).relative_error(&x, &y) < 1e-3);
         }
     }
 
@@ -145,10 +216,27 @@ mod tests {
             ),
             (&[WEIGHT, scale, ("l.bias", Dtype::F16, &[1], &[0; 2])], "l.bias has shape [1]"),
         ] {
-            let error = Layer::parse(&serialize(tensors).unwrap(), "l").unwrap_err();
+            let error = Part::parse(&serialize(tensors).unwrap(), "l", 1e-6).unwrap_err();
             assert!(error.contains(expected), "{error}");
         }
         let file = serialize(&[WEIGHT, scale]).unwrap();
-        assert!(Layer::parse(&file[..file.len() - 1], "l").unwrap_err().contains("not a whole"));
+        let error = Part::parse(&file[..file.len() - 1], "l", 1e-6).unwrap_err();
+        assert!(error.contains("not a whole"));
+    }
+
+    #[test]
+    fn a_block_of_another_kind_is_refused() {
+        let file = crate::sample::checkpoint().unwrap();
+        let sample = SafeTensors::deserialize(&file).unwrap().tensors();
+        for (from, to, expected) in [
+            ("post_attention", "input", "no tensor model.layers.0.post_attention_layernorm"),
+            ("post_attention", "post_feedforward", "a norm after its MLP"),
+            ("gate_proj", "gate_up_proj", "no tensor model.layers.0.mlp.gate_proj.weight"),
+        ] {
+            let renamed = sample.iter().map(|(name, tensor)| (name.replace(from, to), tensor));
+            let file = safetensors::serialize(renamed, None).unwrap();
+            let error = Part::parse(&file, crate::sample::BLOCK, 1e-6).unwrap_err();
+            assert!(error.contains(expected), "{error}");
+        }
     }
 }

@@ -1,17 +1,67 @@
-//! The layer's arithmetic on the host, without fp8rt.
+//! The same arithmetic on the host, without fp8rt. It rounds where the device does.
 
 use fp8rt::{Block, bf16};
 
-use crate::checkpoint::Layer;
+use crate::checkpoint::{Layer, Part};
 
-pub struct Reference {
+pub enum Reference<'a> {
+    Layer(Dense),
+    Mlp { norm_weight: &'a [f32], epsilon: f32, layers: [Dense; 3] },
+}
+
+impl<'a> Reference<'a> {
+    pub fn new(part: &'a Part<'_>) -> Self {
+        match part {
+            Part::Layer(layer) => Self::Layer(Dense::new(layer)),
+            Part::Mlp(mlp) => Self::Mlp {
+                norm_weight: &mlp.norm_weight,
+                epsilon: mlp.epsilon,
+                layers: [&mlp.gate, &mlp.up, &mlp.down].map(Dense::new),
+            },
+        }
+    }
+
+    /// `norm(y - exact) / norm(exact)`. A block's residual is taken from both, so that it cannot
+    /// hide an error.
+    pub fn relative_error(&self, x: &[bf16], y: &[f32]) -> f64 {
+        let (Self::Layer(first) | Self::Mlp { layers: [first, ..], .. }) = self;
+        let exact: Vec<_> = x.chunks(first.k).flat_map(|row| self.answer(row)).collect();
+        assert_eq!(y.len(), exact.len());
+        let (mut error, mut norm) = (0.0, 0.0);
+        for (at, (&y, exact)) in y.iter().zip(exact).enumerate() {
+            let residual = if matches!(self, Self::Mlp { .. }) { x[at].to_f64() } else { 0.0 };
+            error += (f64::from(y) - exact).powi(2);
+            norm += (exact - residual).powi(2);
+        }
+        (error / f64::max(norm, f64::MIN_POSITIVE)).sqrt()
+    }
+
+    fn answer(&self, row: &[bf16]) -> Vec<f64> {
+        let (norm_weight, epsilon, [gate, up, down]) = match self {
+            Self::Layer(layer) => return layer.multiply(row),
+            Self::Mlp { norm_weight, epsilon, layers } => (*norm_weight, *epsilon, layers),
+        };
+        let narrow = |value: f64| bf16::from_f32(value as f32);
+        let rounded = |value| narrow(value).to_f64();
+        let mean_square = row.iter().map(|x| x.to_f64().powi(2)).sum::<f64>() / row.len() as f64;
+        let rms = (mean_square + f64::from(epsilon)).sqrt();
+        let normed = row.iter().zip(norm_weight).map(|(x, &w)| x.to_f64() / rms * f64::from(w));
+        let normed: Vec<_> = normed.map(narrow).collect();
+        let [gate, up] = [gate, up].map(|layer| layer.multiply(&normed).into_iter().map(rounded));
+        let gated = gate.zip(up).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up);
+        let update = down.multiply(&gated.map(narrow).collect::<Vec<_>>());
+        row.iter().zip(update).map(|(x, update)| rounded(x.to_f64() + update)).collect()
+    }
+}
+
+pub struct Dense {
     k: usize,
     weight: Vec<f32>,
     bias: Vec<f32>,
 }
 
-impl Reference {
-    pub fn new(layer: &Layer<'_>) -> Self {
+impl Dense {
+    fn new(layer: &Layer<'_>) -> Self {
         let [n, k] = layer.shape;
         let scale = |row: usize, col: usize| match layer.block {
             Block::Tensor => layer.scales[0],
@@ -23,20 +73,13 @@ impl Reference {
         Self { k, weight, bias: layer.bias.clone().unwrap_or_else(|| vec![0.0; n]) }
     }
 
-    /// `norm(y - exact) / norm(exact)`, where `exact` is summed in `f64` from the same codes.
-    pub fn relative_error(&self, x: &[bf16], y: &[f32]) -> f64 {
-        assert_eq!(y.len(), x.len() / self.k * self.bias.len());
-        let (mut error, mut norm) = (0.0, 0.0);
-        for (x, y) in x.chunks(self.k).zip(y.chunks(self.bias.len())) {
-            let x: Vec<f32> = x.chunks(128).flat_map(round_block).collect();
-            for ((weights, &bias), &y) in self.weight.chunks(self.k).zip(&self.bias).zip(y) {
-                let products = x.iter().zip(weights).map(|(&x, &w)| f64::from(x) * f64::from(w));
-                let exact = products.sum::<f64>() + f64::from(bias);
-                error += (f64::from(y) - exact).powi(2);
-                norm += exact.powi(2);
-            }
-        }
-        (error / f64::max(norm, f64::MIN_POSITIVE)).sqrt()
+    /// Sums in `f64`, from the same codes.
+    fn multiply(&self, row: &[bf16]) -> Vec<f64> {
+        let x: Vec<f32> = row.chunks(128).flat_map(round_block).collect();
+        let sums = self.weight.chunks(self.k).map(|weights| {
+            x.iter().zip(weights).map(|(&x, &w)| f64::from(x) * f64::from(w)).sum::<f64>()
+        });
+        sums.zip(&self.bias).map(|(sum, &bias)| sum + f64::from(bias)).collect()
     }
 }
 

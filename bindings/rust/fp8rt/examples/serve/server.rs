@@ -1,57 +1,77 @@
-//! One layer on a device, ready for any batch up to a bound.
+//! A model that is ready for any batch up to a bound.
 
-use fp8rt::{
-    Context, DType, Linear, Plan, Queue, Recipe, Result, Stream, Tensor, TensorDesc, bf16,
-};
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
-use crate::checkpoint::Layer;
+use fp8rt::{Context, DType, Graph, Plan, Queue, Result, Stream, Tensor, TensorDesc, bf16};
+
+use crate::checkpoint::Part;
+use crate::model::{Layer, Mlp};
 
 pub struct Server {
     stream: Stream,
     model: Model,
     x: Tensor,
-    y: Tensor,
+    /// By the batch's rows.
+    graphs: HashMap<usize, Graph>,
 }
 
-struct Model {
-    weight: Tensor,
-    bias: Option<Tensor>,
+enum Model {
+    Layer { layer: Box<Layer>, y: Box<Tensor> },
+    Mlp(Box<Mlp>),
 }
 
 impl Model {
-    /// Serves the plan and the stream alike. It quantizes `x` in 1x128 blocks on the way.
-    fn forward(&self, queue: &mut impl Queue, x: &Tensor, y: &mut Tensor) -> Result<()> {
-        queue.forward(Linear::new(Recipe::Block), x, &self.weight, self.bias.as_ref(), y, None)
+    fn forward(&self, queue: &mut impl Queue, x: &mut Tensor) -> Result<()> {
+        match self {
+            Self::Layer { layer, y } => layer.forward(queue, x, &mut y.rows(..x.shape()[0])?),
+            Self::Mlp(mlp) => mlp.forward(queue, x),
+        }
     }
 }
 
 impl Server {
-    pub fn new(context: &Context, layer: &Layer<'_>, max_batch: usize) -> Result<Self> {
+    pub fn new(context: &Context, part: &Part<'_>, max_batch: usize) -> Result<Self> {
         let mut stream = Stream::new(context)?;
-        let [n, k] = layer.shape;
-        let desc = TensorDesc::new(DType::E4M3Fn, layer.shape).block(layer.block);
-        let weight = Tensor::from_codes(&mut stream, desc, layer.codes, &layer.scales)?;
-        let bias = layer.bias.as_ref().map(|bias| Tensor::from_slice(&mut stream, [1, n], bias));
-        let model = Model { weight, bias: bias.transpose()? };
-        let x = Tensor::zeros(&mut stream, TensorDesc::new(DType::Bf16, [max_batch, k]))?;
-        let mut y = Tensor::zeros(&mut stream, TensorDesc::new(DType::F32, [max_batch, n]))?;
-
-        // Preparing the largest batch prepares every smaller one.
+        let desc = TensorDesc::new(DType::Bf16, [max_batch, part.width()]);
+        let mut x = Tensor::zeros(&mut stream, desc)?;
         let mut plan = Plan::new(context)?;
         plan.upload(&x)?;
-        model.forward(&mut plan, &x, &mut y)?;
-        plan.download(&y)?;
+        let model = match part {
+            Part::Layer(layer) => {
+                let desc = TensorDesc::new(DType::F32, [max_batch, layer.shape[0]]);
+                let y = Tensor::zeros(&mut stream, desc)?;
+                plan.download(&y)?;
+                Model::Layer { layer: Layer::new(&mut stream, layer)?.into(), y: y.into() }
+            }
+            Part::Mlp(mlp) => {
+                plan.download(&x)?;
+                Model::Mlp(Mlp::new(&mut stream, mlp, max_batch)?.into())
+            }
+        };
+
+        // Preparing the largest batch prepares every smaller one.
+        model.forward(&mut plan, &mut x)?;
         plan.prepare()?;
         stream.set_workspace(plan.workspace_bytes()?)?;
-        Ok(Self { stream, model, x, y })
+        Ok(Self { stream, model, x, graphs: HashMap::new() })
     }
 
-    /// Neither compiles nor allocates on the device: a batch is a view of the first rows.
+    /// One upload, one launch and one download. A batch is a view of the first rows, so nothing is
+    /// compiled or allocated on the device.
     pub fn answer(&mut self, batch: &[bf16]) -> Result<Vec<f32>> {
-        let rows = batch.len() / self.x.shape()[1];
-        let (mut x, mut y) = (self.x.rows(..rows)?, self.y.rows(..rows)?);
-        self.stream.upload(&mut x, batch)?;
-        self.model.forward(&mut self.stream, &x, &mut y)?;
-        self.stream.download(&y)
+        let Self { stream, model, x, graphs } = self;
+        let rows = batch.len() / x.shape()[1];
+        let mut x = x.rows(..rows)?;
+        let graph = match graphs.entry(rows) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(stream.record_graph(|it| model.forward(it, &mut x))?),
+        };
+        stream.upload(&mut x, batch)?;
+        stream.launch(graph)?;
+        match model {
+            Model::Layer { y, .. } => stream.download(&y.rows(..rows)?),
+            Model::Mlp(_) => Ok(stream.download(&x)?.into_iter().map(bf16::to_f32).collect()),
+        }
     }
 }
