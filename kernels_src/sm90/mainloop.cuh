@@ -187,7 +187,6 @@ class PromotedSum {
       read_scales();
     }
     issue<First>(keeps_sums, notes_scales);
-    if constexpr (kPieces == 1) note_scales();
   }
 
   /// A narrow tile's step takes less time than waiting for it and promoting it. So the next step's
@@ -252,6 +251,7 @@ class PromotedSum {
   FP8RT_DEVICE void reach_last_piece(Totals& totals) {
     used_ = stages_.current();
     if constexpr (kScalesAlongK && kPieces > 1) read_scales();
+    if constexpr (kScalesAlongK && kPieces == 1) note_scales();
     unrolled<kPieces - 1>([&](auto number) {
       promote<Piece<number.value>>(totals);
       issue<Piece<number.value + 1>>(false_to_all_but_compiler());
