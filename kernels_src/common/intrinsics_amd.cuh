@@ -118,6 +118,22 @@ FP8RT_DEVICE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "age
 
 FP8RT_DEVICE void pause() { __builtin_amdgcn_s_sleep(1); }
 
+FP8RT_DEVICE int unhoisted(int value) {
+  // LLVM would keep the address of each of a thread's elements in a register of its own.
+  float bits = float_of(value);
+  asm volatile("" : "+v"(bits));
+  return bits_of(bits);
+}
+
+FP8RT_DEVICE int unhoisted_uniform(int value) {
+  // As an index, it keeps LLVM from loading all of a large argument at the kernel's start.
+  return __builtin_amdgcn_readfirstlane(unhoisted(value));
+}
+
+FP8RT_DEVICE float approximate_exp2(float value) { return __builtin_exp2f(value); }
+FP8RT_DEVICE float approximate_reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
+FP8RT_DEVICE float approximate_rsqrt(float value) { return 1 / __builtin_sqrtf(value); }
+
 FP8RT_DEVICE float convert_from_float16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 
 FP8RT_DEVICE u32 convert_to_float16(float value) {

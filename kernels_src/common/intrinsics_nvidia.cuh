@@ -119,6 +119,25 @@ FP8RT_DEVICE T& global(Address address) {
   return *static_cast<T*>(__cvta_global_to_generic(address));
 }
 
+/// Keeps what is computed from a value inside the loop that asks for it, where that spares spills.
+FP8RT_DEVICE int unhoisted(int value) { return value; }
+/// The same for a value that the whole warp has.
+FP8RT_DEVICE int unhoisted_uniform(int value) { return value; }
+
+// Each is within two ulps. The first two may flush subnormals to zero.
+
+FP8RT_DEVICE float approximate_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+FP8RT_DEVICE float approximate_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+FP8RT_DEVICE float approximate_rsqrt(float value) { return rsqrtf(value); }
+
 FP8RT_DEVICE float convert_from_float16(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -1,32 +1,11 @@
 // Quantizes square tiles into one output of each orientation, from one read of x.
-#include "portable/scaling.cuh"
-#include "portable/square_tile.cuh"
+#include "portable/tile_scales.cuh"
 
 namespace fp8rt::portable {
 
 constexpr DType kInput = DType{FP8RT_INPUT};
 constexpr DType kFormat = DType{FP8RT_FORMAT};
 using Input = Fragment<size_of(kInput)>;
-
-/// One for each line of the tile. An element's multiplier is its row's times its column's, which is
-/// exact because one of the two is 1.
-struct alignas(kAccessBytes) Multipliers {
-  float of_line[2 * kTileSide];
-};
-
-FP8RT_DEVICE bool is_square(const CastOutput& out) {
-  return out.block.down == kTileSide && out.block.across == kTileSide;
-}
-
-FP8RT_DEVICE float line_multiplier(const CastScaler& scaler, const CastOutput& out,
-                                   const Tile& tile, float amax) {
-  const Line line(tile);
-  if (!line.lies_along(out.block)) return 1;
-  const bool is_first = (out.block.down != kWhole || tile.down == 0) &&
-                        (out.block.across != kWhole || tile.across == 0) &&
-                        (!is_square(out) || threadIdx.x == 0);
-  return block_multiplier(scaler, out, line.row, line.col, amax, is_first);
-}
 
 /// Fills in the multipliers of both outputs and writes their scales.
 FP8RT_DEVICE void choose_scales(const CastTilesParams& params, const Tile& tile,
@@ -46,18 +25,6 @@ FP8RT_DEVICE void choose_scales(const CastTilesParams& params, const Tile& tile,
     scale.write(params.by_columns.scales);
   }
   if (scale.records()) scale.record(amax_of<kInput, kVectorLength>(fragment));
-}
-
-FP8RT_DEVICE void encode(const Input& fragment, const Multipliers& multipliers,
-                         Fragment<1>& codes) {
-  const float* of_row = multipliers.of_line + fragment_row();
-  const float* of_column = multipliers.of_line + kTileSide + fragment_col();
-#pragma unroll
-  for (int row = 0; row < kVectorLength; ++row) {
-    codes[row] = round_vector<kFormat>([&](int col) {
-      return value_of<kInput>(fragment[row], col) * of_row[row] * of_column[col];
-    });
-  }
 }
 
 FP8RT_DEVICE void cast_tile(const CastTilesParams& params, const Tile& tile) {
@@ -84,7 +51,7 @@ FP8RT_DEVICE void cast_tile(const CastTilesParams& params, const Tile& tile) {
 #pragma unroll 1
   for (int transposed = first; transposed <= last; ++transposed) {
     if (transposed == first || !same_codes)
-      encode(fragment, transposed ? by_columns : by_rows, codes);
+      encode<kInput, kFormat>(fragment, transposed ? by_columns : by_rows, codes);
     if (transposed) {
       staged.put_transposed(codes);
     } else {

@@ -18,6 +18,21 @@ FP8RT_DEVICE float value_of(const Values<Type>& vector, int index) {
   return widen<Type>(vector.element(index));
 }
 
+/// The vector of `value(0)`, `value(1)` and so on, rounded to nearest even.
+template <DType Type, class Value>
+FP8RT_DEVICE Values<Type> round_values(Value value) {
+  Values<Type> vector;
+#pragma unroll
+  for (int i = 0; i < Values<Type>::kWords; ++i) {
+    if constexpr (Type == DType::float32) {
+      vector.words[i] = bits_of(value(i));
+    } else {
+      vector.words[i] = pack_pair<Type>(value(2 * i), value(2 * i + 1));
+    }
+  }
+  return vector;
+}
+
 /// Applies `nan_if_infinite` to every value. All that follows here expects that to be done.
 template <DType Type, int Count>
 FP8RT_DEVICE void infinities_to_nan(Values<Type> (&vectors)[Count]) {

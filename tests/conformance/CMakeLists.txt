@@ -29,6 +29,7 @@ endif()
 # which are about offsets, a GPU's choices, and steps that the other groups test one by one.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   foreach(isa avx2 baseline)
-    add_conformance_run(cpu_${isa} "FP8RT_DEVICE=cpu;FP8RT_CPU_ISA=${isa}" -large -tuning -layer)
+    add_conformance_run(cpu_${isa} "FP8RT_DEVICE=cpu;FP8RT_CPU_ISA=${isa}" -large -tuning -layer
+                        -norm -activation)
   endforeach()
 endif()

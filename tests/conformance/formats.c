@@ -56,3 +56,19 @@ TEST(formats, a_copy_from_e4m3fn_to_e4m3fnuz_keeps_every_value) {
     end_case();
   }
 }
+
+TEST(formats, a_copy_casts_between_float_types) {
+  for (int i = 0; i < sized(45, 9); ++i) {
+    const fp8rt_dtype from = kFloatTypes[i % 3];
+    const fp8rt_dtype to = kFloatTypes[i / 3 % 3];
+    if (from == to) continue;
+    Matrix* x = new_matrix("x", from, random_size(sized(200, 40)), random_size(1200),
+                           random_input_layout());
+    Matrix* out = new_matrix("out", to, x->rows, x->cols, random_output_layout());
+    fill_bits(x);
+    OK(fp8rt_copy, x->tensor, out->tensor, NULL);
+    pull(out);
+    expect_values(out, values_of(x));
+    end_case();
+  }
+}

@@ -187,6 +187,41 @@ fp8rt_status multiply_to_fp8() {
   return fp8rt_matmul(t[kA], t[kB], t[kFp8Out], &options, &own.run, &error);
 }
 
+fp8rt_output delayed_output(TensorName quantized, TensorName transposed) {
+  return {.struct_size = sizeof(fp8rt_output),
+          .scaler = s[kInput],
+          .quantized = t[quantized],
+          .transposed = t[transposed]};
+}
+
+fp8rt_status norm_forward() {
+  const fp8rt_output y = delayed_output(kWeightCodes, kSavedWeight);
+  return fp8rt_norm_forward(t[kWeight], t[kWeight], t[kGradWeight], &y, nullptr, &own.run, &error);
+}
+
+fp8rt_status norm_backward() {
+  const fp8rt_output grad_x{
+      .struct_size = sizeof grad_x, .scaler = s[kGradient], .quantized = t[kFp8Out]};
+  const fp8rt_norm_options options{
+      .struct_size = sizeof options, .accumulate = 1, .weight = t[kBias]};
+  return fp8rt_norm_backward(t[kY], t[kY], nullptr, &grad_x, t[kGradBias], nullptr, &options,
+                             &own.run, &error);
+}
+
+fp8rt_status activation_forward() {
+  const fp8rt_output y = delayed_output(kWeightCodes, kSavedWeight);
+  return fp8rt_activation_forward(t[kWeight], t[kWeight], &y, nullptr, &own.run, &error);
+}
+
+fp8rt_status activation_backward() {
+  const fp8rt_output grad_x{.struct_size = sizeof grad_x,
+                            .scaler = s[kDynamic],
+                            .quantized = t[kA],
+                            .transposed = t[kATransposed]};
+  return fp8rt_activation_backward(t[kX], t[kX], nullptr, &grad_x, nullptr, nullptr, nullptr,
+                                   &own.run, &error);
+}
+
 /// A recording whose end has failed cannot go on, so the whole of it is one step.
 fp8rt_status record_forward() {
   fp8rt_status status = fp8rt_graph_begin(own.context, own.run.stream, &own.graph, &error);
@@ -222,6 +257,10 @@ void add_operations(std::vector<TourStep>& steps) {
        STEP(fp8rt_linear_describe_saved, t[kX], t[kWeight], &desc, &desc, nullptr),
        {"fp8rt_linear_forward", [] { return forward(own.run); }},
        {"fp8rt_linear_backward", backward},
+       {"fp8rt_norm_forward", norm_forward},
+       {"fp8rt_norm_backward", norm_backward},
+       {"fp8rt_activation_forward", activation_forward},
+       {"fp8rt_activation_backward", activation_backward},
        STEP(fp8rt_group_gather, own.group, t[kAmaxes], run),
        STEP(fp8rt_scaler_save, s[kInput], saved.data(), saved.size(), &saved_size, run),
        STEP(fp8rt_scaler_update, s[kInput], nullptr, run),

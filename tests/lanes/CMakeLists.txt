@@ -75,9 +75,13 @@ add_test(NAME lanes.gfx942_tuning
          COMMAND env FP8RT_LANES_SKIP_REPLAYS=1 ${emulate} gfx942 ${conformance} tuning)
 # Every kernel runs in waves of 32 too. The groups left out combine the same kernels.
 add_conformance_on(gfx1201 -tuning -layer -layer_fp8_weight -graphs -streams -threads -plans
+                   -layer_fp8_input -activation.any_* -activation.blocks_* -activation.over_*
+                   -norm.any_* -norm.blocks_* -norm.long_*
                    -matmul_fp8_output.with_several_tiles_for_each_multiprocessor)
 # Their waves are gfx942's. What differs is how they convert and multiply.
-add_conformance_on(gfx950 codes matmul_numerics matmul_options)
+# Only gfx950 has the LDS to quantize all of an activation's gradients in tiles.
+add_conformance_on(gfx950 codes matmul_numerics matmul_options
+                   activation.several_tiles_each_way_under_every_scale)
 add_conformance_on(gfx90a codes matmul_numerics matmul_options)
 
 # Another stream may change a scaler's state while a launch reads it. Here every other block takes a

@@ -1,7 +1,6 @@
 // The steps that move or convert elements one by one.
 #include <algorithm>
 
-#include "core/error.hpp"
 #include "gpu/elementwise/families.hpp"
 #include "gpu/elementwise/layout.hpp"
 #include "gpu/lower.hpp"
@@ -21,10 +20,10 @@ void copy_rows(const Copy& step, Sequence& sequence) {
   const Matrix x = dense ? as_one_row(step.x) : step.x;
   const Matrix out = dense ? as_one_row(step.out) : step.out;
   const int size = size_of(x.dtype);
-  const portable::Teams teams =
-      teams_for(x.rows, aligned_vectors(out, portable::kAccessBytes / size));
-  sequence.launch(copy_rows_kernel(size), grid_for(teams.tiles),
-                  portable::CopyRowsParams{view_of(x), view_of(out), teams});
+  const int length = step.casts() ? portable::kVectorLength : portable::kAccessBytes / size;
+  const portable::Teams teams = teams_for(x.rows, aligned_vectors(out, length));
+  sequence.launch(step.casts() ? convert_rows_kernel(x.dtype, out.dtype) : copy_rows_kernel(size),
+                  grid_for(teams.tiles), portable::CopyRowsParams{view_of(x), view_of(out), teams});
 }
 
 void copy_tiles(const Copy& step, Sequence& sequence) {
@@ -41,8 +40,9 @@ void copy_tiles(const Copy& step, Sequence& sequence) {
 void lower(const Copy& step, Sequence& sequence) {
   const Matrix& x = step.x;
   if (x.empty()) return;
-  if (step.casts()) unsupported("a copy casts only on the CPU");
-  if (is_column_major(x) == is_column_major(step.out)) {
+  if (step.casts()) {
+    copy_rows(transposed_if(is_column_major(step.out), step), sequence);
+  } else if (is_column_major(x) == is_column_major(step.out)) {
     copy_rows(transposed_if(is_column_major(x), step), sequence);
   } else if (std::min(x.rows, x.cols) < portable::kVectorLength) {
     // Tiles would be nearly empty, and steps along the long side are short in both matrices.

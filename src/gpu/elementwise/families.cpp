@@ -1,5 +1,6 @@
 #include "gpu/elementwise/families.hpp"
 
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -21,6 +22,12 @@ constexpr std::array kRowsOptions{kCastOptions[0], kCastOptions[1], KernelOption
 constexpr std::array kInputOptions{kInput};
 constexpr std::array kDequantizeOptions{KernelOption{"output", KernelOption::Kind::dtype}};
 constexpr std::array kCopyOptions{KernelOption{"size"}};
+constexpr std::array kConvertOptions{kInput, kDequantizeOptions[0]};
+constexpr std::array kTilePassOptions{kInput, KernelOption{"backward"}, KernelOption{"fnuz"}};
+constexpr std::array kRowPassOptions{kInput, kTilePassOptions[1], KernelOption{"aligned"},
+                                     kTilePassOptions[2]};
+constexpr std::array kNormOptions{kInput, kRowPassOptions[1], kRowPassOptions[2],
+                                  kRowPassOptions[3], KernelOption{"short_rows"}};
 
 template <auto Make>
 std::vector<Kernel> just_one(const Traits& /*traits*/, Space /*space*/) {
@@ -68,6 +75,39 @@ std::vector<Kernel> every_cast_of_fragments(const Traits& traits, Space /*space*
   });
 }
 
+std::vector<Kernel> every_conversion(const Traits& /*traits*/, Space /*space*/) {
+  std::vector<Kernel> kernels;
+  for (const DType input : kReals) {
+    for (const DType output : kReals) {
+      if (input != output) kernels.push_back(convert_rows_kernel(input, output));
+    }
+  }
+  return kernels;
+}
+
+/// Of a norm or an activation, whose options after the input are all flags.
+template <auto Make, size_t... Flags>
+std::vector<Kernel> every_pass(const Traits& /*traits*/, Space /*space*/) {
+  std::vector<Kernel> kernels;
+  for (const DType input : kReals) {
+    for (u32 bits = 0; bits < 1U << sizeof...(Flags); ++bits) {
+      const Kernel kernel = Make(input, ((bits >> Flags & 1) != 0)...);
+      if (std::ranges::find(kernels, kernel) == kernels.end()) kernels.push_back(kernel);
+    }
+  }
+  return kernels;
+}
+
+constexpr KernelFamily kConvertRows{"convert_rows", "portable/convert_rows.cu", kConvertOptions,
+                                    every_conversion};
+constexpr KernelFamily kNorm{"norm", "portable/norm.cu", kNormOptions,
+                             every_pass<norm_kernel, 0, 1, 2, 3>};
+constexpr KernelFamily kActivationRows{"activation_rows", "portable/activation_rows.cu",
+                                       kRowPassOptions,
+                                       every_pass<activation_rows_kernel, 0, 1, 2>};
+constexpr KernelFamily kActivationTiles{"activation_tiles", "portable/activation_tiles.cu",
+                                        kTilePassOptions,
+                                        every_pass<activation_tiles_kernel, 0, 1>};
 constexpr KernelFamily kCastFragments{"cast_fragments", "portable/cast_fragments.cu",
                                       kFragmentsOptions, every_cast_of_fragments};
 constexpr KernelFamily kCastRows{"cast_rows", "portable/cast_rows.cu", kRowsOptions,
@@ -95,9 +135,11 @@ constexpr KernelFamily kFill{"fill", "portable/fill.cu", {}, just_one<fill_kerne
 constexpr KernelFamily kUpdate{"update", "portable/update.cu", {}, just_one<update_kernel>};
 constexpr KernelFamily kGather{"gather", "portable/gather.cu", {}, just_one<gather_kernel>};
 
-constexpr std::array kFamilies{&kCastFragments, &kCastRows, &kCastTiles, &kAmaxRows, &kAmaxTiles,
-                               &kDequantize,    &kCopyRows, &kCopyTiles, &kSumRows,  &kScaleColumns,
-                               &kLiveScales,    &kToFnuz,   &kFill,      &kUpdate,   &kGather};
+constexpr std::array kFamilies{&kCastFragments, &kCastRows,       &kCastTiles,      &kAmaxRows,
+                               &kAmaxTiles,     &kDequantize,     &kCopyRows,       &kCopyTiles,
+                               &kSumRows,       &kScaleColumns,   &kLiveScales,     &kToFnuz,
+                               &kFill,          &kUpdate,         &kGather,         &kConvertRows,
+                               &kNorm,          &kActivationRows, &kActivationTiles};
 
 template <class... Values>
 Kernel kernel_of(const KernelFamily& family, Values... values) {
@@ -124,6 +166,18 @@ Kernel amax_tiles_kernel(DType input) { return kernel_of(kAmaxTiles, input); }
 Kernel dequantize_kernel(DType output) { return kernel_of(kDequantize, output); }
 Kernel copy_rows_kernel(int element_size) { return kernel_of(kCopyRows, element_size); }
 Kernel copy_tiles_kernel(int element_size) { return kernel_of(kCopyTiles, element_size); }
+Kernel convert_rows_kernel(DType input, DType output) {
+  return kernel_of(kConvertRows, input, output);
+}
+Kernel norm_kernel(DType input, bool backward, bool aligned, bool fnuz, bool short_rows) {
+  return kernel_of(kNorm, input, backward, aligned, aligned && fnuz, aligned && short_rows);
+}
+Kernel activation_rows_kernel(DType input, bool backward, bool aligned, bool fnuz) {
+  return kernel_of(kActivationRows, input, backward, aligned, aligned && fnuz);
+}
+Kernel activation_tiles_kernel(DType input, bool backward, bool fnuz) {
+  return kernel_of(kActivationTiles, input, backward, fnuz);
+}
 Kernel sum_rows_kernel(DType input) { return kernel_of(kSumRows, input); }
 Kernel scale_columns_kernel(DType input) { return kernel_of(kScaleColumns, input); }
 Kernel live_scales_kernel() { return kernel_of(kLiveScales); }

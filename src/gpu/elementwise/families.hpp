@@ -21,6 +21,11 @@ Kernel amax_tiles_kernel(DType input);
 Kernel dequantize_kernel(DType output);
 Kernel copy_rows_kernel(int element_size);
 Kernel copy_tiles_kernel(int element_size);
+Kernel convert_rows_kernel(DType input, DType output);
+/// Only a kernel that is `aligned` writes FP8, so the others ignore what follows that.
+Kernel norm_kernel(DType input, bool backward, bool aligned, bool fnuz, bool short_rows);
+Kernel activation_rows_kernel(DType input, bool backward, bool aligned, bool fnuz);
+Kernel activation_tiles_kernel(DType input, bool backward, bool fnuz);
 Kernel sum_rows_kernel(DType input);
 Kernel scale_columns_kernel(DType input);
 Kernel live_scales_kernel();

@@ -100,6 +100,7 @@ Sums multiply(Operand a, Operand b, Sums sums) {
 
 #define __builtin_amdgcn_perm lanes::permute_bytes
 #define __builtin_amdgcn_fmed3f lanes::median
+#define __builtin_amdgcn_rcpf(value) (1 / (value))
 inline unsigned __builtin_amdgcn_alignbit(unsigned high, unsigned low, unsigned shift) {
   return (static_cast<unsigned long>(high) << 32 | low) >> shift % 32;
 }
