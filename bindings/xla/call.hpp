@@ -4,6 +4,7 @@
 
 #include <fp8rt.h>
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -54,8 +55,8 @@ struct Buffer {
   uint64_t bytes = 0;
 };
 
-/// XLA's buffers in order: each tensor's values, then its scales if it is FP8, and last any scaler
-/// state. State that the call writes is a result, aliased to an argument.
+/// XLA's buffers in order: each tensor's values, then its scales if it is FP8, and last any
+/// scalers' states. State that the call writes is a result, aliased to an argument.
 struct Buffers {
   std::span<const Buffer> arguments;
   std::span<const Buffer> results;
@@ -63,20 +64,31 @@ struct Buffers {
 
 class Call {
  public:
-  static constexpr size_t kMostTensors = 6;
+  static constexpr size_t kMostTensors = 10;
+  static constexpr size_t kMostScalers = 2;
 
   /// The description has a clause for the operation, one for the scaler and one for each tensor:
   ///
   ///     fp8rt_matmul version=2 fast_accum=1; none; read dtype=16 rows=8 ...; write dtype=1 ...
   ///
-  /// A field is left out at its default of 0, so a new one changes no existing call.
+  /// A field is left out at its default of 0, so a new one changes no existing call. An
+  /// activation's backward call has a second scaler, for the result that it gives again.
   Call(fp8rt_context* context, std::string_view description);
 
   /// Without buffers, the call has placeholders and can only be planned.
   void submit(const Buffers* buffers, const fp8rt_run& run) const;
 
  private:
-  enum class Operation : uint8_t { quantize, matmul, linear_backward, scaler_update };
+  enum class Operation : uint8_t {
+    quantize,
+    matmul,
+    linear_backward,
+    scaler_update,
+    norm_forward,
+    norm_backward,
+    activation_forward,
+    activation_backward
+  };
 
   struct Operand {
     fp8rt_tensor_desc desc{};  ///< All zeros if the call lacks this tensor.
@@ -86,16 +98,21 @@ class Call {
     uint64_t scales_bytes = 0;
   };
 
+  using Tensors = std::array<Owner<fp8rt_tensor>, kMostTensors>;
+  using Scalers = std::array<Owner<fp8rt_scaler>, kMostScalers>;
+
   Operand parse_operand(const std::string& text) const;
+  void invoke(const Tensors& tensors, const Scalers& scalers, const fp8rt_run& run) const;
   void update_each_row(fp8rt_scaler* scaler, const fp8rt_tensor* states,
                        const fp8rt_run& run) const;
-  int64_t state_length() const { return int64_t{FP8RT_STATE_HISTORY} + scaler_.history; }
 
   fp8rt_context* context_;
   Operation operation_{};
   fp8rt_matmul_options matmul_{.struct_size = sizeof matmul_};
   fp8rt_linear_options linear_{.struct_size = sizeof linear_};
-  fp8rt_scaler_desc scaler_{.struct_size = sizeof scaler_};
+  fp8rt_norm_options norm_{.struct_size = sizeof norm_};
+  fp8rt_activation_options activation_{.struct_size = sizeof activation_};
+  std::vector<fp8rt_scaler_desc> scalers_;
   std::vector<Operand> operands_;
 };
 

@@ -18,8 +18,8 @@ using xla::ffi::RemainingRets;
 
 enum class Platform { cpu, cuda, rocm };
 
-/// Values and scales of each tensor, a scaler's state, and the workspace.
-constexpr size_t kMostBuffers = 2 * Call::kMostTensors + 2;
+/// Values and scales of each tensor, the scalers' states, and the workspace.
+constexpr size_t kMostBuffers = 2 * Call::kMostTensors + Call::kMostScalers + 1;
 
 Device& device_of(Platform platform, int32_t ordinal) {
   // XLA's host devices are all the one CPU.

@@ -49,7 +49,9 @@ def delayed_step(scalers, grad_y, x, w, bias):
 def test_every_platform_gets_custom_calls_and_no_callback(platform):
     export = jax.export.export(jax.jit(delayed_step), platforms=[platform], disabled_checks=ALLOWED)
     arguments = Scalers.delayed(), bf16(300, 50), bf16(300, 100), bf16(100, 50), bf16(50)
-    assert set(re.findall(r"custom_call @(\w+)", export(*arguments).mlir_module())) == set(TARGETS)
+    assert set(re.findall(r"custom_call @(\w+)", export(*arguments).mlir_module())) == set(
+        TARGETS[:4]
+    )
 
 
 def test_an_option_at_its_default_is_left_out():
@@ -98,7 +100,7 @@ def test_a_gpu_takes_its_fast_paths_in_the_workspace_that_was_lowered(recipe, m,
 
 def test_xla_adds_no_work_to_a_layer():
     calls, text = optimized(passes(linear), bf16(2, 37, 50), bf16(2, 37, 100), bf16(100, 50))
-    assert [len(calls[name]) for name in TARGETS] == [2, 1, 1, 0]
+    assert [len(calls[name]) for name in TARGETS] == [2, 1, 1, 0, 0, 0, 0, 0]
     assert not re.search(r" (transpose|copy|fusion|convert)\(", text), text
 
 

@@ -10,12 +10,26 @@ from . import _handlers
 # First, so that an old JAX is refused before any module meets an API that it lacks.
 _handlers.register()
 
-from ._linear import linear  # noqa: E402
+from ._linear import linear, mlp  # noqa: E402
+from ._norm import Norm  # noqa: E402
 from ._quantize import Quantized, matmul, quantize  # noqa: E402
+from ._remat import products_saveable  # noqa: E402
 from ._scaler import Scaler, Scalers  # noqa: E402
 from ._tracking import track, update  # noqa: E402
 
-__all__ = ["Quantized", "Scaler", "Scalers", "linear", "matmul", "quantize", "track", "update"]
+__all__ = [
+    "Norm",
+    "Quantized",
+    "Scaler",
+    "Scalers",
+    "linear",
+    "matmul",
+    "mlp",
+    "products_saveable",
+    "quantize",
+    "track",
+    "update",
+]
 
 # Tracebacks and pickles then use the public names.
 for _name in __all__:

@@ -7,7 +7,7 @@ drop a result that nothing reads.
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jax
 import numpy as np
@@ -24,7 +24,10 @@ from ._handlers import TARGETS, library
 from ._operands import ArrayType, Operand
 from ._sharding import aval_beside, loop_over_batch, vary_alike
 
-QUANTIZE, MATMUL, LINEAR_BACKWARD, SCALER_UPDATE = TARGETS
+QUANTIZE, MATMUL, LINEAR_BACKWARD, SCALER_UPDATE = TARGETS[:4]
+NORM_FORWARD, NORM_BACKWARD, ACTIVATION_FORWARD, ACTIVATION_BACKWARD = TARGETS[4:]
+# Fields of the C ABI's options, by name.
+Options: TypeAlias = tuple[tuple[str, float], ...]
 _VERSION = 2
 # A GPU's need of workspace follows from shapes and layouts, so one model answers for all.
 _TYPICAL_GPUS = {"cuda": "sm_90", "rocm": "gfx942"}
@@ -36,29 +39,45 @@ call_p.multiple_results = True
 
 
 class Call(NamedTuple):
-    """A call without addresses. Its arrays come in the operands' order, then any scaler state."""
+    """A call without addresses. Its arrays come in the operands' order, then scalers' states."""
 
     target: str
     operands: tuple[Operand | None, ...]
     scaler: Recipe | None = None
-    # Fields of the C ABI's options, by name.
-    options: tuple[tuple[str, int], ...] = ()
+    options: Options = ()
+    # For the result that an activation's backward call gives again.
+    y_scaler: Recipe | None = None
+
+    @property
+    def stateful(self) -> list[Recipe]:
+        """The scalers whose states are the last arguments."""
+        scalers = filter(None, (self.scaler, self.y_scaler))
+        return [each for each in scalers if each.scaling != _abi.SCALING_DYNAMIC]
+
+    @property
+    def written_states(self) -> list[int]:
+        """The arguments, counted from the end, that become the last results."""
+        states = enumerate(self.stateful, -len(self.stateful))
+        return [index for index, each in states if each.scaling == _abi.SCALING_DELAYED]
 
     @property
     def writes_state(self) -> bool:
-        """If so, the last argument becomes the last result."""
+        """Whether `scaler` records an amax."""
         return self.scaler is not None and self.scaler.scaling == _abi.SCALING_DELAYED
 
     def describe(self) -> str:
         """The custom call's one attribute, which bindings/xla/call.cpp reads."""
         # A static scale is in the state.
-        scaler = self.scaler and _clause("scaler", self.scaler._replace(scale=0)._asdict())
+        scalers = [
+            each and _clause("scaler", each._replace(scale=0)._asdict())
+            for each in (self.scaler, self.y_scaler)[: 1 + (self.target == ACTIVATION_BACKWARD)]
+        ]
         operands = [
             each and _clause("write" if each.results else "read", each.layout._asdict())
             for each in self.operands
         ]
         head = _clause(self.target, {"version": _VERSION, **dict(self.options)})
-        return "; ".join(each or "none" for each in (head, scaler, *operands))
+        return "; ".join(each or "none" for each in (head, *scalers, *operands))
 
     def plan(self, context: Context) -> Plan:
         plan, description = Plan(context), self.describe().encode()
@@ -69,8 +88,10 @@ class Call(NamedTuple):
         return self.target
 
 
-def _clause(word: str, fields: Mapping[str, int]) -> str:
-    return word + "".join(f" {name}={value:d}" for name, value in fields.items() if value)
+def _clause(word: str, fields: Mapping[str, float]) -> str:
+    # Nine digits hold a float32.
+    spelled = {name: f"{it:.9g}" if type(it) is float else f"{it:d}" for name, it in fields.items()}
+    return word + "".join(f" {name}={spelled[name]}" for name, value in fields.items() if value)
 
 
 def default_context() -> Context:
@@ -98,7 +119,7 @@ def _result_types(*arguments: Any, call: Call) -> list[Any]:
     if call.target == SCALER_UPDATE:
         return list(arguments)
     written = [each for operand in call.operands if operand for each in operand.results]
-    states = arguments[-1:] if call.writes_state else ()
+    states = [arguments[index] for index in call.written_states]
     return [*(aval_beside(arguments[0], each) for each in written), *states]
 
 
@@ -110,7 +131,8 @@ def _lower(platform: str, context: Any, *arguments: Any, call: Call) -> Any:
         _lent.add(default)
         call_library(library().fp8rt_xla_lend_context, default._handle)
     workspace = aval_beside(context.avals_in[0], ArrayType((size,), np.dtype(np.uint8)))
-    aliases = {len(arguments) - 1: len(context.avals_out) - 1} if call.writes_state else {}
+    states = enumerate(call.written_states, len(context.avals_out) - len(call.written_states))
+    aliases = {len(arguments) + argument: result for result, argument in states}
     rule = jax.ffi.ffi_lowering(call.target, operand_output_aliases=aliases)
     with_workspace = context.replace(avals_out=[*context.avals_out, workspace])
     return rule(with_workspace, *arguments, call=call.describe())[:-1]
@@ -141,8 +163,9 @@ def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
 
 def _refuse_derivative(*_: Any, call: Call) -> NoReturn:
     raise Error(
-        f"{call.target} has no derivative. Only fp8rt.jax.linear has one, and it has no second; "
-        "to differentiate around a call, put its inputs through jax.lax.stop_gradient",
+        f"{call.target} has no derivative. Only a layer such as fp8rt.jax.linear has one, and it "
+        "has no second; to differentiate around a call, put its inputs through "
+        "jax.lax.stop_gradient",
         Status.UNSUPPORTED,
     )
 

@@ -11,7 +11,16 @@ from .._context import _compiler_path
 from .._errors import Error, Status
 from .._library import call, lib
 
-TARGETS = ("fp8rt_quantize", "fp8rt_matmul", "fp8rt_linear_backward", "fp8rt_scaler_update")
+TARGETS = (
+    "fp8rt_quantize",
+    "fp8rt_matmul",
+    "fp8rt_linear_backward",
+    "fp8rt_scaler_update",
+    "fp8rt_norm_forward",
+    "fp8rt_norm_backward",
+    "fp8rt_activation_forward",
+    "fp8rt_activation_backward",
+)
 _OLDEST_JAX = "0.10.2"
 _GPU_STAGES = ("initialize", "execute")
 _STAGES = {"cpu": ("execute",), "CUDA": _GPU_STAGES, "ROCM": _GPU_STAGES}

@@ -1,17 +1,23 @@
-"""The differentiable linear layer."""
+"""The differentiable linear layer and MLP."""
 
 import functools
 import math
-from typing import Literal, TypeAlias
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
 
 import jax
 
+from .._activation import Activation, ActivationName
 from .._arguments import AnyArray, DTypeLike, choice, flag, refuse
 from .._errors import Error
 from .._linear import RECIPES, LayerRecipe, encodings
 from ._custom_call import default_context
-from ._layer import Inputs, Layer, PerScaler, apply_layer
+from ._fused import Fused, FusedInputs
+from ._layer import Inputs, Layer
+from ._norm import Norm, checked_norm
 from ._operands import checked_bias, float_dtype, floats
+from ._primitive import Passes, PerScaler, apply_layer
+from ._remat import named_product
 from ._scaler import Scalers, check_single
 from ._sharding import check_not_split, vary_alike
 from ._tracking import check_amax_can_return
@@ -28,12 +34,14 @@ def linear(
     scalers: Scalers | None = None,
     out_dtype: DTypeLike = None,
     fast_accum: bool = False,
+    norm: Norm | None = None,
 ) -> jax.Array:
     """`x @ w + bias` in FP8, for x [..., K], w [K, N] and bias [N]; its gradients are FP8 too.
 
     The result has x's dtype unless `out_dtype` is given, and each gradient has its operand's.
     Scaling is dynamic unless `scalers` says otherwise. The default recipe is "row", or "tensor"
-    with a delayed or a static scaler, which no other recipe takes.
+    with a delayed or a static scaler, which no other recipe takes. A `norm` is applied to x first,
+    fused with quantizing it.
     """
     x, w = floats("x", x), floats("w", w)
     if w.ndim != 2 or x.shape[-1] != w.shape[0]:
@@ -41,44 +49,114 @@ def linear(
             f"x is {list(x.shape)} and w is {list(w.shape)}, but they must be [..., K] and [K, N]"
         )
     inputs = Inputs(x, w, checked_bias(bias, w.shape[1]))
-    for name, array in inputs._asdict().items():
-        if array is not None:
-            check_not_split(name, array)
-    scalers = _checked_scalers(scalers)
-    states = tuple(each and each.state for each in scalers)
-    if recipe is None:
-        recipe = "row" if all(each is None for each in states) else "tensor"
+    scalers = _checked_scalers("scalers", scalers)
+    dtype = x.dtype if out_dtype is None else float_dtype("out_dtype", out_dtype)
+    recipe = _default_recipe(scalers) if recipe is None else recipe
+    layer = _layer(recipe, scalers, fast_accum, dtype)
+    if norm is None:
+        return _apply(layer, inputs, scalers)
+    options, affine = checked_norm(norm, x.shape[-1])
+    return _apply(Fused(options, layer), FusedInputs(x, affine, (w,), (inputs.bias,)), scalers)
+
+
+def mlp(
+    x: AnyArray,
+    weights: Sequence[AnyArray],
+    biases: Sequence[AnyArray] | None = None,
+    *,
+    norm: Norm | None = None,
+    activation: ActivationName = "silu",
+    clamp: float | None = None,
+    packed: bool = False,
+    recipe: RecipeName | None = None,
+    scalers: Sequence[Scalers | None] | None = None,
+    out_dtype: DTypeLike = None,
+    fast_accum: bool = False,
+) -> jax.Array:
+    """An MLP in FP8, with its `norm` and its activation fused with quantizing, in both passes.
+
+    With the `weights` (gate, up, down) it is `(activation(x @ gate) * (x @ up)) @ down`. With (up,
+    down) it is `activation(x @ up) @ down`, unless `packed` says that the first holds the gate's
+    columns and then up's. `biases` has one, or None, for each. `scalers` is a pair: for the weights
+    that read x, and for the last. The rest is as for `linear` and `fp8rt.Activation`.
+    """
+    x, gating = floats("x", x), Activation(activation, clamp=clamp, packed=packed)
+    weights = _sequence("weights", weights, (2,) if packed else (2, 3))
+    weights = tuple(floats(f"weights[{at}]", it) for at, it in enumerate(weights))
+    _check_sizes(x, weights, packed)
+    count = len(weights)
+    given = (None,) * count if biases is None else _sequence("biases", biases, (count,))
+    biases = tuple(checked_bias(it, w.shape[1]) for it, w in zip(given, weights, strict=True))
+    options, affine = checked_norm(norm, x.shape[-1])
+    pair = (None, None) if scalers is None else _sequence("scalers", scalers, (2,))
+    first, last = (_checked_scalers(f"scalers[{at}]", it) for at, it in enumerate(pair))
+    recipe = _default_recipe(first + last) if recipe is None else recipe
+    dtype = x.dtype if out_dtype is None else float_dtype("out_dtype", out_dtype)
+    layers = _layer(recipe, first, fast_accum, x.dtype), _layer(recipe, last, fast_accum, dtype)
+    fused = Fused(options, layers[0], gating._fields, layers[1])
+    return _apply(fused, FusedInputs(x, affine, weights, biases), first + last)
+
+
+def _sequence(name: str, value: object, lengths: tuple[int, ...]) -> tuple[Any, ...]:
+    if not isinstance(value, (tuple, list)) or len(value) not in lengths:
+        raise refuse(name, value, f"a tuple of {' or '.join(map(str, lengths))}")
+    return tuple(value)
+
+
+def _check_sizes(x: jax.Array, weights: Sequence[jax.Array], packed: bool) -> None:
+    *firsts, last = weights
+    if last.ndim != 2 or any(
+        w.shape != (x.shape[-1], last.shape[0] * (1 + packed)) for w in firsts
+    ):
+        raise Error(
+            f"x is {list(x.shape)} and the weights are {[list(w.shape) for w in weights]}, but x "
+            f"must be [..., K], the last weight [H, N] and any other [K, {'2H' if packed else 'H'}]"
+        )
+
+
+def _checked_scalers(name: str, scalers: Scalers | None) -> Scalers:
+    if scalers is None:
+        return Scalers()
+    if isinstance(scalers, dict):
+        raise Error(
+            f"{name} is a dict, but must be an fp8rt.jax.Scalers. A checkpoint holds scalers' "
+            "states without their options, so restore it with new scalers as its target"
+        )
+    if not isinstance(scalers, Scalers):
+        raise refuse(name, scalers, "an fp8rt.jax.Scalers, or None")
+    for role, scaler in scalers._asdict().items():
+        if scaler is not None:
+            check_single(f"{name}.{role}", scaler)
+            check_amax_can_return(f"{name}.{role}", scaler)
+    return scalers
+
+
+def _default_recipe(scalers: Sequence[Any]) -> RecipeName:
+    return "row" if all(each is None or each.state is None for each in scalers) else "tensor"
+
+
+def _layer(recipe: RecipeName, scalers: Scalers, fast_accum: bool, dtype: Any) -> Layer:
     layer_recipe = LayerRecipe(
         choice("recipe", recipe, RECIPES),
         flag("fast_accum", fast_accum),
         tuple(None if each is None else each._recipe for each in scalers),
     )
-    dtype = x.dtype if out_dtype is None else float_dtype("out_dtype", out_dtype)
-    layer = Layer(layer_recipe, *encodings(default_context(), layer_recipe), dtype)
+    return Layer(layer_recipe, *encodings(default_context(), layer_recipe), dtype)
+
+
+def _apply(layer: Passes, inputs: Any, scalers: Sequence[Any]) -> jax.Array:
+    for path, array in jax.tree.leaves_with_path(inputs):
+        check_not_split(jax.tree_util.keystr(path).removeprefix("."), array)
+    states = tuple(each and each.state for each in scalers)
     return _fp8_linear(layer, inputs, states, tuple(each and each._probe for each in scalers))
 
 
-def _checked_scalers(scalers: Scalers | None) -> Scalers:
-    if scalers is None:
-        return Scalers()
-    if isinstance(scalers, dict):
-        raise Error(
-            "scalers is a dict, but must be an fp8rt.jax.Scalers. A checkpoint holds scalers' "
-            "states without their options, so restore it with new scalers as its target"
-        )
-    if not isinstance(scalers, Scalers):
-        raise refuse("scalers", scalers, "an fp8rt.jax.Scalers, or None")
-    for role, scaler in scalers._asdict().items():
-        if scaler is not None:
-            check_single(f"scalers.{role}", scaler)
-            check_amax_can_return(f"scalers.{role}", scaler)
-    return scalers
-
-
 @functools.partial(jax.jit, static_argnums=0)
-def _fp8_linear(layer: Layer, inputs: Inputs, states: PerScaler, probes: PerScaler) -> jax.Array:
+def _fp8_linear(layer: Passes, inputs: Any, states: PerScaler, probes: PerScaler) -> jax.Array:
     # The probes keep their types, so that nothing sums their cotangents over devices.
-    (x, w, bias), states = vary_alike((inputs, states))
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    y = apply_layer(layer, Inputs(rows, w, bias), states, probes)
-    return y.reshape(*x.shape[:-1], w.shape[1])
+    inputs, states = vary_alike((inputs, states))
+    *leading, k = inputs.x.shape
+    rows = inputs.x.reshape(math.prod(leading), k)
+    # Named here too, since a layer that has no tangent stays one primitive.
+    y = named_product(apply_layer(layer, inputs._replace(x=rows), states, probes))
+    return y.reshape(*leading, y.shape[1])

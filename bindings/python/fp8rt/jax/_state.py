@@ -59,14 +59,17 @@ def _state_for_call(recipe: Recipe, state: jax.Array) -> jax.Array:
 
 
 def run_with_scaler(
-    call: Call, arrays: Sequence[jax.Array], state: jax.Array | None
+    call: Call, arrays: Sequence[jax.Array], *states: jax.Array | None
 ) -> tuple[list[Arrays], jax.Array | None]:
-    """Gives each operand's results, and the amax that a delayed scaler saw in this call."""
-    if call.scaler and call.scaler.scaling != SCALING_DYNAMIC:
-        # A checkpoint's state may be NumPy's.
-        arrays = [*arrays, _state_for_call(call.scaler, jnp.asarray(state))]
-        # Quantizing never reads the history, so the call's copy of the state leaves it out.
-        call = call._replace(scaler=call.scaler._replace(history=min(call.scaler.history, 1)))
+    """Gives each operand's results, and the amax that a delayed `call.scaler` saw in this call."""
+    scalers = [call.scaler, call.y_scaler]
+    for index, (scaler, state) in enumerate(zip(scalers, states, strict=False)):
+        if scaler and scaler.scaling != SCALING_DYNAMIC:
+            # A checkpoint's state may be NumPy's.
+            arrays = [*arrays, _state_for_call(scaler, jnp.asarray(state))]
+            # Quantizing never reads the history, so the call's copy of the state leaves it out.
+            scalers[index] = scaler._replace(history=min(scaler.history, 1))
+    call = call._replace(scaler=scalers[0], y_scaler=scalers[1])
     results = iter(custom_call(call, *arrays))
     written = [tuple(next(results) for _ in each.results) if each else () for each in call.operands]
     return written, next(results)[PENDING] if call.writes_state else None
