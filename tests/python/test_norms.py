@@ -154,8 +154,9 @@ def test_a_cast_rounds_to_nearest(kind, dtype):
     np.testing.assert_array_equal(wide, X.astype(dtype).astype(np.float32), strict=True)
 
 
-def test_a_block_can_be_planned(device):
-    plan, norm, layer = fp8rt.Plan(fp8rt.Context.current(device)), Norm(), Linear()
+@pytest.mark.parametrize("options", [{"device": "cpu"}, {"offline": "sm_90"}])
+def test_a_block_can_be_planned(options):
+    plan, norm, layer = fp8rt.Plan(fp8rt.Context(**options)), Norm(), Linear()
     swiglu, both = Activation(packed=True), Output(None, True, True, block="row")
     x = plan.cast(placeholder((4, 16, 256), "float32"), "bfloat16")
     gain, weight = placeholder((256,), "float32"), placeholder((512, 256), "bfloat16")
