@@ -326,6 +326,7 @@ FP8RT_DEVICE void backward_row(const NormParams& params, i64 row, RowWriter& wri
   });
 }
 
+/// As many as leave each thread the registers that it needs.
 constexpr int kResidentBlocks = !kAligned ? 1
                                           : (kBackward    ? 2
                                              : kShortRows ? 4

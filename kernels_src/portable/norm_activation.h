@@ -34,7 +34,7 @@ struct ResultParams {
 struct ColumnValues {
   Address address;
   i64 stride;
-  DType dtype;
+  DType dtype = DType::bfloat16;
   float offset;  ///< Is added to each.
 };
 

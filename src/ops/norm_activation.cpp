@@ -110,7 +110,10 @@ Activate use_activation(Call& call, const Tensor& x, const Tensor* up,
   if (std::isnan(options.clamp) || options.clamp < 0) {
     invalid("clamp is ", options.clamp, ", but must be positive, or 0 for none");
   }
-  Activate step{.kind = options.kind, .clamp = options.clamp, .x = use_x(call, x)};
+  Activate step;
+  step.kind = options.kind;
+  step.clamp = options.clamp;
+  step.x = use_x(call, x);
   if (!options.packed) {
     step.up = use_like(call, "up", up, {step.x}, Access::read);
     return step;

@@ -269,6 +269,30 @@ TEST(activation, both_gradients_may_share_a_delayed_scaler) {
   }
 }
 
+TEST(activation, a_replayed_delayed_scale_that_nobody_keeps_up_is_not_used) {
+  Activation* a = new_activation(
+      (ActivationSpec){2, 8, {kValues}, kOutputSpecs[2], FP8RT_ACTIVATION_RELU, kPacked});
+  Matrix* scale = a->grad_x->quantized->scales;
+  differentiate(a, false, NULL);
+  OK(fp8rt_scaler_update, a->grad_x->scaler->handle, NULL, NULL);
+  pull(scale);
+  const float seeded = get(scale, 0, 0);
+  FOR_EACH_ELEMENT(a->grad_y, row, col) set(a->grad_y, row, col, 4 * get(a->grad_y, row, col));
+  push(a->grad_y);
+
+  const fp8rt_run* run = new_stream();
+  fp8rt_graph* graph = begin_graph(run);
+  differentiate(a, false, run);
+  OK(fp8rt_graph_end, graph);
+  for (int replay = 1; replay <= 1025; ++replay) {
+    OK(fp8rt_graph_launch, graph, run->stream);
+    if (replay < 1024) continue;
+    OK(fp8rt_synchronize, context, run->stream);
+    pull(scale);
+    EXPECT(get(scale, 0, 0) == (replay == 1024 ? seeded : 4 * seeded));
+  }
+}
+
 TEST(activation, bad_activations_name_their_cause_and_change_nothing) {
   const Activation* a =
       new_activation((ActivationSpec){4, 7, {kValues}, {kValues}, .gating = kGated});

@@ -195,7 +195,8 @@ struct NormBackwardJob {
 };
 
 NormBackwardJob placed_in(Arena& arena, const NormBackward& step) {
-  NormBackwardJob job{step};
+  NormBackwardJob job;
+  job.step = step;
   const Matrix& x = step.norm.x;
   arena.give_values(job.step.grad_x, x);
   for (size_t i = 0; i < job.partials.size(); ++i) {

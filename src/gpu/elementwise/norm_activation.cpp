@@ -148,7 +148,7 @@ void note_measuring(Sequence& sequence) {
 // ---- Norms
 
 portable::ColumnValues column_values(const std::optional<Matrix>& vector, float offset) {
-  if (!vector) return {.dtype = DType::bfloat16, .offset = offset};
+  if (!vector) return {.offset = offset};
   return {vector->address, view_of(*vector).col_stride, vector->dtype, offset};
 }
 

@@ -47,7 +47,8 @@ Output* new_result_output(const char* name, const Matrix* like, OutputSpec spec,
   if (!(spec.parts & kBoth)) return output;
   const fp8rt_formats native = native_formats();
   const bool needs_range = is_gradient && spec.block == FP8RT_BLOCK_TENSOR;
-  const fp8rt_dtype format = spec.format ? spec.format : needs_range ? native.e5m2 : native.e4m3;
+  const fp8rt_dtype usual = needs_range ? native.e5m2 : native.e4m3;
+  const fp8rt_dtype format = spec.format ? spec.format : usual;
   output->scaler = new_scaler(random_scaler_desc(spec.scaling, format));
   output->all.scaler = output->scaler->handle;
   if (is_gradient && spec.scaling == FP8RT_SCALING_STATIC) {
@@ -94,6 +95,25 @@ static void expect_follows(Output* output) {
   poison_quantized(output->transposed);
 }
 
+static void replay_and_expect(OutputCheck check, fp8rt_graph* graph, const fp8rt_run* run) {
+  OK(fp8rt_synchronize, context, 0);
+  OK(fp8rt_graph_launch, graph, run->stream);
+  OK(fp8rt_synchronize, context, run->stream);
+  for (int i = 0; i < COUNT(check.outputs); ++i) expect_follows(check.outputs[i]);
+}
+
+// Returns whether there are any.
+static bool freeze_delayed(OutputCheck check) {
+  bool found = false;
+  for (int i = 0; i < COUNT(check.outputs); ++i) {
+    Scaler* scaler = check.outputs[i] ? check.outputs[i]->scaler : NULL;
+    if (!scaler || scaler->model.desc.scaling != FP8RT_SCALING_DELAYED) continue;
+    freeze(scaler, true);
+    found = true;
+  }
+  return found;
+}
+
 void check_outputs(OutputCheck check) {
   check.call(check.test, true, NULL);
   for (int i = 0; i < COUNT(check.outputs); ++i) {
@@ -112,13 +132,11 @@ void check_outputs(OutputCheck check) {
 
   note("in a graph");
   const fp8rt_run* run = new_stream();
-  OK(fp8rt_synchronize, context, 0);
   fp8rt_graph* graph = begin_graph(run);
   check.call(check.test, false, run);
   OK(fp8rt_graph_end, graph);
-  OK(fp8rt_graph_launch, graph, run->stream);
-  OK(fp8rt_synchronize, context, run->stream);
-  for (int i = 0; i < COUNT(check.outputs); ++i) expect_follows(check.outputs[i]);
+  replay_and_expect(check, graph, run);
+  if (freeze_delayed(check)) replay_and_expect(check, graph, run);
 }
 
 void compare_real(Differences* differences, const Matrix* matrix, int64_t row, int64_t col,

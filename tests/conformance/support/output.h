@@ -33,8 +33,9 @@ Output* new_result_output(const char* name, const Matrix* like, OutputSpec spec,
 // Gives `output->all`, or with `reference` the other. The output may be NULL.
 const fp8rt_output* form_of(const Output* output, bool reference);
 
-// Runs `call` for the references, and then `expect` on them. Then it runs `call` for the rest
-// twice: in a workspace of the planned size, and in a graph after the scalers' update.
+// Runs `call` for the references, and then `expect` on them. Then it runs `call` for the rest: in a
+// workspace of the planned size, in a graph after the scalers' update, and with delayed ones
+// frozen.
 typedef struct {
   void* test;
   void (*call)(void* test, bool reference, const fp8rt_run* run);
