@@ -86,14 +86,15 @@ FP8RT_DEVICE void consume(const MatmulParams& params, Consumer consumer) {
       sum.run(totals, steps, all_arrived);
       if (__builtin_expect(sum.needs_repair(), false)) repair(totals, params, consumer, tile);
     }
-    if (!store.reduce(totals)) return;
+    const bool has_whole_sums = store.reduce(totals);
 
+    // Even a warp that has sent its partials away must see each round out.
     if constexpr (kHasScaleBias) {
       apply_scale_bias(totals, params, consumer, epilogue_parity);
     } else if constexpr (!kScalesAlongK) {
       scale.apply(totals);
     }
-    store.take(totals, tile.origin());
+    if (has_whole_sums) store.take(totals, tile.origin());
   });
   store.finish();
 }

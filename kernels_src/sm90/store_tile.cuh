@@ -357,7 +357,7 @@ class TileStore {
     const int col = origin_.col + kFirst;
     const int cols = max(0, min(kWidth, params_.rhs().rows - col));
     // The row is never negative. It keeps ptxas from holding every strip's addresses all along.
-    const u32 slots = slots_ + (kLateParts > 0 && kCols == 256 ? row >> 31 : 0);
+    const u32 slots = slots_ + (row >> 31);
     stage_rows<kWidth, kPitch>(slots, pairs_[fragment] + kFirst / 4 + kHalf);
     __syncwarp();
     write_unaligned<kPitch>(slots, address_of(row, col), params_.out.row_bytes,

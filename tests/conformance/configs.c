@@ -169,11 +169,7 @@ TEST(configs, swap_split_k_and_multicast) {
   }
 }
 
-// Such a tile's epilogue takes more rounds than those of the tiles before and after it.
-TEST(configs, extreme_scales_in_some_of_a_blocks_tiles) {
-  char* lines[] = {"tile=128x128x128 schedule=pingpong", "tile=128x256x128 cluster=2x1",
-                   "tile=128x136x128 swap=1"};
-  context = new_context(SIZED(fp8rt_context_options, .max_multiprocessors = 4));
+static void check_extreme_scales(Configs configs) {
   Product* product =
       new_product(with_scales((Problem){sized(900, 300), sized(1040, 280), 300,
                                         .out_type = FP8RT_BFLOAT16, .data = kIntegers},
@@ -186,10 +182,25 @@ TEST(configs, extreme_scales_in_some_of_a_blocks_tiles) {
   push(of_rows);
   push(of_columns);
   if (runs_hoppers_matmul()) {
-    compare_configs(product, (Configs){COUNT(lines), lines});
+    compare_configs(product, configs);
   } else {
     run_and_expect(product);
   }
+}
+
+// Such a tile's epilogue takes more rounds than those of the tiles before and after it.
+TEST(configs, extreme_scales_in_some_of_a_blocks_tiles) {
+  char* lines[] = {"tile=128x128x128 schedule=pingpong", "tile=128x256x128 cluster=2x1",
+                   "tile=128x136x128 swap=1"};
+  context = new_context(SIZED(fp8rt_context_options, .max_multiprocessors = 4));
+  check_extreme_scales((Configs){COUNT(lines), lines});
+}
+
+// Some warps then have no results to store, and with three parts of a swapped tile a whole block.
+TEST(configs, extreme_scales_with_split_k) {
+  char* lines[] = {"tile=128x128x128 split=2", "tile=128x136x128 swap=1 split=3",
+                   "tile=64x64x128 schedule=split swap=1 split=3"};
+  check_extreme_scales((Configs){COUNT(lines), lines});
 }
 
 // Blocks claim tiles from a counter, which launches that overlap must not share.
