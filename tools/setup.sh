@@ -107,6 +107,13 @@ need_cuda_headers() {
     cuda_include=$(from_wheel cu13/include)
 }
 
+need_oldest_nvrtc() {
+  [[ -d $tools/oldest-nvrtc ]] && return
+  need_venv "$venv" &&
+    "$venv/bin/python" -m pip install -q --target "$tools/oldest-nvrtc" \
+      -r tools/requirements/cuda13-oldest.txt
+}
+
 need_rocm() {
   [[ -d $tools/rocm ]] || conda_create "$tools/rocm" hip-runtime-amd=6.3.3
 }
@@ -187,7 +194,8 @@ configure_tests() {
   configure "${1:-build}" "${@:2}" -DFP8RT_BUILD_TESTS=ON -DFP8RT_BUILD_EXAMPLES=ON \
     -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DFP8RT_CUDA_INCLUDE_DIR="$cuda_include" \
     -DFP8RT_ROCM_DIR="$(if_installed rocm)" -DFP8RT_LLVM_DIR="$(if_installed llvm)" \
-    -DFP8RT_HIP_INCLUDE_DIR="$(if_installed hip-headers)"
+    -DFP8RT_HIP_INCLUDE_DIR="$(if_installed hip-headers)" \
+    -DFP8RT_OLDEST_NVRTC_DIR="$(if_installed oldest-nvrtc)"
 }
 
 # pip_build COMMAND OPTION... It builds in the C suites' folder, so the library is compiled once.

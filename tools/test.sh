@@ -117,6 +117,7 @@ need_nvrtc || skip "the tests that compile kernels: pip cannot install NVRTC her
 # All C suites are built together, so each one's tools must be there before the first.
 for suite in "$@"; do
   if uses_amd_tools "$suite"; then once need_amd_tools; fi
+  [[ $suite != jit ]] || need_oldest_nvrtc || skip "NVRTC 13.0's test: pip cannot install it here"
 done
 ready=()
 for suite in "$@"; do

@@ -34,6 +34,12 @@ endfunction()
 
 add_jit_suites(kernels cache records discovery heuristic mma_choice search winners)
 
+if(FP8RT_OLDEST_NVRTC_DIR)
+  add_jit_suites(oldest_nvrtc)
+  set_tests_properties(jit.oldest_nvrtc PROPERTIES TIMEOUT 300
+    ENVIRONMENT FP8RT_NVRTC=${FP8RT_OLDEST_NVRTC_DIR}/nvidia/cu13/lib/libnvrtc.so.13)
+endif()
+
 if(FP8RT_CUDA_INCLUDE_DIR)
   target_include_directories(jit_internals SYSTEM INTERFACE ${FP8RT_CUDA_INCLUDE_DIR})
   add_library(jit_fake_cuda MODULE fake_cuda.cpp)

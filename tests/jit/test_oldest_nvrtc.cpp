@@ -1,0 +1,36 @@
+// PyTorch's wheels bring NVRTC 13.0, which never returns from some sources that later versions
+// compile. A harmless edit can bring that on, so each of Hopper's main loops is compiled with it,
+// and CTest's time limit catches a hang.
+#include "core/text.hpp"
+#include "support.hpp"
+
+namespace fp8rt::test {
+namespace {
+
+void every_main_loop_compiles(void** /*state*/) {
+  std::string lines;
+  int count = 0;
+  for (const char* sums : {"fast", "promoted", "blocks", "rows"}) {
+    const auto add = [&](const char* family, const std::string& rest) {
+      lines += concat(family, " lhs=e4m3fn rhs=e4m3fn k=128 sums=", sums, ' ', rest, '\n');
+      ++count;
+    };
+    add("matmul_sm90_split", "rows=64 cols=8 transposed=1");
+    for (const char* tile : {"rows=128 cols=256 epilogue=plain", "rows=64 cols=128 epilogue=plain",
+                             "rows=128 cols=128 epilogue=scale_bias"}) {
+      add("matmul_sm90", concat(tile, " schedule=cooperative out=bfloat16 transposed=0"));
+    }
+  }
+  const Session session;
+  assert_ok(session.compile(lines));
+  assert_int_equal(session.info().kernels_compiled, count);
+}
+
+}  // namespace
+}  // namespace fp8rt::test
+
+int main() {
+  using namespace fp8rt::test;
+  const CMUnitTest tests[] = {JIT_TEST(every_main_loop_compiles)};
+  return cmocka_run_group_tests(tests, nullptr, nullptr);
+}
