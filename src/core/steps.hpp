@@ -127,7 +127,7 @@ struct Matmul {
 
 /// Where one result of a norm or an activation goes. The FP8 outputs are as in Quantize, and get
 /// what that step would make of the values, which a back end need not write for it.
-struct Result {
+struct Destination {
   std::optional<Matrix> values;
   ScalerView scaler;
   std::array<std::optional<Quantized>, 2> outs;
@@ -150,14 +150,14 @@ struct NormForward {
   Norm norm;
   std::optional<Matrix> residual;
   std::optional<Matrix> sum;
-  Result y;
+  Destination y;
 };
 
 struct NormBackward {
   Norm norm;
   Matrix grad_y;
   std::optional<Matrix> grad_sum;
-  Result grad_x;
+  Destination grad_x;
   std::array<std::optional<Matrix>, 2> sums;  ///< grad_weight and grad_bias.
   bool accumulate = false;
 };
@@ -173,7 +173,7 @@ struct Activate {
   Matrix x;
   std::optional<Matrix> up;
   std::optional<Matrix> grad_y;
-  std::array<Result, 3> results;  ///< One that is not wanted is empty.
+  std::array<Destination, 3> results;  ///< One that is not wanted is empty.
   /// The result kGradX is twice as wide, and has up's gradient as its second half.
   bool packed = false;
 

@@ -53,8 +53,9 @@ std::optional<Matrix> use_vector(Call& call, const char* name, const Tensor* ten
   return tensor->matrix();
 }
 
-Result use_result(Call& call, const OutputNames& names, const Output& output, const Shape& shape) {
-  Result result{.values = use_like(call, names.values, output.values, shape, Access::write)};
+Destination use_result(Call& call, const OutputNames& names, const Output& output,
+                       const Shape& shape) {
+  Destination result{.values = use_like(call, names.values, output.values, shape, Access::write)};
   if (output.quantized == nullptr && output.transposed == nullptr) {
     if (!result.values)
       invalid(names.output, " has no tensor; set values, quantized or transposed");
@@ -81,9 +82,9 @@ Result use_result(Call& call, const OutputNames& names, const Output& output, co
   return result;
 }
 
-Result use_gradient_result(Call& call, const OutputNames& names, const Output& output,
-                           const Shape& shape) {
-  Result result = use_result(call, names, output, shape);
+Destination use_gradient_result(Call& call, const OutputNames& names, const Output& output,
+                                const Shape& shape) {
+  Destination result = use_result(call, names, output, shape);
   result.scaler.recipe.suit_gradients();
   return result;
 }

@@ -32,7 +32,7 @@ class Arena {
     return matrix;
   }
 
-  void give_values(Result& result, const Matrix& like) {
+  void give_values(Destination& result, const Matrix& like) {
     if (result.has_fp8() && !result.values) result.values = take(like.dtype, like.rows, like.cols);
   }
 
@@ -80,11 +80,11 @@ struct Span {
   }
 };
 
-void quantize_result(const Machine& machine, const Result& result) {
+void quantize_result(const Machine& machine, const Destination& result) {
   if (result.has_fp8()) run(machine, result.quantizing());
 }
 
-std::string explain_result(const Machine& machine, const Result& result) {
+std::string explain_result(const Machine& machine, const Destination& result) {
   return result.has_fp8() ? concat(", then ", explain(machine, result.quantizing())) : "";
 }
 
@@ -360,7 +360,7 @@ void run(const Machine& machine, const Activate& step, Address scratch) {
       activate_chunk({machine.kernels, row, tile.col, static_cast<size_t>(tile.cols)}, job);
     }
   });
-  for (const Result& result : job.results) quantize_result(machine, result);
+  for (const Destination& result : job.results) quantize_result(machine, result);
 }
 
 std::string explain(const Machine& machine, const NormForward& step) {
@@ -382,7 +382,7 @@ std::string explain(const Machine& machine, const Activate& step) {
   const Activate job = placed_in(arena, step);
   std::string line = concat(step.grad_y ? "activation_backward " : "activation_forward ", step.x,
                             ' ', step.x.dtype, " threads=", workers_of(machine, step.x));
-  for (const Result& result : job.results) line += explain_result(machine, result);
+  for (const Destination& result : job.results) line += explain_result(machine, result);
   return line;
 }
 

@@ -71,16 +71,16 @@ portable::View view_or_none(const std::optional<Matrix>& matrix) {
 
 // ---- Results
 
-Block block_of(const Result& result) {
+Block block_of(const Destination& result) {
   return result.outs[0] ? result.outs[0]->block : result.outs[1]->block.transposed();
 }
 
-bool has_fnuz(const Result& result) {
+bool has_fnuz(const Destination& result) {
   return result.has_fp8() && is_fnuz(result.scaler.recipe.format);
 }
 
 /// Whether a RowWriter can write its FP8 outputs, given the room to cache a row.
-bool lies_along_rows(const Result& result) {
+bool lies_along_rows(const Destination& result) {
   if (!result.has_fp8()) return true;
   if (result.outs[1]) return false;
   const Quantized& out = *result.outs[0];
@@ -88,12 +88,12 @@ bool lies_along_rows(const Result& result) {
          out.codes.has_aligned_rows(portable::kVectorLength);
 }
 
-bool caches_row(const Result& result, const RowTeams& teams) {
+bool caches_row(const Destination& result, const RowTeams& teams) {
   return result.has_fp8() && block_of(result) == kRowBlock && teams.segments > 1;
 }
 
 /// Takes the FP8 outputs from a result, and returns the step that writes them after the kernel.
-std::optional<Quantize> unfuse(Result& result, const Matrix& like, Sequence& sequence) {
+std::optional<Quantize> unfuse(Destination& result, const Matrix& like, Sequence& sequence) {
   if (!result.has_fp8()) return std::nullopt;
   if (!result.values) {
     result.values = sequence.scratch().take_matrix(like.dtype, like.rows, like.cols);
@@ -108,7 +108,7 @@ portable::CastOutput cast_output(const std::optional<Quantized>& out) {
   return {view_of(out->codes), view_of(out->scales), {}, shape_of(out->block)};
 }
 
-ResultParams result_params(const Result& result) {
+ResultParams result_params(const Destination& result) {
   if (!result.has_fp8()) return {.values = view_or_none(result.values)};
   const DType format = result.scaler.recipe.format;
   return {.values = view_or_none(result.values),
@@ -170,7 +170,7 @@ struct NormLaunch {
   i64 shared_bytes;
 };
 
-void launch_norm(const NormLaunch& launch, portable::NormParams params, Result result,
+void launch_norm(const NormLaunch& launch, portable::NormParams params, Destination result,
                  Sequence& sequence) {
   const Matrix& x = launch.norm.x;
   const bool fnuz = has_fnuz(result);
@@ -205,7 +205,7 @@ void launch_norm(const NormLaunch& launch, portable::NormParams params, Result r
 }
 
 /// Rows without columns still have scales.
-void write_empty(Result result, const Matrix& like, Sequence& sequence) {
+void write_empty(Destination result, const Matrix& like, Sequence& sequence) {
   result.values = like;
   if (result.has_fp8()) lower(result.quantizing(), sequence);
 }
@@ -225,18 +225,19 @@ i64 tiles_cache_bytes(const Activate& step) {
 
 i64 rows_cache_bytes(const Activate& step, const RowTeams& teams) {
   return cache_bytes(teams, step.x.dtype) *
-         std::ranges::count_if(step.results, [&](const Result& r) { return caches_row(r, teams); });
+         std::ranges::count_if(step.results,
+                               [&](const Destination& r) { return caches_row(r, teams); });
 }
 
 Walk choose_walk(const Activate& step, const RowTeams& teams, const Traits& traits) {
   const bool fnuz = std::ranges::any_of(step.results, has_fnuz);
-  if (std::ranges::any_of(step.results,
-                          [&](const Result& r) { return r.has_fp8() && has_fnuz(r) != fnuz; })) {
+  if (std::ranges::any_of(
+          step.results, [&](const Destination& r) { return r.has_fp8() && has_fnuz(r) != fnuz; })) {
     return Walk::unfused;
   }
   bool by_rows = std::ranges::all_of(step.results, lies_along_rows) &&
                  fits_shared(rows_cache_bytes(step, teams), traits);
-  if (const Result& both = step.results[Activate::kGradX]; step.packed && both.has_fp8()) {
+  if (const Destination& both = step.results[Activate::kGradX]; step.packed && both.has_fp8()) {
     // The kernels take packed gradients as two results, which can share only a table of amaxes.
     const auto splits_block = [&](const std::optional<Quantized>& out) {
       return out && out->block.across != Block::kWhole && step.x.cols % out->block.across != 0;
@@ -338,7 +339,7 @@ void launch_activation(const Activate& step, const RowTeams& teams, const Kernel
   sequence.launch(kernel, geometry_of(kMostBlocks), params);
   sequence.note(
       step.grad_y ? "differentiates the activation of " : "activates ", step.x,
-      std::ranges::any_of(step.results, &Result::has_fp8) ? " and quantizes the result" : "");
+      std::ranges::any_of(step.results, &Destination::has_fp8) ? " and quantizes the result" : "");
 }
 
 }  // namespace
@@ -409,7 +410,7 @@ void lower(const Activate& step, Sequence& sequence) {
   using namespace elementwise;
   const Matrix& x = step.x;
   if (x.cols == 0) {
-    for (const Result& result : step.results) write_empty(result, x, sequence);
+    for (const Destination& result : step.results) write_empty(result, x, sequence);
     return;
   }
   const bool backward = step.grad_y.has_value();
