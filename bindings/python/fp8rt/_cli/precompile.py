@@ -34,7 +34,7 @@ def add_to(commands: shared.Commands) -> None:
     shared.add_formats(parser, None)
     shared.add_list(parser, "--in-dtypes", ITEM_BYTES, None, "of what is quantized")
     outputs = [*ITEM_BYTES, *FORMATS]
-    shared.add_list(parser, "--out-dtypes", outputs, None, "of products and of dequantizing")
+    shared.add_list(parser, "--out-dtypes", outputs, None, "of products, casts and dequantizing")
     parser.add_argument("--dry-run", action="store_true", help="list the kernels, and compile none")
     shared.add_cache_dir(parser)
 
@@ -87,12 +87,14 @@ def _is_wanted(line: str, options: argparse.Namespace) -> bool:
         if pairs and pair not in pairs and pair[::-1] not in pairs:
             return False
         return out is None or out in outputs or (out == "float32" and bool(fp8_outputs))
+    if "output" in dtypes and dtypes["output"] not in outputs:
+        return False
     if "input" in dtypes:
         targets = formats if dtypes["input"] in (options.in_dtypes or ITEM_BYTES) else set()
         if dtypes["input"] == "float32":
             targets |= fp8_outputs
         return dtypes["format"] in targets if "format" in dtypes else bool(targets)
-    return "output" not in dtypes or dtypes["output"] in outputs
+    return True
 
 
 def _compile(context: Context, lines: list[str]) -> None:
