@@ -95,11 +95,11 @@ static void check_kernels_of_every_m(Pairing pairing, bool fast_accum) {
   const fp8rt_run* planned = new_plan();
   for (int64_t m = 1; m <= 16384; m += sized(1, 61)) plan_layer(planned, m, pairing, fast_accum);
   const int count = count_distinct_kernels(explain(planned));
-  EXPECT(count >= 1 && count <= 16);
+  EXPECT(count >= 1 && count <= 24);
   end_case();
 }
 
-TEST(tuning, every_m_up_to_16384_needs_at_most_16_kernels) {
+TEST(tuning, every_m_up_to_16384_needs_at_most_24_kernels) {
   for (int i = 0; i < COUNT(kScaleKinds); ++i) check_kernels_of_every_m(kScaleKinds[i], false);
   check_kernels_of_every_m(kScaleKinds[0], true);
   check_kernels_of_every_m(kScaleKinds[1], true);

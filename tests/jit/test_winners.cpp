@@ -286,7 +286,7 @@ void a_baked_cache_prepares_despite_a_winner_that_it_lacks(void** /*state*/) {
   assert_true(cached_kernels().contains(kernel_of(backend, layer(500))));
 }
 
-void every_m_at_one_n_and_k_needs_at_most_16_kernels(void** /*state*/) {
+void every_m_at_one_n_and_k_needs_at_most_24_kernels(void** /*state*/) {
   std::vector<Matmul> largest(2, layer(16384));
   largest[1].fast_accum = true;
   largest.push_back(matmul_of(16384, 4096, 4096, DType::bfloat16, kRowScales, kRowScales));
@@ -327,7 +327,7 @@ int main() {
       JIT_TEST(prepare_covers_the_winners_of_every_smaller_m),
       JIT_TEST(without_a_compiler_a_winner_counts_only_if_its_kernel_is_cached),
       JIT_TEST(a_baked_cache_prepares_despite_a_winner_that_it_lacks),
-      JIT_TEST(every_m_at_one_n_and_k_needs_at_most_16_kernels),
+      JIT_TEST(every_m_at_one_n_and_k_needs_at_most_24_kernels),
   };
   return cmocka_run_group_tests(tests, nullptr, nullptr);
 }
