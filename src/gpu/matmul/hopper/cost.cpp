@@ -17,12 +17,14 @@ struct StepCost {
   /// columns.
   double alone;
 };
+// NOLINTBEGIN(modernize-use-std-numbers): a fitted value may lie near any constant.
 /// In the order of `Sums`, and then for promoted sums in two buffers.
 constexpr std::array<StepCost, 5> kStepCosts{{{0.657, 0.0193, 0},
                                               {0.653, 0.0177, 0.0622},
                                               {0.513, 0.125, 0.035},
                                               {0.788, 0.217, 0.0529},
                                               {0.564, 0.0472, 0.0203}}};
+// NOLINTEND(modernize-use-std-numbers)
 constexpr double kSecondPiece = 0.011;
 constexpr double kSecondScaledPiece = 0.105;
 /// With block scales: for a third consumer, and for each span of columns with a scale of its own.
