@@ -123,6 +123,13 @@ inline void check_size(const char* name, const Matrix& matrix, i64 rows, i64 col
   }
 }
 
+inline void check_same_block(const char* name, Block block, const char* other_name, Block other) {
+  if (block != other) {
+    invalid(name, " has ", block, " blocks and ", other_name, " has ", other,
+            " blocks, but they must be the same");
+  }
+}
+
 inline void check_product_sizes(const char* name, const Matrix& matrix, const char* other_name,
                                 const Matrix& other) {
   // Tile coordinates are 32-bit on GPUs, and a tile may hang over the edge.

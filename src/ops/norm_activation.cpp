@@ -73,9 +73,8 @@ Destination use_result(Call& call, const OutputNames& names, const Output& outpu
   if (output.transposed != nullptr) {
     const Quantized out = use_output(call, *output.scaler, names.transposed, *output.transposed,
                                      shape.like.transposed(), "the result's shape transposed");
-    if (result.outs[0] && result.outs[0]->block != out.block) {
-      invalid(names.quantized, " has ", result.outs[0]->block, " blocks and ", names.transposed,
-              " has ", out.block, " blocks, but they must be the same");
+    if (result.outs[0]) {
+      check_same_block(names.quantized, result.outs[0]->block, names.transposed, out.block);
     }
     result.outs[1] = out.transposed();
   }

@@ -9,9 +9,8 @@ Block shared_block(const QuantizeArguments& arguments) {
   const Tensor* first = arguments.out != nullptr ? arguments.out : arguments.out_transposed;
   if (first == nullptr) return {};
   const Block block = first->quantized().block;
-  if (arguments.out_transposed != nullptr && arguments.out_transposed->quantized().block != block) {
-    invalid("out has ", block, " blocks and out_transposed has ",
-            arguments.out_transposed->quantized().block, " blocks, but they must be the same");
+  if (arguments.out_transposed != nullptr) {
+    check_same_block("out", block, "out_transposed", arguments.out_transposed->quantized().block);
   }
   return block;
 }
