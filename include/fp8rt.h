@@ -209,7 +209,11 @@ typedef struct fp8rt_run {
 
 /* ---- Tensors --------------------------------------------------------------------------------- */
 
-/* A matrix, or an FP8 matrix with its scales. It owns its memory or borrows the caller's. */
+/* A matrix, or an FP8 matrix with its scales. It owns its memory or borrows the caller's.
+ *
+ * A stack [G, rows, cols] is G matrices of one shape, each with its own blocks and scales. Views,
+ * transfers, fp8rt_copy, fp8rt_dequantize and fp8rt_amax treat each matrix alike. "Grouped
+ * operations" and "Experts" say what else takes a stack. A stack of one is just a matrix. */
 typedef struct fp8rt_tensor fp8rt_tensor;
 
 typedef int32_t fp8rt_dtype;
@@ -218,6 +222,8 @@ enum {
   FP8RT_FLOAT16 = 2,
   FP8RT_BFLOAT16 = 3,
   FP8RT_UINT8 = 4, /* plain bytes, such as a workspace; they can only be copied and transferred */
+  FP8RT_INT32 = 5, /* for offsets and ids */
+  FP8RT_INT64 = 6, /* for ids */
   FP8RT_E4M3FN = 16,
   FP8RT_E5M2 = 17,
   FP8RT_E4M3FNUZ = 18,
@@ -258,7 +264,7 @@ fp8rt_status fp8rt_context_native_formats(const fp8rt_context* context, fp8rt_fo
                                           fp8rt_error* error);
 
 /* Strides count elements. An address is a multiple of its element's size. A tensor has at most
- * 2^48 elements and spans at most 2^48 bytes. The fields from `block` on are for FP8 alone. */
+ * 2^48 elements and spans at most 2^48 bytes. `block` and the scales_ fields are for FP8 alone. */
 typedef struct fp8rt_tensor_desc {
   uint32_t struct_size;
   fp8rt_dtype dtype;
@@ -277,6 +283,15 @@ typedef struct fp8rt_tensor_desc {
   int64_t scales_row_stride;
   int64_t scales_col_stride;
   uint64_t scales_address;
+  /* More than 1, and up to 2^24, makes a stack. Its two strides lead from one matrix to the next.
+   * Each follows its layout: 0 is dense if that is ROW_MAJOR or COLUMN_MAJOR, and repeats if it is
+   * BROADCAST, as when all the matrices share one scale. */
+  int64_t matrices;
+  int64_t matrix_stride;
+  int64_t scales_matrix_stride;
+  /* For a padded transpose with row blocks, G: its scales are [rows, G]. Those of its transposed
+   * view are [G, cols]. See "Grouped operations". */
+  int64_t scales_groups;
 } fp8rt_tensor_desc;
 
 /* Borrows the caller's memory, which must outlive the work that uses it. Makes no driver call.
@@ -314,6 +329,8 @@ fp8rt_status fp8rt_tensor_view_transposed(const fp8rt_tensor* tensor, fp8rt_tens
                                           fp8rt_error* error);
 fp8rt_status fp8rt_tensor_view_rows(const fp8rt_tensor* tensor, int64_t first, int64_t count,
                                     fp8rt_tensor** view, fp8rt_error* error);
+fp8rt_status fp8rt_tensor_view_matrices(const fp8rt_tensor* tensor, int64_t first, int64_t count,
+                                        fp8rt_tensor** view, fp8rt_error* error);
 fp8rt_status fp8rt_tensor_view_scales(const fp8rt_tensor* tensor, fp8rt_tensor** view,
                                       fp8rt_error* error);
 
@@ -465,6 +482,9 @@ typedef struct fp8rt_quantize_options {
   /* Pins a line of fp8rt_plan_configs, in place of the tuned or the default choice. A call has such
    * lines if it may have to find the whole tensor's amax. They all give the same bytes. */
   const char* config;
+  /* See "Grouped operations". */
+  const fp8rt_tensor* ends;
+  const fp8rt_tensor* counts;
 } fp8rt_quantize_options;
 
 /* Quantizes x (float32, float16 or bfloat16) into tensors of the scaler's format. `out_transposed`
@@ -504,6 +524,13 @@ typedef struct fp8rt_matmul_options {
   fp8rt_scaler* out_scaler;
   /* Pins a line of fp8rt_plan_configs, in place of the tuned or the default choice. */
   const char* config;
+  /* See "Grouped operations". */
+  const fp8rt_tensor* ends;
+  const fp8rt_tensor* counts;
+  int64_t expected_rows;
+  int64_t total_rows;
+  int32_t ragged_k;
+  int32_t keep_unused_rows;
 } fp8rt_matmul_options;
 
 /* out[M, N] = a[M, K] @ b[K, N] + bias, for M, N and K up to 2^31 - 1024.
@@ -553,6 +580,10 @@ typedef struct fp8rt_linear_options {
   /* Nonzero adds to what grad_x holds, as layers that read one input need. */
   int32_t accumulate_grad_x;
   int32_t reserved;
+  /* See "Grouped operations". */
+  const fp8rt_tensor* ends;
+  const fp8rt_tensor* counts;
+  int64_t expected_rows;
 } fp8rt_linear_options;
 
 /* Describes, for fp8rt_tensor_create or fp8rt_tensor_lay_out, what forward saves: x^T [K, M] and
@@ -591,6 +622,42 @@ fp8rt_status fp8rt_linear_backward(const fp8rt_tensor* grad_y, const fp8rt_tenso
                                    fp8rt_tensor* grad_weight, fp8rt_tensor* grad_bias,
                                    const fp8rt_linear_options* options, const fp8rt_run* run,
                                    fp8rt_error* error);
+
+/* ---- Grouped operations ---------------------------------------------------------------------- */
+
+/* For a mixture of experts (MoE), T rows are sorted into G groups, and each group meets its own
+ * matrix of a stack. The options of fp8rt_quantize, fp8rt_matmul and the layer's calls describe the
+ * groups. The host never reads them, so nothing waits, and a graph replays with new offsets.
+ *
+ * - `ends` is 1 x G contiguous int32: group g ends before row ends[g], and starts where the last
+ *   one ended. Any size works, 0 included. An end below an earlier one, or past T, is clamped.
+ * - `counts`, like `ends` or NULL, keeps only the first counts[g] rows of each group. That serves
+ *   padded and masked buffers in place. Rows in no group are unused, and affect nothing.
+ * - `expected_rows` guesses how many rows are used, and changes only the choice of kernel.
+ *   Default: T.
+ *
+ * Each group gets the codes and scales that it would get alone, except that grouped rows share one
+ * tensor scale. Their blocks are tensor, row or 1x128.
+ *
+ * fp8rt_quantize takes a stack, or grouped rows x[T, K], but then no amaxes and no `config`. What
+ * it writes in unused rows is unspecified. With `ends`, `out_transposed` is a padded transpose
+ * [K, 128 * (T / 128 + G)], whose `scales_groups` is G under row blocks. A group that starts at row
+ * s lies in it from column 128 * (s / 128 + g), with zero codes after it up to a multiple of 128.
+ *
+ * fp8rt_matmul then has three more forms, whose `bias` may be G x N. One matrix can stand in for an
+ * input stack.
+ *
+ *     strided batched   no `ends`        out[G, M, N] = a[G, M, K] @ b[G, K, N]
+ *     ragged rows       `ends`           out[T, N] = a[T, K] @ b[G, K, N]
+ *     ragged K          and `ragged_k`   out[G, M, N] = a[M, T] @ b[T, N]
+ *
+ * Over ragged rows, unused rows of `out` become 0, unless `accumulate` or `keep_unused_rows` is
+ * set. Ragged K is the weight gradient. It takes no bias, `a` is a padded transpose, `b` is the
+ * transposed view of another, and `total_rows` gives their T. An empty group's sum is 0.
+ *
+ * With `ends`, a linear layer's weight and grad_weight are stacks [G, N, K], its bias and grad_bias
+ * are G x N, and `saved_input` and `grad_y_transposed` are padded transposes. Unused rows of y and
+ * grad_x become 0, or stay as they are when accumulating. Give both passes the same offsets. */
 
 /* ---- Norms and activations ------------------------------------------------------------------- */
 
@@ -687,6 +754,68 @@ fp8rt_status fp8rt_activation_backward(const fp8rt_tensor* grad_y, const fp8rt_t
                                        const fp8rt_output* grad_up, const fp8rt_output* y,
                                        const fp8rt_activation_options* options,
                                        const fp8rt_run* run, fp8rt_error* error);
+
+/* ---- Experts --------------------------------------------------------------------------------- */
+
+/* The whole of an MoE layer but its router. Token m of x[M, H] goes to the experts ids[m, :]:
+ *
+ *     y[m] = sum over j of weights[m, j] * down[e] @ activation(up[e] @ x[m]),  with e = ids[m, j]
+ *
+ * ids [M, k] is int32 or int64, and an id outside [0, G) adds nothing. `weights` [M, k] is float32,
+ * float16 or bfloat16. `down` is a stack [G, H, I]. `up` is [G, I, H], or for a gated activation
+ * [G, 2I, H], with the gate's rows first. Either is real, or FP8 as a linear layer's weight may be.
+ * y, `saved`, grad_y and x's gradient have x's dtype.
+ *
+ * Tokens are sorted on the device and every sum has a fixed order, so results repeat bit for bit,
+ * and one graph serves any routing. Scales are dynamic, with a linear layer's default formats. One
+ * struct serves forward and backward. */
+typedef struct fp8rt_experts_options {
+  uint32_t struct_size;
+  fp8rt_recipe recipe;
+  /* As in fp8rt_activation_options. */
+  fp8rt_activation activation;
+  float clamp;
+  /* As in fp8rt_matmul_options, for forward alone. */
+  int32_t fast_accum;
+  /* Nonzero adds to what the gradients of the stacks and of the biases hold. */
+  int32_t accumulate;
+  /* How many ids are expected to be in range. Default: M * k. */
+  int64_t expected_rows;
+  /* Each is NULL, or has a row for each expert, of float32, float16 or bfloat16. */
+  const fp8rt_tensor* up_bias;
+  const fp8rt_tensor* down_bias;
+} fp8rt_experts_options;
+
+/* `saved`, [M * k, up's rows], gets the one result that backward needs. It may be NULL. */
+fp8rt_status fp8rt_experts_forward(const fp8rt_tensor* x, const fp8rt_tensor* ids,
+                                   const fp8rt_tensor* weights, const fp8rt_tensor* up,
+                                   const fp8rt_tensor* down, fp8rt_tensor* y, fp8rt_tensor* saved,
+                                   const fp8rt_experts_options* options, const fp8rt_run* run,
+                                   fp8rt_error* error);
+
+/* Each is NULL, or shaped like its namesake, of float32, float16 or bfloat16. */
+typedef struct fp8rt_experts_gradients {
+  uint32_t struct_size;
+  int32_t reserved;
+  fp8rt_tensor* x;
+  fp8rt_tensor* weights;
+  fp8rt_tensor* up;
+  fp8rt_tensor* down;
+  fp8rt_tensor* up_bias;
+  fp8rt_tensor* down_bias;
+} fp8rt_experts_gradients;
+
+/* Takes forward's inputs again. Gradients pass through an FP8 stack with tensor, row or 128x128
+ * blocks, which a GPU repacks on every call unless it is column-major. To quantize a stack once for
+ * many microbatches, give forward fp8rt_quantize's `out`, and this call the transposed view of its
+ * `out_transposed`. */
+fp8rt_status fp8rt_experts_backward(const fp8rt_tensor* grad_y, const fp8rt_tensor* x,
+                                    const fp8rt_tensor* ids, const fp8rt_tensor* weights,
+                                    const fp8rt_tensor* up, const fp8rt_tensor* down,
+                                    const fp8rt_tensor* saved,
+                                    const fp8rt_experts_gradients* gradients,
+                                    const fp8rt_experts_options* options, const fp8rt_run* run,
+                                    fp8rt_error* error);
 
 /* ---- Streams, events and graphs -------------------------------------------------------------- */
 

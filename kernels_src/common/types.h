@@ -25,6 +25,8 @@ enum class DType : i32 {
   float16 = 2,
   bfloat16 = 3,
   uint8 = 4,
+  int32 = 5,
+  int64 = 6,
   e4m3fn = 16,
   e5m2 = 17,
   e4m3fnuz = 18,
@@ -36,6 +38,7 @@ enum class DTypeKind : u8 {
   ocp,   ///< FP8 codes, as the Open Compute Project defines them.
   fnuz,  ///< FP8 codes with no infinity, one NaN and no -0.
   bytes,
+  index,
 };
 
 struct DTypeTraits {
@@ -57,6 +60,10 @@ constexpr DTypeTraits traits_of(DType dtype) {
       return {"bfloat16", DTypeKind::real, 2};
     case DType::uint8:
       return {"uint8", DTypeKind::bytes, 1};
+    case DType::int32:
+      return {"int32", DTypeKind::index, 4};
+    case DType::int64:
+      return {"int64", DTypeKind::index, 8};
     case DType::e4m3fn:
       return {"e4m3fn", DTypeKind::ocp, 1, 448.0F, 0x7F};
     case DType::e5m2:
@@ -70,6 +77,7 @@ constexpr DTypeTraits traits_of(DType dtype) {
 }
 
 constexpr bool is_real(DType dtype) { return traits_of(dtype).kind == DTypeKind::real; }
+constexpr bool is_index(DType dtype) { return traits_of(dtype).kind == DTypeKind::index; }
 constexpr bool is_fnuz(DType dtype) { return traits_of(dtype).kind == DTypeKind::fnuz; }
 constexpr bool is_fp8(DType dtype) {
   return traits_of(dtype).kind == DTypeKind::ocp || is_fnuz(dtype);

@@ -42,8 +42,14 @@ template <>
 inline constexpr size_t kFirstSize<fp8rt_context_options> =
     offsetof(fp8rt_context_options, batch_invariant);
 template <>
+inline constexpr size_t kFirstSize<fp8rt_matmul_options> = offsetof(fp8rt_matmul_options, ends);
+template <>
 inline constexpr size_t kFirstSize<fp8rt_linear_options> =
     offsetof(fp8rt_linear_options, grad_y_transposed);
+template <>
+inline constexpr size_t kFirstSize<fp8rt_tensor_desc> = offsetof(fp8rt_tensor_desc, matrices);
+template <>
+inline constexpr size_t kFirstSize<fp8rt_quantize_options> = offsetof(fp8rt_quantize_options, ends);
 
 void check_struct_size(const char* name, u32 given, size_t first, size_t known);
 

@@ -45,11 +45,40 @@ ops::ActivationOptions activation_options_from(const fp8rt_activation_options* o
   return {static_cast<Activation>(given.activation), given.clamp, given.packed != 0};
 }
 
+ops::Grouping grouping_from(const fp8rt_linear_options* options) {
+  const fp8rt_linear_options given = read_struct("options", options);
+  return {given.ends, given.counts, given.expected_rows};
+}
+
+ops::MatmulGrouping grouping_from(const fp8rt_matmul_options* options) {
+  const fp8rt_matmul_options given = read_struct("options", options);
+  return {{given.ends, given.counts, given.expected_rows},
+          given.total_rows,
+          given.ragged_k != 0,
+          given.keep_unused_rows != 0};
+}
+
+ops::ExpertsOptions experts_options_from(const fp8rt_experts_options* options) {
+  const fp8rt_experts_options given = read_struct("options", options);
+  check_enum("recipe", given.recipe, FP8RT_RECIPE_BLOCK, "fp8rt_recipe");
+  check_enum("activation", given.activation, FP8RT_ACTIVATION_RELU_SQUARED, "fp8rt_activation");
+  return {.recipe = static_cast<ops::LayerRecipe>(given.recipe),
+          .activation = static_cast<Activation>(given.activation),
+          .clamp = given.clamp,
+          .fast_accum = given.fast_accum != 0,
+          .accumulate = given.accumulate != 0,
+          .expected_rows = given.expected_rows,
+          .up_bias = given.up_bias,
+          .down_bias = given.down_bias};
+}
+
 fp8rt_tensor_desc desc_to_create(const Quantized& saved) {
   return {.dtype = static_cast<fp8rt_dtype>(saved.codes.dtype),
           .rows = saved.codes.rows,
           .cols = saved.codes.cols,
-          .block = block_value(saved.block)};
+          .block = block_value(saved.block),
+          .matrices = saved.codes.is_stack() ? saved.codes.matrices : 0,
+          .scales_groups = saved.scale_groups() > 1 ? saved.scale_groups() : 0};
 }
 
 }  // namespace
@@ -60,10 +89,14 @@ FP8RT_EXPORT fp8rt_status fp8rt_quantize(fp8rt_scaler* scaler, const fp8rt_tenso
                                          const fp8rt_run* run, fp8rt_error* error) {
   return guard(__func__, error, [&] {
     const fp8rt_quantize_options given = read_struct("options", options);
-    ops::quantize(
-        scaler_of(scaler), required("x", x),
-        {out, out_transposed, given.amax, given.amax_transposed, text_or_empty(given.config)},
-        run_from(run));
+    const ops::QuantizeArguments arguments{out, out_transposed, given.amax, given.amax_transposed,
+                                           text_or_empty(given.config)};
+    const ops::Grouping grouping{given.ends, given.counts};
+    if (required("x", x).matrix().is_stack() || grouping.is_set()) {
+      ops::grouped_quantize(scaler_of(scaler), *x, arguments, grouping, run_from(run));
+    } else {
+      ops::quantize(scaler_of(scaler), *x, arguments, run_from(run));
+    }
   });
 }
 
@@ -91,13 +124,20 @@ FP8RT_EXPORT fp8rt_status fp8rt_matmul(const fp8rt_tensor* a, const fp8rt_tensor
                                        const fp8rt_run* run, fp8rt_error* error) {
   return guard(__func__, error, [&] {
     const fp8rt_matmul_options given = read_struct("options", options);
-    ops::matmul(required("a", a), required("b", b), required("out", out),
-                {.bias = given.bias,
-                 .out_scaler = scaler_or_null(given.out_scaler),
-                 .accumulate = given.accumulate != 0,
-                 .fast_accum = given.fast_accum != 0,
-                 .config = text_or_empty(given.config)},
-                run_from(run));
+    const ops::MatmulOptions epilogue{.bias = given.bias,
+                                      .out_scaler = scaler_or_null(given.out_scaler),
+                                      .accumulate = given.accumulate != 0,
+                                      .fast_accum = given.fast_accum != 0,
+                                      .config = text_or_empty(given.config)};
+    const ops::MatmulGrouping grouping = grouping_from(options);
+    const i64 matrices =
+        std::max({required("a", a).matrix().matrices, required("b", b).matrix().matrices,
+                  required("out", out).matrix().matrices});
+    if (matrices == 1 && grouping.is_dense()) {
+      ops::matmul(*a, *b, *out, epilogue, run_from(run));
+    } else {
+      ops::grouped_matmul(*a, *b, *out, epilogue, grouping, run_from(run));
+    }
   });
 }
 
@@ -106,12 +146,15 @@ FP8RT_EXPORT fp8rt_status fp8rt_linear_describe_saved(
     fp8rt_tensor_desc* saved_weight, const fp8rt_linear_options* options, fp8rt_error* error) {
   return guard(__func__, error, [&] {
     const ops::LinearOptions given = linear_options_from(options);
-    const Quantized input =
-        ops::saved_input_of(required("x", x), required("weight", weight), given);
+    const ops::Grouping grouping = grouping_from(options);
+    const Tensor& rows = required("x", x);
+    const Tensor& matrices = required("weight", weight);
+    const Quantized input = grouping.is_set() ? ops::saved_input_of(rows, matrices, given, grouping)
+                                              : ops::saved_input_of(rows, matrices, given);
     if (saved_input != nullptr) check_struct_size("saved_input", *saved_input);
     if (saved_weight != nullptr) {
       write_struct("saved_weight", saved_weight,
-                   desc_to_create(ops::saved_weight_of(*x, *weight, given)));
+                   desc_to_create(ops::saved_weight_of(rows, matrices, given)));
     }
     if (saved_input != nullptr) write_struct("saved_input", saved_input, desc_to_create(input));
   });
@@ -124,6 +167,12 @@ FP8RT_EXPORT fp8rt_status fp8rt_linear_forward(const fp8rt_tensor* x, const fp8r
                                                const fp8rt_linear_options* options,
                                                const fp8rt_run* run, fp8rt_error* error) {
   return guard(__func__, error, [&] {
+    if (const ops::Grouping grouping = grouping_from(options); grouping.is_set()) {
+      ops::grouped_linear_forward(required("x", x), required("weight", weight), bias,
+                                  required("y", y), {saved_input, saved_weight},
+                                  linear_options_from(options), grouping, run_from(run));
+      return;
+    }
     ops::linear_forward(required("x", x), required("weight", weight), bias, required("y", y),
                         {saved_input, saved_weight}, linear_options_from(options), run_from(run));
   });
@@ -134,6 +183,12 @@ FP8RT_EXPORT fp8rt_status fp8rt_linear_backward(
     fp8rt_tensor* grad_x, fp8rt_tensor* grad_weight, fp8rt_tensor* grad_bias,
     const fp8rt_linear_options* options, const fp8rt_run* run, fp8rt_error* error) {
   return guard(__func__, error, [&] {
+    if (const ops::Grouping grouping = grouping_from(options); grouping.is_set()) {
+      ops::grouped_linear_backward(required("grad_y", grad_y), {saved_input, saved_weight},
+                                   {grad_x, grad_weight, grad_bias}, linear_options_from(options),
+                                   grouping, run_from(run));
+      return;
+    }
     ops::linear_backward(required("grad_y", grad_y), {saved_input, saved_weight},
                          {grad_x, grad_weight, grad_bias}, linear_options_from(options),
                          run_from(run));
@@ -182,5 +237,35 @@ FP8RT_EXPORT fp8rt_status fp8rt_activation_backward(
         required("grad_y", grad_y), required("x", x), up,
         {output_from("grad_x", grad_x), output_or_none("grad_up", grad_up), output_or_none("y", y)},
         activation_options_from(options), run_from(run));
+  });
+}
+
+FP8RT_EXPORT fp8rt_status fp8rt_experts_forward(const fp8rt_tensor* x, const fp8rt_tensor* ids,
+                                                const fp8rt_tensor* weights, const fp8rt_tensor* up,
+                                                const fp8rt_tensor* down, fp8rt_tensor* y,
+                                                fp8rt_tensor* saved,
+                                                const fp8rt_experts_options* options,
+                                                const fp8rt_run* run, fp8rt_error* error) {
+  return guard(__func__, error, [&] {
+    ops::experts_forward({required("x", x), required("ids", ids), required("weights", weights),
+                          required("up", up), required("down", down)},
+                         required("y", y), saved, experts_options_from(options), run_from(run));
+  });
+}
+
+FP8RT_EXPORT fp8rt_status fp8rt_experts_backward(
+    const fp8rt_tensor* grad_y, const fp8rt_tensor* x, const fp8rt_tensor* ids,
+    const fp8rt_tensor* weights, const fp8rt_tensor* up, const fp8rt_tensor* down,
+    const fp8rt_tensor* saved, const fp8rt_experts_gradients* gradients,
+    const fp8rt_experts_options* options, const fp8rt_run* run, fp8rt_error* error) {
+  return guard(__func__, error, [&] {
+    const fp8rt_experts_gradients wanted = read_required_struct("gradients", gradients);
+    ops::experts_backward(
+        required("grad_y", grad_y),
+        {required("x", x), required("ids", ids), required("weights", weights), required("up", up),
+         required("down", down)},
+        required("saved", saved),
+        {wanted.x, wanted.weights, wanted.up, wanted.down, wanted.up_bias, wanted.down_bias},
+        experts_options_from(options), run_from(run));
   });
 }

@@ -26,35 +26,56 @@ Matrix with_layout(Matrix matrix, fp8rt_layout layout, const char* prefix) {
             prefix, "layout it is a pitch, of at least ", major.cols, " elements or 0 for dense");
   }
   major.col_stride = 1;
+  if (major.is_stack() && major.matrix_stride == 0) {
+    check_span(major);
+    major = major.stacked(major.matrices);
+  }
   return by_rows ? major : major.transposed();
 }
 
 /// A stride that was left zero by mistake must not repeat an element.
 void check_strides_given(const Matrix& matrix, fp8rt_layout layout, const char* prefix) {
   if (layout == FP8RT_LAYOUT_BROADCAST || !matrix.broadcasts()) return;
-  invalid(prefix, matrix.row_stride == 0 && matrix.rows > 1 ? "row" : "col", "_stride is 0 for a ",
-          matrix, " matrix; give both strides, or set ", prefix,
-          "layout to FP8RT_LAYOUT_ROW_MAJOR or FP8RT_LAYOUT_COLUMN_MAJOR, or to ",
+  const char* field = matrix.row_stride == 0 && matrix.rows > 1   ? "row"
+                      : matrix.col_stride == 0 && matrix.cols > 1 ? "col"
+                                                                  : "matrix";
+  invalid(prefix, field, "_stride is 0 for a ", matrix, " matrix; give every stride, or set ",
+          prefix, "layout to FP8RT_LAYOUT_ROW_MAJOR or FP8RT_LAYOUT_COLUMN_MAJOR, or to ",
           "FP8RT_LAYOUT_BROADCAST if elements are to repeat");
 }
 
 Quantized described(const fp8rt_tensor_desc& desc) {
   const DType dtype = dtype_from("dtype", desc.dtype);
-  check_shape(desc.rows, desc.cols);
+  const i64 matrices = desc.matrices == 0 ? 1 : desc.matrices;
+  check_shape(desc.rows, desc.cols, matrices);
   const Matrix codes =
-      with_layout({desc.address, dtype, desc.rows, desc.cols, desc.row_stride, desc.col_stride},
+      with_layout({desc.address, dtype, desc.rows, desc.cols, desc.row_stride, desc.col_stride,
+                   matrices, matrices > 1 ? desc.matrix_stride : 0},
                   desc.layout, "");
   const Block block = block_from(desc.block);
   if (!is_fp8(dtype)) {
     if (!block.is_tensor() || desc.scales_layout != 0 || desc.scales_row_stride != 0 ||
-        desc.scales_col_stride != 0 || desc.scales_address != 0) {
+        desc.scales_col_stride != 0 || desc.scales_address != 0 || desc.scales_matrix_stride != 0 ||
+        desc.scales_groups != 0) {
       invalid("block or a scales_ field is set, but a ", dtype, " tensor has no scales");
     }
     return {codes};
   }
-  const Matrix scales{desc.scales_address,         scale_dtype(block),
-                      block.count_down(desc.rows), block.count_across(desc.cols),
-                      desc.scales_row_stride,      desc.scales_col_stride};
+  Matrix scales{desc.scales_address,
+                scale_dtype(block),
+                block.count_down(desc.rows),
+                block.count_across(desc.cols),
+                desc.scales_row_stride,
+                desc.scales_col_stride,
+                matrices,
+                matrices > 1 ? desc.scales_matrix_stride : 0};
+  if (desc.scales_groups != 0) {
+    if ((block != kRowBlock && block != kColumnBlock) || matrices > 1) {
+      invalid("scales_groups is set, but only one matrix with row or column blocks has them");
+    }
+    (block == kRowBlock ? scales.cols : scales.rows) = desc.scales_groups;
+    check_shape(scales.rows, scales.cols);
+  }
   return {codes, with_layout(scales, desc.scales_layout, "scales_"), block};
 }
 
@@ -71,7 +92,8 @@ u64 promised_alignment(const fp8rt_tensor_desc& desc, DType dtype) {
 Quantized laid_out(const fp8rt_tensor_desc& desc) {
   const Quantized asked = described(desc);
   if (desc.row_stride != 0 || desc.col_stride != 0 || desc.address != 0 ||
-      desc.scales_row_stride != 0 || desc.scales_col_stride != 0 || desc.scales_address != 0) {
+      desc.scales_row_stride != 0 || desc.scales_col_stride != 0 || desc.scales_address != 0 ||
+      desc.matrix_stride != 0 || desc.scales_matrix_stride != 0) {
     invalid("a stride or an address is set, but the library chooses those here; ",
             "fp8rt_tensor_wrap takes the caller's");
   }
@@ -87,6 +109,9 @@ Quantized laid_out(const fp8rt_tensor_desc& desc) {
   Quantized padded =
       padded_quantized(major.codes.dtype, major.codes.rows, major.codes.cols, major.block);
   if (column_major) padded = padded.transposed();
+  if (asked.scale_groups() > 1) padded = with_scale_groups(padded, asked.scale_groups());
+  check_span(padded.codes);
+  padded = padded.stacked(asked.codes.matrices);
   if (!is_fp8(padded.codes.dtype)) padded.scales = {};
   if (desc.scales_layout != FP8RT_LAYOUT_STRIDED) padded.scales = asked.scales;
   check_span(padded.codes);
@@ -116,7 +141,11 @@ fp8rt_tensor_desc description(const Quantized& value) {
           .scales_layout = layout_of(value.scales),
           .scales_row_stride = value.scales.row_stride,
           .scales_col_stride = value.scales.col_stride,
-          .scales_address = public_address(value.scales)};
+          .scales_address = public_address(value.scales),
+          .matrices = codes.is_stack() ? codes.matrices : 0,
+          .matrix_stride = codes.matrix_stride,
+          .scales_matrix_stride = value.scales.matrix_stride,
+          .scales_groups = value.scale_groups() > 1 ? value.scale_groups() : 0};
 }
 
 }  // namespace
@@ -181,6 +210,15 @@ FP8RT_EXPORT fp8rt_status fp8rt_tensor_view_rows(const fp8rt_tensor* tensor, int
   return guard(__func__, error, [&] {
     create("view", view,
            [&] { return fp8rt_tensor{required("tensor", tensor).rows(first, count)}; });
+  });
+}
+
+FP8RT_EXPORT fp8rt_status fp8rt_tensor_view_matrices(const fp8rt_tensor* tensor, int64_t first,
+                                                     int64_t count, fp8rt_tensor** view,
+                                                     fp8rt_error* error) {
+  return guard(__func__, error, [&] {
+    create("view", view,
+           [&] { return fp8rt_tensor{required("tensor", tensor).matrices(first, count)}; });
   });
 }
 

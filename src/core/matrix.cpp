@@ -21,7 +21,7 @@ u64 width_modulo(const Matrix& matrix, u64 period) {
     return step % period == 0 ? 0 : step * static_cast<u64>(count - 1);
   };
   return reach(matrix.rows, matrix.row_stride) + reach(matrix.cols, matrix.col_stride) +
-         static_cast<u64>(size_of(matrix.dtype));
+         reach(matrix.matrices, matrix.matrix_stride) + static_cast<u64>(size_of(matrix.dtype));
 }
 
 bool apart_modulo(const Matrix& left, const Matrix& right, u64 period) {
@@ -30,13 +30,47 @@ bool apart_modulo(const Matrix& left, const Matrix& right, u64 period) {
   return gap >= width_modulo(left, period) && period - gap >= width_modulo(right, period);
 }
 
+/// Whether each dimension steps over all that those with shorter strides cover.
+bool dimensions_nest(const Matrix& stack) {
+  std::array dimensions{std::pair(std::abs(stack.matrix_stride), stack.matrices),
+                        std::pair(std::abs(stack.row_stride), stack.rows),
+                        std::pair(std::abs(stack.col_stride), stack.cols)};
+  std::ranges::sort(dimensions);
+  i64 reach = 0;
+  for (const auto& [stride, count] : dimensions) {
+    if (count > 1 && stride <= reach) return false;
+    reach += stride * (count - 1);
+  }
+  return true;
+}
+
+i64 span_of_one(const Matrix& matrix) {
+  return std::max(matrix.rows * matrix.row_stride, matrix.cols * matrix.col_stride);
+}
+
 }  // namespace
+
+Matrix Matrix::stacked(i64 count) const {
+  Matrix stack = *this;
+  stack.matrices = count;
+  stack.matrix_stride = count > 1 ? span_of_one(*this) : 0;
+  return stack;
+}
+
+std::optional<Matrix> Matrix::folded() const {
+  if (!is_stack()) return *this;
+  if (rows > 1 && !empty() && matrix_stride != rows * row_stride) return std::nullopt;
+  return Matrix{address,   dtype, matrices * rows, cols, rows == 1 ? matrix_stride : row_stride,
+                col_stride};
+}
 
 Extent Matrix::extent() const {
   if (empty()) return {address, address};
   const Address first = at(row_stride < 0 ? rows - 1 : 0, col_stride < 0 ? cols - 1 : 0);
   const Address last = at(row_stride < 0 ? 0 : rows - 1, col_stride < 0 ? 0 : cols - 1);
-  return {first, last + static_cast<u64>(size_of(dtype))};
+  const auto further = static_cast<u64>((matrices - 1) * matrix_stride * size_of(dtype));
+  return {first + (matrix_stride < 0 ? further : 0),
+          last + (matrix_stride < 0 ? 0 : further) + static_cast<u64>(size_of(dtype))};
 }
 
 Matrix padded_matrix(DType dtype, i64 rows, i64 cols) {
@@ -49,7 +83,7 @@ Matrix padded_matrix(DType dtype, i64 rows, i64 cols) {
 
 u64 allocation_bytes(const Matrix& matrix) {
   if (matrix.empty()) return 0;
-  const i64 elements = std::max(matrix.rows * matrix.row_stride, matrix.cols * matrix.col_stride);
+  const i64 elements = (matrix.matrices - 1) * matrix.matrix_stride + span_of_one(matrix);
   return static_cast<u64>(elements * size_of(matrix.dtype));
 }
 
@@ -63,7 +97,16 @@ Quantized padded_quantized(DType format, i64 rows, i64 cols, Block block) {
   return {padded_matrix(format, rows, cols), scales, block};
 }
 
+Quantized with_scale_groups(Quantized layout, i64 groups) {
+  const Matrix& scales = layout.scales;
+  layout.scales = layout.block == kRowBlock
+                      ? Matrix::dense(0, scales.dtype, groups, scales.rows).transposed()
+                      : Matrix::dense(0, scales.dtype, groups, scales.cols);
+  return layout;
+}
+
 void append(std::string& text, const Matrix& matrix) {
+  if (matrix.is_stack()) text += concat(matrix.matrices, 'x');
   text += concat(matrix.rows, 'x', matrix.cols);
 }
 
@@ -82,6 +125,7 @@ void append(std::string& text, Block block) {
 bool overlaps_itself(const Matrix& matrix) {
   if (matrix.empty()) return false;
   if (matrix.broadcasts()) return true;
+  if (matrix.is_stack()) return !dimensions_nest(matrix);
   const i64 down = std::abs(matrix.row_stride);
   const i64 across = std::abs(matrix.col_stride);
   if (matrix.rows == 1 || matrix.cols == 1 || down >= across * matrix.cols) return false;
@@ -92,9 +136,10 @@ bool overlaps_itself(const Matrix& matrix) {
 bool may_overlap(const Matrix& left, const Matrix& right) {
   if (left.empty() || right.empty()) return false;
   if (!left.extent().meets(right.extent())) return false;
-  const std::array periods{step_bytes(left, left.row_stride), step_bytes(left, left.col_stride),
-                           step_bytes(right, right.row_stride),
-                           step_bytes(right, right.col_stride)};
+  const std::array periods{
+      step_bytes(left, left.row_stride),    step_bytes(left, left.col_stride),
+      step_bytes(right, right.row_stride),  step_bytes(right, right.col_stride),
+      step_bytes(left, left.matrix_stride), step_bytes(right, right.matrix_stride)};
   return std::ranges::none_of(periods,
                               [&](u64 period) { return apart_modulo(left, right, period); });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <optional>
 #include <string>
 
 #include "common/types.h"
@@ -18,6 +19,9 @@ struct Extent {
 
 /// Strides count elements. They may be negative, or zero in a matrix that is only read. The stride
 /// of a dimension of size 1 means nothing.
+///
+/// With several `matrices` it is a stack of that shape. Views and `extent` cover them all, and the
+/// other members speak of the first.
 struct Matrix {
   Address address = 0;
   DType dtype = DType::float32;
@@ -25,11 +29,14 @@ struct Matrix {
   i64 cols = 0;
   i64 row_stride = 0;
   i64 col_stride = 0;
+  i64 matrices = 1;
+  i64 matrix_stride = 0;
 
   static Matrix dense(Address address, DType dtype, i64 rows, i64 cols) {
     return {address, dtype, rows, cols, cols, 1};
   }
 
+  bool is_stack() const { return matrices > 1; }
   bool empty() const { return rows == 0 || cols == 0; }
   i64 elements() const { return rows * cols; }
   i64 pitch_bytes() const { return row_stride * size_of(dtype); }
@@ -38,7 +45,8 @@ struct Matrix {
 
   /// Whether a zero stride repeats an element.
   bool broadcasts() const {
-    return !empty() && ((row_stride == 0 && rows > 1) || (col_stride == 0 && cols > 1));
+    return !empty() && ((row_stride == 0 && rows > 1) || (col_stride == 0 && cols > 1) ||
+                        (matrix_stride == 0 && is_stack()));
   }
 
   /// Whether rows are contiguous and each starts at a multiple of `bytes`.
@@ -51,15 +59,30 @@ struct Matrix {
     return address + static_cast<u64>((row * row_stride + col * col_stride) * size_of(dtype));
   }
 
-  Matrix transposed() const { return {address, dtype, cols, rows, col_stride, row_stride}; }
+  Matrix transposed() const {
+    return {address, dtype, cols, rows, col_stride, row_stride, matrices, matrix_stride};
+  }
 
   Matrix row_range(i64 first, i64 count) const {
-    return {at(first, 0), dtype, count, cols, row_stride, col_stride};
+    return {at(first, 0), dtype, count, cols, row_stride, col_stride, matrices, matrix_stride};
   }
 
   Matrix col_range(i64 first, i64 count) const {
-    return {at(0, first), dtype, rows, count, row_stride, col_stride};
+    return {at(0, first), dtype, rows, count, row_stride, col_stride, matrices, matrix_stride};
   }
+
+  /// Of a stack. One matrix alone stands for any number of itself.
+  Matrix matrix(i64 index) const { return matrix_range(index, 1); }
+
+  Matrix matrix_range(i64 first, i64 count) const {
+    const Address start = address + static_cast<u64>(first * matrix_stride * size_of(dtype));
+    return {start, dtype, rows, cols, row_stride, col_stride, count, count > 1 ? matrix_stride : 0};
+  }
+
+  /// A stack of `count` of this matrix, each right after the last. Its strides are positive.
+  Matrix stacked(i64 count) const;
+  /// The rows of all a stack's matrices as one matrix, if one stride leads through them.
+  std::optional<Matrix> folded() const;
 
   Extent extent() const;
 };
@@ -70,7 +93,7 @@ Matrix padded_matrix(DType dtype, i64 rows, i64 cols);
 /// The bytes to allocate for a matrix whose strides are positive.
 u64 allocation_bytes(const Matrix& matrix);
 
-/// Whether two elements share an address. Exact.
+/// Whether two elements share an address. Exact, but that a stack's dimensions must nest.
 bool overlaps_itself(const Matrix& matrix);
 
 /// False for separate memory, and for interleaved slices of one matrix. Stranger interleavings
@@ -106,7 +129,7 @@ constexpr Block kColumnBlock{Block::kWhole, 1};
 /// The dtype of the scales that go with a block.
 constexpr DType scale_dtype(Block /*block*/) { return DType::float32; }
 
-/// FP8 codes with their scales, [blocks down, blocks across].
+/// FP8 codes with their scales, [blocks down, blocks across]. In a stack each matrix has its own.
 struct Quantized {
   Matrix codes;
   Matrix scales;
@@ -122,12 +145,26 @@ struct Quantized {
     return {codes.row_range(first, count), scales.row_range(first_block, block.count_down(count)),
             block};
   }
+
+  Quantized matrix(i64 index) const { return {codes.matrix(index), scales.matrix(index), block}; }
+  Quantized stacked(i64 count) const {
+    return {codes.stacked(count), scales.stacked(count), block};
+  }
+
+  /// How many scales each row or column has under row or column blocks: one, or in a padded
+  /// transpose one for each group.
+  i64 scale_groups() const {
+    return block == kRowBlock ? scales.cols : block == kColumnBlock ? scales.rows : 1;
+  }
 };
 
 /// Row-major codes and their scales, both at address 0, as kernels read them fastest.
 Quantized padded_quantized(DType format, i64 rows, i64 cols, Block block);
 
-/// Prints the shape, as "32x100".
+/// Such a layout with row or column blocks, and a scale for each of `groups` in each of them.
+Quantized with_scale_groups(Quantized layout, i64 groups);
+
+/// Prints the shape, as "32x100" or for a stack "8x32x100".
 void append(std::string& text, const Matrix& matrix);
 void append(std::string& text, Block block);
 

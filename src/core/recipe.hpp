@@ -24,6 +24,10 @@ struct Recipe {
   float ceiling() const { return largest_value(format) / static_cast<float>(1 << margin); }
   i64 state_length() const { return kStateHistory + history; }
 
+  Recipe made_dynamic() const {
+    return {.format = format, .margin = margin, .power_of_two = power_of_two};
+  }
+
   /// A static scale never adapts, so a saturated gradient would hide its overflow from a loss
   /// scaler.
   void suit_gradients() { overflow_to_nan = scaling == Scaling::fixed; }

@@ -29,8 +29,7 @@ Matrix Scratch::take_matrix(DType dtype, i64 rows, i64 cols) {
   return matrix;
 }
 
-Quantized Scratch::take_quantized(DType format, i64 rows, i64 cols, Block block) {
-  Quantized taken = padded_quantized(format, rows, cols, block);
+Quantized Scratch::take_like(Quantized taken) {
   // In one piece, since without a workspace each costs two calls of the driver.
   const u64 code_bytes = round_up(allocation_bytes(taken.codes), Backend::kAlignment);
   taken.codes.address = take(code_bytes + allocation_bytes(taken.scales));

@@ -20,7 +20,11 @@ class Scratch : public Pinned {
   Address take(u64 bytes);
   /// A matrix with a padded pitch.
   Matrix take_matrix(DType dtype, i64 rows, i64 cols);
-  Quantized take_quantized(DType format, i64 rows, i64 cols, Block block);
+  Quantized take_quantized(DType format, i64 rows, i64 cols, Block block) {
+    return take_like(padded_quantized(format, rows, cols, block));
+  }
+  /// For a layout whose addresses are 0 and whose strides are positive.
+  Quantized take_like(Quantized taken);
 
   u64 taken_bytes() const { return taken_; }
   /// Gives back what was taken since `taken_bytes` was that.

@@ -1,5 +1,6 @@
 // The work that a back end can be given. Steps are plain values, already validated: shapes agree,
 // outputs overlap nothing, and every dtype is one that the step takes. Any matrix may be empty.
+// None is a stack unless its step says so.
 #pragma once
 
 #include <array>
@@ -9,6 +10,7 @@
 #include <variant>
 
 #include "common/activation.h"
+#include "core/groups.hpp"
 #include "core/matrix.hpp"
 #include "core/recipe.hpp"
 
@@ -191,9 +193,107 @@ struct Activate {
   }
 };
 
-using Step =
-    std::variant<Quantize, Dequantize, Amax, Copy, ToFnuz, SumRows, ScaleColumns, LiveScales, Fill,
-                 Update, Gather, Matmul, NormForward, NormBackward, Activate>;
+// ---- Grouped steps. Each group gets what the dense step would give it alone.
+
+/// Quantize of each matrix of a stack, with any block. A static or delayed scaler's one scale is
+/// written for all of them, and it records the amax of the whole stack.
+struct QuantizeStack {
+  ScalerView scaler;
+  Matrix x;
+  std::array<std::optional<Quantized>, 2> outs;  ///< Stacks, oriented as in Quantize.
+};
+
+/// Quantize of T grouped rows of K, with tensor, row or 1x128 blocks. A tensor's scale is one for
+/// all groups. Without outputs, the scaler is delayed and only records.
+struct QuantizeGroups {
+  ScalerView scaler;
+  Matrix x;
+  Groups groups;
+  std::optional<Routing> routing;  ///< With it, x has a row for each token, and is gathered.
+  /// The first is [T, K]; what its unused rows get is unspecified. The second is a padded transpose
+  /// in x's orientation: codes [P, K], and scales [1, 1], [G, K] for column blocks or [slots, K]
+  /// for 128x1. An empty group's scales are unspecified.
+  std::array<std::optional<Quantized>, 2> outs;
+};
+
+/// What the groups divide.
+enum class Ragged : u8 {
+  none,  ///< A strided batched matmul: `out` is a stack, and `a` and `b` may be.
+  rows,  ///< `a` is [T, K], with tensor, row or 1x128 blocks, and `out` [T, N]. `b` may be a stack.
+  k,     ///< `a` and `b` are padded transposes with tensor, row or 1x128 blocks. `out` is a stack.
+};
+
+/// A matmul for each group. An operand that is no stack has a matrix_stride of 0, and so serves
+/// every group; the bias too may be a stack, of 1 x N. Over ragged K, group g's row scales are
+/// column g of the scales, and an empty group gives +0, or nothing when accumulating.
+struct GroupedMatmul {
+  Matmul product;  ///< With no `fused` output, and a bias only if K is not ragged.
+  Groups groups;   ///< A batch has only their `count`.
+  Ragged ragged = Ragged::none;
+  bool zeroes_unused_rows = false;  ///< Of `out`, over ragged rows. Else they are left alone.
+};
+
+/// out[g, j] = the sum of column j over group g's rows, as in SumRows, and in a fixed order.
+struct SumGroups {
+  Matrix x;
+  Groups groups;
+  Matrix out;
+  bool accumulate = false;
+  std::optional<Routing> routing;  ///< With it, x is gathered, and each row times its weight.
+  std::optional<Matrix> weights;   ///< [tokens, top_k], with `routing`.
+};
+
+/// out[i, j] = x[i, j] * factors[g, j] for each row i of each group g, as in ScaleColumns.
+struct ScaleGroups {
+  Matrix x;
+  Groups groups;
+  std::optional<Routing> routing;  ///< With it, x is gathered.
+  Matrix factors;
+  Matrix out;
+};
+
+/// Sorts the pairs by expert, keeping their order within each. Writes `routing` and `groups.ends`.
+struct Route {
+  Matrix ids;  ///< [tokens, top_k] of int32 or int64.
+  Routing routing;
+  Groups groups;
+};
+
+/// Activate on an experts layer's rows, `packed` if it is gated. FP8 results are as in
+/// QuantizeGroups, with dynamic scalers. Only kGradX may have `values`.
+///
+/// Backward weighs each row by its pair's weight w: kY is w * y, and kGradX comes from w * grad_y.
+/// Both products are float32, and each result is rounded once, to x's dtype.
+struct ActivateGroups {
+  /// What the second product's bias adds to a weight's gradient: the dot product of the token's row
+  /// of `grad_out` and the expert's row of `bias`.
+  struct BiasTerm {
+    Matrix grad_out;
+    Matrix bias;
+  };
+
+  Activate activate;
+  Groups groups;
+  Routing routing;
+  std::optional<Matrix> weights;  ///< [tokens, top_k]. Exactly in backward.
+  /// [tokens, top_k]: the float32 dot product of a row's grad_y and unweighted y, or 0 if dropped.
+  std::optional<Matrix> grad_weights;
+  std::optional<BiasTerm> bias_term;
+};
+
+/// A token's row of `out` is the sum of its pairs' rows of x, each times its weight, formed in
+/// float32 in the order of the choices. Dropped pairs are skipped.
+struct Combine {
+  Matrix x;
+  Routing routing;
+  std::optional<Matrix> weights;  ///< [tokens, top_k], or all 1.
+  Matrix out;                     ///< Of x's dtype.
+};
+
+using Step = std::variant<Quantize, Dequantize, Amax, Copy, ToFnuz, SumRows, ScaleColumns,
+                          LiveScales, Fill, Update, Gather, Matmul, NormForward, NormBackward,
+                          Activate, QuantizeStack, QuantizeGroups, GroupedMatmul, SumGroups,
+                          ScaleGroups, Route, ActivateGroups, Combine>;
 
 /// The steps of one call, in order.
 using Steps = std::span<const Step>;

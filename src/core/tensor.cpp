@@ -12,6 +12,7 @@ namespace {
 
 // Far beyond any memory, and low enough that no index arithmetic overflows.
 constexpr u64 kLimit = u64{1} << 48;
+constexpr i64 kMostMatrices = i64{1} << 24;
 
 u64 magnitude(i64 value) {
   return value < 0 ? 0 - static_cast<u64>(value) : static_cast<u64>(value);
@@ -36,6 +37,7 @@ Quantized placed(Quantized value, Address address, Address scales_address, u64 a
 
 static_assert(static_cast<i32>(DType::float32) == FP8RT_FLOAT32 &&
               static_cast<i32>(DType::uint8) == FP8RT_UINT8 &&
+              static_cast<i32>(DType::int64) == FP8RT_INT64 &&
               static_cast<i32>(DType::e4m3fn) == FP8RT_E4M3FN &&
               static_cast<i32>(DType::e5m2fnuz) == FP8RT_E5M2FNUZ);
 static_assert(kStateScale == FP8RT_STATE_SCALE && kStateMultiplier == FP8RT_STATE_MULTIPLIER &&
@@ -52,25 +54,37 @@ constexpr std::array<Block, 6> kBlocks{{{Block::kWhole, Block::kWhole},
 
 }  // namespace
 
-void check_shape(i64 rows, i64 cols) {
+void check_shape(i64 rows, i64 cols, i64 matrices) {
   if (rows < 0 || cols < 0) {
     invalid("the shape is ", rows, 'x', cols, ", but rows and cols cannot be negative");
   }
-  if (magnitude(rows) > kLimit || magnitude(cols) > kLimit ||
-      bounded_product(magnitude(rows), magnitude(cols)) > kLimit) {
-    invalid("the shape ", rows, 'x', cols, " is too large: a tensor has at most 2^48 elements");
+  if (matrices < 1 || matrices > kMostMatrices) {
+    invalid("matrices is ", matrices, ", but a stack has from 1 to 2^24");
+  }
+  // Sizes count as at least 1 here, so that no product of any of them overflows.
+  const auto times = [](u64 product, i64 size) {
+    return bounded_product(product, std::max<u64>(magnitude(size), 1));
+  };
+  if (times(times(times(1, rows), cols), matrices) > kLimit) {
+    invalid("the shape ", Matrix{.rows = rows, .cols = cols, .matrices = matrices},
+            " is too large: a tensor has at most 2^48 elements");
   }
 }
 
 void check_span(const Matrix& matrix) {
   const u64 down = magnitude(matrix.row_stride);
   const u64 across = magnitude(matrix.col_stride);
-  const u64 elements = matrix.empty() ? 0
-                                      : bounded_product(magnitude(matrix.rows - 1), down) +
-                                            bounded_product(magnitude(matrix.cols - 1), across) + 1;
-  if (down > kLimit || across > kLimit || elements * magnitude(size_of(matrix.dtype)) > kLimit) {
-    invalid("a ", matrix, " matrix with strides (", matrix.row_stride, ", ", matrix.col_stride,
-            ") is too large: a tensor spans at most 2^48 bytes");
+  const u64 stack =
+      bounded_product(magnitude(matrix.matrices - 1), magnitude(matrix.matrix_stride));
+  const u64 elements = matrix.empty()
+                           ? 0
+                           : bounded_product(magnitude(matrix.rows - 1), down) +
+                                 bounded_product(magnitude(matrix.cols - 1), across) + stack + 1;
+  if (down > kLimit || across > kLimit || stack > kLimit ||
+      elements * magnitude(size_of(matrix.dtype)) > kLimit) {
+    invalid("a ", matrix, " matrix with strides (",
+            matrix.is_stack() ? concat(matrix.matrix_stride, ", ") : "", matrix.row_stride, ", ",
+            matrix.col_stride, ") is too large: a tensor spans at most 2^48 bytes");
   }
 }
 
@@ -118,6 +132,9 @@ Tensor Tensor::rows(i64 first, i64 count) const {
     invalid("first is ", first, " and count is ", count, ", but the range must lie within the ",
             rows, " rows");
   }
+  if (value_.block == kColumnBlock && value_.scale_groups() != 1) {
+    invalid("the tensor has a scale for each group of its rows, so no range of them stands alone");
+  }
   const int height = is_fp8(dtype()) ? value_.block.down : 1;
   if (height != Block::kWhole && first % height != 0) {
     invalid("first is ", first, ", but with ", value_.block,
@@ -127,9 +144,25 @@ Tensor Tensor::rows(i64 first, i64 count) const {
       height == Block::kWhole ? count < rows : count % height != 0 && first + count < rows;
   const bool has_last_block = height == Block::kWhole || (count > 0 && first + count == rows);
   const SharedScales shared{
-      (cuts_a_block && !value_.codes.empty()) || (shared_.down && has_last_block), shared_.across};
+      (cuts_a_block && !value_.codes.empty()) || (shared_.down && has_last_block), shared_.across,
+      shared_.in_stack};
   if (!is_fp8(dtype())) return {context_, memory_, {value_.codes.row_range(first, count)}, shared};
   return {context_, memory_, value_.row_range(first, count), shared};
+}
+
+Tensor Tensor::matrices(i64 first, i64 count) const {
+  const i64 matrices = value_.codes.matrices;
+  if (first < 0 || count < 1 || first > matrices || count > matrices - first) {
+    invalid("first is ", first, " and count is ", count,
+            ", but the range must hold at least one of the ", matrices, " matrices, and no others");
+  }
+  Quantized range{value_.codes.matrix_range(first, count), {}, value_.block};
+  SharedScales shared = shared_;
+  if (is_fp8(dtype())) {
+    range.scales = value_.scales.matrix_range(first, count);
+    shared.in_stack |= count < matrices && value_.scales.matrix_stride == 0;
+  }
+  return {context_, memory_, range, shared};
 }
 
 Tensor Tensor::scales() const {

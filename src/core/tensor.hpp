@@ -20,6 +20,7 @@ class Tensor {
   struct SharedScales {
     bool down;
     bool across;
+    bool in_stack;  ///< All of them also serve a matrix that it left out.
   };
 
   /// A view of memory that `memory` owns, or that the caller does if it is null.
@@ -33,14 +34,16 @@ class Tensor {
   /// Its scales are empty unless it is FP8.
   const Quantized& quantized() const { return value_; }
   /// Whether writing its scales, or itself if it is a view of scales, would change other elements.
-  bool shares_scales() const { return shared_.down || shared_.across; }
+  bool shares_scales() const { return shared_.down || shared_.across || shared_.in_stack; }
 
   void set_address(Address address, Address scales_address);
 
   Tensor transposed() const {
-    return {context_, memory_, value_.transposed(), {shared_.across, shared_.down}};
+    return {
+        context_, memory_, value_.transposed(), {shared_.across, shared_.down, shared_.in_stack}};
   }
   Tensor rows(i64 first, i64 count) const;
+  Tensor matrices(i64 first, i64 count) const;
   Tensor scales() const;
 
  private:
@@ -51,7 +54,7 @@ class Tensor {
 };
 
 /// Invalid if a size is negative or the matrix has more elements than a tensor may.
-void check_shape(i64 rows, i64 cols);
+void check_shape(i64 rows, i64 cols, i64 matrices = 1);
 /// Invalid if the strides reach further than a tensor may.
 void check_span(const Matrix& matrix);
 

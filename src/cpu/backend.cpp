@@ -17,6 +17,7 @@ void check_steps(Steps steps) {
   for (const Step& step : steps) {
     std::string_view config;
     if (const auto* matmul = std::get_if<Matmul>(&step)) config = matmul->config;
+    if (const auto* grouped = std::get_if<GroupedMatmul>(&step)) config = grouped->product.config;
     if (const auto* quantize = std::get_if<Quantize>(&step)) config = quantize->config;
     if (!config.empty()) {
       invalid("config is \"", config, "\", but the CPU has no configurations to pin");

@@ -23,6 +23,14 @@ void lower(const Matmul& step, Sequence& sequence);
 void lower(const NormForward& step, Sequence& sequence);
 void lower(const NormBackward& step, Sequence& sequence);
 void lower(const Activate& step, Sequence& sequence);
+void lower(const QuantizeStack& step, Sequence& sequence);
+void lower(const QuantizeGroups& step, Sequence& sequence);
+void lower(const GroupedMatmul& step, Sequence& sequence);
+void lower(const SumGroups& step, Sequence& sequence);
+void lower(const ScaleGroups& step, Sequence& sequence);
+void lower(const Route& step, Sequence& sequence);
+void lower(const ActivateGroups& step, Sequence& sequence);
+void lower(const Combine& step, Sequence& sequence);
 
 /// Lowers two independent steps as one launch, or else does nothing and returns false.
 bool lower_together(const Quantize& first, const Quantize& second, Sequence& sequence);

@@ -33,7 +33,13 @@ Call::Call(const char* operation, Context& context, const Run& run)
   }
 }
 
-void Call::use(const char* name, const Tensor& tensor, Access access) {
+void Call::use(const char* name, const Tensor& tensor, Access access, Form form) {
+  if (tensor.matrix().is_stack() && form != Form::stack && form != Form::any) {
+    invalid(name, " is ", tensor.matrix(), ", but must be one matrix here, and not a stack");
+  }
+  if (tensor.quantized().scale_groups() != 1 && form != Form::padded && form != Form::any) {
+    invalid(name, " has scales_groups, but that is only for a padded transpose, with ends");
+  }
   use(name, tensor.context(), tensor.matrix(), access);
   const bool has_scales = is_fp8(tensor.dtype());
   const Matrix& scales = has_scales ? tensor.quantized().scales : tensor.matrix();
@@ -78,7 +84,8 @@ void Call::declare(const Operand& operand) {
   const Matrix& matrix = operand.matrix;
   if (matrix.empty()) return;
   if (operand.access == Access::write && overlaps_itself(matrix)) {
-    invalid(operand.name, operand.part, " is ", matrix, " with strides (", matrix.row_stride, ", ",
+    invalid(operand.name, operand.part, " is ", matrix, " with strides (",
+            matrix.is_stack() ? concat(matrix.matrix_stride, ", ") : "", matrix.row_stride, ", ",
             matrix.col_stride, "), but an output's elements may not overlap");
   }
   if (!is_planned()) check_memory(operand);

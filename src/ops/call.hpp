@@ -55,6 +55,9 @@ struct Run {
 
 enum class Access : u8 { read, write };
 
+/// What an operand may be besides a plain matrix.
+enum class Form : u8 { matrix, stack, padded, any };
+
 class Call {
  public:
   Call(const char* operation, Context& context, const Run& run);
@@ -63,7 +66,7 @@ class Call {
   bool is_planned() const { return run_.plan != nullptr; }
   Scratch& scratch() { return *scratch_; }
 
-  void use(const char* name, const Tensor& tensor, Access access);
+  void use(const char* name, const Tensor& tensor, Access access, Form form = Form::matrix);
   /// As quantizing uses it: a dynamic scaler's state is left alone, and may be absent. Returns
   /// the scaler for one quantizing step.
   ScalerView use(const char* name, const Scaler& scaler);
@@ -123,6 +126,14 @@ inline void check_size(const char* name, const Matrix& matrix, i64 rows, i64 col
   }
 }
 
+/// The same, of what may be a stack.
+inline void check_shape_is(const char* name, const Matrix& matrix, const Matrix& shape,
+                           const char* reason) {
+  if (matrix.rows != shape.rows || matrix.cols != shape.cols || matrix.matrices != shape.matrices) {
+    invalid(name, " is ", matrix, ", but must be ", shape, ", ", reason);
+  }
+}
+
 inline void check_same_block(const char* name, Block block, const char* other_name, Block other) {
   if (block != other) {
     invalid(name, " has ", block, " blocks and ", other_name, " has ", other,
@@ -130,13 +141,14 @@ inline void check_same_block(const char* name, Block block, const char* other_na
   }
 }
 
+/// Tile coordinates are 32-bit on GPUs, and a tile may hang over the edge.
+constexpr i64 kLongestDimension = (i64{1} << 31) - 1024;
+
 inline void check_product_sizes(const char* name, const Matrix& matrix, const char* other_name,
                                 const Matrix& other) {
-  // Tile coordinates are 32-bit on GPUs, and a tile may hang over the edge.
-  constexpr i64 kLongest = (i64{1} << 31) - 1024;
-  if (std::max({matrix.rows, matrix.cols, other.rows, other.cols}) > kLongest) {
+  if (std::max({matrix.rows, matrix.cols, other.rows, other.cols}) > kLongestDimension) {
     unsupported(name, " is ", matrix, " and ", other_name, " is ", other,
-                ", but M, N and K are at most ", kLongest);
+                ", but M, N and K are at most ", kLongestDimension);
   }
 }
 

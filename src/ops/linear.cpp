@@ -1,145 +1,13 @@
 // A linear layer's forward and backward passes, as the steps of quantizing and of matmuls.
-#include <initializer_list>
-
-#include "ops/operations.hpp"
+#include "ops/layer.hpp"
 
 namespace fp8rt::ops {
 namespace {
 
-// ---- How the recipe and the scalers quantize each of the three operands
-
-struct LayerOperand {
-  const char* scaler_name;
-  const Scaler* given;  ///< Null for the default.
-  ScalerView scaler;
-  Block block;
-
-  DType format() const { return scaler.recipe.format; }
-
-  void use(Call& call) {
-    if (given != nullptr) scaler = call.use(scaler_name, *given);
-  }
-
-  /// Scratch for `x` in FP8.
-  Quantized take_scratch(Call& call, const Matrix& x) const {
-    return call.scratch().take_quantized(format(), x.rows, x.cols, block);
-  }
-};
-
-struct LayerOperands {
-  struct Named {
-    const char* name;
-    const Tensor* tensor;
-  };
-
-  /// `others` are the call's operands that may already be FP8. Their family must be the scalers'.
-  LayerOperands(const Context& context, const LinearOptions& options,
-                std::initializer_list<Named> others);
-
-  LayerOperand input;
-  LayerOperand weight;
-  LayerOperand gradient;
-};
-
-/// Holds every format that it is shown to the family of the first.
-class Family {
- public:
-  /// Until then it is the native one.
-  explicit Family(NativeFormats native) : first_(native.fnuz ? DType::e4m3fnuz : DType::e4m3fn) {}
-
-  void admit(const char* name, DType format) {
-    if (first_name_ == nullptr) {
-      first_name_ = name;
-      first_ = format;
-    } else if (is_fnuz(format) != is_fnuz(first_)) {
-      unsupported(first_name_, " is ", first_, " and ", name, " is ", format,
-                  ", but a layer's formats must be all OCP or all fnuz");
-    }
-  }
-
-  DType e4m3() const { return is_fnuz(first_) ? DType::e4m3fnuz : DType::e4m3fn; }
-  DType e5m2() const { return is_fnuz(first_) ? DType::e5m2fnuz : DType::e5m2; }
-
- private:
-  const char* first_name_ = nullptr;
-  DType first_;
-};
-
-Block block_of(LayerRecipe recipe, int rows_of_a_block) {
-  if (recipe == LayerRecipe::tensor) return {};
-  return recipe == LayerRecipe::row ? kRowBlock : Block{rows_of_a_block, Block::kLength};
-}
-
-LayerOperands::LayerOperands(const Context& context, const LinearOptions& options,
-                             std::initializer_list<Named> others)
-    : input{"input_scaler", options.input_scaler, {}, block_of(options.recipe, 1)},
-      weight{"weight_scaler", options.weight_scaler, {}, block_of(options.recipe, Block::kLength)},
-      gradient{"gradient_scaler", options.gradient_scaler, {}, block_of(options.recipe, 1)} {
-  Family family(context.backend().native_formats());
-  for (const auto& [name, tensor] : others) {
-    if (tensor != nullptr && is_fp8(tensor->dtype())) family.admit(name, tensor->dtype());
-  }
-  for (LayerOperand* operand : {&input, &weight, &gradient}) {
-    if (operand->given == nullptr) continue;
-    operand->scaler = operand->given->view();
-    family.admit(operand->scaler_name, operand->format());
-    const Scaling scaling = operand->scaler.recipe.scaling;
-    if (scaling != Scaling::dynamic && !operand->block.is_tensor()) {
-      unsupported("the recipe has ", operand->block, " blocks, but ", operand->scaler_name, " is ",
-                  scaling, " and has one scale for the whole tensor; use the tensor recipe");
-    }
-  }
-  for (LayerOperand* operand : {&input, &weight, &gradient}) {
-    // Under one scale, gradients need e5m2's range. Blocks give e4m3 enough of it.
-    const bool needs_range = operand == &gradient && options.recipe == LayerRecipe::tensor;
-    if (operand->given == nullptr) {
-      operand->scaler.recipe.format = needs_range ? family.e5m2() : family.e4m3();
-    }
-  }
-}
-
 // ---- Forward
 
-/// An operand that is real, or FP8 in blocks that a product along its `sum` can take.
-void check_operand(const char* name, const Tensor& operand, char sum) {
-  if (!is_real(operand.dtype()) && !is_fp8(operand.dtype())) {
-    invalid(name, " is ", operand.dtype(), ", but must be float32, float16, bfloat16 or FP8");
-  }
-  if (is_fp8(operand.dtype()) && operand.quantized().block.across == 1) {
-    unsupported(name, " has ", operand.quantized().block,
-                " blocks, whose scale changes with every step along ", sum,
-                "; quantize it with tensor, row, 1x128 or 128x128 blocks");
-  }
-}
-
-LayerOperands checked_operands(const Tensor& x, const Tensor& weight,
-                               const LinearOptions& options) {
-  const Matrix& input = x.matrix();
-  const Matrix& w = weight.matrix();
-  check_operand("x", x, 'K');
-  check_operand("weight", weight, 'K');
-  if (input.cols != w.cols) {
-    invalid("x is ", input, " and weight is ", w,
-            ", but their columns must agree: the weight is [N, K]");
-  }
-  check_product_sizes("x", input, "weight", w);
-  return {x.context(), options, {{"weight", &weight}, {"x", &x}}};
-}
-
-void check_input_can_be_saved(const Tensor& x) {
-  if (!is_fp8(x.dtype())) return;
-  invalid("saved_input is set, but x is already ", x.dtype(),
-          "; give backward the transpose that was quantized from x's original");
-}
-
-void check_weight_can_be_saved(const Tensor& weight) {
-  if (!is_fp8(weight.dtype())) return;
-  invalid("saved_weight is set, but weight is already ", weight.dtype(),
-          "; give backward the transpose that was quantized with it, or its transposed view");
-}
-
 Quantized transposed_layout(const LayerOperand& operand, const Matrix& x) {
-  return padded_quantized(operand.format(), x.cols, x.rows, operand.block);
+  return padded_quantized(operand.format(), x.cols, x.rows, operand.block).stacked(x.matrices);
 }
 
 /// Returns `saved` in the orientation of x, as the second output of quantizing it.
@@ -147,11 +15,7 @@ std::optional<Quantized> use_saved(Call& call, const char* name, const Tensor* s
                                    const LayerOperand& operand, const Matrix& x) {
   if (saved == nullptr) return std::nullopt;
   const Quantized& given = saved->quantized();
-  if (given.codes.dtype != operand.format() || given.block != operand.block) {
-    invalid(name, " is ", given.codes.dtype, " with ", given.block, " blocks, but must be ",
-            operand.format(), " with ", operand.block,
-            " blocks, as fp8rt_linear_describe_saved says");
-  }
+  operand.check_describes(name, given);
   check_size(name, given.codes, x.cols, x.rows, "the transposed shape");
   call.use(name, *saved, Access::write);
   return given.transposed();
@@ -168,10 +32,9 @@ Quantized add_quantizing(Call& call, const LayerOperand& operand, const Matrix& 
 // ---- Backward
 
 /// A saved tensor is [K, `cols`].
-const Quantized& use_saved(Call& call, const char* name, const Tensor* saved, const char* needed_by,
+const Quantized& use_saved(Call& call, const char* name, const Tensor* saved, const char* gradient,
                            const Matrix& grad_y, i64 cols, const char* reason) {
-  if (saved == nullptr) invalid(needed_by, " is set, but ", name, ", which it needs, is NULL");
-  const Quantized& given = saved->quantized();
+  const Quantized& given = needed_by(gradient, name, saved).quantized();
   check_fp8(name, given.codes);
   check_size(name, given.codes, given.codes.rows, cols, reason);
   check_product_sizes("grad_y", grad_y, name, given.codes);
@@ -187,11 +50,6 @@ Matrix use_gradient(Call& call, const char* name, const Tensor& gradient, i64 ro
   return gradient.matrix();
 }
 
-void check_gradient_is_real(const Matrix& grad_y, const char* needed_by) {
-  if (is_real(grad_y.dtype)) return;
-  invalid("grad_y is ", grad_y.dtype, ", but ", needed_by, " needs its real values");
-}
-
 Quantized use_transposed_gradient(Call& call, const Tensor& transposed, const Matrix& grad_y) {
   const char* name = "grad_y_transposed";
   check_fp8(name, transposed.matrix());
@@ -205,11 +63,7 @@ Quantized use_transposed_gradient(Call& call, const Tensor& transposed, const Ma
 Matmul input_gradient_matmul(Call& call, const Matrix& grad_y, Saved saved, const Tensor& grad_x) {
   const Quantized& weight = use_saved(call, "saved_weight", saved.weight, "grad_x", grad_y,
                                       grad_y.cols, "with as many columns as grad_y");
-  if (weight.block.across == 1 && weight.block != kColumnBlock) {
-    unsupported("saved_weight has ", weight.block,
-                " blocks, whose scale changes with every step along N; ",
-                "a weight that exists only in FP8 needs tensor, row or 128x128 blocks");
-  }
+  check_passes_gradients("saved_weight", weight.block);
   return {.b = weight,
           .out = use_gradient(call, "grad_x", grad_x, grad_y.rows, weight.codes.rows,
                               "grad_y's rows by saved_weight's rows")};
@@ -240,11 +94,8 @@ void fold_weight_scales(Call& call, const Matrix& grad_y, const LayerOperand& gr
   call.add(LiveScales{product.b, factors});
   call.add(ScaleColumns{grad_y, factors, folded});
 
-  const Recipe& given = gradient.scaler.recipe;
-  const Recipe dynamic{
-      .format = given.format, .margin = given.margin, .power_of_two = given.power_of_two};
   product.a = gradient.take_scratch(call, folded);
-  call.add(Quantize{{dynamic}, folded, {product.a}});
+  call.add(Quantize{{gradient.scaler.recipe.made_dynamic()}, folded, {product.a}});
 
   product.b.block = {};
   product.b.scales = call.scratch().take_matrix(DType::float32, 1, 1);
@@ -254,6 +105,10 @@ void fold_weight_scales(Call& call, const Matrix& grad_y, const LayerOperand& gr
 }  // namespace
 
 Quantized saved_input_of(const Tensor& x, const Tensor& weight, const LinearOptions& options) {
+  if (x.matrix().is_stack() || weight.matrix().is_stack()) {
+    invalid("x is ", x.matrix(), " and weight is ", weight.matrix(),
+            ", but without ends neither may be a stack");
+  }
   return transposed_layout(checked_operands(x, weight, options).input, x.matrix());
 }
 
@@ -303,16 +158,7 @@ void linear_backward(const Tensor& grad_y, Saved saved, Gradients gradients,
                      const LinearOptions& options, const Run& run) {
   Call call("linear_backward", grad_y.context(), run);
   const Matrix& g = grad_y.matrix();
-  check_operand("grad_y", grad_y, 'N');
-  LayerOperand gradient = LayerOperands(grad_y.context(), options,
-                                        {{"saved_input", saved.input},
-                                         {"saved_weight", saved.weight},
-                                         {"grad_y", &grad_y},
-                                         {"grad_y_transposed", options.grad_y_transposed}})
-                              .gradient;
-  call.use("grad_y", grad_y, Access::read);
-  if (is_real(g.dtype)) gradient.use(call);
-  gradient.scaler.recipe.suit_gradients();
+  const LayerOperand gradient = use_gradient_operand(call, grad_y, saved, options);
 
   std::optional<Matmul> for_x;
   std::optional<Matmul> for_weight;

@@ -57,11 +57,16 @@ void add_with_fp8_output(Call& call, Matmul step, const ScalerView& scaler, cons
 
 }  // namespace
 
+void check_matmul(const Quantized& a, const Quantized& b, const Quantized& out,
+                  const MatmulOptions& options) {
+  check_operands(a, b);
+  check_output(out, options);
+}
+
 void matmul(const Tensor& a, const Tensor& b, const Tensor& out, const MatmulOptions& options,
             const Run& run) {
   Call call("matmul", a.context(), run);
-  check_operands(a.quantized(), b.quantized());
-  check_output(out.quantized(), options);
+  check_matmul(a.quantized(), b.quantized(), out.quantized(), options);
   Matmul step{.a = a.quantized(),
               .b = b.quantized().transposed(),
               .out = out.matrix(),

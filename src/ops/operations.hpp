@@ -52,9 +52,11 @@ void dequantize(const Tensor& x, const Tensor& out, const Run& run);
 void amax(const Tensor& x, Block block, const Tensor& out, const Run& run);
 void copy(const Tensor& x, const Tensor& out, const Run& run);
 
+/// Adds the steps that copy a matrix or a stack of any dtype.
+void add_copy(Call& call, const Matrix& x, const Matrix& out);
 /// Invalid unless the scaler writes this tensor's format and block.
 void check_scaler_serves(const Scaler& scaler, const char* name, const Quantized& out);
-/// Checks and declares an FP8 output that has the size of `source`, for that `reason`.
+/// Checks and declares an FP8 output that has the shape of `source`, for that `reason`.
 Quantized use_output(Call& call, const Scaler& scaler, const char* name, const Tensor& out,
                      const Matrix& source, const char* reason);
 
@@ -70,6 +72,10 @@ struct MatmulOptions {
 
 void matmul(const Tensor& a, const Tensor& b, const Tensor& out, const MatmulOptions& options,
             const Run& run);
+
+/// The checks that every form of matmul makes.
+void check_matmul(const Quantized& a, const Quantized& b, const Quantized& out,
+                  const MatmulOptions& options);
 
 // ---- linear.cpp
 
@@ -109,6 +115,79 @@ void linear_forward(const Tensor& x, const Tensor& weight, const Tensor* bias, c
                     Saved saved, const LinearOptions& options, const Run& run);
 void linear_backward(const Tensor& grad_y, Saved saved, Gradients gradients,
                      const LinearOptions& options, const Run& run);
+
+// ---- grouped.cpp
+
+/// The options that group an operation's rows.
+struct Grouping {
+  const Tensor* ends = nullptr;
+  const Tensor* counts = nullptr;
+  i64 expected_rows = 0;
+
+  bool is_set() const { return ends != nullptr || counts != nullptr || expected_rows != 0; }
+};
+
+struct MatmulGrouping : Grouping {
+  i64 total_rows = 0;
+  bool ragged_k = false;
+  bool keep_unused_rows = false;
+
+  bool is_dense() const { return !is_set() && total_rows == 0 && !ragged_k && !keep_unused_rows; }
+};
+
+/// Of grouped rows, or without a grouping of stacks.
+void grouped_quantize(const Scaler& scaler, const Tensor& x, const QuantizeArguments& arguments,
+                      const Grouping& grouping, const Run& run);
+void grouped_matmul(const Tensor& a, const Tensor& b, const Tensor& out,
+                    const MatmulOptions& options, const MatmulGrouping& grouping, const Run& run);
+
+// ---- grouped_linear.cpp
+
+Quantized saved_input_of(const Tensor& x, const Tensor& weight, const LinearOptions& options,
+                         const Grouping& grouping);
+void grouped_linear_forward(const Tensor& x, const Tensor& weight, const Tensor* bias,
+                            const Tensor& y, Saved saved, const LinearOptions& options,
+                            const Grouping& grouping, const Run& run);
+void grouped_linear_backward(const Tensor& grad_y, Saved saved, Gradients gradients,
+                             const LinearOptions& options, const Grouping& grouping,
+                             const Run& run);
+
+// ---- experts.cpp
+
+struct ExpertsInputs {
+  const Tensor& x;
+  const Tensor& ids;
+  const Tensor& weights;
+  const Tensor& up;
+  const Tensor& down;
+};
+
+struct ExpertsOptions {
+  LayerRecipe recipe = LayerRecipe::tensor;
+  Activation activation = Activation::silu;
+  float clamp = 0;
+  bool fast_accum = false;
+  bool accumulate = false;
+  i64 expected_rows = 0;
+  const Tensor* up_bias = nullptr;
+  const Tensor* down_bias = nullptr;
+};
+
+/// Any may be null.
+struct ExpertsGradients {
+  const Tensor* x = nullptr;
+  const Tensor* weights = nullptr;
+  const Tensor* up = nullptr;
+  const Tensor* down = nullptr;
+  const Tensor* up_bias = nullptr;
+  const Tensor* down_bias = nullptr;
+};
+
+void experts_forward(const ExpertsInputs& inputs, const Tensor& y, const Tensor* saved,
+                     const ExpertsOptions& options, const Run& run);
+void experts_backward(const Tensor& grad_y, const ExpertsInputs& inputs, const Tensor& saved,
+                      const ExpertsGradients& gradients, const ExpertsOptions& options,
+                      const Run& run);
 
 // ---- norm_activation.cpp
 

@@ -45,7 +45,36 @@ void use_amaxes(Call& call, const QuantizeArguments& arguments, Quantize& step) 
   }
 }
 
+/// The low or the high words of int64 elements, since back ends move at most four bytes at a time.
+Matrix words_of(const Matrix& matrix, int word) {
+  return {matrix.address + word * sizeof(i32),
+          DType::int32,
+          matrix.rows,
+          matrix.cols,
+          2 * matrix.row_stride,
+          2 * matrix.col_stride};
+}
+
+void add_matrix_copy(Call& call, const Matrix& x, const Matrix& out) {
+  if (x.dtype != DType::int64) {
+    call.add(Copy{x, out});
+    return;
+  }
+  for (const int word : {0, 1}) call.add(Copy{words_of(x, word), words_of(out, word)});
+}
+
 }  // namespace
+
+void add_copy(Call& call, const Matrix& x, const Matrix& out) {
+  for (const Copy& copy : {Copy{x, out}, Copy{x.transposed(), out.transposed()}}) {
+    const std::optional<Matrix> from = copy.x.folded();
+    const std::optional<Matrix> to = copy.out.folded();
+    if (!from || !to) continue;
+    add_matrix_copy(call, *from, *to);
+    return;
+  }
+  for (i64 i = 0; i < x.matrices; ++i) add_matrix_copy(call, x.matrix(i), out.matrix(i));
+}
 
 void check_scaler_serves(const Scaler& scaler, const char* name, const Quantized& out) {
   const Recipe& recipe = scaler.recipe();
@@ -61,8 +90,8 @@ void check_scaler_serves(const Scaler& scaler, const char* name, const Quantized
 Quantized use_output(Call& call, const Scaler& scaler, const char* name, const Tensor& out,
                      const Matrix& source, const char* reason) {
   check_scaler_serves(scaler, name, out.quantized());
-  check_size(name, out.matrix(), source.rows, source.cols, reason);
-  call.use(name, out, Access::write);
+  check_shape_is(name, out.matrix(), source, reason);
+  call.use(name, out, Access::write, Form::stack);
   return out.quantized();
 }
 
@@ -91,10 +120,12 @@ void dequantize(const Tensor& x, const Tensor& out, const Run& run) {
   Call call("dequantize", x.context(), run);
   check_fp8("x", x.matrix());
   check_real("out", out.matrix());
-  check_size("out", out.matrix(), x.matrix().rows, x.matrix().cols, "the shape of x");
-  call.use("x", x, Access::read);
-  call.use("out", out, Access::write);
-  call.add(Dequantize{x.quantized(), out.matrix()});
+  check_shape_is("out", out.matrix(), x.matrix(), "the shape of x");
+  call.use("x", x, Access::read, Form::stack);
+  call.use("out", out, Access::write, Form::stack);
+  for (i64 i = 0; i < x.matrix().matrices; ++i) {
+    call.add(Dequantize{x.quantized().matrix(i), out.matrix().matrix(i)});
+  }
   call.submit();
 }
 
@@ -104,9 +135,14 @@ void amax(const Tensor& x, Block block, const Tensor& out, const Run& run) {
   check_real("x", source);
   check_amaxes("out", out.matrix(), block.count_down(source.rows), block.count_across(source.cols),
                "with a value for each block");
-  call.use("x", x, Access::read);
-  call.use("out", out, Access::write);
-  call.add(Amax{source, block, out.matrix()});
+  if (out.matrix().matrices != source.matrices) {
+    invalid("x is ", source, " and out is ", out.matrix(), ", but they must have as many matrices");
+  }
+  call.use("x", x, Access::read, Form::stack);
+  call.use("out", out, Access::write, Form::stack);
+  for (i64 i = 0; i < source.matrices; ++i) {
+    call.add(Amax{source.matrix(i), block, out.matrix().matrix(i)});
+  }
   call.submit();
 }
 
@@ -125,12 +161,13 @@ void copy(const Tensor& x, const Tensor& out, const Run& run) {
     invalid("x has ", from.block, " blocks and out has ", to.block,
             " blocks, but a copy keeps the block");
   }
-  check_size("out", to.codes, from.codes.rows, from.codes.cols, "the shape of x");
-  call.use("x", x, Access::read);
-  call.use("out", out, Access::write);
-  call.add(Copy{from.codes, to.codes});
-  if (is_fp8(x.dtype())) call.add(Copy{from.scales, to.scales});
-  if (to_fnuz) call.add(ToFnuz{to});
+  check_shape_is("out", to.codes, from.codes, "the shape of x");
+  if (is_fp8(x.dtype())) check_shape_is("out's scales", to.scales, from.scales, "as x's are");
+  call.use("x", x, Access::read, Form::any);
+  call.use("out", out, Access::write, Form::any);
+  add_copy(call, from.codes, to.codes);
+  if (is_fp8(x.dtype())) add_copy(call, from.scales, to.scales);
+  for (i64 i = 0; to_fnuz && i < to.codes.matrices; ++i) call.add(ToFnuz{to.matrix(i)});
   call.submit();
 }
 

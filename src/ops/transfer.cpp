@@ -10,7 +10,7 @@ namespace {
 constexpr i64 kStagingBytes = i64{64} << 20;
 
 u64 dense_bytes(const Matrix& matrix) {
-  return static_cast<u64>(matrix.elements() * size_of(matrix.dtype));
+  return static_cast<u64>(matrix.matrices * matrix.elements() * size_of(matrix.dtype));
 }
 
 void check_transfer(Call& call, const Tensor& tensor, Access access, const void* host, u64 bytes,
@@ -23,7 +23,7 @@ void check_transfer(Call& call, const Tensor& tensor, Access access, const void*
   if (is_fp8(matrix.dtype)) {
     call.use("the tensor", tensor.context(), matrix, access);  // Its scales stay out of it.
   } else {
-    call.use("the tensor", tensor, access);
+    call.use("the tensor", tensor, access, Form::stack);
   }
   if (call.is_planned()) return;
   if (host == nullptr && bytes != 0) invalid("host is NULL");
@@ -40,10 +40,13 @@ void for_each_piece(Call& call, const Matrix& matrix, Move move) {
   const i64 most_rows = std::clamp<i64>(kStagingBytes / row_bytes, 1, matrix.rows);
   const Address staging = call.scratch().take(static_cast<u64>(most_rows * row_bytes));
   call.scratch().check_fits();
-  for (i64 first = 0; first < matrix.rows; first += most_rows) {
-    const i64 rows = std::min(most_rows, matrix.rows - first);
-    move(matrix.row_range(first, rows), Matrix::dense(staging, matrix.dtype, rows, matrix.cols),
-         first * row_bytes);
+  for (i64 i = 0; i < matrix.matrices; ++i) {
+    for (i64 first = 0; first < matrix.rows; first += most_rows) {
+      const i64 rows = std::min(most_rows, matrix.rows - first);
+      move(matrix.matrix(i).row_range(first, rows),
+           Matrix::dense(staging, matrix.dtype, rows, matrix.cols),
+           (i * matrix.rows + first) * row_bytes);
+    }
   }
 }
 
@@ -52,9 +55,9 @@ void for_each_piece(Call& call, const Matrix& matrix, Move move) {
 void upload(const Tensor& tensor, const void* host, u64 bytes, const Run& run) {
   Call call("upload", tensor.context(), run);
   check_transfer(call, tensor, Access::write, host, bytes, run);
-  const Matrix& matrix = tensor.matrix();
+  const Matrix matrix = tensor.matrix().folded().value_or(tensor.matrix());
   if (matrix.empty()) return;
-  if (matrix.is_dense()) {
+  if (matrix.is_dense() && !matrix.is_stack()) {
     if (!call.is_planned()) call.backend().upload(matrix.address, host, bytes, run.stream);
     return;
   }
@@ -63,7 +66,7 @@ void upload(const Tensor& tensor, const void* host, u64 bytes, const Run& run) {
       call.backend().upload(staging.address, static_cast<const std::byte*>(host) + offset,
                             dense_bytes(staging), run.stream);
     }
-    call.add(Copy{staging, rows});
+    add_copy(call, staging, rows);
     call.submit();
   });
   if (!call.is_planned()) call.backend().synchronize(run.stream);
@@ -72,14 +75,14 @@ void upload(const Tensor& tensor, const void* host, u64 bytes, const Run& run) {
 void download(const Tensor& tensor, void* host, u64 bytes, const Run& run) {
   Call call("download", tensor.context(), run);
   check_transfer(call, tensor, Access::read, host, bytes, run);
-  const Matrix& matrix = tensor.matrix();
+  const Matrix matrix = tensor.matrix().folded().value_or(tensor.matrix());
   if (matrix.empty()) return;
-  if (matrix.is_dense()) {
+  if (matrix.is_dense() && !matrix.is_stack()) {
     if (!call.is_planned()) call.backend().download(host, matrix.address, bytes, run.stream);
     return;
   }
   for_each_piece(call, matrix, [&](const Matrix& rows, const Matrix& staging, i64 offset) {
-    call.add(Copy{rows, staging});
+    add_copy(call, rows, staging);
     call.submit();
     if (!call.is_planned()) {
       call.backend().download(static_cast<std::byte*>(host) + offset, staging.address,

@@ -10,7 +10,7 @@ from typing import Any
 
 VERSION_MAJOR, VERSION_MINOR, VERSION_PATCH = 1, 0, 0
 LOG_WARNING, LOG_INFO, LOG_DEBUG = range(3)
-FLOAT32, FLOAT16, BFLOAT16, UINT8 = range(1, 5)
+FLOAT32, FLOAT16, BFLOAT16, UINT8, INT32, INT64 = range(1, 7)
 E4M3FN, E5M2, E4M3FNUZ, E5M2FNUZ = range(16, 20)
 BLOCK_TENSOR, BLOCK_ROW, BLOCK_COLUMN, BLOCK_1X128, BLOCK_128X1, BLOCK_128X128 = range(6)
 LAYOUT_STRIDED, LAYOUT_ROW_MAJOR, LAYOUT_COLUMN_MAJOR, LAYOUT_BROADCAST = range(4)
@@ -98,6 +98,10 @@ class TensorDesc(Struct):
         scales_row_stride=i64,
         scales_col_stride=i64,
         scales_address=u64,
+        matrices=i64,
+        matrix_stride=i64,
+        scales_matrix_stride=i64,
+        scales_groups=i64,
     )
 
 
@@ -120,7 +124,14 @@ class Formats(Struct):
 
 
 class QuantizeOptions(Struct):
-    _fields_ = _fields(reserved=i32, amax=c_void_p, amax_transposed=c_void_p, config=c_char_p)
+    _fields_ = _fields(
+        reserved=i32,
+        amax=c_void_p,
+        amax_transposed=c_void_p,
+        config=c_char_p,
+        ends=c_void_p,
+        counts=c_void_p,
+    )
 
 
 class MatmulOptions(Struct):
@@ -131,6 +142,12 @@ class MatmulOptions(Struct):
         bias=c_void_p,
         out_scaler=c_void_p,
         config=c_char_p,
+        ends=c_void_p,
+        counts=c_void_p,
+        expected_rows=i64,
+        total_rows=i64,
+        ragged_k=i32,
+        keep_unused_rows=i32,
     )
 
 
@@ -145,6 +162,9 @@ class LinearOptions(Struct):
         grad_y_transposed=c_void_p,
         accumulate_grad_x=i32,
         reserved=i32,
+        ends=c_void_p,
+        counts=c_void_p,
+        expected_rows=i64,
     )
 
 
@@ -168,6 +188,31 @@ class NormOptions(Struct):
 
 class ActivationOptions(Struct):
     _fields_ = _fields(activation=i32, clamp=c_float, packed=i32)
+
+
+class ExpertsOptions(Struct):
+    _fields_ = _fields(
+        recipe=i32,
+        activation=i32,
+        clamp=c_float,
+        fast_accum=i32,
+        accumulate=i32,
+        expected_rows=i64,
+        up_bias=c_void_p,
+        down_bias=c_void_p,
+    )
+
+
+class ExpertsGradients(Struct):
+    _fields_ = _fields(
+        reserved=i32,
+        x=c_void_p,
+        weights=c_void_p,
+        up=c_void_p,
+        down=c_void_p,
+        up_bias=c_void_p,
+        down_bias=c_void_p,
+    )
 
 
 class TuneProgress(Struct):
@@ -238,6 +283,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "tensor_describe": _fallible(_handle, POINTER(TensorDesc)),
     "tensor_view_transposed": _fallible(_handle, _new),
     "tensor_view_rows": _fallible(_handle, i64, i64, _new),
+    "tensor_view_matrices": _fallible(_handle, i64, i64, _new),
     "tensor_view_scales": _fallible(_handle, _new),
     "tensor_upload": _fallible(_handle, c_void_p, u64, _run),
     "tensor_download": _fallible(_handle, c_void_p, u64, _run),
@@ -276,6 +322,10 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "activation_forward": _fallible(_handle, _handle, _output, POINTER(ActivationOptions), _run),
     "activation_backward": _fallible(
         *[_handle] * 3, *[_output] * 3, POINTER(ActivationOptions), _run
+    ),
+    "experts_forward": _fallible(*[_handle] * 7, POINTER(ExpertsOptions), _run),
+    "experts_backward": _fallible(
+        *[_handle] * 7, POINTER(ExpertsGradients), POINTER(ExpertsOptions), _run
     ),
     "stream_create": _fallible(_handle, _new),
     "stream_value": (u64, _handle),

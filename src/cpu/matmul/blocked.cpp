@@ -42,7 +42,9 @@ BlockedGemm::BlockedGemm(const Machine& machine, const Gemm& gemm)
   // Larger tiles decode each code fewer times. Take the largest that keeps every worker busy and
   // all of their memory within the size of the operands.
   const auto operands = static_cast<u64>((gemm.m() + gemm.n()) * gemm.k());
-  const u64 share = (operands - std::min(operands, 2 * Backend::kAlignment)) / workers_;
+  const u64 share =
+      std::min(operands - std::min(operands, 2 * Backend::kAlignment), machine.most_scratch_bytes) /
+      workers_;
   const auto suits = [&](i64 side) {
     const i64 tasks_per_worker = side > 96 ? 4 : 1;
     return worker_bytes(tiling_) <= std::max(share, kStackBytes) &&

@@ -4,8 +4,8 @@
 #include <array>
 #include <cmath>
 
-#include "core/backend.hpp"
 #include "cpu/layout.hpp"
+#include "cpu/steps/arena.hpp"
 #include "cpu/steps/steps.hpp"
 #include "cpu/tiling.hpp"
 
@@ -18,27 +18,6 @@ using Chunk = std::array<float, kChunkCols>;
 
 /// Weight gradients are summed over this many ranges of rows, whatever the number of threads.
 constexpr i64 kMostRanges = 64;
-
-/// Hands out a step's scratch. From address 0 it only measures.
-class Arena {
- public:
-  explicit Arena(Address start = 0) : next_(start) {}
-
-  Address end() const { return next_; }
-
-  Matrix take(DType dtype, i64 rows, i64 cols) {
-    const Matrix matrix = Matrix::dense(next_, dtype, rows, cols);
-    next_ += round_up(static_cast<u64>(matrix.elements() * size_of(dtype)), Backend::kAlignment);
-    return matrix;
-  }
-
-  void give_values(Destination& result, const Matrix& like) {
-    if (result.has_fp8() && !result.values) result.values = take(like.dtype, like.rows, like.cols);
-  }
-
- private:
-  Address next_;
-};
 
 /// A part of one row, and the same part of every matrix of the step.
 struct Span {

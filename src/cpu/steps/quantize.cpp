@@ -51,6 +51,10 @@ class Quantizer {
                   " isa=", machine_.kernels.name, ' ', tiling_.explain(machine_.pool));
   }
 
+  bool is_stale() const {
+    return scaler_.replay_counter != 0 ? replay().is_stale() : scaler_.stale;
+  }
+
  private:
   struct Output : Quantized {
     std::optional<Matrix> given_amaxes;
@@ -104,7 +108,7 @@ class Quantizer {
 
   void run_delayed() const {
     const bool records = state_[kStateFrozen] == 0;
-    const bool stale = scaler_.replay_counter != 0 ? replay().is_stale() : scaler_.stale;
+    const bool stale = is_stale();
     const float seeded = stale && records ? 0 : state_[kStateMultiplier];
     float amax = given_amax_ ? supplied(*pointer<float>(*given_amax_)) : 0;
     const BlockValues own{Matrix::dense(address_of(&amax), DType::float32, 1, 1), Block{}};
@@ -201,6 +205,16 @@ class Quantizer {
 }  // namespace
 
 void run(const Machine& machine, const Quantize& step) { Quantizer(machine, step).run(); }
+
+ScalerView record_once(const Machine& machine, const ScalerView& scaler, const Matrix& amax) {
+  const Quantize step{.scaler = scaler, .amaxes = {amax, amax}};
+  const Quantizer quantizer(machine, step);
+  ScalerView settled = scaler;
+  settled.stale = quantizer.is_stale();
+  settled.replay_counter = 0;
+  quantizer.run();
+  return settled;
+}
 
 std::string explain(const Machine& machine, const Quantize& step) {
   return concat("quantize ", step.x, ' ', step.x.dtype, " to ", step.scaler.recipe.format, ' ',

@@ -95,6 +95,10 @@ void change_each(const Matrix& values, const Change& change) {
 
 void fill(const Matrix& values, float value);
 
+/// Shows a scaler the 1x1 `amax` of a tensor, as one quantizing. The result quantizes any parts of
+/// that tensor, given the same amax, without counting as more.
+ScalerView record_once(const Machine& machine, const ScalerView& scaler, const Matrix& amax);
+
 /// Raises the amaxes of every block that the tile touches, reading x once. Other threads may be
 /// raising the same ones.
 void measure_tile(const Kernels& kernels, const Matrix& x, const Tile& tile,

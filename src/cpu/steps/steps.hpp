@@ -14,6 +14,8 @@ struct Machine {
   const Kernels& kernels;
   Pool& pool;
   bool batch_invariant;
+  /// What a matmul may take, if its size was unknown when the scratch was reserved.
+  u64 most_scratch_bytes = ~u64{0};
 };
 
 /// At most (M + N) * K, with the slack that aligns a caller's workspace.
@@ -21,11 +23,19 @@ u64 scratch_bytes(const Machine& machine, const Matmul& step);
 u64 scratch_bytes(const Machine& machine, const NormForward& step);
 u64 scratch_bytes(const Machine& machine, const NormBackward& step);
 u64 scratch_bytes(const Machine& machine, const Activate& step);
+u64 scratch_bytes(const Machine& machine, const QuantizeGroups& step);
+u64 scratch_bytes(const Machine& machine, const GroupedMatmul& step);
+u64 scratch_bytes(const Machine& machine, const SumGroups& step);
+u64 scratch_bytes(const Machine& machine, const ActivateGroups& step);
 
 void run(const Machine& machine, const Matmul& step, Address scratch);
 void run(const Machine& machine, const NormForward& step, Address scratch);
 void run(const Machine& machine, const NormBackward& step, Address scratch);
 void run(const Machine& machine, const Activate& step, Address scratch);
+void run(const Machine& machine, const QuantizeGroups& step, Address scratch);
+void run(const Machine& machine, const GroupedMatmul& step, Address scratch);
+void run(const Machine& machine, const SumGroups& step, Address scratch);
+void run(const Machine& machine, const ActivateGroups& step, Address scratch);
 void run(const Machine& machine, const Quantize& step);
 void run(const Machine& machine, const Dequantize& step);
 void run(const Machine& machine, const Amax& step);
@@ -37,6 +47,10 @@ void run(const Machine& machine, const LiveScales& step);
 void run(const Machine& machine, const Fill& step);
 void run(const Machine& machine, const Update& step);
 void run(const Machine& machine, const Gather& step);
+void run(const Machine& machine, const QuantizeStack& step);
+void run(const Machine& machine, const ScaleGroups& step);
+void run(const Machine& machine, const Route& step);
+void run(const Machine& machine, const Combine& step);
 
 std::string explain(const Machine& machine, const Matmul& step);
 std::string explain(const Machine& machine, const NormForward& step);
@@ -53,5 +67,13 @@ std::string explain(const Machine& machine, const LiveScales& step);
 std::string explain(const Machine& machine, const Fill& step);
 std::string explain(const Machine& machine, const Update& step);
 std::string explain(const Machine& machine, const Gather& step);
+std::string explain(const Machine& machine, const QuantizeGroups& step);
+std::string explain(const Machine& machine, const GroupedMatmul& step);
+std::string explain(const Machine& machine, const SumGroups& step);
+std::string explain(const Machine& machine, const ActivateGroups& step);
+std::string explain(const Machine& machine, const QuantizeStack& step);
+std::string explain(const Machine& machine, const ScaleGroups& step);
+std::string explain(const Machine& machine, const Route& step);
+std::string explain(const Machine& machine, const Combine& step);
 
 }  // namespace fp8rt::cpu
