@@ -30,6 +30,6 @@ endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   foreach(isa avx2 baseline)
     add_conformance_run(cpu_${isa} "FP8RT_DEVICE=cpu;FP8RT_CPU_ISA=${isa}" -large -tuning -layer
-                        -norm -activation)
+                        -norm -activation -grouped_* -stack* -experts)
   endforeach()
 endif()

@@ -166,13 +166,13 @@ static int64_t offset_of(const Matrix* matrix, int64_t row, int64_t col) {
 
 uint32_t get_bits(const Matrix* matrix, int64_t row, int64_t col) {
   const void* element = matrix->image + offset_of(matrix, row, col);
-  if (matrix->dtype == FP8RT_FLOAT32) return *(const uint32_t*)element;
+  if (size_of(matrix->dtype) == 4) return *(const uint32_t*)element;
   return size_of(matrix->dtype) == 2 ? *(const uint16_t*)element : *(const uint8_t*)element;
 }
 
 void set_bits(Matrix* matrix, int64_t row, int64_t col, uint32_t bits) {
   void* element = matrix->image + offset_of(matrix, row, col);
-  if (matrix->dtype == FP8RT_FLOAT32) {
+  if (size_of(matrix->dtype) == 4) {
     *(uint32_t*)element = bits;
   } else if (size_of(matrix->dtype) == 2) {
     *(uint16_t*)element = (uint16_t)bits;

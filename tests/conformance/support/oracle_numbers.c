@@ -16,6 +16,7 @@ static double float16_table[1 << 15], bfloat16_table[1 << 15], fp8_tables[4][(1 
 static const Format kFormats[] = {
     [FP8RT_FLOAT32] = {32, 23, 127},
     [FP8RT_UINT8] = {8},
+    [FP8RT_INT32] = {32},
     [FP8RT_FLOAT16] = {16, 10, 15, 0x7BFF, true, true, float16_table},
     [FP8RT_BFLOAT16] = {16, 7, 127, 0x7F7F, true, true, bfloat16_table},
     [FP8RT_E4M3FN] = {8, 3, 7, 0x7E, false, true, fp8_tables[0]},
