@@ -135,11 +135,31 @@ constexpr KernelFamily kFill{"fill", "portable/fill.cu", {}, just_one<fill_kerne
 constexpr KernelFamily kUpdate{"update", "portable/update.cu", {}, just_one<update_kernel>};
 constexpr KernelFamily kGather{"gather", "portable/gather.cu", {}, just_one<gather_kernel>};
 
-constexpr std::array kFamilies{&kCastFragments, &kCastRows,       &kCastTiles,      &kAmaxRows,
-                               &kAmaxTiles,     &kDequantize,     &kCopyRows,       &kCopyTiles,
-                               &kSumRows,       &kScaleColumns,   &kLiveScales,     &kToFnuz,
-                               &kFill,          &kUpdate,         &kGather,         &kConvertRows,
-                               &kNorm,          &kActivationRows, &kActivationTiles};
+constexpr std::array kGroupedOptions{kInput, KernelOption{"fnuz"}};
+constexpr KernelFamily kFindSlots{
+    "find_slots", "portable/find_slots.cu", {}, just_one<find_slots_kernel>};
+constexpr KernelFamily kCastGroups{"cast_groups", "portable/cast_groups.cu", kGroupedOptions,
+                                   every_pass<cast_groups_kernel, 0>};
+constexpr KernelFamily kSumGroups{"sum_groups", "portable/sum_groups.cu", kInputOptions,
+                                  one_for_each<sum_groups_kernel, kReals>};
+constexpr KernelFamily kScaleGroups{"scale_groups", "portable/scale_groups.cu", kInputOptions,
+                                    one_for_each<scale_groups_kernel, kReals>};
+constexpr KernelFamily kRoute{"route", "portable/route.cu", {}, just_one<route_kernel>};
+constexpr KernelFamily kDispatch{"dispatch", "portable/dispatch.cu", kGroupedOptions,
+                                 every_pass<dispatch_kernel, 0>};
+constexpr KernelFamily kActivateGroups{"activate_groups", "portable/activate_groups.cu",
+                                       kGroupedOptions, every_pass<activate_groups_kernel, 0>};
+constexpr KernelFamily kSumDots{"sum_dots", "portable/sum_dots.cu", {}, just_one<sum_dots_kernel>};
+constexpr KernelFamily kCombine{"combine", "portable/combine.cu", kInputOptions,
+                                one_for_each<combine_kernel, kReals>};
+
+constexpr std::array kFamilies{&kCastFragments, &kCastRows,       &kCastTiles,       &kAmaxRows,
+                               &kAmaxTiles,     &kDequantize,     &kCopyRows,        &kCopyTiles,
+                               &kSumRows,       &kScaleColumns,   &kLiveScales,      &kToFnuz,
+                               &kFill,          &kUpdate,         &kGather,          &kConvertRows,
+                               &kNorm,          &kActivationRows, &kActivationTiles, &kFindSlots,
+                               &kCastGroups,    &kSumGroups,      &kScaleGroups,     &kRoute,
+                               &kDispatch,      &kActivateGroups, &kSumDots,         &kCombine};
 
 template <class... Values>
 Kernel kernel_of(const KernelFamily& family, Values... values) {
@@ -185,6 +205,18 @@ Kernel to_fnuz_kernel() { return kernel_of(kToFnuz); }
 Kernel fill_kernel() { return kernel_of(kFill); }
 Kernel update_kernel() { return kernel_of(kUpdate); }
 Kernel gather_kernel() { return kernel_of(kGather); }
+
+Kernel find_slots_kernel() { return kernel_of(kFindSlots); }
+Kernel cast_groups_kernel(DType input, bool fnuz) { return kernel_of(kCastGroups, input, fnuz); }
+Kernel sum_groups_kernel(DType input) { return kernel_of(kSumGroups, input); }
+Kernel scale_groups_kernel(DType input) { return kernel_of(kScaleGroups, input); }
+Kernel route_kernel() { return kernel_of(kRoute); }
+Kernel dispatch_kernel(DType input, bool fnuz) { return kernel_of(kDispatch, input, fnuz); }
+Kernel activate_groups_kernel(DType input, bool fnuz) {
+  return kernel_of(kActivateGroups, input, fnuz);
+}
+Kernel sum_dots_kernel() { return kernel_of(kSumDots); }
+Kernel combine_kernel(DType input) { return kernel_of(kCombine, input); }
 
 }  // namespace elementwise
 

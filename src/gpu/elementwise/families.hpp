@@ -34,5 +34,15 @@ Kernel fill_kernel();
 Kernel update_kernel();
 Kernel gather_kernel();
 
+Kernel find_slots_kernel();
+Kernel cast_groups_kernel(DType input, bool fnuz);
+Kernel sum_groups_kernel(DType input);
+Kernel scale_groups_kernel(DType input);
+Kernel route_kernel();
+Kernel dispatch_kernel(DType input, bool fnuz);
+Kernel activate_groups_kernel(DType input, bool fnuz);
+Kernel sum_dots_kernel();
+Kernel combine_kernel(DType input);
+
 }  // namespace elementwise
 }  // namespace fp8rt::gpu
