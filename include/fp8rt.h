@@ -510,9 +510,18 @@ fp8rt_status fp8rt_amax(const fp8rt_tensor* x, fp8rt_block block, fp8rt_tensor* 
 fp8rt_status fp8rt_copy(const fp8rt_tensor* x, fp8rt_tensor* out, const fp8rt_run* run,
                         fp8rt_error* error);
 
+typedef int32_t fp8rt_activation;
+enum {
+  FP8RT_ACTIVATION_SILU = 0,      /* gated, it is SwiGLU */
+  FP8RT_ACTIVATION_GELU = 1,      /* by erf; gated, it is GeGLU */
+  FP8RT_ACTIVATION_GELU_TANH = 2, /* GELU's approximation by tanh */
+  FP8RT_ACTIVATION_RELU = 3,
+  FP8RT_ACTIVATION_RELU_SQUARED = 4
+};
+
 typedef struct fp8rt_matmul_options {
   uint32_t struct_size;
-  /* Nonzero adds the product to what `out` holds. */
+  /* Nonzero makes `out` itself the residual. */
   int32_t accumulate;
   /* Nonzero lets a GPU keep sums in its short accumulator for all of K: a little faster, and much
    * less exact on long sums of one sign. Scales that change along K ignore it. */
@@ -520,7 +529,9 @@ typedef struct fp8rt_matmul_options {
   int32_t reserved;
   /* 1 x N, of float32, float16 or bfloat16. */
   const fp8rt_tensor* bias;
-  /* Required when `out` is FP8, which then gets what quantizing the float32 result would give. */
+  /* Required when `out` is FP8, which then gets what quantizing the float32 result would give.
+   * Hopper needs no float32 copy under a static or a delayed scaler, or for 1x128 blocks, unless
+   * there is a residual. */
   fp8rt_scaler* out_scaler;
   /* Pins a line of fp8rt_plan_configs, in place of the tuned or the default choice. */
   const char* config;
@@ -531,9 +542,20 @@ typedef struct fp8rt_matmul_options {
   int64_t total_rows;
   int32_t ragged_k;
   int32_t keep_unused_rows;
+  /* M x N, of out's dtype or, if that is FP8, of any real one. It may be `out`, or the same
+   * elements under another handle. */
+  const fp8rt_tensor* residual;
+  /* Host memory, read during the call; NULL means 1. alpha is 0, or from 2^-32 to 2^32 in
+   * magnitude. beta is finite, and with 0 the residual is not read. */
+  const float* alpha;
+  const float* beta;
+  /* Nonzero applies `activation`. */
+  int32_t activates;
+  fp8rt_activation activation;
 } fp8rt_matmul_options;
 
-/* out[M, N] = a[M, K] @ b[K, N] + bias, for M, N and K up to 2^31 - 1024.
+/* out[M, N] = activation(alpha * a[M, K] @ b[K, N] + bias + beta * residual), rounded once, for M,
+ * N and K up to 2^31 - 1024.
  *
  * a and b are FP8, both OCP or both fnuz. Along K a scale is constant or changes every 128: a's
  * block is tensor, row, 1x128 or 128x128, and b's is tensor, column, 128x1 or 128x128.
@@ -584,6 +606,8 @@ typedef struct fp8rt_linear_options {
   const fp8rt_tensor* ends;
   const fp8rt_tensor* counts;
   int64_t expected_rows;
+  /* For forward: added to y before it is rounded. It has y's dtype and shape, and may be y. */
+  const fp8rt_tensor* residual;
 } fp8rt_linear_options;
 
 /* Describes, for fp8rt_tensor_create or fp8rt_tensor_lay_out, what forward saves: x^T [K, M] and
@@ -718,15 +742,6 @@ fp8rt_status fp8rt_norm_backward(const fp8rt_tensor* grad_y, const fp8rt_tensor*
                                  fp8rt_tensor* grad_weight, fp8rt_tensor* grad_bias,
                                  const fp8rt_norm_options* options, const fp8rt_run* run,
                                  fp8rt_error* error);
-
-typedef int32_t fp8rt_activation;
-enum {
-  FP8RT_ACTIVATION_SILU = 0,      /* gated, it is SwiGLU */
-  FP8RT_ACTIVATION_GELU = 1,      /* by erf; gated, it is GeGLU */
-  FP8RT_ACTIVATION_GELU_TANH = 2, /* GELU's approximation by tanh */
-  FP8RT_ACTIVATION_RELU = 3,
-  FP8RT_ACTIVATION_RELU_SQUARED = 4
-};
 
 /* One struct serves forward and backward. */
 typedef struct fp8rt_activation_options {

@@ -43,9 +43,9 @@ type call struct {
 	function string
 	err      error
 	held     []*handle
-	first    string // the name of held[0]
-	strings  []*C.char
-	room     [16]*handle // for held: only a large group needs more
+	first    string           // the name of held[0]
+	copies   []unsafe.Pointer // of arguments, in C's memory
+	room     [16]*handle      // for held: only a large group needs more
 }
 
 var calls = sync.Pool{New: func() any {
@@ -62,8 +62,8 @@ func (c *call) end() {
 	for _, h := range c.held {
 		h.release()
 	}
-	for _, s := range c.strings {
-		C.free(unsafe.Pointer(s))
+	for _, copied := range c.copies {
+		C.free(copied)
 	}
 	c.arguments = arguments{}
 	*c = call{records: c.records}
@@ -124,7 +124,18 @@ func (c *call) string(name, s string) *C.char {
 		return nil
 	}
 	copied := C.CString(s)
-	c.strings = append(c.strings, copied)
+	c.copies = append(c.copies, unsafe.Pointer(copied))
+	return copied
+}
+
+// optionalFloat copies a value for the length of the call.
+func (c *call) optionalFloat(value *float32) *C.float {
+	if value == nil {
+		return nil
+	}
+	copied := (*C.float)(C.malloc(C.sizeof_float))
+	*copied = C.float(*value)
+	c.copies = append(c.copies, unsafe.Pointer(copied))
 	return copied
 }
 

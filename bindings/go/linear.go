@@ -57,10 +57,22 @@ func (l Linear) DescribeSavedWeight(x, weight *Tensor) (TensorDesc, error) {
 func (l Linear) Forward(run Run, x, weight, bias, y *Tensor, saved Saved) error {
 	c := begin("Linear.Forward")
 	defer c.end()
+	return c.forward(l, run, x, weight, bias, nil, y, saved)
+}
+
+// ForwardWithResidual is [Linear.Forward] that adds residual, which has y's dtype and may be y.
+func (l Linear) ForwardWithResidual(run Run, x, weight, bias, residual, y *Tensor, saved Saved) error {
+	c := begin("Linear.ForwardWithResidual")
+	defer c.end()
+	return c.forward(l, run, x, weight, bias, residual, y, saved)
+}
+
+func (c *call) forward(l Linear, run Run, x, weight, bias, residual, y *Tensor, saved Saved) error {
 	cX, cWeight := c.tensor("x", x), c.tensor("weight", weight)
 	cBias, cY := c.optionalTensor("bias", bias), c.tensor("y", y)
 	savedInput, savedWeight := c.saved(saved)
 	c.setLinearOptions(l)
+	c.linearOptions.residual = c.optionalTensor("residual", residual)
 	c.setRun(run)
 	if c.err != nil {
 		return c.err

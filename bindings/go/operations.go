@@ -78,10 +78,15 @@ func Copy(run Run, x, out *Tensor) error {
 // MatmulOptions are the optional arguments of [Matmul].
 type MatmulOptions struct {
 	Bias       *Tensor // 1 x N
-	Accumulate bool    // adds the product to what out holds
+	Accumulate bool    // makes out itself the residual
 	FastAccum  bool    // a little faster on a GPU, and much less exact on long sums of one sign
 	OutScaler  *Scaler // required when out is FP8
 	Config     string  // pins one of [Plan.Configs]
+
+	// The result is Activation(Alpha * a @ b + Bias + Beta * Residual).
+	Residual    *Tensor         // M x N, of out's dtype unless that is FP8; it may be out
+	Alpha, Beta *float32        // nil means 1
+	Activation  *ActivationKind // nil means none
 }
 
 // Matmul writes the product of the FP8 tensors a[M, K] and b[K, N] into out[M, N]. Along K, each
@@ -103,6 +108,13 @@ func Matmul(run Run, a, b, out *Tensor, options *MatmulOptions) error {
 		bias:        c.optionalTensor("Bias", options.Bias),
 		out_scaler:  c.optionalScaler("OutScaler", options.OutScaler),
 		config:      c.string("Config", options.Config),
+		residual:    c.optionalTensor("Residual", options.Residual),
+		alpha:       c.optionalFloat(options.Alpha),
+		beta:        c.optionalFloat(options.Beta),
+	}
+	if options.Activation != nil {
+		c.matmulOptions.activates = 1
+		c.matmulOptions.activation = C.fp8rt_activation(*options.Activation)
 	}
 	c.setRun(run)
 	if c.err != nil {

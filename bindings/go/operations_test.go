@@ -32,6 +32,19 @@ func TestMatmulOptions(t *testing.T) {
 	wantSlice(t, "the FP8 result", f.values(q), 22, 8, 7, 7)
 }
 
+func TestEpilogue(t *testing.T) {
+	f := onDefaultDevice(t)
+	x := f.floats(2, 3, 1, 2, 4, 0, -1, 2)
+	a := f.quantized(f.scaler(ScalerDesc{Format: E4M3FN}), x, BlockTensor)
+	residual, y := f.floats(2, 2, 100, 1, 10, 20), f.zeros(2, 2)
+	alpha, beta, relu := float32(-2), float32(3), ReLU
+	options := MatmulOptions{Residual: residual, Alpha: &alpha, Beta: &beta, Activation: &relu}
+	check(t, Matmul(Run{}, a, must(a.Transposed())(t), y, &options))
+	wantNear(t, "the matmul", f.values(y), []float32{258, 0, 18, 50})
+	check(t, Linear{}.ForwardWithResidual(Run{}, x, x, nil, y, y, Saved{}))
+	wantNear(t, "the layer", f.values(y), []float32{279, 6, 24, 55})
+}
+
 func TestLinear(t *testing.T) {
 	const m, n, k = 5, 50, 200
 	f := onDefaultDevice(t)

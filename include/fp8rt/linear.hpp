@@ -39,6 +39,7 @@ struct ForwardTensors {
   TensorOut y = {};
   TensorOut saved_input = {};   ///< Needed for grad_weight.
   TensorOut saved_weight = {};  ///< Needed for grad_x.
+  TensorIn residual = {};       ///< Added to y. It has y's dtype, and may be y.
 };
 
 /// Each gradient is optional.
@@ -56,8 +57,8 @@ struct BackwardTensors {
 
 namespace detail {
 
-inline fp8rt_linear_options to_c(const LinearOptions& options,
-                                 TensorIn grad_y_transposed = {}) noexcept {
+inline fp8rt_linear_options to_c(const LinearOptions& options, TensorIn grad_y_transposed = {},
+                                 TensorIn residual = {}) noexcept {
   return {.struct_size = sizeof(fp8rt_linear_options),
           .recipe = to_c(options.recipe),
           .fast_accum = options.fast_accum,
@@ -67,7 +68,8 @@ inline fp8rt_linear_options to_c(const LinearOptions& options,
           .gradient_scaler = options.gradient_scaler.get(),
           .grad_y_transposed = grad_y_transposed.get(),
           .accumulate_grad_x = options.accumulate_grad_x,
-          .reserved = 0};
+          .reserved = 0,
+          .residual = residual.get()};
 }
 
 }  // namespace detail
@@ -92,9 +94,9 @@ inline fp8rt_linear_options to_c(const LinearOptions& options,
 
 inline void linear_forward(const ForwardTensors& tensors, const LinearOptions& options = {},
                            const Run& run = {}) {
-  const auto& [x, weight, bias, y, saved_input, saved_weight] = tensors;
+  const auto& [x, weight, bias, y, saved_input, saved_weight, residual] = tensors;
   detail::call(fp8rt_linear_forward, x.get(), weight.get(), bias.get(), y.get(), saved_input.get(),
-               saved_weight.get(), detail::to_c(options), detail::to_c(run));
+               saved_weight.get(), detail::to_c(options, {}, residual), detail::to_c(run));
 }
 
 inline void linear_backward(const BackwardTensors& tensors, const LinearOptions& options = {},

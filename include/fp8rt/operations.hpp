@@ -1,6 +1,9 @@
 // Each operation takes any sizes, strides and alignment. Its outputs may overlap nothing.
 #pragma once
 
+#include <optional>
+
+#include "activation.hpp"
 #include "scaler.hpp"
 
 namespace fp8rt::inline v1 {
@@ -17,17 +20,23 @@ struct QuantizeOptions {
   const char* config = nullptr;
 };
 
+/// out = activation(alpha * a @ b + bias + beta * residual).
 struct MatmulOptions {
   /// 1 x N.
   TensorIn bias = {};
   /// Required when `out` is FP8.
   ScalerRef out_scaler = {};
-  /// Adds the product to what `out` holds.
+  /// Makes `out` itself the residual.
   bool accumulate = false;
   /// A little faster on a GPU, and much less exact on long sums of one sign.
   bool fast_accum = false;
   /// Pins one of Plan::configs().
   const char* config = nullptr;
+  /// M x N, of out's dtype unless that is FP8. It may be `out`.
+  TensorIn residual = {};
+  float alpha = 1;
+  float beta = 1;
+  std::optional<Activation> activation = {};
 };
 
 // NOLINTEND(readability-redundant-member-init)
@@ -49,7 +58,12 @@ inline fp8rt_matmul_options to_c(const MatmulOptions& options) noexcept {
           .reserved = 0,
           .bias = options.bias.get(),
           .out_scaler = options.out_scaler.get(),
-          .config = options.config};
+          .config = options.config,
+          .residual = options.residual.get(),
+          .alpha = &options.alpha,
+          .beta = &options.beta,
+          .activates = options.activation.has_value(),
+          .activation = to_c(options.activation.value_or(Activation{}))};
 }
 
 }  // namespace detail

@@ -112,6 +112,15 @@ FP8RT_DEVICE u16 encode_pair(float low, float high, float multiplier, bool overf
   return round_pair<Format>(nan_if_infinite(low) * multiplier, nan_if_infinite(high) * multiplier);
 }
 
+/// For activation.h.
+struct DeviceMath {
+  static FP8RT_DEVICE float exp2(float x) { return approximate_exp2(x); }
+  static FP8RT_DEVICE float reciprocal(float x) { return approximate_reciprocal(x); }
+  static FP8RT_DEVICE float fma(float a, float b, float c) { return fmaf(a, b, c); }
+  static FP8RT_DEVICE float abs(float x) { return fabsf(x); }
+  static FP8RT_DEVICE float min(float a, float b) { return fminf(a, b); }
+};
+
 /// Gives the values of a format that is chosen at run time.
 class Decoder {
  public:

@@ -1,6 +1,7 @@
 // The run-time arguments of the mma.sync, MFMA and WMMA matmuls.
 #pragma once
 
+#include "common/epilogue.h"
 #include "mma/tile.h"
 
 namespace fp8rt::mma {
@@ -27,7 +28,7 @@ struct Output {
   i64 col_bytes;
   DType dtype;
   i32 aligned;  ///< Rows are contiguous, and each starts at a multiple of a vector store.
-  i32 accumulate;
+  EpilogueParams epilogue;
 };
 
 struct MatmulParams {

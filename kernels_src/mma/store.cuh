@@ -1,8 +1,8 @@
-// Scales a tile, adds the bias and stores it. It goes through shared memory a strip at a time,
+// Runs a tile's epilogue and stores it. It goes through shared memory a strip at a time,
 // where the teams' parts meet and where a warp can take consecutive elements of a row.
 #pragma once
 
-#include "common/convert.cuh"
+#include "common/epilogue.cuh"
 #include "common/scale_product.cuh"
 #include "mma/feed.cuh"
 #include "mma/widen.cuh"
@@ -46,11 +46,12 @@ struct alignas(kChunkBytes) Staging {
   }
 
   /// For a row of the tile that the strip now holds. The teams' parts are added in a fixed order.
-  FP8RT_DEVICE float result(u32 row, u32 col) const {
+  FP8RT_DEVICE float result(u32 row, u32 col, float alpha) const {
     float sum = strip[0][row % kStripRows][col];
     unrolled<kSplit - 1>([&](int other) { sum += strip[other + 1][row % kStripRows][col]; });
+    sum *= kScalesAlongK ? alpha : alpha * kGain;
     if constexpr (!kScalesAlongK) {
-      sum = scaled_sum<true>(sum * kGain, of_rows.scales[row], of_cols.scales[col], -0.0F);
+      sum = scaled_sum<true>(sum, of_rows.scales[row], of_cols.scales[col], -0.0F);
     }
     return sum + (of_rows.bias[row] + of_cols.bias[col]);
   }
@@ -71,14 +72,17 @@ struct Window {
 };
 
 FP8RT_DEVICE void store_elements(const Staging& staging, const Window& window) {
+  const EpilogueParams& epilogue = window.out.epilogue;
 #pragma unroll 1
   for (u32 index = threadIdx.x; index < kStripRows * kCols; index += kThreads) {
     const u32 row = window.first_row + index / kCols;
     const u32 col = index % kCols;
     if (row >= window.end_row || col >= window.end_col) continue;
-    float value = staging.result(row, col);
-    if (window.out.accumulate) value += load_real(window.at(row, col), window.out.dtype);
-    store_real(window.at(row, col), window.out.dtype, value);
+    float value[]{plus_residual(staging.result(row, col, epilogue.alpha), epilogue.residual,
+                                window.out.dtype, window.corner.row + row,
+                                window.corner.col + col)};
+    apply_activation(value, epilogue);
+    store_real(window.at(row, col), window.out.dtype, value[0]);
   }
 }
 
@@ -101,18 +105,20 @@ FP8RT_DEVICE StoreVector<Type> vector_of(const float (&values)[kStoreWidth]) {
   }
 }
 
-/// The output is aligned, and the window's width is a multiple of a vector store.
+/// The output and the residual are aligned, and the window's width is a multiple of a vector store.
 template <DType Type>
 FP8RT_DEVICE void store_vectors(const Staging& staging, const Window& window) {
   constexpr int kRowVectors = kCols / kStoreWidth;
   constexpr int kRowsPerPass = kThreads / kRowVectors;
-  // What is accumulated into is loaded for several rows before any is stored, so the waits overlap.
+  // The residual is loaded for several rows before any is stored, so the waits overlap.
   constexpr int kBatch = kStripRows >= 4 * kRowsPerPass ? 4 : 1;
   const u32 col = threadIdx.x % kRowVectors * kStoreWidth;
   if (col >= window.end_col) return;
   u32 first = window.first_row + threadIdx.x / kRowVectors;
   const i64 pass_bytes = kRowsPerPass * window.out.row_bytes;
   Address address = window.at(first, col);
+  const EpilogueParams& epilogue = window.out.epilogue;
+  const Residual& residual = epilogue.residual;
 #pragma unroll 1
   for (; first < window.end_row; first += kBatch * kRowsPerPass) {
     const auto is_inside = [&](int pass) { return first + pass * kRowsPerPass < window.end_row; };
@@ -120,16 +126,19 @@ FP8RT_DEVICE void store_vectors(const Staging& staging, const Window& window) {
       return global<StoreVector<Type>>(address + pass * pass_bytes);
     };
     StoreVector<Type> before[kBatch]{};
-    if (window.out.accumulate) {
+    if (residual.exists()) {
+      const Address from = residual.at(window.corner.row + first, window.corner.col + col);
       unrolled<kBatch>([&](int pass) {
-        if (is_inside(pass)) before[pass] = vector_at(pass);
+        if (!is_inside(pass)) return;
+        before[pass] = global<StoreVector<Type>>(from + pass * kRowsPerPass * residual.row_bytes);
       });
     }
     unrolled<kBatch>([&](int pass) {
       float values[kStoreWidth];
       unrolled<kStoreWidth>([&](int index) {
-        values[index] = staging.result(first + pass * kRowsPerPass, col + index) +
-                        element_of<Type>(before[pass], index);
+        values[index] =
+            fmaf(element_of<Type>(before[pass], index), residual.beta,
+                 staging.result(first + pass * kRowsPerPass, col + index, epilogue.alpha));
       });
       if (is_inside(pass)) vector_at(pass) = vector_of<Type>(values);
     });
@@ -138,7 +147,10 @@ FP8RT_DEVICE void store_vectors(const Staging& staging, const Window& window) {
 }
 
 FP8RT_DEVICE void store_strip(const Staging& staging, const Window& window) {
-  if (!window.out.aligned || window.end_col % kStoreWidth != 0) {
+  const EpilogueParams& epilogue = window.out.epilogue;
+  const bool is_aligned =
+      window.out.aligned && (!epilogue.residual.exists() || epilogue.residual.aligned);
+  if (!is_aligned || window.end_col % kStoreWidth != 0 || epilogue.activates) {
     store_elements(staging, window);
   } else if (window.out.dtype == DType::float32) {
     store_vectors<DType::float32>(staging, window);

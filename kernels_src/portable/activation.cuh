@@ -7,14 +7,6 @@ namespace fp8rt::portable {
 
 constexpr int kResults = results_of_activation(kBackward);
 
-struct DeviceMath {
-  static FP8RT_DEVICE float exp2(float x) { return approximate_exp2(x); }
-  static FP8RT_DEVICE float reciprocal(float x) { return approximate_reciprocal(x); }
-  static FP8RT_DEVICE float fma(float a, float b, float c) { return fmaf(a, b, c); }
-  static FP8RT_DEVICE float abs(float x) { return fabsf(x); }
-  static FP8RT_DEVICE float min(float a, float b) { return fminf(a, b); }
-};
-
 /// Returns a bit for each value that was beyond the limit. NaN stays.
 template <bool BothSides>
 FP8RT_DEVICE u32 clamp_vectors(Inputs& vectors, float limit) {

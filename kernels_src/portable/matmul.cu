@@ -1,6 +1,6 @@
 // A scaled matmul without tensor cores, for every format, layout and GPU. Blocks decode their
 // operands into shared memory, and multiply them in float32, in which each product is exact.
-#include "common/convert.cuh"
+#include "common/epilogue.cuh"
 #include "common/scale_product.cuh"
 #include "portable/matmul.h"
 #include "portable/tiling.cuh"
@@ -129,6 +129,7 @@ FP8RT_DEVICE void add_product(const MatmulParams& params, const Tile& tile, Sums
     promote(block, stretch);
     if (next % kStretch == 0 || next >= depth) promote(stretch, total);
   }
+  for_each_output([&](int row, int col) { total[row][col] *= params.epilogue.alpha; });
   if (!scales_change) apply_scales(params, tile, 0, total);
 }
 
@@ -153,9 +154,9 @@ FP8RT_DEVICE void store(const MatmulParams& params, const Tile& tile, const Sums
     if (params.bias.rows != 0) {
       value += load_real(element_at(params.bias, params.bias_dtype, 0, col), params.bias_dtype);
     }
-    const Address address = element_at(params.out, params.out_dtype, row, col);
-    if (params.accumulate) value += load_real(address, params.out_dtype);
-    store_real(address, params.out_dtype, value);
+    float result[]{plus_residual(value, params.epilogue.residual, params.out_dtype, row, col)};
+    apply_activation(result, params.epilogue);
+    store_real(element_at(params.out, params.out_dtype, row, col), params.out_dtype, result[0]);
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/epilogue.h"
 #include "portable/layout.h"
 
 namespace fp8rt::portable {
@@ -20,7 +21,7 @@ struct MatmulParams {
   Tiling tiles;
   DType out_dtype;
   DType bias_dtype;
-  i32 accumulate;
+  EpilogueParams epilogue;
 };
 
 /// A block computes a square of this side.

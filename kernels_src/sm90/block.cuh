@@ -4,6 +4,7 @@
 #pragma once
 
 #include "sm90/epilogue.cuh"
+#include "sm90/fp8_output.cuh"
 #include "sm90/mainloop.cuh"
 #include "sm90/repair.cuh"
 
@@ -87,6 +88,7 @@ FP8RT_DEVICE void consume(const MatmulParams& params, Consumer consumer) {
       if (__builtin_expect(sum.needs_repair(), false)) repair(totals, params, consumer, tile);
     }
     const bool has_whole_sums = store.reduce(totals);
+    if constexpr (Store::kActivates) apply_alpha(totals, params.epilogue.alpha);
 
     // Even a warp that has sent its partials away must see each round out.
     if constexpr (kHasScaleBias) {
@@ -101,6 +103,7 @@ FP8RT_DEVICE void consume(const MatmulParams& params, Consumer consumer) {
 
 template <class Store>
 FP8RT_DEVICE void run_block(const MatmulParams& params) {
+  if (Store::kMayWriteFp8 && is_needless_retry(params.fp8)) return;
   // The shuffle tells the compiler that the value is the same in every lane.
   const u32 warp = __shfl_sync(~0U, threadIdx.x / kWarpSize, 0);
   if (warp / 2 == kConsumerWarps / 2 && elect_one()) prefetch_maps(Side(params, warp % 2));

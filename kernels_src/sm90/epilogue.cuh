@@ -1,8 +1,8 @@
-// What finishes a tile: its bias, its scales where they are constant along K, and the scaling of an
-// FP8 output. A producer warp brings the first two to shared memory.
+// What finishes a tile: its bias, its scales where they are constant along K, alpha and the
+// activation. A producer warp brings the first two to shared memory.
 #pragma once
 
-#include "common/convert.cuh"
+#include "common/epilogue.cuh"
 #include "sm90/producer.cuh"
 
 namespace fp8rt::sm90 {
@@ -141,30 +141,30 @@ FP8RT_DEVICE void apply_scale_bias(Totals& totals, const MatmulParams& params, C
   } while (has_more);
 }
 
-/// The multiplier of a static FP8 output, whose scale the grid's first thread stores.
-FP8RT_DEVICE float choose_fixed_multiplier(const Output& out) {
-  if (out.scaling != OutScaling::fixed) return 1;
-  const float stored = global<float>(out.fixed_scale);
-  const float scale = stored != 0 ? stored : out.described_scale;
-  if (blockIdx.x == 0 && threadIdx.x == 0) global<float>(out.scales) = scale;
-  return 1 / scale;
+/// It comes before the scales that are constant along K, and so before the bias.
+FP8RT_DEVICE void apply_alpha(Totals& totals, float alpha) {
+  if (alpha == 1) return;
+  for_each_total([&](int fragment, int index) { totals[fragment][index] *= alpha; });
 }
 
-/// The multiplier for a 1x128 block of an FP8 output. With `writes`, its scale is stored.
-FP8RT_DEVICE float choose_block_multiplier(const Output& out, float amax, int row, int col,
-                                           bool writes) {
-  const float multiplier = multiplier_for(amax, out.ceiling, out.power_of_two != 0);
-  if (writes) {
-    global<float>(out.scales + row * out.scale_row_bytes +
-                  col / kScaleBlock * out.scale_col_bytes) = 1 / multiplier;
+/// Code for each activation of each total would double the kernel, and the time to compile it. So
+/// quarters of the totals take turns at the front.
+FP8RT_DEVICE void activate_tile(Totals& totals, const EpilogueParams& epilogue) {
+  constexpr int kCount = kFragments * kCols / 2;
+  constexpr int kTurns = 4;
+  constexpr int kShare = kCount / kTurns;
+  const auto total = [&](int i) -> float& { return totals[i / (kCols / 2)][i % (kCols / 2)]; };
+#pragma unroll 1
+  for (int turns = epilogue.activates ? kTurns : 0; turns > 0; --turns) {
+    float front[kShare];
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) front[i] = total(i);
+    apply_activation(front, epilogue);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      total(i) = i + kShare < kCount ? total(i + kShare) : front[i % kShare];
+    }
   }
-  return multiplier;
-}
-
-/// Multiplies a result for an FP8 output, and makes it NaN wherever its code must be.
-FP8RT_DEVICE float scaled_for_fp8(const Output& out, float value, float multiplier) {
-  const float scaled = nan_if_infinite(value) * multiplier;
-  return fabsf(scaled) > out.nan_above ? float_of(kNanBits) : scaled;
 }
 
 }  // namespace fp8rt::sm90

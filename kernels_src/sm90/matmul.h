@@ -1,6 +1,7 @@
 // The run-time arguments of Hopper's matmul.
 #pragma once
 
+#include "common/epilogue.h"
 #include "common/tensor_map.h"
 #include "sm90/tile.h"
 
@@ -58,8 +59,6 @@ struct Operand {
   bool scales_by_tma;  ///< Those along K; a warp copies them otherwise.
 };
 
-enum class OutScaling : i32 { none, fixed, blocks };
-
 /// In a kernel with FP8RT_TRANSPOSED, the output's rows are the kernel's columns.
 struct Output {
   Address address;
@@ -67,20 +66,27 @@ struct Output {
   i64 col_bytes;
   i32 aligned;  ///< Rows are contiguous and start at multiples of 16 bytes.
   DType dtype;
-  i32 accumulate;
 
   i32 bias_by_row;  ///< Of the tile. For the split schedule; the others know it.
   DType bias_dtype;
   Address bias_address;  ///< 0 for none.
   i64 bias_bytes;
+};
 
-  // For FP8 alone.
+/// `retry` is the launch that follows `delayed`, as fp8_output.cuh explains.
+enum class OutScaling : i32 { none, fixed, blocks, delayed, retry };
+
+struct Fp8Output {
   OutScaling scaling;
   float nan_above;  ///< The largest value where an overflow gives NaN, else infinity.
   i32 power_of_two;
   float ceiling;
-  Address fixed_scale;
-  float described_scale;  ///< Stands in for a `fixed_scale` of 0.
+  Address tensor_factor;  ///< The scale if it is fixed, and else the multiplier.
+  float described_scale;  ///< Stands in for a fixed scale of 0.
+  i32 stale;              ///< As in ScalerView, like the next two.
+  Address state;
+  Address replay_counter;
+  Address retry_multiplier;  ///< A float of scratch.
   Address scales;
   i64 scale_row_bytes;
   i64 scale_col_bytes;
@@ -106,6 +112,13 @@ constexpr int kQueueLength = 4;
 /// For each place in the queue, a pair of barriers and the tile's index.
 constexpr int kQueueEntryBytes = 24;
 
+/// How the kernel uses those of common/counters.h.
+struct Counters {
+  u32 claimed_tiles;
+  u32 finished_warps;
+  u32 amax;
+};
+
 struct MatmulParams {
   Operand operands[2];  ///< The lhs, then the rhs.
   Output out;
@@ -118,9 +131,11 @@ struct MatmulParams {
   i32 partials_per_block;
   i32 fillers;         ///< Threads that arrive on a stage as they fill it.
   i32 prefetch_steps;  ///< Fetched into L2 while the previous kernel ends.
-  /// The first counts the tiles that are claimed. With 0, each cluster takes a fixed share.
   Address counters;
   u32 clusters;
+  i32 claims_tiles;  ///< Otherwise each cluster takes a fixed share.
+  EpilogueParams epilogue;
+  Fp8Output fp8;
   OperandMaps maps[2];
   TensorMap out_map;
 

@@ -25,6 +25,7 @@ constexpr int kScaleSpan = kTile.scale_span();
 constexpr bool kSplit = kTile.schedule == Schedule::split;
 constexpr bool kTransposed = kTile.transposed;
 constexpr bool kHasScaleBias = kEpilogue != Epilogue::plain;
+constexpr bool kTakesResidual = kSplit || kEpilogue == Epilogue::full;
 constexpr bool kScalesAlongK = kTile.scales_along_k();
 
 /// One thread's share of a tile, laid out as wgmma.cuh says.

@@ -74,6 +74,28 @@ FP8RT_DEVICE u16 multicast_mask(const MatmulParams& params, Side side) {
 
 FP8RT_DEVICE int scale_block(int step) { return step / (kScaleBlock / kDepth); }
 
+/// Follows a tile's last load, which is a few steps before consumers need the residual. Any sooner,
+/// and the operands of a long K would push it out of L2 again.
+FP8RT_DEVICE void prefetch_residual(const MatmulParams& params, Origin origin) {
+  constexpr int kLineBytes = 128;
+  const Residual& residual = params.epilogue.residual;
+  if (!residual.exists() || !residual.aligned) return;
+  const int rows = min(params.lhs().rows - origin.row, kRows);
+  const int cols = min(params.rhs().rows - origin.col, kCols);
+  const Address first =
+      kTransposed ? residual.at(origin.col, origin.row) : residual.at(origin.row, origin.col);
+  const int bytes = (kTransposed ? rows : cols) * static_cast<int>(residual.col_bytes);
+#pragma unroll 1
+  for (int row = lane(); row < (kTransposed ? cols : rows); row += kWarpSize) {
+    const Address start = first + row * residual.row_bytes;
+#pragma unroll 1
+    for (int byte = 0; byte < bytes; byte += kLineBytes - (start + byte) % kLineBytes) {
+      prefetch_line(start + byte);
+    }
+  }
+  __syncwarp();
+}
+
 FP8RT_DEVICE void load_codes(const MatmulParams& params, Side side) {
   StageWriter writer(params);
   for_each_tile(params, side.index == 0, [&](WorkTile tile, u32 count) {
@@ -104,6 +126,7 @@ FP8RT_DEVICE void load_codes(const MatmulParams& params, Side side) {
     } else {
       run([](SharedAddress, Box, SharedAddress) {});
     }
+    if (kTakesResidual && side.index == 1) prefetch_residual(params, tile.origin());
   });
   // Any sooner, and what the next kernel prefetches would hold up this one's loads.
   allow_next_kernel();

@@ -83,8 +83,8 @@ class TileQueue {
     u32 index = 0;
     if (lane() == 0) {
       // Each cluster makes one claim in vain, so the last of all returns the counter to zero.
-      index =
-          params_.clusters + atomicInc(&global<u32>(params_.counters), params_.raster.tiles - 1);
+      u32& claimed = global<Counters>(params_.counters).claimed_tiles;
+      index = params_.clusters + atomicInc(&claimed, params_.raster.tiles - 1);
     }
     barrier_wait(empty(), parity_ ^ 1);
     index = __shfl_sync(~0U, index, 0);
@@ -119,7 +119,7 @@ class TileQueue {
 };
 
 FP8RT_DEVICE bool claims_tiles(const MatmulParams& params) {
-  return !kSplit && params.counters != 0;
+  return !kSplit && params.claims_tiles != 0;
 }
 
 /// Calls body(tile, count) for each of this block's tiles. `count` is how many came before. Every

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "sm90/epilogue.cuh"
+#include "sm90/fp8_output.cuh"
 
 namespace fp8rt::sm90 {
 
@@ -29,18 +30,15 @@ FP8RT_DEVICE void store_halves(const Output& out, Pair pair) {
 }
 
 FP8RT_DEVICE void store_reals(const Output& out, Pair pair) {
-  if (out.accumulate) {
-    if (pair.count > 0) pair.low += load_real(pair.first, out.dtype);
-    if (pair.count > 1) pair.high += load_real(pair.first + out.col_bytes, out.dtype);
-  }
   if (out.dtype != DType::float32) return store_halves(out, pair);
   store_if<u32>(pair.count > 0, pair.first, bits_of(pair.low));
   store_if<u32>(pair.count > 1, pair.first + out.col_bytes, bits_of(pair.high));
 }
 
-FP8RT_DEVICE void store_codes(const Output& out, Pair pair, float multiplier) {
-  const float low = scaled_for_fp8(out, pair.low, multiplier);
-  const float high = scaled_for_fp8(out, pair.high, multiplier);
+FP8RT_DEVICE void store_codes(const MatmulParams& params, Pair pair, float multiplier) {
+  const Output& out = params.out;
+  const float low = scaled_for_fp8(params.fp8, pair.low, multiplier);
+  const float high = scaled_for_fp8(params.fp8, pair.high, multiplier);
   const u32 bits = out.dtype == DType::e4m3fn ? round_pair<DType::e4m3fn>(low, high)
                                               : round_pair<DType::e5m2>(low, high);
   if (pair.count > 0) global<u8>(pair.first) = bits;
@@ -51,6 +49,8 @@ class SplitStore {
  public:
   static constexpr int kElementBytes = 4;
   static constexpr int kLateParts = 0;
+  static constexpr bool kMayWriteFp8 = kTransposed && kRows == kScaleBlock;
+  static constexpr bool kActivates = true;
 
   FP8RT_DEVICE SplitStore(const MatmulParams& params, Consumer consumer)
       : params_(params),
@@ -58,7 +58,7 @@ class SplitStore {
         split_(params.split.value),
         first_owned_(cluster_rank() * params.partials_per_block),
         owned_(max(0, min(params.partials_per_block, kPartials - first_owned_))),
-        fixed_multiplier_(choose_fixed_multiplier(params.out)) {
+        tensor_multiplier_(kMayWriteFp8 ? choose_tensor_multiplier(params.fp8) : 1) {
     if (threadIdx.x == 0) {
       barrier_expect(partials_full(), owned_ * kConsumerWarps * (split_ - 1) * kPartialBytes);
     }
@@ -67,17 +67,20 @@ class SplitStore {
   /// It adds the partials once they are scaled, as it stores them.
   static FP8RT_DEVICE bool reduce(Totals& /*totals*/) { return true; }
 
-  FP8RT_DEVICE void take(const Totals& totals, Origin origin) const {
+  FP8RT_DEVICE void take(const Totals& totals, Origin origin) {
     // Not before the sum: racecheck holds a thread here until the producers come too, and they may
     // be waiting for a stage.
     if (split_ > 1) cluster_wait();
     deal_out(totals);
     if (split_ > 1) barrier_wait(partials_full(), 0);
     const Output& out = params_.out;
-    if (kTransposed && kRows == kScaleBlock && out.scaling != OutScaling::none) {
-      for_each_sum<1>(origin, [&](const Pairs& pairs, int slot) { store_as_fp8(pairs, slot); });
-    } else if (out.accumulate || out.dtype == DType::float32) {
-      for_each_sum<1>(origin, [&](const Pairs& pairs, int) {
+    const EpilogueParams& epilogue = params_.epilogue;
+    const bool writes_fp8 = kMayWriteFp8 && params_.fp8.scaling != OutScaling::none;
+    if (writes_fp8 || out.dtype == DType::float32 || epilogue.residual.exists() ||
+        epilogue.activates) {
+      for_each_sum<1>(origin, [&](Pairs& pairs, int slot) {
+        add_residual_and_activate(pairs);
+        if (writes_fp8) return store_as_fp8(pairs, slot);
         for (const Pair& pair : pairs) store_reals(out, pair);
       });
     } else {
@@ -87,7 +90,9 @@ class SplitStore {
     }
   }
 
-  FP8RT_DEVICE void finish() const {}
+  FP8RT_DEVICE void finish() const {
+    if constexpr (kMayWriteFp8) record_amax(params_, amax_);
+  }
 
  private:
   /// A thread's share of a partial.
@@ -194,10 +199,44 @@ class SplitStore {
     }
   }
 
+  FP8RT_DEVICE void add_residual_and_activate(Pairs& pairs) const {
+    const EpilogueParams& epilogue = params_.epilogue;
+    float values[4]{pairs[0].low, pairs[0].high, pairs[1].low, pairs[1].high};
+    if (epilogue.residual.exists()) {
+      // No load waits for another.
+      u32 bits[4]{};
+      const DType dtype = params_.out.dtype;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const Pair& pair = pairs[i / 2];
+        const Address from = epilogue.residual.at(pair.row, pair.col + i % 2);
+        if (pair.count > i % 2 && dtype == DType::float32) bits[i] = global<u32>(from);
+        if (pair.count > i % 2 && dtype != DType::float32) bits[i] = global<u16>(from);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float added = dtype == DType::float16
+                                ? widen<DType::float16>(bits[i])
+                                : float_of(bits[i] << (dtype == DType::float32 ? 0 : 16));
+        values[i] = fmaf(added, epilogue.residual.beta, values[i]);
+      }
+    }
+    apply_activation(values, epilogue);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      pairs[i].low = values[2 * i];
+      pairs[i].high = values[2 * i + 1];
+    }
+  }
+
   /// The partials of all warps in one slot make up a 1x128 block of each of 8 rows.
-  FP8RT_DEVICE void store_as_fp8(const Pairs& pairs, int slot) const {
-    float multipliers[2]{fixed_multiplier_, fixed_multiplier_};
-    if (params_.out.scaling == OutScaling::blocks) {
+  FP8RT_DEVICE void store_as_fp8(const Pairs& pairs, int slot) {
+    float multipliers[2]{tensor_multiplier_, tensor_multiplier_};
+    for (const Pair& pair : pairs) {
+      if (pair.count > 0) amax_ = fmaxf(amax_, finite_magnitude(pair.low));
+      if (pair.count > 1) amax_ = fmaxf(amax_, finite_magnitude(pair.high));
+    }
+    if (params_.fp8.scaling == OutScaling::blocks) {
       // The parts have been added, so the amaxes can take their place.
       const auto amax_of = [&](u32 warp, int i) -> float& {
         return shared_at<float>(place_of(slot, warp))[lane() % 4 * 2 + i];
@@ -218,11 +257,11 @@ class SplitStore {
         for (int warp = 0; warp < kConsumerWarps; ++warp) amax = fmaxf(amax, amax_of(warp, i));
         const bool writes = threadIdx.x < 4 && pairs[i].count > 0;
         multipliers[i] =
-            choose_block_multiplier(params_.out, amax, pairs[i].row, pairs[i].col, writes);
+            choose_block_multiplier(params_.fp8, amax, pairs[i].row, pairs[i].col, writes);
       }
     }
-    store_codes(params_.out, pairs[0], multipliers[0]);
-    store_codes(params_.out, pairs[1], multipliers[1]);
+    store_codes(params_, pairs[0], multipliers[0]);
+    store_codes(params_, pairs[1], multipliers[1]);
   }
 
   const MatmulParams& params_;
@@ -230,7 +269,8 @@ class SplitStore {
   int split_;
   int first_owned_;
   int owned_;
-  float fixed_multiplier_;
+  float tensor_multiplier_;
+  float amax_ = 0;  ///< Of this thread's results, for a delayed scaler.
 };
 
 }  // namespace fp8rt::sm90

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "sm90/epilogue.cuh"
+#include "sm90/fp8_output.cuh"
+#include "sm90/residual.cuh"
 #include "sm90/split_k.cuh"
 
 namespace fp8rt::sm90 {
@@ -128,6 +130,9 @@ class TileStore {
 
  public:
   static constexpr int kElementBytes = kOutBytes;
+  static constexpr bool kMayWriteFp8 = is_fp8(kOut);
+  /// Whether the kernel takes alpha and an activation.
+  static constexpr bool kActivates = kEpilogue == Epilogue::full || kMayWriteFp8;
   /// Where the registers can hold a narrowed tile beside the next one's sums, it leaves in this
   /// many parts while the tensor cores work on the next.
   static constexpr int kLateParts =
@@ -137,16 +142,21 @@ class TileStore {
       : params_(params),
         consumer_(consumer),
         slots_(params.layout.slots + consumer.warp * params.layout.slots_per_warp * kSlotBytes),
-        fixed_multiplier_(is_fp8(kOut) ? choose_fixed_multiplier(params.out) : 1) {}
+        tensor_multiplier_(is_fp8(kOut) ? choose_tensor_multiplier(params.fp8) : 1) {}
 
   /// Whether this warp now has whole sums to finish.
   FP8RT_DEVICE bool reduce(Totals& totals) const {
-    return !kTile.can_split(kOutBytes, kEpilogue) || params_.split.value == 1 ||
+    return !kTile.can_split(kOutBytes) || params_.split.value == 1 ||
            reduce_split_k(totals, params_, consumer_);
   }
 
   FP8RT_DEVICE void take(Totals& totals, Origin origin) {
-    if constexpr (kEpilogue == Epilogue::accumulate) add_old_values(totals, origin);
+    if constexpr (kTakesResidual) {
+      if (params_.epilogue.residual.exists()) {
+        TileResidual<kOut>(params_, consumer_, origin).add_to(totals);
+      }
+    }
+    if constexpr (kActivates) activate_tile(totals, params_.epilogue);
     if constexpr (is_fp8(kOut)) scale_for_fp8(totals, origin);
     for_each_total([&](int fragment, int index) {
       const float* values = totals[fragment] + index;
@@ -179,6 +189,7 @@ class TileStore {
 
   FP8RT_DEVICE void finish() {
     if (holds_tile()) store_all();
+    if constexpr (is_fp8(kOut)) record_amax(params_, amax_);
     // Shared memory must outlive the stores that read it.
     free_all_slots();
   }
@@ -196,31 +207,9 @@ class TileStore {
     return params_.out.address + row * params_.out.row_bytes + i64{col} * kOutBytes;
   }
 
-  /// A branch for each batch of loads keeps the compiler from starting more loads than it can hold.
-  FP8RT_DEVICE void add_old_values(Totals& totals, Origin origin) const {
-    constexpr int kBatchCols = 128;
-    const int first_col = origin.col + Consumer::col(0);
-    const int cols_left = params_.rhs().rows - first_col;
-    unrolled<2 * kFragments * ceil_div(kCols, kBatchCols)>([&](auto batch) {
-      constexpr int kHalf = batch.value % 2;
-      constexpr int kFragment = batch.value / 2 % kFragments;
-      constexpr int kFirst = batch.value / 2 / kFragments * kBatchCols;
-      constexpr int kWidth = kCols - kFirst < kBatchCols ? kCols - kFirst : kBatchCols;
-      const int row = origin.row + consumer_.row(kFragment, 2 * kHalf);
-      if (row >= params_.lhs().rows || kFirst >= cols_left) return;
-      const Address start = address_of(row, first_col);
-#pragma unroll
-      for (int i = 0; i < kWidth / 4; ++i) {
-        const int col = kFirst + i / 2 * 8 + i % 2;
-        totals[kFragment][col / 8 * 4 + 2 * kHalf + i % 2] +=
-            col < cols_left ? load_real(start + col * kOutBytes, kOut) : 0;
-      }
-    });
-    __syncwarp();
-  }
-
-  FP8RT_DEVICE void scale_for_fp8(Totals& totals, Origin origin) const {
-    float multiplier = fixed_multiplier_;
+  FP8RT_DEVICE void scale_for_fp8(Totals& totals, Origin origin) {
+    const Fp8Output& out = params_.fp8;
+    float multiplier = tensor_multiplier_;
 #pragma unroll
     for (int part = 0; part < kFragments * 2 * (kCols / kScaleBlock); ++part) {
       // One row's share of one block: every other pair of 64 totals.
@@ -228,19 +217,23 @@ class TileStore {
       const int block = part / 2 / kFragments;
       float* values = totals[fragment] + block * kScaleBlock / 2 + part % 2 * 2;
       const auto value = [&](int i) -> float& { return values[i / 2 * 4 + i % 2]; };
-      if (params_.out.scaling == OutScaling::blocks) {
+      if (out.scaling == OutScaling::blocks || out.scaling == OutScaling::delayed) {
         float amax = 0;
 #pragma unroll
         for (int i = 0; i < 32; ++i) amax = fmaxf(amax, fabsf(nan_if_infinite(value(i))));
-        amax = fmaxf(amax, shuffle_xor(amax, 1));
-        amax = fmaxf(amax, shuffle_xor(amax, 2));
         const int row = origin.row + consumer_.row(fragment, part % 2 * 2);
-        const int col = origin.col + block * kScaleBlock;
-        const bool writes = lane() % 4 == 0 && row < params_.lhs().rows && col < params_.rhs().rows;
-        multiplier = choose_block_multiplier(params_.out, amax, row, col, writes);
+        const bool is_inside = row < params_.lhs().rows;
+        if (is_inside) amax_ = fmaxf(amax_, amax);
+        if (out.scaling == OutScaling::blocks) {
+          amax = fmaxf(amax, shuffle_xor(amax, 1));
+          amax = fmaxf(amax, shuffle_xor(amax, 2));
+          const int col = origin.col + block * kScaleBlock;
+          const bool writes = lane() % 4 == 0 && is_inside && col < params_.rhs().rows;
+          multiplier = choose_block_multiplier(out, amax, row, col, writes);
+        }
       }
 #pragma unroll
-      for (int i = 0; i < 32; ++i) value(i) = scaled_for_fp8(params_.out, value(i), multiplier);
+      for (int i = 0; i < 32; ++i) value(i) = scaled_for_fp8(out, value(i), multiplier);
     }
   }
 
@@ -368,7 +361,8 @@ class TileStore {
   const MatmulParams& params_;
   Consumer consumer_;
   u32 slots_;
-  float fixed_multiplier_;
+  float tensor_multiplier_;
+  float amax_ = 0;  ///< Of this thread's results, for a delayed scaler.
   u32 next_slot_ = 0;
   Narrowed pairs_[kFragments][kCols / 4];
   Origin origin_;

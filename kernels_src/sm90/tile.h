@@ -37,8 +37,8 @@ enum class Epilogue : i32 {
   plain,
   /// Scales by row and by column, and a bias.
   scale_bias,
-  /// Those, and what the output held.
-  accumulate,
+  /// Those, alpha, a residual and an activation.
+  full,
 };
 
 constexpr int kWarpgroupThreads = 128;
@@ -132,10 +132,17 @@ struct Tile {
            (holds_last_tile(out_bytes) && registers_with_last_tile() > entry);
   }
 
+  /// Those that can hold a residual beside the totals.
+  constexpr int residual_registers() const {
+    const int spare =
+        consumer_registers(resident_blocks()) - fragments() * cols / 2 - kOtherRegisters;
+    return spare > 64 ? 64 : spare;
+  }
+
   /// Whether a kernel for wide tiles has split-K. The others have no registers to spare for it.
-  constexpr bool can_split(int out_bytes, Epilogue epilogue) const {
+  constexpr bool can_split(int out_bytes) const {
     return schedule == Schedule::cooperative && out_bytes == 2 &&
-           epilogue != Epilogue::accumulate && (sums != Sums::rows || cols <= 192);
+           (sums != Sums::rows || cols <= 192);
   }
 
   constexpr int stage_bytes() const { return (rows + cols) * k; }

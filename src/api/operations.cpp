@@ -5,6 +5,28 @@ using namespace fp8rt::api;
 
 namespace {
 
+Activation activation_from(fp8rt_activation activation) {
+  check_enum("activation", activation, FP8RT_ACTIVATION_RELU_SQUARED, "fp8rt_activation");
+  return static_cast<Activation>(activation);
+}
+
+ops::MatmulOptions matmul_options_from(const fp8rt_matmul_options* options) {
+  const fp8rt_matmul_options given = read_struct("options", options);
+  const Activation activation = activation_from(given.activation);
+  if (given.activates == 0 && given.activation != 0) {
+    invalid("activation is ", given.activation, ", but activates is 0; set both or neither");
+  }
+  return {.bias = given.bias,
+          .out_scaler = scaler_or_null(given.out_scaler),
+          .accumulate = given.accumulate != 0,
+          .fast_accum = given.fast_accum != 0,
+          .config = text_or_empty(given.config),
+          .residual = given.residual,
+          .alpha = given.alpha != nullptr ? *given.alpha : 1,
+          .beta = given.beta != nullptr ? *given.beta : 1,
+          .activation = given.activates != 0 ? std::optional(activation) : std::nullopt};
+}
+
 ops::LinearOptions linear_options_from(const fp8rt_linear_options* options) {
   const fp8rt_linear_options given = read_struct("options", options);
   check_enum("recipe", given.recipe, FP8RT_RECIPE_BLOCK, "fp8rt_recipe");
@@ -15,7 +37,8 @@ ops::LinearOptions linear_options_from(const fp8rt_linear_options* options) {
           .weight_scaler = scaler_or_null(given.weight_scaler),
           .gradient_scaler = scaler_or_null(given.gradient_scaler),
           .grad_y_transposed = given.grad_y_transposed,
-          .accumulate_grad_x = given.accumulate_grad_x != 0};
+          .accumulate_grad_x = given.accumulate_grad_x != 0,
+          .residual = given.residual};
 }
 
 ops::Output output_from(const char* name, const fp8rt_output* output) {
@@ -41,8 +64,7 @@ ops::NormOptions norm_options_from(const fp8rt_norm_options* options) {
 
 ops::ActivationOptions activation_options_from(const fp8rt_activation_options* options) {
   const fp8rt_activation_options given = read_struct("options", options);
-  check_enum("activation", given.activation, FP8RT_ACTIVATION_RELU_SQUARED, "fp8rt_activation");
-  return {static_cast<Activation>(given.activation), given.clamp, given.packed != 0};
+  return {activation_from(given.activation), given.clamp, given.packed != 0};
 }
 
 ops::Grouping grouping_from(const fp8rt_linear_options* options) {
@@ -61,9 +83,8 @@ ops::MatmulGrouping grouping_from(const fp8rt_matmul_options* options) {
 ops::ExpertsOptions experts_options_from(const fp8rt_experts_options* options) {
   const fp8rt_experts_options given = read_struct("options", options);
   check_enum("recipe", given.recipe, FP8RT_RECIPE_BLOCK, "fp8rt_recipe");
-  check_enum("activation", given.activation, FP8RT_ACTIVATION_RELU_SQUARED, "fp8rt_activation");
   return {.recipe = static_cast<ops::LayerRecipe>(given.recipe),
-          .activation = static_cast<Activation>(given.activation),
+          .activation = activation_from(given.activation),
           .clamp = given.clamp,
           .fast_accum = given.fast_accum != 0,
           .accumulate = given.accumulate != 0,
@@ -123,12 +144,7 @@ FP8RT_EXPORT fp8rt_status fp8rt_matmul(const fp8rt_tensor* a, const fp8rt_tensor
                                        fp8rt_tensor* out, const fp8rt_matmul_options* options,
                                        const fp8rt_run* run, fp8rt_error* error) {
   return guard(__func__, error, [&] {
-    const fp8rt_matmul_options given = read_struct("options", options);
-    const ops::MatmulOptions epilogue{.bias = given.bias,
-                                      .out_scaler = scaler_or_null(given.out_scaler),
-                                      .accumulate = given.accumulate != 0,
-                                      .fast_accum = given.fast_accum != 0,
-                                      .config = text_or_empty(given.config)};
+    const ops::MatmulOptions epilogue = matmul_options_from(options);
     const ops::MatmulGrouping grouping = grouping_from(options);
     const i64 matrices =
         std::max({required("a", a).matrix().matrices, required("b", b).matrix().matrices,

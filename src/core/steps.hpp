@@ -109,19 +109,26 @@ struct FusedOutput {
   Block block;
 };
 
-/// out[M, N] = a[M, K] @ b[N, K]^T + bias: both operands have K across, so each block is tensor,
-/// row, 1x128 or 128x128. M and N are positive, and K may be 0.
+/// out[M, N] = activation(alpha * a[M, K] @ b[N, K]^T + bias + beta * residual): both operands have
+/// K across, so each block is tensor, row, 1x128 or 128x128. M and N are positive, and K may be 0.
 struct Matmul {
   Quantized a;
   Quantized b;
   Matrix out;
   std::optional<Matrix> bias;  ///< 1 x N.
-  bool accumulate = false;
+  bool accumulate = false;     ///< The residual is `out` itself.
   bool fast_accum = false;
   std::optional<FusedOutput> fused;  ///< Only where Backend::fuses agreed.
   std::string config;                ///< Pinned by the caller, unchecked; or empty.
   bool batch_is_k = false;           ///< It is K, and not M, that `prepare` lets shrink.
+  std::optional<Matrix> residual;    ///< Of out's dtype, which is real. Never with `accumulate`.
+  float alpha = 1;
+  float beta = 1;
+  std::optional<Activation> activation;
 
+  /// The residual, wherever it lies.
+  std::optional<Matrix> addend() const { return accumulate ? out : residual; }
+  bool has_alpha_or_activation() const { return alpha != 1 || activation; }
   i64 m() const { return a.codes.rows; }
   i64 n() const { return b.codes.rows; }
   i64 k() const { return a.codes.cols; }

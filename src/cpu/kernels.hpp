@@ -66,12 +66,13 @@ struct AxpyProduct {
   i64 sums_pitch;  ///< At least `cols` rounded up to kCacheLine.
 };
 
-/// values[j] = totals[j] * (row_scale * col_scales[j]) + bias[j] + values[j].
+/// values[j] = totals[j] * (row_scale * col_scales[j]) + bias[j] + beta * values[j].
 struct EpilogueRow {
   const double* totals;
   double row_scale;
   const double* col_scales;
   const float* bias;
+  double beta;
   float* values;
 };
 

@@ -37,7 +37,7 @@ struct Geometry {
 };
 
 struct Launch {
-  static constexpr size_t kMaxParamBytes = 1344;
+  static constexpr size_t kMaxParamBytes = 1408;
 
   /// Leaves the rest of `params` unset: the driver reads only what the kernel takes.
   template <class Params>

@@ -182,6 +182,11 @@ void grouped_matmul(const Tensor& a, const Tensor& b, const Tensor& out,
                     const MatmulOptions& options, const MatmulGrouping& grouping, const Run& run) {
   Call call("matmul", a.context(), run);
   check_matmul(a.quantized(), b.quantized(), out.quantized(), options);
+  if (options.residual != nullptr || options.alpha != 1 || options.beta != 1 ||
+      options.activation) {
+    unsupported("residual, alpha, beta or activation is set, but a grouped or batched matmul ",
+                "takes only bias and accumulate");
+  }
   GroupedMatmul step = use_factors(call, a, b, out.matrix(), grouping);
   Matmul& product = step.product;
   product.out = out.matrix();

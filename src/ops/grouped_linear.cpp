@@ -49,6 +49,7 @@ void grouped_linear_forward(const Tensor& x, const Tensor& weight, const Tensor*
                             const Tensor& y, Saved saved, const LinearOptions& options,
                             const Grouping& grouping, const Run& run) {
   Call call("linear_forward", x.context(), run);
+  if (options.residual != nullptr) unsupported("residual is set, but a grouped layer takes none");
   LayerOperands operands = checked_operands(x, weight, options);
   const Matrix& input = x.matrix();
   const Matrix& w = weight.matrix();

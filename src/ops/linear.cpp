@@ -139,6 +139,7 @@ void linear_forward(const Tensor& x, const Tensor& weight, const Tensor* bias, c
   }
   check_real("y", product.out);
   check_size("y", product.out, input.rows, w.rows, "x's rows by the weight's rows");
+  if (options.residual != nullptr) use_residual(call, *options.residual, "y", product);
   call.use("y", y, Access::write);
   const auto saved_input = use_saved(call, "saved_input", saved.input, operands.input, input);
   const auto saved_weight = use_saved(call, "saved_weight", saved.weight, operands.weight, w);

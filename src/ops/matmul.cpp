@@ -1,3 +1,6 @@
+#include <bit>
+#include <cmath>
+
 #include "ops/operations.hpp"
 
 namespace fp8rt::ops {
@@ -43,14 +46,47 @@ void check_output(const Quantized& out, const MatmulOptions& options) {
   check_scaler_serves(*options.out_scaler, "out", out);
 }
 
+/// By its bits, since the caller's floating-point mode may take a subnormal for 0.
+bool is_zero(float value) { return std::bit_cast<u32>(value) << 1 == 0; }
+
+void check_epilogue(const MatmulOptions& options) {
+  // GPUs multiply the unscaled sums by it, and those must stay in float32's range.
+  const float magnitude = std::abs(options.alpha);
+  if (!is_zero(magnitude) && !(magnitude >= 0x1p-32F && magnitude <= 0x1p32F)) {
+    invalid("alpha is ", double{options.alpha},
+            ", but must be 0, or from 2^-32 to 2^32 in magnitude");
+  }
+  if (!std::isfinite(options.beta))
+    invalid("beta is ", double{options.beta}, ", but must be finite");
+  if (options.accumulate && options.residual != nullptr) {
+    invalid("accumulate and residual are both set, but accumulate makes out the residual");
+  }
+  if (options.beta != 1 && !is_zero(options.beta) && !options.accumulate &&
+      options.residual == nullptr) {
+    invalid("beta is ", double{options.beta},
+            ", but there is no residual; set that, or accumulate");
+  }
+}
+
+bool are_same_elements(const Matrix& left, const Matrix& right) {
+  return left.address == right.address && left.dtype == right.dtype &&
+         (left.rows <= 1 || left.row_stride == right.row_stride) &&
+         (left.cols <= 1 || left.col_stride == right.col_stride);
+}
+
 void add_with_fp8_output(Call& call, Matmul step, const ScalerView& scaler, const Quantized& out) {
   step.fused = FusedOutput{scaler, out.scales, out.block};
-  if (!out.codes.empty() && call.backend().fuses(step)) {
+  if (!out.codes.empty() && !step.residual && call.backend().fuses(step)) {
     call.add(std::move(step));
     return;
   }
   step.fused.reset();
   const Matrix exact = step.out = call.scratch().take_matrix(DType::float32, step.m(), step.n());
+  if (step.residual && step.residual->dtype != DType::float32) {
+    call.add(Copy{*step.residual, exact});
+    step.residual.reset();
+    step.accumulate = true;
+  }
   if (!exact.empty()) call.add(std::move(step));
   call.add(Quantize{scaler, exact, {out}});
 }
@@ -61,6 +97,21 @@ void check_matmul(const Quantized& a, const Quantized& b, const Quantized& out,
                   const MatmulOptions& options) {
   check_operands(a, b);
   check_output(out, options);
+  check_epilogue(options);
+}
+
+void use_residual(Call& call, const Tensor& residual, const char* out_name, Matmul& step) {
+  const Matrix& matrix = residual.matrix();
+  check_real("residual", matrix);
+  check_size("residual", matrix, step.out.rows, step.out.cols, "the shape of the result");
+  if (is_real(step.out.dtype) && matrix.dtype != step.out.dtype) {
+    invalid("residual is ", matrix.dtype, " and ", out_name, " is ", step.out.dtype,
+            ", but they must be the same");
+  }
+  step.accumulate = are_same_elements(matrix, step.out);
+  if (!step.accumulate) step.residual = matrix;
+  // In place, the output's declaration stands for both.
+  call.use("residual", residual.context(), step.accumulate ? Matrix{} : matrix, Access::read);
 }
 
 void matmul(const Tensor& a, const Tensor& b, const Tensor& out, const MatmulOptions& options,
@@ -72,7 +123,10 @@ void matmul(const Tensor& a, const Tensor& b, const Tensor& out, const MatmulOpt
               .out = out.matrix(),
               .accumulate = options.accumulate,
               .fast_accum = options.fast_accum,
-              .config = std::string(options.config)};
+              .config = std::string(options.config),
+              .alpha = options.alpha,
+              .beta = options.beta,
+              .activation = options.activation};
   check_size("out", step.out, step.m(), step.n(), "a's rows by b's columns");
   call.use("a", a, Access::read);
   call.use("b", b, Access::read);
@@ -81,6 +135,11 @@ void matmul(const Tensor& a, const Tensor& b, const Tensor& out, const MatmulOpt
     check_real("bias", *step.bias);
     check_size("bias", *step.bias, 1, step.n(), "with a value for each of b's columns");
     call.use("bias", *options.bias, Access::read);
+  }
+  if (options.residual != nullptr) use_residual(call, *options.residual, "out", step);
+  if (is_zero(step.beta)) {
+    step.residual.reset();
+    step.accumulate = false;
   }
   call.use("out", out, Access::write);
 

@@ -68,6 +68,10 @@ struct MatmulOptions {
   bool accumulate = false;
   bool fast_accum = false;
   std::string_view config;
+  const Tensor* residual = nullptr;
+  float alpha = 1;
+  float beta = 1;
+  std::optional<Activation> activation;
 };
 
 void matmul(const Tensor& a, const Tensor& b, const Tensor& out, const MatmulOptions& options,
@@ -76,6 +80,9 @@ void matmul(const Tensor& a, const Tensor& b, const Tensor& out, const MatmulOpt
 /// The checks that every form of matmul makes.
 void check_matmul(const Quantized& a, const Quantized& b, const Quantized& out,
                   const MatmulOptions& options);
+
+/// Checks and declares a residual, and gives it to a step whose output is called `out_name`.
+void use_residual(Call& call, const Tensor& residual, const char* out_name, Matmul& step);
 
 // ---- linear.cpp
 
@@ -92,6 +99,7 @@ struct LinearOptions {
   const Scaler* gradient_scaler = nullptr;
   const Tensor* grad_y_transposed = nullptr;
   bool accumulate_grad_x = false;
+  const Tensor* residual = nullptr;
 };
 
 /// The transposes of the input and of the weight. Either may be null.

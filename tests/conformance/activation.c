@@ -44,30 +44,6 @@ static Activation* new_activation(ActivationSpec spec) {
 // ---- The oracle
 
 typedef struct {
-  double value, slope;
-} Point;
-
-static Point point_at(fp8rt_activation activation, double x) {
-  const double pi = acos(-1);
-  if (activation == FP8RT_ACTIVATION_SILU) {
-    const double sigmoid = 1 / (1 + exp(-x));
-    return (Point){x * sigmoid, sigmoid + x * sigmoid * (1 - sigmoid)};
-  }
-  if (activation == FP8RT_ACTIVATION_GELU) {
-    const double below = erfc(-x / sqrt(2)) / 2;
-    return (Point){x * below, below + x * exp(-x * x / 2) / sqrt(2 * pi)};
-  }
-  if (activation == FP8RT_ACTIVATION_GELU_TANH) {
-    const double t = tanh(sqrt(2 / pi) * (x + 0.044715 * x * x * x));
-    const double rate = sqrt(2 / pi) * (1 + 3 * 0.044715 * x * x);
-    return (Point){x * (1 + t) / 2, (1 + t) / 2 + x * (1 - t * t) * rate / 2};
-  }
-  if (isnan(x)) return (Point){x, x};
-  if (x <= 0) return (Point){0, 0};
-  return activation == FP8RT_ACTIVATION_RELU ? (Point){x, 1} : (Point){x * x, 2 * x};
-}
-
-typedef struct {
   Point point;
   double up;
   double error;  // Of the point's value, as docs/numerics.md says.
@@ -85,7 +61,7 @@ static Element element_at(const Activation* a, int64_t row, int64_t col) {
   }
   if (element.x_is_clamped) x = limit;
   if (element.up_is_clamped) element.up = copysign(limit, element.up);
-  element.point = point_at(spec->activation, x);
+  element.point = oracle_activation(spec->activation, x);
   // The last term is for float32's underflow.
   element.error = 1e-5 * fabs(element.point.value) + (isfinite(x) ? 1e-12 * fabs(x) : 0) + 0x1p-149;
   return element;

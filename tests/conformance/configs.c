@@ -110,6 +110,22 @@ TEST(configs, few_tiles_row_scales_fast) { check_middling(kScaleKinds[1], true);
 TEST(configs, few_tiles_square_blocks) { check_middling(kScaleKinds[2], false); }
 TEST(configs, few_tiles_line_blocks) { check_middling(kScaleKinds[3], false); }
 
+TEST(configs, a_residual_and_alpha) {
+  fp8rt_context* const whole = context;
+  for (int i = 0; i < 4; ++i) {
+    context = i < 2 ? new_context(SIZED(fp8rt_context_options, .max_multiprocessors = 8)) : whole;
+    const Problem problem = {i == 3 ? 27 : sized(i < 2 ? 709 : 203, 139),
+                             sized(i < 2 ? 680 : 296, 168),
+                             sized(1100, 460),
+                             .out_type = i == 1 ? FP8RT_FLOAT32 : FP8RT_BFLOAT16,
+                             .fast_accum = i == 0,
+                             .has_residual = true,
+                             .alpha = -2,
+                             .beta = 0.5F};
+    check_configs(with_scales(problem, kScaleKinds[(i + 1) % 3]));
+  }
+}
+
 // A tile may leave during the next one's steps, of which there may be too few.
 TEST(configs, many_short_tiles_fast) {
   const int64_t depths[] = {100, 300, 700};

@@ -82,6 +82,51 @@ TEST(matmul_fp8_output, with_several_tiles_for_each_multiprocessor) {
     const Layout layout = {i < 2 ? kAligned : kOddPitch};
     check_fp8_output(product, new_scaler(static_desc(FP8RT_E4M3FN, 1)), FP8RT_BLOCK_TENSOR, layout);
     check_fp8_output(product, new_scaler(dynamic_desc(FP8RT_E5M2)), FP8RT_BLOCK_1X128, layout);
+    Scaler* delayed = new_scaler(delayed_desc(FP8RT_E4M3FN, 2));
+    for (int step = 0; step < 2; ++step) {
+      check_fp8_output(product, delayed, FP8RT_BLOCK_TENSOR, layout);
+      update(delayed);
+    }
+    end_case();
+  }
+}
+
+TEST(matmul_fp8_output, a_frozen_scaler_records_nothing) {
+  const Product* product = finished_product((Problem){200, 264, 300});
+  Scaler* scaler = new_scaler(delayed_desc(FP8RT_E4M3FN, 2));
+  for (int seeded = 0; seeded < 2; ++seeded) {
+    for (int frozen = 1; frozen >= 0; --frozen) {
+      freeze(scaler, frozen);
+      check_fp8_output(product, scaler, FP8RT_BLOCK_TENSOR, (Layout){kAligned});
+    }
+    update(scaler);
+  }
+}
+
+TEST(matmul_fp8_output, after_alpha_a_residual_and_an_activation) {
+  for (int i = 0; i < 3; ++i) {
+    Product* product = finished_product((Problem){i == 0 ? 5 : 200, 264, i == 0 ? 2100 : 300,
+                                                  .bias_type = FP8RT_BFLOAT16,
+                                                  .has_residual = i == 2, .alpha = 0.1F});
+    product->problem.activates = true;
+    product->problem.activation = FP8RT_ACTIVATION_GELU;
+    if (product->residual) {
+      FOR_EACH_ELEMENT(product->residual, row, col) set(product->residual, row, col, row - col);
+      push(product->residual);
+    }
+    run_product(product, NULL);
+    pull(product->out);
+    Scaler* delayed = new_scaler(delayed_desc(FP8RT_E4M3FN, 2));
+    check_fp8_output(product, delayed, FP8RT_BLOCK_TENSOR, (Layout){kAligned});
+    update(delayed);
+    if (product->residual) {
+      Matrix* narrow = new_matrix("residual", FP8RT_FLOAT16, 200, 264, (Layout){kOddPitch});
+      FOR_EACH_ELEMENT(narrow, row, col) set(narrow, row, col, row - col);
+      push(product->residual = narrow);
+    }
+    check_fp8_output(product, delayed, FP8RT_BLOCK_TENSOR, (Layout){kAligned});
+    check_fp8_output(product, new_scaler(dynamic_desc(FP8RT_E5M2)), FP8RT_BLOCK_1X128,
+                     (Layout){kAligned});
     end_case();
   }
 }

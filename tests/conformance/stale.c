@@ -206,6 +206,26 @@ TEST(stale, both_operands_of_a_recorded_layer_count) {
   }
 }
 
+TEST(stale, a_recorded_matmuls_output_counts) {
+  const Grown grown = new_grown();
+  Scaler* exact = new_scaler(static_desc(FP8RT_E4M3FN, 8));
+  const Matrix* identity = matrix_of("identity", FP8RT_FLOAT32, 2, 2, (float[]){1, 0, 0, 1});
+  const fp8rt_tensor* a = quantize(exact, grown.x, FP8RT_BLOCK_TENSOR)->tensor;
+  const fp8rt_tensor* b = quantize(exact, identity, FP8RT_BLOCK_TENSOR)->tensor;
+  const fp8rt_run* side = new_stream();
+  fp8rt_graph* graph = begin_graph(side);
+  OK(fp8rt_matmul, a, b, grown.out->tensor,
+     &SIZED(fp8rt_matmul_options, .out_scaler = grown.scaler->handle), side);
+  OK(fp8rt_graph_end, graph);
+  launch(graph, kLimit, side);
+  EXPECT(written_scale(grown) == 1 && get(grown.out->codes, 0, 1) == 8);
+  launch(graph, 1, side);
+  EXPECT(written_scale(grown) == 8 && get(grown.out->codes, 0, 1) == 1);
+  update_with(grown, 224);
+  launch(graph, 1, side);
+  EXPECT(written_scale(grown) == 1);
+}
+
 TEST(stale, a_new_graph_starts_from_nothing) {
   const fp8rt_run* side = new_stream();
   for (int round = 0; round < 2; ++round) {

@@ -252,7 +252,7 @@ void expect_check_to_notice(const Matmul& step, const std::vector<void (*)(Matmu
 void skip_last_row(MatmulParams& params) { --params.out.rows; }
 void skip_last_of_k(MatmulParams& params) { --params.a.codes.cols; }
 void skip_bias(MatmulParams& params) { params.bias.rows = 0; }
-void overwrite(MatmulParams& params) { params.accumulate = 0; }
+void overwrite(MatmulParams& params) { params.epilogue.residual = {}; }
 void repeat_a_scale(MatmulParams& params) { params.a.scales.row_stride = 0; }
 void repeat_b_scale_along_k(MatmulParams& params) { params.b.scales.col_stride = 0; }
 

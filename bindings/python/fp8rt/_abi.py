@@ -148,6 +148,11 @@ class MatmulOptions(Struct):
         total_rows=i64,
         ragged_k=i32,
         keep_unused_rows=i32,
+        residual=c_void_p,
+        alpha=POINTER(c_float),
+        beta=POINTER(c_float),
+        activates=i32,
+        activation=i32,
     )
 
 
@@ -165,6 +170,7 @@ class LinearOptions(Struct):
         ends=c_void_p,
         counts=c_void_p,
         expected_rows=i64,
+        residual=c_void_p,
     )
 
 

@@ -6,7 +6,17 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from . import _abi
 from ._arguments import AnyArray, DTypeLike, choice, flag, instance, refuse
 from ._array import NOWHERE
-from ._call import INPUT, OPTIONAL_INPUT, OUTPUT, QUANTIZED, QUANTIZED_OUTPUT, Call, Operation, run
+from ._call import (
+    INPUT,
+    OPTIONAL_INPUT,
+    OUTPUT,
+    QUANTIZED,
+    QUANTIZED_OUTPUT,
+    Call,
+    Operation,
+    check_shapes,
+    run,
+)
 from ._context import Context, context_of
 from ._errors import Error
 from ._frameworks import as_floats_or_quantized
@@ -130,14 +140,16 @@ def _quantize_weight(call: Call, weight: Matrix, out: Any, out_t: Any, recipe: L
 
 
 def _forward(call: Call, x: Matrix, weight: Matrix, bias: Matrix | None, *arguments: Any) -> Any:
-    out, old_input, old_weight, recipe, is_frozen, out_dtype, wanted = arguments
+    residual, out, old_input, old_weight, recipe, is_frozen, out_dtype, wanted = arguments
     check_weight(weight, x)
     if wanted is None:
         wanted = ["x", *["weight"] * (not is_frozen), *["bias"] * (bias is not None)]
     names, dtype, (n, k) = gradient_names(wanted), x.layout.dtype, weight.shape
     if x.layout.is_fp8:
         dtype = _abi.FLOAT32 if weight.layout.is_fp8 else weight.layout.dtype
-    y = call.output("out", out, (*x.shape[:-1], n), dtype, out_dtype)
+    default = residual.layout.dtype if residual else dtype
+    y = call.output("out", out, (*x.shape[:-1], n), default, out_dtype)
+    check_shapes(y.shape, residual=residual)
     dtype = y.layout.dtype if x.layout.is_fp8 else dtype
     of_input, of_weight = encodings(call.context, recipe, weight.layout.dtype, x.layout.dtype)
     input_t = weight_t = None
@@ -146,7 +158,8 @@ def _forward(call: Call, x: Matrix, weight: Matrix, bias: Matrix | None, *argume
     if "x" in names and not weight.layout.is_fp8:
         weight_t = call.quantized_output("reuse.weight", old_weight, (k, n), *of_weight)
     tensors = x, weight, bias, y, input_t, weight_t
-    call.invoke("linear_forward", *tensors, **recipe.options(recipe.scalers_for(call)))
+    options = recipe.options(recipe.scalers_for(call))
+    call.invoke("linear_forward", *tensors, residual=residual, **options)
     likes = (
         (x.shape, dtype),
         (weight.shape, dtype if weight.layout.is_fp8 else weight.layout.dtype),
@@ -195,7 +208,7 @@ _QUANTIZE_WEIGHT = Operation(
 _FORWARD = Operation(
     _forward,
     {"x": _REAL_OR_FP8, "weight": _REAL_OR_FP8}
-    | {"bias": OPTIONAL_INPUT, "out": OUTPUT}
+    | {"bias": OPTIONAL_INPUT, "residual": OPTIONAL_INPUT, "out": OUTPUT}
     | dict.fromkeys(["reuse.input", "reuse.weight"], QUANTIZED_OUTPUT),
 )
 _BACKWARD = Operation(
@@ -292,6 +305,7 @@ class Linear:
         out_dtype: DTypeLike = None,
         wanted: Wanted = None,
         reuse: Saved | None = None,
+        residual: AnyArray = None,
     ) -> tuple[AnyArray, Saved]:
         """`x[..., K] @ weight[N, K].T + bias[N]`, by default in x's dtype, and what backward needs.
 
@@ -302,8 +316,10 @@ class Linear:
 
         x may be a `Quantized` too, as from a norm. y then defaults to a real weight's dtype, or
         else float32, and x's gradient to y's.
+
+        A `residual` is added to y, which then has its dtype. It may be `out`. Its gradient is y's.
         """
-        return self._forward(run, x, weight, bias, out, out_dtype, wanted, reuse)
+        return self._forward(run, x, weight, bias, residual, out, out_dtype, wanted, reuse)
 
     def backward(
         self,
@@ -346,7 +362,7 @@ class Linear:
         return pair
 
     def _forward(self, runner: Runner, x: Any, weight: Any, *arguments: Any) -> tuple[Any, Saved]:
-        bias, out, out_dtype, wanted, reuse = arguments
+        bias, residual, out, out_dtype, wanted, reuse = arguments
         transpose, old = None, (None, None)
         if is_frozen := isinstance(weight, Quantized):
             transpose = weight.T
@@ -356,7 +372,7 @@ class Linear:
             is_own = instance("reuse", reuse, Saved)._version is None
             old = reuse.input, reuse.weight if is_own else None
         options = self._recipe, is_frozen, out_dtype, wanted
-        y, *parts = runner(_FORWARD, (x, weight, bias, out, *old), options, self._state)
+        y, *parts = runner(_FORWARD, (x, weight, bias, residual, out, *old), options, self._state)
         saved = Saved(*parts)
         if transpose is not None and "x" in saved.wanted:
             saved.weight, saved._version = transpose, transpose._matrix.owner.version()

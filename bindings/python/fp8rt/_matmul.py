@@ -1,18 +1,23 @@
 """The scaled matmul (GEMM)."""
 
+import ctypes
 from typing import Any
 
+from . import _abi
+from ._activation import ACTIVATIONS, ActivationName
 from ._arguments import (
     AnyArray,
     DTypeLike,
     block_code,
     check_agrees,
+    choice,
     dtype_code,
     flag,
     instance,
+    real,
     text,
 )
-from ._call import OPTIONAL_INPUT, OUTPUT, QUANTIZED, Call, Operation, run
+from ._call import OPTIONAL_INPUT, OUTPUT, QUANTIZED, Call, Operation, check_shapes, run
 from ._dtypes import DTYPE_NAMES, FORMATS, RESULTS, Block
 from ._errors import Error, Status
 from ._matrix import Matrix, folded_layout
@@ -21,8 +26,17 @@ from ._quantized import Quantized
 from ._scaler import Scaler
 
 
-def _matmul(call: Call, a: Matrix, b: Matrix, bias: Matrix | None, out: Any, *options: Any) -> Any:
-    out_dtype, out_block, accumulate, fast_accum, config = options
+def _epilogue_fields(alpha: Any, beta: Any, activation: Any) -> dict[str, Any]:
+    return {
+        "alpha": ctypes.pointer(ctypes.c_float(alpha)),
+        "beta": ctypes.pointer(ctypes.c_float(beta)),
+        "activates": activation is not None,
+        "activation": 0 if activation is None else choice("activation", activation, ACTIVATIONS),
+    }
+
+
+def _matmul(call: Call, a: Matrix, b: Matrix, bias: Matrix | None, *arguments: Any) -> Any:
+    residual, out, out_dtype, out_block, accumulate, fast_accum, config, *epilogue = arguments
     if len(b.shape) not in (1, 2):
         raise Error(
             f"b has shape {list(b.shape)}, but must have one dimension or two", Status.UNSUPPORTED
@@ -42,10 +56,16 @@ def _matmul(call: Call, a: Matrix, b: Matrix, bias: Matrix | None, out: Any, *op
     if scaler is None and format in FORMATS.values():
         scaler = call.scaler(dynamic_recipe(DTYPE_NAMES[format], 0, False))
 
+    check_shapes(shape[:-1] if is_vector else shape, residual=residual)
+    if residual and is_vector:
+        residual = _as_column(residual) or _as_column(_dense_copy(call, residual))
+
     def multiply(y: Matrix) -> None:
-        epilogue = {"bias": bias, "accumulate": accumulate, "out_scaler": scaler}
+        added = {"bias": bias, "residual": residual, "accumulate": accumulate}
         kernel = {"fast_accum": flag("fast_accum", fast_accum), "config": text("config", config)}
-        call.invoke("matmul", a, b, y, **epilogue, **kernel)
+        call.invoke(
+            "matmul", a, b, y, out_scaler=scaler, **added, **kernel, **_epilogue_fields(*epilogue)
+        )
 
     if scaler is not None:
         check_agrees("out_dtype", dtype, scaler.recipe.format, DTYPE_NAMES, "out_scaler")
@@ -54,15 +74,19 @@ def _matmul(call: Call, a: Matrix, b: Matrix, bias: Matrix | None, out: Any, *op
         return Quantized(y)
     if out_block is not None:
         raise Error(f"out_block is {out_block!r}, but neither out_dtype nor out_scaler is FP8")
-    y = call.output("out", out, shape[:-1] if is_vector else shape, dtype=out_dtype)
+    default = residual.layout.dtype if residual else _abi.FLOAT32
+    y = call.output("out", out, shape[:-1] if is_vector else shape, default, out_dtype)
     if column := _as_column(y) if is_vector else y:
         multiply(column)
         return y
-    dense = call.dense(y.shape, y.layout.dtype)
-    call.invoke("copy", y, dense)
-    multiply(_as_column(dense))
+    multiply(_as_column(dense := _dense_copy(call, y)))
     call.invoke("copy", dense, y)
     return y
+
+
+def _dense_copy(call: Call, x: Matrix) -> Matrix:
+    call.invoke("copy", x, dense := call.dense(x.shape, x.layout.dtype))
+    return dense
 
 
 def _as_column(y: Matrix) -> Any:
@@ -72,7 +96,23 @@ def _as_column(y: Matrix) -> Any:
     return layout and y.view(y.shape, layout)
 
 
-MATMUL = Operation(_matmul, {"a": QUANTIZED, "b": QUANTIZED, "bias": OPTIONAL_INPUT, "out": OUTPUT})
+def factors(alpha: object, beta: object) -> tuple[float, float]:
+    """As plain numbers: a cached call would keep the first value of an array that later changes."""
+    if type(alpha) is float and type(beta) is float:
+        return alpha, beta
+    return real("alpha", alpha), real("beta", beta)
+
+
+MATMUL = Operation(
+    _matmul,
+    {
+        "a": QUANTIZED,
+        "b": QUANTIZED,
+        "bias": OPTIONAL_INPUT,
+        "residual": OPTIONAL_INPUT,
+        "out": OUTPUT,
+    },
+)
 
 
 def matmul(
@@ -87,14 +127,20 @@ def matmul(
     out_scaler: Scaler | None = None,
     out_block: Block | None = None,
     config: str | None = None,
+    residual: AnyArray = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    activation: ActivationName | None = None,
 ) -> AnyArray:
-    """`a[..., K] @ b[K, N] + bias[N]`, as an array of the framework that a came from.
+    """`activation(alpha * a[..., K] @ b[K, N] + bias[N] + beta * residual)`, in a's framework.
 
-    The result is float32 unless `out_dtype` or `out` says otherwise, and `accumulate` adds it to
-    `out`. With `out_scaler`, or an FP8 `out_dtype` for dynamic scaling, it is a `Quantized` in
-    blocks of `out_block`. `fast_accum` trades accuracy on long sums for a little speed on GPUs.
+    The result has the residual's dtype, or without one `out_dtype`, which defaults to float32. The
+    residual may be `out`, which is what `accumulate` means. With `out_scaler`, or an FP8
+    `out_dtype` for dynamic scaling, the result is a `Quantized` in blocks of `out_block`.
+    `fast_accum` trades accuracy on long sums for a little speed on GPUs.
     `config` pins a line of `Plan.configs()`. For a weight [N, K], pass `w.T` as b.
     """
     scalers = () if out_scaler is None else (instance("out_scaler", out_scaler, Scaler),)
     options = out_dtype, out_block, accumulate, fast_accum, config
-    return run(MATMUL, (a, b, bias, out), options, scalers)
+    epilogue = *factors(alpha, beta), activation
+    return run(MATMUL, (a, b, bias, residual, out), options + epilogue, scalers)

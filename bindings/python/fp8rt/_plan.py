@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from . import _abi
-from ._activation import Activation, ActivationGradients
+from ._activation import Activation, ActivationGradients, ActivationName
 from ._arguments import (
     ORDERS,
     SPACES,
@@ -26,7 +26,7 @@ from ._context import Context
 from ._dtypes import NUMPY_DTYPES, RESULTS, Block
 from ._library import Handle, call, lib, read_text
 from ._linear import Gradients, Linear, Saved, Wanted
-from ._matmul import MATMUL
+from ._matmul import MATMUL, factors
 from ._matrix import ALIGNMENT, Matrix, Memory, aligned_layout
 from ._norm import Norm
 from ._quantize import Pair, quantize_with
@@ -116,11 +116,16 @@ class Plan:
         out_scaler: Scaler | None = None,
         out_block: Block | None = None,
         config: str | None = None,
+        residual: AnyArray = None,
+        alpha: float = 1.0,
+        beta: float = 1.0,
+        activation: ActivationName | None = None,
     ) -> Any:
         """Adds `fp8rt.matmul`."""
         scalers = () if out_scaler is None else (instance("out_scaler", out_scaler, Scaler),)
         options = out_dtype, out_block, accumulate, fast_accum, config
-        return self._add(MATMUL, (a, b, bias, out), options, scalers)
+        epilogue = *factors(alpha, beta), activation
+        return self._add(MATMUL, (a, b, bias, residual, out), options + epilogue, scalers)
 
     def quantize_weight(self, layer: Linear, weight: AnyArray, *, out: Pair | None = None) -> Any:
         """Adds `layer.quantize_weight`."""
@@ -137,10 +142,11 @@ class Plan:
         out_dtype: DTypeLike = None,
         wanted: Wanted = None,
         reuse: Saved | None = None,
+        residual: AnyArray = None,
     ) -> tuple[Any, Saved]:
         """Adds `layer.forward`."""
         forward = instance("layer", layer, Linear)._forward
-        return forward(self._add, x, weight, bias, out, out_dtype, wanted, reuse)
+        return forward(self._add, x, weight, bias, residual, out, out_dtype, wanted, reuse)
 
     def backward(
         self,

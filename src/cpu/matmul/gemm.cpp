@@ -36,7 +36,8 @@ std::string explain(const Machine& machine, const Matmul& step) {
 }
 
 Gemm Gemm::of(const Matmul& step) {
-  Gemm gemm{step.a, step.b, step.out, step.bias, step.accumulate};
+  Gemm gemm{step.a,        step.b,     step.out,  step.bias,
+            step.addend(), step.alpha, step.beta, step.activation};
   if (gemm.bias) {
     gemm.bias->rows = step.m();
     gemm.bias->row_stride = 0;
@@ -45,7 +46,10 @@ Gemm Gemm::of(const Matmul& step) {
 }
 
 Gemm Gemm::transposed() const {
-  return {b, a, out.transposed(), bias ? std::optional(bias->transposed()) : bias, accumulate};
+  const auto flipped = [](const std::optional<Matrix>& matrix) {
+    return matrix ? std::optional(matrix->transposed()) : matrix;
+  };
+  return {b, a, out.transposed(), flipped(bias), flipped(residual), alpha, beta, activation};
 }
 
 void run_epilogue(const Kernels& kernels, const Gemm& gemm, const Tile& tile, const double* totals,
@@ -66,15 +70,22 @@ void run_epilogue(const Kernels& kernels, const Gemm& gemm, const Tile& tile, co
     if (gemm.bias && (row == 0 || gemm.bias->row_stride != 0)) {
       read_row(kernels, line.of(*gemm.bias), bias.data());
     }
-    if (gemm.accumulate) {
-      read_row(kernels, out, values.data());
+    if (gemm.residual) {
+      read_row(kernels, line.of(*gemm.residual), values.data());
     } else {
       std::fill_n(values.data(), tile.cols, 0.0F);
     }
-    const double row_scale = needs_scales ? scale_at(gemm.a, line.row, 0) : 1;
-    kernels.epilogue_row(
-        {totals + row * totals_pitch, row_scale, col_scales.data(), bias.data(), values.data()},
-        tile.cols);
+    const double row_scale = gemm.alpha * (needs_scales ? scale_at(gemm.a, line.row, 0) : 1);
+    kernels.epilogue_row({totals + row * totals_pitch, row_scale, col_scales.data(), bias.data(),
+                          gemm.beta, values.data()},
+                         tile.cols);
+    if (gemm.activation) {
+      with_activation(*gemm.activation, [&]<class Tag>(Tag) {
+        for (float& value : std::span(values).first(static_cast<size_t>(tile.cols))) {
+          value = activate<Tag::kKind, HostMath>(value).value;
+        }
+      });
+    }
     write_row(kernels, values.data(), out);
   }
 }

@@ -14,13 +14,16 @@ static_assert(Block::kLength % kDepth == 0, "a scale may change only between par
 /// The widest tile that `run_epilogue` takes.
 constexpr i64 kMostTileCols = 384;
 
-/// out = a @ b^T + bias, in a form that is as easily transposed.
+/// A Matmul step, in a form that is as easily transposed.
 struct Gemm {
   Quantized a;
   Quantized b;
   Matrix out;
   std::optional<Matrix> bias;  ///< Shaped like `out`, with a stride of 0.
-  bool accumulate = false;
+  std::optional<Matrix> residual;
+  float alpha = 1;
+  float beta = 1;
+  std::optional<Activation> activation;
 
   static Gemm of(const Matmul& step);
   Gemm transposed() const;
@@ -46,7 +49,7 @@ inline double scale_at(const Quantized& operand, i64 row, i64 k) {
                   Block::index_of(k, operand.block.across));
 }
 
-/// Scales a tile's sums unless that is done, adds the bias and the old output, and stores them.
+/// Scales a tile's sums unless that is done, adds the bias and the residual, activates and stores.
 void run_epilogue(const Kernels& kernels, const Gemm& gemm, const Tile& tile, const double* totals,
                   i64 totals_pitch);
 

@@ -175,9 +175,10 @@ struct Axpy {
 /// A template only so that the compiler vectorizes it once for each instruction set.
 template <class Isa>
 void epilogue_row(const EpilogueRow& row, i64 count) {
-  const auto [totals, row_scale, col_scales, bias, values] = row;
+  const auto [totals, row_scale, col_scales, bias, beta, values] = row;
   for (i64 j = 0; j < count; ++j) {
-    values[j] = static_cast<float>(totals[j] * (row_scale * col_scales[j]) + bias[j] + values[j]);
+    values[j] =
+        static_cast<float>(totals[j] * (row_scale * col_scales[j]) + bias[j] + beta * values[j]);
   }
 }
 

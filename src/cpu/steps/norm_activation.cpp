@@ -228,15 +228,6 @@ void differentiate_row(const Kernels& kernels, const NormBackwardJob& job, i64 r
 
 // ---- Activations
 
-struct HostMath {
-  static float exp2(float x) { return std::exp2(x); }
-  static float reciprocal(float x) { return 1 / x; }
-  /// Unfused, since std::fma is a slow call on a processor without the instruction.
-  static float fma(float a, float b, float c) { return a * b + c; }
-  static float abs(float x) { return std::abs(x); }
-  static float min(float a, float b) { return std::min(a, b); }
-};
-
 Activate placed_in(Arena& arena, Activate step) {
   for (size_t i = 0; i < step.results.size(); ++i) {
     arena.give_values(step.results.at(i), step.shape_of(i));

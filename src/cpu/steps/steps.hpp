@@ -1,6 +1,8 @@
 // How each step runs, and its line in a plan. Each function expects a FloatMode.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <string>
 
 #include "core/steps.hpp"
@@ -16,6 +18,16 @@ struct Machine {
   bool batch_invariant;
   /// What a matmul may take, if its size was unknown when the scratch was reserved.
   u64 most_scratch_bytes = ~u64{0};
+};
+
+/// For common/activation.h.
+struct HostMath {
+  static float exp2(float x) { return std::exp2(x); }
+  static float reciprocal(float x) { return 1 / x; }
+  /// Unfused, since std::fma is a slow call on a processor without the instruction.
+  static float fma(float a, float b, float c) { return a * b + c; }
+  static float abs(float x) { return std::abs(x); }
+  static float min(float a, float b) { return std::min(a, b); }
 };
 
 /// At most (M + N) * K, with the slack that aligns a caller's workspace.

@@ -32,7 +32,7 @@ Problem unfused_problem(const Matmul& step) {
 std::vector<Problem> sharing_problems(const Matmul& step, const Traits& traits) {
   Problem problem = unfused_problem(step);
   std::vector problems{problem};
-  if (problem.out == DType::float32 && !step.accumulate && writes_fp8(step, traits)) {
+  if (problem.out == DType::float32 && !step.addend() && writes_fp8(step, traits)) {
     for (const DType format : {DType::e4m3fn, DType::e5m2}) {
       problem.out = format;
       problems.push_back(problem);

@@ -93,7 +93,7 @@ void prepare_for_fewer_rows(const Matmul& step, Sequence& sequence) {
 bool fuses(const Matmul& step, const Traits& traits) {
   const FusedOutput& fused = *step.fused;
   const bool knows_scale =
-      fused.scaler.recipe.scaling == Scaling::fixed || fused.block == Block{1, Block::kLength};
+      fused.scaler.recipe.scaling != Scaling::dynamic || fused.block == Block{1, Block::kLength};
   return knows_scale && !is_fnuz(step.out.dtype) && writes_fp8(step, traits);
 }
 

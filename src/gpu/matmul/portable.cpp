@@ -1,6 +1,7 @@
 #include "gpu/matmul/portable.hpp"
 
 #include "gpu/elementwise/layout.hpp"
+#include "gpu/matmul/problem.hpp"
 #include "portable/matmul.h"
 
 namespace fp8rt::gpu {
@@ -30,7 +31,7 @@ void lower_portable(const Matmul& step, Sequence& sequence) {
       .tiles = tiles_of(step.out, portable::kMatmulTile),
       .out_dtype = step.out.dtype,
       .bias_dtype = step.bias ? step.bias->dtype : DType::float32,
-      .accumulate = step.accumulate ? 1 : 0,
+      .epilogue = matmul::epilogue_params(step, false, 1),
   };
   sequence.launch(Kernel{&kPortableMatmul}, grid_for(params.tiles, portable::kMatmulThreads),
                   params);

@@ -22,7 +22,7 @@ Problem Problem::of(const Matmul& step) {
                   .a_block = view.a.block,
                   .b_block = view.b.block,
                   .bias = step.bias.has_value(),
-                  .accumulate = step.accumulate,
+                  .full_epilogue = step.addend() || step.has_alpha_or_activation(),
                   .irregular = !view.out.has_contiguous_rows() || (view.exchanged && step.bias),
                   .exchanged = view.exchanged,
                   .batch_is_k = step.batch_is_k};
@@ -46,6 +46,21 @@ bool is_readable_in_place(const Matrix& matrix) {
   return matrix.has_aligned_rows(kAlignment) &&
          (matrix.rows == 1 ||
           (pitch >= matrix.cols * size_of(matrix.dtype) && pitch < kLongestPitch));
+}
+
+EpilogueParams epilogue_params(const Matmul& step, bool exchanged, int vector_bytes) {
+  EpilogueParams params{.alpha = step.alpha,
+                        .activates = step.activation ? 1 : 0,
+                        .activation = step.activation.value_or(Activation{})};
+  if (const std::optional<Matrix> addend = step.addend()) {
+    const Matrix residual = exchanged ? addend->transposed() : *addend;
+    params.residual = {.address = residual.address,
+                       .row_bytes = residual.pitch_bytes(),
+                       .col_bytes = residual.cols > 1 ? residual.transposed().pitch_bytes() : 0,
+                       .aligned = residual.has_aligned_rows(vector_bytes) ? 1 : 0,
+                       .beta = step.beta};
+  }
+  return params;
 }
 
 ScaleSteps::ScaleSteps(const Quantized& operand)

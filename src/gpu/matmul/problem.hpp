@@ -1,6 +1,7 @@
 // A matmul as kernel choice sees it: no addresses, and the output's contiguous dimension across.
 #pragma once
 
+#include "common/epilogue.h"
 #include "core/steps.hpp"
 #include "gpu/traits.hpp"
 
@@ -28,7 +29,7 @@ struct Problem {
   Block b_block;
   bool fast_accum = false;
   bool bias = false;
-  bool accumulate = false;
+  bool full_epilogue = false;  ///< It has alpha, a residual or an activation.
   /// The output has no contiguous dimension, or its bias runs down it. Only the split schedule
   /// takes these.
   bool irregular = false;
@@ -53,6 +54,9 @@ size_t hash_of(const Problem& problem);
 /// Whether TMA can read the matrix where it lies. Every family follows this rule, so one workspace
 /// serves them all.
 bool is_readable_in_place(const Matrix& matrix);
+
+/// For a kernel that loads `vector_bytes` of the residual at once, and may compute the transpose.
+EpilogueParams epilogue_params(const Matmul& step, bool exchanged, int vector_bytes);
 
 /// How to find a row's scale: the bytes from one row of scales to the next and from one step along
 /// K to the next, each 0 where the scale is shared, and the shift from a row to its row of scales.

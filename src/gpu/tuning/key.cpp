@@ -81,10 +81,11 @@ Key Key::of(const Matmul& step, const Traits& traits) {
           .out = step.fused ? DType::float32 : step.out.dtype,
           .layout = layout_of(step),
           .bias = step.bias.has_value(),
-          .accumulate = step.accumulate,
+          .accumulate = step.addend().has_value(),
           .fast_accum = matmul::Problem::of(step).fast_accum,
           .multiprocessors = traits.multiprocessors,
-          .batch_invariant = matmul::Problem::of(step).is_batch_invariant(traits)};
+          .batch_invariant = matmul::Problem::of(step).is_batch_invariant(traits),
+          .activates = step.has_alpha_or_activation()};
 }
 
 std::optional<Key> Key::parse(std::string_view line) {
@@ -104,7 +105,8 @@ std::optional<Key> Key::parse(std::string_view line) {
                 .accumulate = values.flag("accumulate"),
                 .fast_accum = values.flag("fast_accum"),
                 .multiprocessors = values.number<int>("multiprocessors"),
-                .batch_invariant = values.flag("batch_invariant")};
+                .batch_invariant = values.flag("batch_invariant"),
+                .activates = values.flag("activates")};
   return concat(key) == line ? std::optional(key) : std::nullopt;
 }
 
@@ -115,6 +117,7 @@ void append(std::string& text, const Key& key) {
                  " accumulate=", key.accumulate ? 1 : 0, " fast_accum=", key.fast_accum ? 1 : 0,
                  " multiprocessors=", key.multiprocessors);
   if (key.batch_invariant) text += " batch_invariant=1";
+  if (key.activates) text += " activates=1";
 }
 
 std::string key_of(const elementwise::Fragments& fragments, const Traits& traits) {

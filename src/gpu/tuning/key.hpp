@@ -28,11 +28,12 @@ struct Key {
   DType out = DType::float32;
   Layout layout = Layout::rows;
   bool bias = false;
-  bool accumulate = false;
+  bool accumulate = false;  ///< It has a residual, be that the output or not.
   bool fast_accum = false;
   int multiprocessors = 0;
   // Each later field is left out of the line at its default, so stored winners still match.
   bool batch_invariant = false;
+  bool activates = false;  ///< It has alpha or an activation.
 
   /// A fused output has the key of the same call in float32.
   static Key of(const Matmul& step, const Traits& traits);

@@ -74,8 +74,11 @@ Matmul MatmulData::step(i64 copy) const {
           .b = {b_[copy], b_scales_[copy], planned_.b.block},
           .out = out_[0],
           .bias = bias_ ? std::optional((*bias_)[0]) : std::nullopt,
-          .accumulate = planned_.accumulate,
-          .fast_accum = planned_.fast_accum};
+          .accumulate = planned_.addend().has_value(),
+          .fast_accum = planned_.fast_accum,
+          // These need the same kernel as any others, and keep the result's size and its error.
+          .alpha = planned_.alpha != 1 ? -1.0F : 1.0F,
+          .activation = planned_.activation ? std::optional(Activation::silu) : std::nullopt};
 }
 
 void MatmulData::generate(Sequence& sequence) const {
@@ -95,7 +98,7 @@ void MatmulData::generate(Sequence& sequence) const {
 }
 
 void MatmulData::reset(const Copies& output, Sequence& sequence) const {
-  fill(output, planned_.accumulate ? Distribution::signed_values : Distribution::poison,
+  fill(output, planned_.addend() ? Distribution::signed_values : Distribution::poison,
        kAddendFactor, kOut, sequence);
 }
 

@@ -24,6 +24,12 @@ uint32_t encode(fp8rt_dtype dtype, float value);
 // The gap between the dtype's two values on either side of `value`.
 double spacing_at(fp8rt_dtype dtype, double value);
 
+typedef struct {
+  double value, slope;
+} Point;
+
+Point oracle_activation(fp8rt_activation activation, double x);
+
 // ---- Blocks
 
 // Dense and row-major.

@@ -98,3 +98,23 @@ double spacing_at(fp8rt_dtype dtype, double value) {
   const double smallest_normal = ldexp(1, 1 - format->bias);
   return ldexp(1, ilogb(fmax(fabs(value), smallest_normal)) - format->mantissa_bits);
 }
+
+Point oracle_activation(fp8rt_activation activation, double x) {
+  const double pi = acos(-1);
+  if (activation == FP8RT_ACTIVATION_SILU) {
+    const double sigmoid = 1 / (1 + exp(-x));
+    return (Point){x * sigmoid, sigmoid + x * sigmoid * (1 - sigmoid)};
+  }
+  if (activation == FP8RT_ACTIVATION_GELU) {
+    const double below = erfc(-x / sqrt(2)) / 2;
+    return (Point){x * below, below + x * exp(-x * x / 2) / sqrt(2 * pi)};
+  }
+  if (activation == FP8RT_ACTIVATION_GELU_TANH) {
+    const double t = tanh(sqrt(2 / pi) * (x + 0.044715 * x * x * x));
+    const double rate = sqrt(2 / pi) * (1 + 3 * 0.044715 * x * x);
+    return (Point){x * (1 + t) / 2, (1 + t) / 2 + x * (1 - t * t) * rate / 2};
+  }
+  if (isnan(x)) return (Point){x, x};
+  if (x <= 0) return (Point){0, 0};
+  return activation == FP8RT_ACTIVATION_RELU ? (Point){x, 1} : (Point){x * x, 2 * x};
+}

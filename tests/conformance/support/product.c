@@ -78,6 +78,13 @@ Product* new_product(Problem problem) {
     push(product->out);
     product->before = values_of(product->out);
   }
+  if (problem.has_residual) {
+    Matrix* residual = product->residual =
+        new_matrix("residual", problem.out_type, problem.m, problem.n, problem.residual_layout);
+    FOR_EACH_ELEMENT(residual, row, col) set(residual, row, col, random_addend(&problem));
+    push(residual);
+    product->before = values_of(residual);
+  }
   return product;
 }
 
@@ -95,7 +102,11 @@ fp8rt_matmul_options options_of(const Product* product) {
   return SIZED(fp8rt_matmul_options, .accumulate = product->problem.accumulate,
                .fast_accum = product->problem.fast_accum,
                .bias = product->bias ? product->bias->tensor : NULL,
-               .config = product->problem.config);
+               .config = product->problem.config,
+               .residual = product->residual ? product->residual->tensor : NULL,
+               .alpha = product->problem.alpha != 0 ? &product->problem.alpha : NULL,
+               .beta = product->problem.beta != 0 ? &product->problem.beta : NULL,
+               .activates = product->problem.activates, .activation = product->problem.activation);
 }
 
 void run_product(const Product* product, const fp8rt_run* run) {

@@ -23,6 +23,11 @@ typedef struct {
   Layout out_layout, scales_layout, bias_layout;
   bool mirrored_scales;  // `scales_layout` is that of the transpose of b's scales.
   const char* config;
+  bool has_residual;  // Apart from the output.
+  Layout residual_layout;
+  float alpha, beta;  // 0 leaves them out.
+  bool activates;     // `expect_product` cannot check it.
+  fp8rt_activation activation;
 } Problem;
 
 typedef struct {
@@ -31,7 +36,8 @@ typedef struct {
   Quantized* b;
   Matrix* bias;
   Matrix* out;
-  Grid before;  // What an accumulating call adds to.
+  Grid before;  // The residual, or what an accumulating call adds to.
+  Matrix* residual;
 } Product;
 
 // One pairing of blocks for each way in which a kernel can apply scales.

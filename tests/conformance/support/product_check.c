@@ -60,17 +60,20 @@ typedef struct {
   double magnitude;  // The sum of the terms' magnitudes, which rounding errors grow with.
 } Sum;
 
+static double or_one(float factor) { return factor != 0 ? factor : 1; }
+
 static Sum addends_at(const Product* product, int64_t row, int64_t col) {
   const double bias = product->bias ? get(product->bias, 0, col) : 0;
   const double before =
-      product->before.at ? product->before.at[row * product->before.cols + col] : 0;
+      or_one(product->problem.beta) *
+      (product->before.at ? product->before.at[row * product->before.cols + col] : 0);
   return (Sum){bias + before, fabs(bias) + fabs(before)};
 }
 
-static Sum add_dot_product(Sum sum, const double* a, const double* b, int64_t k) {
+static Sum add_dot_product(Sum sum, double alpha, const double* a, const double* b, int64_t k) {
   for (int64_t i = 0; i < k; ++i) {
-    sum.value += a[i] * b[i];
-    sum.magnitude += fabs(a[i] * b[i]);
+    sum.value += alpha * a[i] * b[i];
+    sum.magnitude += fabs(alpha * a[i] * b[i]);
   }
   return sum;
 }
@@ -99,7 +102,8 @@ static bool compare_sample(const Product* product) {
       const int64_t row = rows.indices[i];
       const int64_t col = cols.indices[j];
       const Sum exact =
-          add_dot_product(addends_at(product, row, col), rows.lines + i * k, cols.lines + j * k, k);
+          add_dot_product(addends_at(product, row, col), or_one(product->problem.alpha),
+                          rows.lines + i * k, cols.lines + j * k, k);
       const double got = get(out, row, col);
       const double error = excess_error(out->dtype, product->problem.data, got, exact.value);
       if (isinf(error) || error > 2 * limit * exact.magnitude) {
@@ -146,7 +150,8 @@ static void compare_weighted_row_sums(const Product* product) {
     double exact = 0;
     double got = 0;
     for (int64_t i = 0; i < a->cols; ++i) {
-      exact += weighted_b[i] * get(a, row, i) * scale_at(product->a, row, i);
+      exact += or_one(product->problem.alpha) * weighted_b[i] * get(a, row, i) *
+               scale_at(product->a, row, i);
     }
     for (int64_t col = 0; col < b->cols; ++col) {
       got += (double)(1 + col % kWeights) *

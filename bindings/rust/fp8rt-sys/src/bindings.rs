@@ -166,6 +166,8 @@ pub const FP8RT_FLOAT32: i32 = 1;
 pub const FP8RT_FLOAT16: i32 = 2;
 pub const FP8RT_BFLOAT16: i32 = 3;
 pub const FP8RT_UINT8: i32 = 4;
+pub const FP8RT_INT32: i32 = 5;
+pub const FP8RT_INT64: i32 = 6;
 pub const FP8RT_E4M3FN: i32 = 16;
 pub const FP8RT_E5M2: i32 = 17;
 pub const FP8RT_E4M3FNUZ: i32 = 18;
@@ -214,6 +216,10 @@ pub struct fp8rt_tensor_desc {
     pub scales_row_stride: i64,
     pub scales_col_stride: i64,
     pub scales_address: u64,
+    pub matrices: i64,
+    pub matrix_stride: i64,
+    pub scales_matrix_stride: i64,
+    pub scales_groups: i64,
 }
 unsafe extern "C" {
     pub fn fp8rt_tensor_wrap(
@@ -263,6 +269,15 @@ unsafe extern "C" {
 }
 unsafe extern "C" {
     pub fn fp8rt_tensor_view_rows(
+        tensor: *const fp8rt_tensor,
+        first: i64,
+        count: i64,
+        view: *mut *mut fp8rt_tensor,
+        error: *mut fp8rt_error,
+    ) -> fp8rt_status;
+}
+unsafe extern "C" {
+    pub fn fp8rt_tensor_view_matrices(
         tensor: *const fp8rt_tensor,
         first: i64,
         count: i64,
@@ -472,6 +487,8 @@ pub struct fp8rt_quantize_options {
     pub amax: *const fp8rt_tensor,
     pub amax_transposed: *const fp8rt_tensor,
     pub config: *const ::core::ffi::c_char,
+    pub ends: *const fp8rt_tensor,
+    pub counts: *const fp8rt_tensor,
 }
 impl Default for fp8rt_quantize_options {
     fn default() -> Self {
@@ -518,6 +535,12 @@ unsafe extern "C" {
         error: *mut fp8rt_error,
     ) -> fp8rt_status;
 }
+pub type fp8rt_activation = i32;
+pub const FP8RT_ACTIVATION_SILU: i32 = 0;
+pub const FP8RT_ACTIVATION_GELU: i32 = 1;
+pub const FP8RT_ACTIVATION_GELU_TANH: i32 = 2;
+pub const FP8RT_ACTIVATION_RELU: i32 = 3;
+pub const FP8RT_ACTIVATION_RELU_SQUARED: i32 = 4;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct fp8rt_matmul_options {
@@ -528,6 +551,17 @@ pub struct fp8rt_matmul_options {
     pub bias: *const fp8rt_tensor,
     pub out_scaler: *mut fp8rt_scaler,
     pub config: *const ::core::ffi::c_char,
+    pub ends: *const fp8rt_tensor,
+    pub counts: *const fp8rt_tensor,
+    pub expected_rows: i64,
+    pub total_rows: i64,
+    pub ragged_k: i32,
+    pub keep_unused_rows: i32,
+    pub residual: *const fp8rt_tensor,
+    pub alpha: *const f32,
+    pub beta: *const f32,
+    pub activates: i32,
+    pub activation: fp8rt_activation,
 }
 impl Default for fp8rt_matmul_options {
     fn default() -> Self {
@@ -565,6 +599,10 @@ pub struct fp8rt_linear_options {
     pub grad_y_transposed: *const fp8rt_tensor,
     pub accumulate_grad_x: i32,
     pub reserved: i32,
+    pub ends: *const fp8rt_tensor,
+    pub counts: *const fp8rt_tensor,
+    pub expected_rows: i64,
+    pub residual: *const fp8rt_tensor,
 }
 impl Default for fp8rt_linear_options {
     fn default() -> Self {
@@ -678,12 +716,6 @@ unsafe extern "C" {
         error: *mut fp8rt_error,
     ) -> fp8rt_status;
 }
-pub type fp8rt_activation = i32;
-pub const FP8RT_ACTIVATION_SILU: i32 = 0;
-pub const FP8RT_ACTIVATION_GELU: i32 = 1;
-pub const FP8RT_ACTIVATION_GELU_TANH: i32 = 2;
-pub const FP8RT_ACTIVATION_RELU: i32 = 3;
-pub const FP8RT_ACTIVATION_RELU_SQUARED: i32 = 4;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct fp8rt_activation_options {
@@ -711,6 +743,78 @@ unsafe extern "C" {
         grad_up: *const fp8rt_output,
         y: *const fp8rt_output,
         options: *const fp8rt_activation_options,
+        run: *const fp8rt_run,
+        error: *mut fp8rt_error,
+    ) -> fp8rt_status;
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct fp8rt_experts_options {
+    pub struct_size: u32,
+    pub recipe: fp8rt_recipe,
+    pub activation: fp8rt_activation,
+    pub clamp: f32,
+    pub fast_accum: i32,
+    pub accumulate: i32,
+    pub expected_rows: i64,
+    pub up_bias: *const fp8rt_tensor,
+    pub down_bias: *const fp8rt_tensor,
+}
+impl Default for fp8rt_experts_options {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+unsafe extern "C" {
+    pub fn fp8rt_experts_forward(
+        x: *const fp8rt_tensor,
+        ids: *const fp8rt_tensor,
+        weights: *const fp8rt_tensor,
+        up: *const fp8rt_tensor,
+        down: *const fp8rt_tensor,
+        y: *mut fp8rt_tensor,
+        saved: *mut fp8rt_tensor,
+        options: *const fp8rt_experts_options,
+        run: *const fp8rt_run,
+        error: *mut fp8rt_error,
+    ) -> fp8rt_status;
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct fp8rt_experts_gradients {
+    pub struct_size: u32,
+    pub reserved: i32,
+    pub x: *mut fp8rt_tensor,
+    pub weights: *mut fp8rt_tensor,
+    pub up: *mut fp8rt_tensor,
+    pub down: *mut fp8rt_tensor,
+    pub up_bias: *mut fp8rt_tensor,
+    pub down_bias: *mut fp8rt_tensor,
+}
+impl Default for fp8rt_experts_gradients {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+unsafe extern "C" {
+    pub fn fp8rt_experts_backward(
+        grad_y: *const fp8rt_tensor,
+        x: *const fp8rt_tensor,
+        ids: *const fp8rt_tensor,
+        weights: *const fp8rt_tensor,
+        up: *const fp8rt_tensor,
+        down: *const fp8rt_tensor,
+        saved: *const fp8rt_tensor,
+        gradients: *const fp8rt_experts_gradients,
+        options: *const fp8rt_experts_options,
         run: *const fp8rt_run,
         error: *mut fp8rt_error,
     ) -> fp8rt_status;

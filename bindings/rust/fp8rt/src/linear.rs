@@ -27,6 +27,8 @@ pub struct Linear<'a> {
     input_scaler: Option<&'a Scaler>,
     weight_scaler: Option<&'a Scaler>,
     gradient_scaler: Option<&'a Scaler>,
+    pub(crate) residual: Option<&'a Tensor>,
+    pub(crate) adds_to_y: bool,
 }
 
 /// What a layer's forward pass keeps for its backward pass. The default keeps nothing.
@@ -94,6 +96,10 @@ impl<'a> Linear<'a> {
         weight_scaler: &'a Scaler,
         /// Quantizes `grad_y`.
         gradient_scaler: &'a Scaler,
+        /// Forward adds it to `y`, whose dtype and shape it has.
+        residual: &'a Tensor,
+        /// Makes `y` itself the residual, in place of any other.
+        adds_to_y: bool,
     }
 
     /// Describes the tensor that can be [`Saved::input`].

@@ -1,4 +1,4 @@
-use crate::{Scaler, Tensor};
+use crate::{ActivationKind, Scaler, Tensor};
 
 /// The outputs and options of [`Queue::quantize_with`](crate::Queue::quantize_with). With no
 /// output, the scaler only observes.
@@ -37,6 +37,10 @@ pub struct MatmulOptions<'a> {
     pub(crate) bias: Option<&'a Tensor>,
     pub(crate) accumulate: bool,
     pub(crate) fast_accum: bool,
+    pub(crate) residual: Option<&'a Tensor>,
+    pub(crate) alpha: Option<f32>,
+    pub(crate) beta: Option<f32>,
+    pub(crate) activation: Option<ActivationKind>,
     pub(crate) out_scaler: Option<&'a Scaler>,
     pub(crate) config: Option<&'a str>,
 }
@@ -50,8 +54,16 @@ impl<'a> MatmulOptions<'a> {
     setters! {
         /// Adds `[1, N]` values to each row.
         bias: &'a Tensor,
-        /// Adds the product to what `out` holds.
+        /// Adds `[M, N]` values, of `out`'s dtype unless that is FP8.
+        residual: &'a Tensor,
+        /// Makes `out` itself the residual.
         accumulate: bool,
+        /// Multiplies the product.
+        alpha: f32,
+        /// Multiplies the residual.
+        beta: f32,
+        /// Comes last, after the bias and the residual.
+        activation: ActivationKind,
         /// Lets a GPU keep sums in its short accumulator: a little faster, and less exact.
         fast_accum: bool,
         /// Quantizes the result. Required when `out` is FP8.

@@ -74,7 +74,8 @@ pub trait Queue: Destination {
         self.matmul_with(a, b, out, MatmulOptions::new())
     }
 
-    /// [`matmul`](Self::matmul) with a bias, accumulation or an FP8 result.
+    /// [`matmul`](Self::matmul) with an epilogue, `activation(alpha * a @ b + bias + beta *
+    /// residual)`, or an FP8 result.
     fn matmul_with(
         &mut self,
         a: &Tensor,
@@ -85,12 +86,18 @@ pub trait Queue: Destination {
         let mut call = self.begin();
         let (a, b, out) = (call.read("a", a)?, call.read("b", b)?, call.write("out", out)?);
         let config = Text::new("config", options.config)?;
+        let factors = [options.alpha, options.beta].map(|factor| factor.unwrap_or(1.0));
         let options = c_struct!(fp8rt_matmul_options {
             accumulate: options.accumulate.into(),
             fast_accum: options.fast_accum.into(),
             bias: call.read("bias", options.bias)?,
             out_scaler: call.scaler("out_scaler", options.out_scaler)?,
             config: config.get(),
+            residual: call.read("residual", options.residual)?,
+            alpha: &factors[0],
+            beta: &factors[1],
+            activates: options.activation.is_some().into(),
+            activation: options.activation.map_or(0, |kind| kind as i32),
         });
         // SAFETY: `call` admitted every operand.
         check(|error| unsafe { sys::fp8rt_matmul(a, b, out, &options, &call.run, error) })
@@ -117,7 +124,8 @@ pub trait Queue: Destination {
             saved.map_or((None, None), |to| (to.input.as_mut(), to.weight.as_mut()));
         let x_t = call.write("the saved input", x_t)?;
         let weight_t = call.write("the saved weight", weight_t)?;
-        let options = layer.to_raw(&mut call)?;
+        let mut options = layer.to_raw(&mut call)?;
+        options.residual = if layer.adds_to_y { y } else { call.read("residual", layer.residual)? };
         // SAFETY: `call` admitted every operand.
         check(|error| unsafe {
             sys::fp8rt_linear_forward(x, weight, bias, y, x_t, weight_t, &options, &call.run, error)

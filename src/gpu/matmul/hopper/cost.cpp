@@ -49,6 +49,7 @@ constexpr double kLastStore = 1.71;
 constexpr double kTransposedStoreFactor = 1.17;
 constexpr double kUnalignedStore = 0.878;
 constexpr double kScaleBias = 0.38;
+constexpr double kResidual = 1.2;
 constexpr double kPingpongStoreShare = 0.0139;
 constexpr double kSplitExchange = 4.42;
 constexpr double kSplitStore = 3.73;
@@ -143,7 +144,8 @@ class Estimate {
   }
 
   double scale_bias() const {
-    return epilogue_of(problem_) == sm90::Epilogue::plain ? 0 : area_ * kScaleBias;
+    if (epilogue_of(problem_) == sm90::Epilogue::plain) return 0;
+    return area_ * (kScaleBias + (problem_.full_epilogue ? kResidual : 0));
   }
 
   double misalignment() const {
@@ -155,7 +157,9 @@ class Estimate {
   /// Nothing hides the last store, and one of two teams takes twice as long over it.
   double finish() const {
     const double parts = config_.split;
-    if (config_.is_split()) return area_ * (kSplitExchange + kSplitStore / parts);
+    if (config_.is_split()) {
+      return area_ * (kSplitExchange + kSplitStore * (problem_.full_epilogue ? 3 : 1) / parts);
+    }
     const double exchange =
         parts > 1 ? kWideSplitStart + area_ * kWideSplitExchange * (parts - 1) / parts : 0;
     return exchange + (scale_bias() + stored_area() * kLastStore + misalignment()) * tile_.teams();

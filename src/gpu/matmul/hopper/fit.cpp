@@ -9,6 +9,7 @@ using Kind = Obstacle::Kind;
 
 constexpr int kFewestStages = 2;
 constexpr int kLongestBox = 256;
+constexpr int kWidestWithFullEpilogue = 256;
 constexpr int kSwizzleBytes = 1024;
 constexpr i64 kMostBlocks = (i64{1} << 31) - 1024;
 
@@ -53,10 +54,10 @@ SharedMemory lay_out_exactly(const HopperConfig& config, const Problem& problem,
 std::optional<Obstacle> output_obstacle(const HopperConfig& config, const Problem& problem) {
   if (!config.is_split() && config.swap) {
     if (config.schedule != sm90::Schedule::cooperative || size_of(problem.out) != 2 ||
-        problem.accumulate || config.cols < 16) {
+        problem.full_epilogue || config.cols < 16) {
       return Obstacle{Kind::unsuited,
                       "swap=1 needs the split schedule, or the cooperative one with at least "
-                      "16 columns and a 16-bit output that is not added to"};
+                      "16 columns, a 16-bit output, and no alpha, residual or activation"};
     }
   } else if (!config.is_split() && config.cols * size_of(problem.out) < sm90::kSlotRowBytes) {
     return Obstacle{Kind::transfer, "a row of the tile is shorter than the boxes that store it"};
@@ -76,11 +77,11 @@ std::optional<Obstacle> cluster_obstacle(const HopperConfig& config, const Probl
     return Obstacle{Kind::unsuited, "the split schedule takes no cluster"};
   }
   if (!config.is_split() && config.split != 1 &&
-      !tile_of(config, problem).can_split(size_of(problem.out), epilogue_of(problem))) {
+      !tile_of(config, problem).can_split(size_of(problem.out))) {
     return Obstacle{
         Kind::unsuited,
-        "split-K needs the split schedule, or the cooperative one with a 16-bit output that is not "
-        "added to, and at most 192 columns if both sides have 1x128 scales"};
+        "split-K needs the split schedule, or the cooperative one with a 16-bit output, and "
+        "at most 192 columns if both sides have 1x128 scales"};
   }
   if (config.cluster() > Traits::kMaxCluster) {
     return Obstacle{Kind::unsuited, "a cluster has at most 8 blocks, those that split K included"};
@@ -108,11 +109,12 @@ std::optional<Obstacle> cluster_obstacle(const HopperConfig& config, const Probl
 }  // namespace
 
 sm90::Epilogue epilogue_of(const Problem& problem) {
-  if (problem.accumulate) return sm90::Epilogue::accumulate;
+  // An FP8 output has no residual, and its one kernel takes the rest.
+  if (is_fp8(problem.out)) return sm90::Epilogue::scale_bias;
+  if (problem.full_epilogue) return sm90::Epilogue::full;
   const bool is_uniform =
       problem.scales_along_k() || (problem.a_block.is_tensor() && problem.b_block.is_tensor());
-  return is_uniform && !problem.bias && !is_fp8(problem.out) ? sm90::Epilogue::plain
-                                                             : sm90::Epilogue::scale_bias;
+  return is_uniform && !problem.bias ? sm90::Epilogue::plain : sm90::Epilogue::scale_bias;
 }
 
 sm90::Tile tile_of(const HopperConfig& config, const Problem& problem) {
@@ -154,6 +156,9 @@ std::optional<Obstacle> HopperConfig::kernel_obstacle(const Problem& problem,
   const sm90::Tile tile = tile_of(*this, problem);
   if (tile.registers_needed() > tile.consumer_registers(1) || !tile.assembles(1)) {
     return Obstacle{Kind::registers, "the tile's sums do not fit in registers"};
+  }
+  if (problem.full_epilogue && tile.fragments() * cols > kWidestWithFullEpilogue) {
+    return Obstacle{Kind::registers, "the tile's sums leave no registers for its epilogue"};
   }
   // Unequal halves would do, but ptxas serializes them.
   if (tile.piece_cols() < cols && cols % 32 != 0) {

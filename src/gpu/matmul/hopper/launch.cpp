@@ -11,6 +11,8 @@ namespace {
 
 using OptionKind = KernelOption::Kind;
 
+constexpr int kResidualVectorBytes = 16;
+
 constexpr std::array<std::string_view, 4> kSums{"fast", "promoted", "blocks", "rows"};
 constexpr std::array<std::string_view, 2> kPersistentSchedules{"cooperative", "pingpong"};
 constexpr std::array<std::string_view, 3> kEpilogues{"plain", "scale_bias", "accumulate"};
@@ -54,7 +56,7 @@ std::vector<Problem> kinds_of_problem() {
         for (int extras = 0; extras < (is_fp8(out) ? 1 : 3); ++extras) {
           problem.out = out;
           problem.bias = extras == 1;
-          problem.accumulate = extras == 2;
+          problem.full_epilogue = extras == 2;
           problems.push_back(problem);
         }
       }
@@ -102,18 +104,27 @@ sm90::Operand operand_of(const Quantized& operand, int multicast) {
           .multicast = multicast};
 }
 
-void describe_fp8(const FusedOutput& fused, sm90::Output& out) {
-  const Recipe& recipe = fused.scaler.recipe;
-  out.scaling = fused.block.is_tensor() ? sm90::OutScaling::fixed : sm90::OutScaling::blocks;
-  out.nan_above = recipe.overflow_to_nan ? largest_value(recipe.format)
-                                         : std::numeric_limits<float>::infinity();
-  out.power_of_two = recipe.power_of_two ? 1 : 0;
-  out.ceiling = recipe.ceiling();
-  out.fixed_scale = fused.scaler.state + kStateScale * sizeof(float);
-  out.described_scale = fused.scaler.static_scale;
-  out.scales = fused.scales.address;
-  out.scale_row_bytes = fused.scales.pitch_bytes();
-  out.scale_col_bytes = fused.scales.transposed().pitch_bytes();
+sm90::Fp8Output fp8_output_of(const FusedOutput& fused, Scratch& scratch) {
+  using sm90::OutScaling;
+  const ScalerView& scaler = fused.scaler;
+  const Recipe& recipe = scaler.recipe;
+  const bool is_delayed = recipe.scaling == Scaling::delayed;
+  const OutScaling of_tensor = is_delayed ? OutScaling::delayed : OutScaling::fixed;
+  return {
+      .scaling = fused.block.is_tensor() ? of_tensor : OutScaling::blocks,
+      .nan_above = recipe.overflow_to_nan ? largest_value(recipe.format)
+                                          : std::numeric_limits<float>::infinity(),
+      .power_of_two = recipe.power_of_two ? 1 : 0,
+      .ceiling = recipe.ceiling(),
+      .tensor_factor = scaler.state + (is_delayed ? kStateMultiplier : kStateScale) * sizeof(float),
+      .described_scale = scaler.static_scale,
+      .stale = scaler.stale ? 1 : 0,
+      .state = scaler.state,
+      .replay_counter = scaler.replay_counter,
+      .retry_multiplier = is_delayed ? scratch.take(sizeof(float)) : 0,
+      .scales = fused.scales.address,
+      .scale_row_bytes = fused.scales.pitch_bytes(),
+      .scale_col_bytes = fused.scales.transposed().pitch_bytes()};
 }
 
 sm90::Output output_of(const Matmul& step, const Oriented& view, bool swap) {
@@ -122,14 +133,12 @@ sm90::Output output_of(const Matmul& step, const Oriented& view, bool swap) {
                    .col_bytes = view.out.transposed().pitch_bytes(),
                    .aligned = is_readable_in_place(view.out) ? 1 : 0,
                    .dtype = view.out.dtype,
-                   .accumulate = step.accumulate ? 1 : 0,
                    .bias_by_row = view.exchanged != swap ? 1 : 0,
                    .bias_dtype = step.bias ? step.bias->dtype : DType::float32};
   if (step.bias) {
     out.bias_address = step.bias->address;
     out.bias_bytes = step.bias->transposed().pitch_bytes();
   }
-  if (step.fused) describe_fp8(*step.fused, out);
   return out;
 }
 
@@ -233,7 +242,9 @@ void HopperConfig::launch(const Matmul& step, Sequence& sequence) const {
       .multicast_shift = static_cast<u32>(cluster_down + cluster_across - 2),
       .partials_per_block = tile.partials_per_block(split),
       .fillers = 2,
-      .prefetch_steps = prefetch};
+      .prefetch_steps = prefetch,
+      .epilogue = epilogue_params(step, view.exchanged, kResidualVectorBytes)};
+  if (step.fused) params.fp8 = fp8_output_of(*step.fused, sequence.scratch());
   describe_codes(lhs.codes, rows, k, sequence, params.operands[0], params.maps[0]);
   describe_codes(rhs.codes, cols, k, sequence, params.operands[1], params.maps[1]);
   if (tile.scales_along_k()) {
@@ -250,18 +261,24 @@ void HopperConfig::launch(const Matmul& step, Sequence& sequence) const {
   const u32 clusters = params.clusters =
       clusters_for(*this, params.raster.tiles, sequence.traits());
   describe_l2_use(clusters, step.k(), sequence.traits(), params);
-  sequence.launch(
-      kernel(problem),
-      {.grid = {clusters * blocks, 1, 1},
-       .threads = static_cast<u32>(tile.threads()),
-       .shared_bytes = static_cast<u32>(memory.bytes),
-       .cluster = blocks,
-       .dependent = true,
-       .uses_counters = params.raster.tiles > clusters && !sequence.traits().exclusive_device},
-      params);
+  const bool claims_tiles = params.raster.tiles > clusters && !sequence.traits().exclusive_device;
+  const bool is_delayed = params.fp8.scaling == sm90::OutScaling::delayed;
+  params.claims_tiles = claims_tiles ? 1 : 0;
+  const Geometry geometry{.grid = {clusters * blocks, 1, 1},
+                          .threads = static_cast<u32>(tile.threads()),
+                          .shared_bytes = static_cast<u32>(memory.bytes),
+                          .cluster = blocks,
+                          .dependent = true,
+                          .uses_counters = claims_tiles || is_delayed};
+  sequence.launch(kernel(problem), geometry, params);
   HopperConfig used = *this;
   used.stages = static_cast<int>(memory.layout.stages);
   sequence.note(used);
+  if (!is_delayed) return;
+  params.fp8.scaling = sm90::OutScaling::retry;
+  params.fp8.tensor_factor = params.fp8.retry_multiplier;
+  sequence.launch(kernel(problem), geometry, params);
+  sequence.note("ends at once unless the scaler is unseeded or stale; ", used);
 }
 
 }  // namespace fp8rt::gpu::matmul

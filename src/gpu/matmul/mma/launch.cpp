@@ -86,13 +86,15 @@ mma::Operand operand_of(const Quantized& operand, const std::optional<Matrix>& b
           .rows = static_cast<i32>(operand.codes.rows)};
 }
 
-mma::Output output_of(const Matrix& out, bool accumulate) {
+mma::Output output_of(const Matmul& step, const Oriented& view) {
+  const Matrix& out = view.out;
+  const int vector_bytes = mma::kStoreWidth * size_of(out.dtype);
   return {.address = out.address,
           .row_bytes = out.pitch_bytes(),
           .col_bytes = out.transposed().pitch_bytes(),
           .dtype = out.dtype,
-          .aligned = out.has_aligned_rows(mma::kStoreWidth * size_of(out.dtype)) ? 1 : 0,
-          .accumulate = accumulate ? 1 : 0};
+          .aligned = out.has_aligned_rows(vector_bytes) ? 1 : 0,
+          .epilogue = epilogue_params(step, view.exchanged, vector_bytes)};
 }
 
 }  // namespace
@@ -121,7 +123,7 @@ void MmaConfig::launch(const Matmul& step, Sequence& sequence) const {
   const mma::MatmulParams params{
       .lhs = operand_of(view.a, view.exchanged ? step.bias : std::nullopt),
       .rhs = operand_of(view.b, view.exchanged ? std::nullopt : step.bias),
-      .out = output_of(view.out, step.accumulate),
+      .out = output_of(step, view),
       .k = static_cast<u32>(problem.k),
       .tiles_down = static_cast<u32>(tiles_down),
       .tiles_across = static_cast<u32>(ceil_div(problem.n, cols)),

@@ -1,8 +1,8 @@
 //! A layer or an MLP block on a device. Each pass serves a plan and a graph alike.
 
 use fp8rt::{
-    Activation, ActivationKind, Block, DType, Linear, MatmulOptions, Norm, NormKind, Output, Queue,
-    Recipe, Result, Scaler, ScalerDesc, Stream, Tensor, TensorDesc,
+    Activation, ActivationKind, Block, DType, Linear, Norm, NormKind, Output, Queue, Recipe,
+    Result, Scaler, ScalerDesc, Stream, Tensor, TensorDesc,
 };
 
 use crate::checkpoint;
@@ -27,9 +27,8 @@ impl Layer {
     }
 
     fn add_to(&self, queue: &mut impl Queue, x: &Tensor, sum: &mut Tensor) -> Result<()> {
-        let options = MatmulOptions::new().accumulate(true);
-        let options = self.bias.as_ref().map_or(options, |bias| options.bias(bias));
-        queue.matmul_with(x, &self.weight.transposed()?, sum, options)
+        let layer = Linear::new(Recipe::Block).adds_to_y(true);
+        queue.forward(layer, x, &self.weight, self.bias.as_ref(), sum, None)
     }
 }
 

@@ -51,6 +51,23 @@ fn a_matmul_accumulates_or_quantizes() -> Result<()> {
 }
 
 #[test]
+fn a_matmul_and_a_layer_add_a_residual() -> Result<()> {
+    let mut stream = stream();
+    let (q, mut y) = (quantized_x(&mut stream), zeros(&mut stream, F32, [2, 2]));
+    let residual = floats(&mut stream, [2, 2], &[100.0, 1.0, 10.0, 20.0]);
+    let options = MatmulOptions::new().residual(&residual).alpha(-2.0).beta(3.0);
+    let relu = fp8rt::ActivationKind::Relu;
+    stream.matmul_with(&q, &q.transposed()?, &mut y, options.activation(relu))?;
+    assert_holds(&mut stream, &y, &[258.0, 0.0, 18.0, 50.0]);
+
+    let layer = fp8rt::Linear::default();
+    stream.forward(layer.residual(&residual), &q, &q, None, &mut y, None)?;
+    stream.forward(layer.adds_to_y(true), &q, &q, None, &mut y, None)?;
+    assert_holds(&mut stream, &y, &[142.0, 13.0, 22.0, 30.0]);
+    Ok(())
+}
+
+#[test]
 fn refusals_keep_their_kind_and_text() -> Result<()> {
     let mut stream = stream();
     let (q, mut y) = (quantized_x(&mut stream), zeros(&mut stream, F32, [2, 2]));
