@@ -93,18 +93,10 @@ def test_a_weight_outlives_the_arrays_that_it_borrows(kind):
     del litter
 
 
-@pytest.mark.parametrize(
-    ("codes", "scales", "block"),
-    [
-        ((2, 200, 256), (2, 2, 2), (128, 128)),
-        ((2, 200, 256), (2, 2, 2), None),
-        ((2, 100, 256), (2, 1, 256), None),
-        ((2, 100, 128), (2,), (128, 128)),
-    ],
-)
-def test_a_stacked_matrix_never_gets_its_neighbours_scales(codes, scales, block):
+def test_a_stacked_matrix_never_gets_its_neighbours_scales():
+    codes, scales = np.zeros((2, 100, 128), np.uint8), np.ones(2, np.float32)
     with pytest.raises(fp8rt.Error, match="would span two of the stacked matrices"):
-        fp8rt.from_codes(np.zeros(codes, np.uint8), np.ones(scales, np.float32), "e4m3fn", block)
+        fp8rt.from_codes(codes, scales, "e4m3fn", (128, 128))
 
 
 def test_a_stack_of_whole_blocks_keeps_each_matrixs_scales():

@@ -17,7 +17,9 @@ from ._cache import CacheEntry, cache_entries, clear_cache
 from ._cast import cast
 from ._context import Context, ContextInfo, Formats, describe_system
 from ._errors import Error, Status
+from ._experts import Experts, ExpertsGradients
 from ._group import Group, update
+from ._grouped import grouped_matmul
 from ._linear import Gradients, Linear, Saved
 from ._matmul import matmul
 from ._norm import Norm
@@ -40,6 +42,8 @@ __all__ = [
     "ContextInfo",
     "Error",
     "Event",
+    "Experts",
+    "ExpertsGradients",
     "Formats",
     "Gradients",
     "Graph",
@@ -61,6 +65,7 @@ __all__ = [
     "clear_cache",
     "describe_system",
     "from_codes",
+    "grouped_matmul",
     "matmul",
     "placeholder",
     "quantize",

@@ -48,6 +48,17 @@ def choice(name: str, value: object, choices: Mapping[str, T]) -> T:
     raise refuse(name, value, one_of(choices))
 
 
+def some_of(name: str, value: Any, choices: tuple[str, ...]) -> tuple[str, ...]:
+    """One name or a collection of them, in the order of `choices`."""
+    names = (value,) if isinstance(value, str) else value
+    if not isinstance(names, (tuple, list, set, frozenset)) or not all(
+        isinstance(each, str) and each in choices for each in names
+    ):
+        listed = ", ".join(map(repr, choices[:-1]))
+        raise refuse(name, value, f"a tuple of any of {listed} and {choices[-1]!r}")
+    return tuple(each for each in choices if each in names)
+
+
 def instance(name: str, value: object, kind: type[T]) -> T:
     if isinstance(value, kind):
         return value

@@ -23,7 +23,7 @@ Host: TypeAlias = NDArray[Any]
 
 
 class Array(Wrapper):
-    """A float32, float16, bfloat16 or uint8 array on a device. Results of it are `Array`s too."""
+    """An array of floats or integers on a device. Results of it are `Array`s too."""
 
     __slots__ = ()
 

@@ -23,7 +23,7 @@ from ._dtypes import BLOCK_NAMES, DTYPE_NAMES, FLOATS
 from ._errors import Error
 from ._frameworks import signers
 from ._library import Handle, call, error_of, lib, unchecked, word
-from ._matrix import Matrix, Memory, Place, Wrapper, aligned_layout, dense_layout
+from ._matrix import SINGLE, Matrix, Memory, Place, Stacking, Wrapper, aligned_stack, dense_layout
 from ._streams import current_stream, recordings
 
 CACHED_CALLS = 1024
@@ -69,6 +69,11 @@ OPTIONAL_FLOAT32 = Role(_frameworks.as_float32, True)
 QUANTIZED = Role(_frameworks.as_quantized)
 OUTPUT = Role(_frameworks.as_output, True, True)
 QUANTIZED_OUTPUT = Role(_frameworks.as_quantized, True, True)
+INDICES = Role(_frameworks.as_indices)
+OPTIONAL_INDICES = Role(_frameworks.as_indices, True)
+# These borrow three dimensions of any strides. A description still calls `stacked` on them.
+STACK = Role(_frameworks.as_stack)
+STACK_OUTPUT = Role(_frameworks.as_stack_output, True, True)
 
 
 class Operation:
@@ -148,12 +153,17 @@ class Call:
         return Matrix(NOWHERE, shape, dense_layout(dtype, shape), address)
 
     def quantized(
-        self, shape: tuple[int, ...], format: int, block: int, order: int = _abi.LAYOUT_ROW_MAJOR
+        self,
+        shape: tuple[int, ...],
+        format: int,
+        block: int,
+        order: int = _abi.LAYOUT_ROW_MAJOR,
+        like: Stacking = SINGLE,
     ) -> Matrix:
         """A new FP8 matrix, in one array of bytes: its padded codes, and then its scales."""
-        layout, offset, size = aligned_layout(format, shape, block, order)
+        layout, offset, size, stacking = aligned_stack(format, shape, block, order, like)
         address = self.dense((size,), _abi.UINT8).address
-        return Matrix(NOWHERE, shape, layout, address, address + offset)
+        return Matrix(NOWHERE, shape, layout, address, address + offset, None, "", stacking)
 
     def output(
         self,
@@ -172,13 +182,22 @@ class Call:
         return _of_shape(name, out, shape)
 
     def quantized_output(
-        self, name: str, out: Matrix | None, shape: tuple[int, ...], format: int, block: int | None
+        self,
+        name: str,
+        out: Matrix | None,
+        shape: tuple[int, ...],
+        format: int,
+        block: int | None,
+        like: Stacking = SINGLE,
     ) -> Matrix:
         if out is None:
-            return self.quantized(shape, format, block or _abi.BLOCK_TENSOR)
+            return self.quantized(shape, format, block or _abi.BLOCK_TENSOR, like=like)
         check_agrees("the format", format, out.layout.dtype, DTYPE_NAMES, name)
         check_agrees("the block", block, out.layout.block, BLOCK_NAMES, name)
-        return _of_shape(name, out, shape)
+        if out.stacking.total_rows != like.total_rows:
+            raise Error(f"{name} and the result differ in whether they are padded, or for what T")
+        out = _of_shape(name, out, shape)
+        return out.stacked(name) if like.matrices > 1 else out
 
     def scaler(self, recipe: Any, state: Matrix | None = None) -> TracedScaler:
         """A dynamic scaler, or a static one whose state is an operand."""
@@ -248,7 +267,8 @@ class Call:
             self.returned.append(index)
             if result is not matrix and index >= self._operand_count:
                 offset = matrix.scales - matrix.address
-                self._wrapped.append((index, type(result), matrix.shape, matrix.layout, offset))
+                form = matrix.shape, matrix.layout, offset, matrix.stacking
+                self._wrapped.append((index, type(result), form))
         # Takes the results out of the arrays that `run` gives.
         self.pick = operator.itemgetter(*picks)
 
@@ -317,8 +337,8 @@ class Call:
         return arrays + self._constants
 
     def _wrap_results(self, arrays: list[Any]) -> None:
-        for index, kind, shape, layout, offset in self._wrapped:
-            arrays[index] = kind(self.place.adopt(arrays[index], shape, layout, offset))
+        for index, kind, form in self._wrapped:
+            arrays[index] = kind(self.place.adopt(arrays[index], *form))
 
 
 def _of_shape(name: str, out: Matrix, shape: tuple[int, ...]) -> Matrix:

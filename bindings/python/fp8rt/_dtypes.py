@@ -22,6 +22,8 @@ DTYPES = {
     _abi.FLOAT16: DTypeTraits("float16", "float", np.float16, 2),
     _abi.BFLOAT16: DTypeTraits("bfloat16", "float", ml_dtypes.bfloat16, 4),
     _abi.UINT8: DTypeTraits("uint8", "integer", np.uint8, 1),
+    _abi.INT32: DTypeTraits("int32", "integer", np.int32, 0),
+    _abi.INT64: DTypeTraits("int64", "integer", np.int64, 0),
     _abi.E4M3FN: DTypeTraits("e4m3fn", "fp8", ml_dtypes.float8_e4m3fn, 10),
     _abi.E5M2: DTypeTraits("e5m2", "fp8", ml_dtypes.float8_e5m2, 12),
     _abi.E4M3FNUZ: DTypeTraits("e4m3fnuz", "fp8", ml_dtypes.float8_e4m3fnuz, 11),

@@ -58,6 +58,23 @@ class Layout(NamedTuple):
         return Layout(dtype, cols, rows, across, down, block, scales_across, scales_down)
 
 
+class Stacking(NamedTuple):
+    """What makes a stack or a padded transpose more than its `Layout`, which is of one matrix."""
+
+    matrices: int = 1
+    matrix_stride: int = 0
+    scales_matrix_stride: int = 0
+    scales_groups: int = 0
+    # Of a padded transpose, T. The fields before it are those of `fp8rt_tensor_desc`.
+    total_rows: int | None = None
+
+    def fields(self) -> dict[str, Any]:
+        return dict(zip(self._fields[:-1], self, strict=False))
+
+
+SINGLE = Stacking()
+
+
 def round_up(size: int, multiple: int) -> int:
     return (size + multiple - 1) // multiple * multiple
 
@@ -88,19 +105,40 @@ def aligned_layout(
     dtype: int, shape: tuple[int, ...], block: int, order: int = _abi.LAYOUT_ROW_MAJOR
 ) -> tuple[Layout, int, int]:
     """The layout that kernels read fastest, its scales' offset, and the bytes of both."""
-    rows, cols = matrix_shape(shape)
+    return aligned_stack(dtype, shape, block, order, SINGLE)[:3]
+
+
+def aligned_stack(
+    dtype: int, shape: tuple[int, ...], block: int, order: int, like: Stacking
+) -> tuple[Layout, int, int, Stacking]:
+    """The same with the stacking, for as many matrices and groups as `like` has."""
+    rows, cols = shape[-2:] if like.matrices > 1 else matrix_shape(shape)
     desc = _abi.TensorDesc(dtype=dtype, rows=rows, cols=cols, block=block, layout=order)
+    desc.matrices, desc.scales_groups = like.matrices, like.scales_groups
     size, scales_size = ctypes.c_uint64(), ctypes.c_uint64()
     call(lib.tensor_lay_out, desc, size, scales_size)
     offset = round_up(size.value, ALIGNMENT)
     layout = Layout(*(getattr(desc, field) for field in Layout._fields))
-    return layout, offset, max(offset + scales_size.value, 1)
+    stacking = like._replace(
+        matrix_stride=desc.matrix_stride, scales_matrix_stride=desc.scales_matrix_stride
+    )
+    return layout, offset, max(offset + scales_size.value, 1), stacking
 
 
 class Matrix:
     """A matrix in a place's memory. It holds no handle, so any context of its device can use it."""
 
-    __slots__ = ("address", "layout", "original", "owner", "place", "read_only", "scales", "shape")
+    __slots__ = (
+        "address",
+        "layout",
+        "original",
+        "owner",
+        "place",
+        "read_only",
+        "scales",
+        "shape",
+        "stacking",
+    )
 
     def __init__(
         self,
@@ -111,6 +149,7 @@ class Matrix:
         scales: int = 0,
         owner: Any = None,
         read_only: str = "",
+        stacking: Stacking = SINGLE,
     ) -> None:
         self.place = place
         self.shape = shape  # before folding
@@ -119,17 +158,55 @@ class Matrix:
         self.scales = scales  # their address
         self.owner = owner
         self.read_only = read_only  # why, if it is
+        self.stacking = stacking
         self.original: Any = None  # the user's value, if this is a copy of it
 
     def at(self, place: Place, address: int, scales: int, owner: Any = None) -> Matrix:
-        return Matrix(place, self.shape, self.layout, address, scales, owner)
+        return Matrix(place, self.shape, self.layout, address, scales, owner, "", self.stacking)
 
-    def view(self, shape: tuple[int, ...], layout: Layout) -> Matrix:
+    @property
+    def is_stack(self) -> bool:
+        return self.stacking.matrices > 1
+
+    def view(self, shape: tuple[int, ...], layout: Layout, stacking: Stacking = SINGLE) -> Matrix:
         addresses = self.address, self.scales if layout.is_fp8 else 0
-        return Matrix(self.place, shape, layout, *addresses, self.owner, self.read_only)
+        return Matrix(self.place, shape, layout, *addresses, self.owner, self.read_only, stacking)
 
     def transposed(self) -> Matrix:
-        return self.view((self.layout.cols, self.layout.rows), self.layout.transposed())
+        if self.is_stack:
+            raise Error(
+                "a stack's matrices have their own scales, so they do not fold into one to "
+                "transpose; use mT, or quantize with stack=False"
+            )
+        shape = self.layout.cols, self.layout.rows
+        return self.view(shape, self.layout.transposed(), self.stacking)
+
+    def stacked(self, name: str) -> Matrix:
+        """The view whose matrices are the last two dimensions."""
+        if self.is_stack or len(self.shape) < 3:
+            return self
+        layout, count, rows = self.layout, math.prod(self.shape[:-2]), self.shape[-2]
+        if count == 0:
+            raise Error(f"{name} has shape {list(self.shape)}, but a stack needs a matrix")
+        if count == 1:
+            return self
+        height = layout.block_traits.rows
+        if height and rows % height:
+            raise Error(
+                f"{name} has shape {list(self.shape)}, and blocks of {height} rows that span its "
+                "matrices; quantize it with stack=True"
+            )
+        scales_stride = rows // height * layout.scales_row_stride if height else 0
+        stacking = Stacking(count, rows * layout.row_stride, scales_stride)
+        return self.view(self.shape, layout._replace(rows=rows), stacking)
+
+    def stacked_like(self, other: Matrix) -> Matrix:
+        return self.stacked("out") if other.is_stack else self
+
+    def each_transposed(self, name: str) -> Matrix:
+        stack = self.stacked(name)
+        shape = *self.shape[:-2], stack.layout.cols, stack.layout.rows
+        return stack.view(shape, stack.layout.transposed(), stack.stacking)
 
     def sliced(self, index: object) -> Matrix:
         """A range of the first dimension."""
@@ -140,6 +217,8 @@ class Matrix:
         if step != 1 or len(self.shape) < 2:
             raise refuse("the index", index, "a range of a matrix's rows, such as [2:5]")
         layout, shape = self.layout, (max(stop - start, 0), *self.shape[1:])
+        if self.stacking != SINGLE:
+            return self._range_of_stack(start, shape)
         first, rows = start * math.prod(shape[1:-1]) if shape[0] else 0, matrix_shape(shape)[0]
         view = self.view(shape, layout._replace(rows=rows))
         view.address += first * layout.row_stride * NUMPY_DTYPES[layout.dtype].itemsize
@@ -155,19 +234,46 @@ class Matrix:
             view.read_only = "it shares a scale with rows outside it; write whole blocks"
         return view
 
+    def _range_of_stack(self, start: int, shape: tuple[int, ...]) -> Matrix:
+        if not self.is_stack or not shape[0]:
+            raise Error("a stack's range needs a matrix, and a padded transpose has no ranges")
+        layout, (_, stride, scales_stride, *_) = self.layout, self.stacking
+        first, count = start * math.prod(shape[1:-2]), math.prod(shape[:-2])
+        view = self.view(
+            shape, layout, Stacking(count, stride, scales_stride) if count > 1 else SINGLE
+        )
+        view.address += first * stride * NUMPY_DTYPES[layout.dtype].itemsize
+        view.scales += (
+            first * scales_stride * NUMPY_DTYPES[layout.block_traits.scale_dtype].itemsize
+        )
+        if not scales_stride and shape != self.shape:
+            view.read_only = "it shares its scales with matrices outside it"
+        return view
+
     def codes_view(self) -> Matrix:
         """An FP8 matrix's bytes, without their scales."""
-        return self.view(self.shape, Layout(_abi.UINT8, *self.layout[1:5]))
+        return self.view(
+            self.shape, Layout(_abi.UINT8, *self.layout[1:5]), Stacking(*self.stacking[:2])
+        )
 
     def scales_view(self) -> Matrix:
-        shape, dtype = self.layout.scales_shape, self.layout.block_traits.scale_dtype
-        layout = Layout(dtype, *shape, *self.layout[6:])
-        return Matrix(self.place, shape, layout, self.scales, 0, self.owner)
+        (down, across), traits = self.layout.scales_shape, self.layout.block_traits
+        count, _, stride, groups, _ = self.stacking
+        if groups:
+            down, across = (down, groups) if traits.rows else (groups, across)
+        shape = (*self.shape[:-2], down, across) if self.is_stack else (down, across)
+        layout = Layout(traits.scale_dtype, down, across, *self.layout[6:])
+        return Matrix(
+            self.place, shape, layout, self.scales, 0, self.owner, "", Stacking(count, stride)
+        )
 
     def scaled_by(self, scales: Matrix, format: int, block: int) -> Matrix:
         """The inverse of those two: codes and their scales as one FP8 matrix."""
         layout = Layout(format, *self.layout[1:5], block, *scales.layout[3:5])
-        return Matrix(self.place, self.shape, layout, self.address, scales.address)
+        stacking = self.stacking._replace(scales_matrix_stride=scales.stacking.matrix_stride)
+        return Matrix(
+            self.place, self.shape, layout, self.address, scales.address, None, "", stacking
+        )
 
     def shaped(self, name: str, shape: tuple[int, int]) -> Matrix:
         """The matrix in that shape, where a vector may stand for a column."""
@@ -179,7 +285,9 @@ class Matrix:
 
     def wrap(self, context: Context) -> Handle:
         """A borrowing handle, or a placeholder as well aligned if the memory is elsewhere."""
-        desc = _abi.TensorDesc(**self.layout._asdict(), layout=_abi.LAYOUT_BROADCAST)
+        desc = _abi.TensorDesc(
+            **self.layout._asdict(), **self.stacking.fields(), layout=_abi.LAYOUT_BROADCAST
+        )
         if self.layout.is_fp8:
             desc.scales_layout = _abi.LAYOUT_BROADCAST
         if self.place.device == context.device:
@@ -292,7 +400,14 @@ class Place(abc.ABC):
         array = self.allocator()(*self.request(shape, dtype))
         return Matrix(self, shape, dense_layout(dtype, shape), self.address_of(array), 0, array)
 
-    def adopt(self, array: Any, shape: tuple[int, ...], layout: Layout, offset: int) -> Matrix:
+    def adopt(
+        self,
+        array: Any,
+        shape: tuple[int, ...],
+        layout: Layout,
+        offset: int,
+        stacking: Stacking = SINGLE,
+    ) -> Matrix:
         """The FP8 matrix in a new array of bytes, with its scales at `offset`."""
         address, memory = self.address_of(array), self.memory(self, (array,), {self.stream()})
-        return Matrix(self, shape, layout, address, address + offset, memory)
+        return Matrix(self, shape, layout, address, address + offset, memory, "", stacking)

@@ -1,5 +1,6 @@
 """Plans answer questions about calls without running them."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from ._arguments import (
     block_code,
     choice,
     dtype_code,
+    flag,
     instance,
     integer,
     refuse,
@@ -23,11 +25,13 @@ from ._array import NOWHERE, Array
 from ._call import Call, Operation, workspace_of
 from ._cast import CAST
 from ._context import Context
-from ._dtypes import NUMPY_DTYPES, RESULTS, Block
+from ._dtypes import NUMPY_DTYPES, PLAIN, RESULTS, Block
+from ._experts import Experts, ExpertsGradients
+from ._grouped import GROUPED_MATMUL
 from ._library import Handle, call, lib, read_text
 from ._linear import Gradients, Linear, Saved, Wanted
 from ._matmul import MATMUL, factors
-from ._matrix import ALIGNMENT, Matrix, Memory, aligned_layout
+from ._matrix import ALIGNMENT, SINGLE, Matrix, Memory, Stacking, aligned_stack
 from ._norm import Norm
 from ._quantize import Pair, quantize_with
 from ._quantized import Quantized
@@ -43,24 +47,31 @@ def placeholder(
     order: Literal["row_major", "column_major"] = "row_major",
     padded: bool | None = None,
     alignment: int = ALIGNMENT,
+    stack: bool = False,
 ) -> Any:
     """Stands for an array in a `Plan`: a `Quantized` if `dtype` is FP8, and otherwise an `Array`.
 
     By default FP8 is `padded` to an aligned pitch, as `quantize` makes it, and floats are dense.
-    `alignment` is the power of two that the address will be a multiple of.
+    `alignment` is the power of two that the address will be a multiple of. In a `stack`, which is
+    FP8, each matrix has its own blocks.
     """
-    sizes, code = shape_of("shape", shape), dtype_code("dtype", dtype, RESULTS)
+    sizes, code = shape_of("shape", shape), dtype_code("dtype", dtype, RESULTS | PLAIN)
     direction = choice("order", order, ORDERS)
     if integer("alignment", alignment, NUMPY_DTYPES[code].itemsize).bit_count() != 1:
         raise refuse("alignment", alignment, "a power of two")
-    layout = aligned_layout(code, sizes, block_code("block", block), direction)[0]
+    like = Stacking(math.prod(sizes[:-2]) or 1) if flag("stack", stack) else SINGLE
+    layout, _, _, stacking = aligned_stack(code, sizes, block_code("block", block), direction, like)
+    if stack and not layout.is_fp8:
+        raise refuse("dtype", dtype, "FP8 when stack is True, since any other array serves as one")
     if not (layout.is_fp8 if padded is None else padded):
         if direction == _abi.LAYOUT_ROW_MAJOR:
             layout = layout._replace(row_stride=layout.cols)
         else:
             layout = layout._replace(col_stride=layout.rows)
+        stacking = stacking._replace(matrix_stride=layout.rows * layout.cols if stack else 0)
     if layout.is_fp8:
-        return Quantized(Matrix(NOWHERE, sizes, layout, alignment, 0, Memory(NOWHERE, (), set())))
+        memory = Memory(NOWHERE, (), set())
+        return Quantized(Matrix(NOWHERE, sizes, layout, alignment, 0, memory, "", stacking))
     return Array(Matrix(NOWHERE, sizes, layout, alignment))
 
 
@@ -95,13 +106,18 @@ class Plan:
         transposed: bool = False,
         out: Any = None,
         config: str | None = None,
+        stack: bool | None = None,
+        ends: AnyArray = None,
+        counts: AnyArray = None,
     ) -> Any:
         """Adds `fp8rt.quantize`, or with a `scaler` its `quantize`."""
         scaling: Any = format, margin, power_of_two
         if scaler is not None and (format is not None or margin or power_of_two):
             raise refuse("scaler", scaler, "None when format, margin or power_of_two is given")
         scaling = scaling if scaler is None else instance("scaler", scaler, Scaler)
-        return quantize_with(self._add, scaling, x, block, amax, transposed, out, config)
+        return quantize_with(
+            self._add, scaling, x, block, amax, transposed, out, config, stack, ends, counts
+        )
 
     def matmul(
         self,
@@ -126,6 +142,26 @@ class Plan:
         options = out_dtype, out_block, accumulate, fast_accum, config
         epilogue = *factors(alpha, beta), activation
         return self._add(MATMUL, (a, b, bias, residual, out), options + epilogue, scalers)
+
+    def grouped_matmul(
+        self,
+        a: Quantized,
+        w: Quantized,
+        ends: AnyArray = None,
+        bias: AnyArray = None,
+        *,
+        counts: AnyArray = None,
+        out: AnyArray = None,
+        out_dtype: DTypeLike = None,
+        accumulate: bool = False,
+        fast_accum: bool = False,
+        expected_rows: int | None = None,
+        keep_unused_rows: bool = False,
+        config: str | None = None,
+    ) -> Any:
+        """Adds `fp8rt.grouped_matmul`."""
+        options = out_dtype, accumulate, fast_accum, expected_rows, keep_unused_rows, config
+        return self._add(GROUPED_MATMUL, (a, w, ends, counts, bias, out), options)
 
     def quantize_weight(self, layer: Linear, weight: AnyArray, *, out: Pair | None = None) -> Any:
         """Adds `layer.quantize_weight`."""
@@ -225,6 +261,49 @@ class Plan:
         """Adds `activation.backward`."""
         backward = instance("activation", activation, Activation)._backward
         return backward(self._add, grad_y, x, up, grad_x, grad_up, y)
+
+    def experts_forward(
+        self,
+        experts: Experts,
+        x: AnyArray,
+        ids: AnyArray,
+        weights: AnyArray,
+        up: Any,
+        down: Any,
+        *,
+        up_bias: AnyArray = None,
+        down_bias: AnyArray = None,
+        out: AnyArray = None,
+        saves: bool = True,
+    ) -> tuple[Any, Any]:
+        """Adds `experts.forward`."""
+        inputs = x, ids, weights, up, down, up_bias, down_bias
+        return instance("experts", experts, Experts)._forward(self._add, inputs, out, saves)
+
+    def experts_backward(
+        self,
+        experts: Experts,
+        grad_y: AnyArray,
+        saved: AnyArray,
+        x: AnyArray,
+        ids: AnyArray,
+        weights: AnyArray,
+        up: Any,
+        down: Any,
+        *,
+        up_bias: AnyArray = None,
+        down_bias: AnyArray = None,
+        wanted: Wanted = None,
+        into: ExpertsGradients | None = None,
+        accumulate: bool = False,
+        grad_weight_dtype: DTypeLike = None,
+    ) -> ExpertsGradients:
+        """Adds `experts.backward`."""
+        inputs = x, ids, weights, up, down, up_bias, down_bias
+        backward = instance("experts", experts, Experts)._backward
+        return backward(
+            self._add, grad_y, saved, inputs, into, wanted, accumulate, grad_weight_dtype
+        )
 
     def cast(self, x: AnyArray, dtype: DTypeLike = None, *, out: AnyArray = None) -> Any:
         """Adds `fp8rt.cast`."""

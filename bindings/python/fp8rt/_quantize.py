@@ -1,15 +1,17 @@
 """Quantization: what functions, scalers and plans share, and the functions with dynamic scaling."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from . import _abi
 from ._arguments import AnyArray, DTypeLike, block_code, dtype_code, flag, integer, refuse, text
-from ._call import INPUT, OPTIONAL_FLOAT32, OUTPUT, QUANTIZED_OUTPUT, Call, Operation, run
+from ._call import INPUT, OPTIONAL_FLOAT32, OUTPUT, QUANTIZED_OUTPUT, STACK, Call, Operation, run
 from ._context import Context
 from ._dtypes import FORMATS, Block, scales_shape
 from ._library import Handle, lib
-from ._matrix import Matrix
+from ._matrix import Matrix, Stacking
+from ._offsets import OFFSET_ROLES, checked_offsets
 from ._quantized import Quantized
 
 Pair: TypeAlias = tuple[Quantized, Quantized]
@@ -46,8 +48,17 @@ def dynamic_recipe(format: DTypeLike, margin: int, power_of_two: bool) -> Recipe
     )
 
 
+def _is_stack(x: Matrix, out: Matrix | None, block: int | None, asked: bool | None) -> bool:
+    """Unasked, only where folding would put two matrices under one square block."""
+    if asked is not None:
+        return flag("stack", asked)
+    if out:
+        return out.is_stack
+    return block == _abi.BLOCK_128X128 and math.prod(x.shape[:-2]) > 1 and x.shape[-2] % 128 != 0
+
+
 def _quantize(call: Call, x: Matrix, *arguments: Any) -> Any:
-    out, out_t, amax, amax_t, scaling, block, transposed, config = arguments
+    out, out_t, amax, amax_t, ends, counts, scaling, block, transposed, config, stack = arguments
     if call.scalers:
         scaler = call.scalers[0]
     elif scaling[0] is None and out:
@@ -55,23 +66,33 @@ def _quantize(call: Call, x: Matrix, *arguments: Any) -> Any:
     else:
         scaler = call.scaler(dynamic_recipe(*scaling))
     format, code = scaler.recipe.format, None if block is None else block_code("block", block)
-    out = call.quantized_output("out", out, x.shape, format, code)
+    offsets = checked_offsets(call, ends, counts)
+    if is_stack := _is_stack(x, out, None, stack):
+        x = x.stacked("x")
+    like = Stacking(x.stacking.matrices)
+    out = call.quantized_output("out", out, x.shape, format, code, like)
     _, rows, cols, _, _, code, _, _ = out.layout
     if transposed:
-        out_t = call.quantized_output("out[1]", out_t, (cols, rows), format, code)
-    amax = amax and amax.shaped("amax", scales_shape(rows, cols, code))
-    amax_t = amax_t and amax_t.shaped("amax[1]", scales_shape(cols, rows, code))
-    config = text("config", config)
-    call.invoke("quantize", scaler, x, out, out_t, amax=amax, amax_transposed=amax_t, config=config)
+        shape = (*x.shape[:-2], cols, rows) if is_stack else (cols, rows)
+        if offsets.ends:
+            shape, like = offsets.padded(x, code)
+        out_t = call.quantized_output("out[1]", out_t, shape, format, code, like)
+    options = {
+        "amax": amax and amax.shaped("amax", scales_shape(rows, cols, code)),
+        "amax_transposed": amax_t and amax_t.shaped("amax[1]", scales_shape(cols, rows, code)),
+        "config": text("config", config),
+    }
+    call.invoke("quantize", scaler, x, out, out_t, **options, **offsets.options())
     return (Quantized(out), Quantized(out_t)) if transposed else Quantized(out)
 
 
-_QUANTIZE = Operation(
-    _quantize,
-    {"x": INPUT}
-    | dict.fromkeys(["out", "out[1]"], QUANTIZED_OUTPUT)
-    | dict.fromkeys(["amax", "amax[1]"], OPTIONAL_FLOAT32),
+_OTHER_ROLES = (
+    dict.fromkeys(["out", "out[1]"], QUANTIZED_OUTPUT)
+    | dict.fromkeys(["amax", "amax[1]"], OPTIONAL_FLOAT32)
+    | OFFSET_ROLES
 )
+_QUANTIZE = Operation(_quantize, {"x": INPUT} | _OTHER_ROLES)
+_QUANTIZE_STACK = Operation(_quantize, {"x": STACK} | _OTHER_ROLES)
 
 
 def quantize_with(
@@ -83,6 +104,9 @@ def quantize_with(
     transposed: bool,
     out: Any,
     config: str | None,
+    stack: bool | None,
+    ends: AnyArray,
+    counts: AnyArray,
 ) -> Any:
     """`scaling` is a scaler, or the arguments of `dynamic_recipe`."""
     out_t = amax_t = None
@@ -95,10 +119,11 @@ def quantize_with(
             if len(amax) != 2:
                 raise refuse("amax", amax, "an array, or a tuple of one for each output")
             amax, amax_t = amax
-    operands = x, out, out_t, amax, amax_t
+    operation = _QUANTIZE_STACK if stack is True else _QUANTIZE
+    operands = x, out, out_t, amax, amax_t, ends, counts
     if isinstance(scaling, tuple):
-        return runner(_QUANTIZE, operands, (scaling, block, transposed, config))
-    return runner(_QUANTIZE, operands, (None, block, transposed, config), (scaling,))
+        return runner(operation, operands, (scaling, block, transposed, config, stack))
+    return runner(operation, operands, (None, block, transposed, config, stack), (scaling,))
 
 
 def quantize(
@@ -112,6 +137,9 @@ def quantize(
     transposed: bool = False,
     out: Any = None,
     config: str | None = None,
+    stack: bool | None = None,
+    ends: AnyArray = None,
+    counts: AnyArray = None,
 ) -> Any:
     """Quantizes x, scaling each block by its own largest magnitude.
 
@@ -119,9 +147,13 @@ def quantize(
     shaped like the scales, stands in for x's own. With `transposed`, the result is a pair whose
     second is exactly `quantize(x.T)`; `out` is then a pair too, and `amax` may be a tuple of two.
     `config` pins a line of `Plan.configs()`.
+
+    Leading dimensions fold into rows. In a `stack`, each matrix of the last two is quantized alone
+    instead, which is the default where a 128x128 block would span two of them. `ends` and `counts`
+    group the rows, as for `grouped_matmul`, and make the transpose a padded one.
     """
     scaling = format, integer("margin", margin, 0, 16), power_of_two
-    return quantize_with(run, scaling, x, block, amax, transposed, out, config)
+    return quantize_with(run, scaling, x, block, amax, transposed, out, config, stack, ends, counts)
 
 
 def _amax(call: Call, x: Matrix, out: Matrix | None, block: Block) -> Matrix:

@@ -16,17 +16,27 @@ from ._context import Context, DeviceLike
 from ._dtypes import BLOCKS, DTYPE_NAMES, FORMATS, Block, scales_shape
 from ._errors import Error
 from ._frameworks import as_float32, as_matrix, place_of
-from ._matrix import GPU_ALIGNMENT, Layout, Matrix, Place, Wrapper, aligned_layout, matrix_shape
+from ._matrix import (
+    GPU_ALIGNMENT,
+    Layout,
+    Matrix,
+    Place,
+    Stacking,
+    Wrapper,
+    aligned_stack,
+    matrix_shape,
+)
 
 
 class Quantized(Wrapper):
     """FP8 codes and their scales, where `real = code * scale`.
 
     It stays on its input's device and remembers that input's framework. Blocks lie over the matrix
-    whose rows are all the leading dimensions.
+    whose rows are all the leading dimensions, or in a stack over each matrix of the last two.
     """
 
-    __slots__ = ("_transpose",)
+    __slots__ = ("_each_transposed", "_transpose")
+    _each_transposed: Quantized
     _transpose: Quantized
 
     @property
@@ -44,6 +54,13 @@ class Quantized(Wrapper):
             self._transpose = Quantized(self._matrix.transposed())
         return self._transpose
 
+    @property
+    def mT(self) -> Quantized:  # noqa: N802
+        """A view with each matrix of the last two dimensions transposed."""
+        if not hasattr(self, "_each_transposed"):
+            self._each_transposed = Quantized(self._matrix.each_transposed("the Quantized"))
+        return self._each_transposed
+
     def __getitem__(self, rows: slice) -> Quantized:
         """A view of a range of the first dimension."""
         return Quantized(self._matrix.sliced(rows))
@@ -53,7 +70,10 @@ class Quantized(Wrapper):
         return download(self._matrix.codes_view())
 
     def scales(self) -> NDArray[np.float32]:
-        """A NumPy copy of the scales, as [blocks down, blocks across]. It waits for the stream."""
+        """A NumPy copy of the scales, as [blocks down, blocks across] for each matrix of a stack.
+
+        It waits for the stream.
+        """
         return download(self._matrix.scales_view())
 
     def arrays(self) -> tuple[AnyArray, AnyArray]:
@@ -88,8 +108,8 @@ class Quantized(Wrapper):
         name = Context.current(device).device
         if name == self.device:
             return self
-        place = self._matrix.place.on(name)
-        return _filled(place, self._matrix.layout, self.codes(), self.scales())
+        place, matrix = self._matrix.place.on(name), self._matrix
+        return _filled(place, matrix.layout, self.codes(), self.scales(), matrix.stacking)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Quantized:
         return self.packed()
@@ -99,7 +119,8 @@ class Quantized(Wrapper):
 
     def __reduce__(self) -> tuple[Any, ...]:
         place, layout = self._matrix.place, tuple(self._matrix.layout)
-        return _unpickle, (place.framework, place.device, layout, self.codes(), self.scales())
+        contents = self.codes(), self.scales(), *self._matrix.stacking
+        return _unpickle, (place.framework, place.device, layout, *contents)
 
     def __repr__(self) -> str:
         return (
@@ -112,19 +133,19 @@ def _split(call: Call, x: Matrix) -> tuple[Matrix, ...]:
     parts = x.codes_view(), x.scales_view()
     copies = tuple(call.dense(part.shape, part.layout.dtype) for part in parts)
     for part, copy in zip(parts, copies, strict=True):
-        call.invoke("copy", part, copy)
+        call.invoke("copy", part, copy.stacked_like(part))
     return copies
 
 
 def _dequantize(call: Call, x: Matrix, out: Matrix | None, dtype: DTypeLike) -> Matrix:
     y = call.output("out", out, x.shape, dtype=dtype, dtype_name="dtype")
-    call.invoke("dequantize", x, y)
+    call.invoke("dequantize", x, y.stacked_like(x))
     return y
 
 
 def _repack(call: Call, x: Matrix, format: int, order: str | None) -> Quantized:
     code = x.layout.order if order is None else choice("order", order, ORDERS)
-    copy = call.quantized(x.shape, format, x.layout.block, code)
+    copy = call.quantized(x.shape, format, x.layout.block, code, x.stacking)
     call.invoke("copy", x, copy)
     return Quantized(copy)
 
@@ -134,18 +155,28 @@ _DEQUANTIZE = Operation(_dequantize, {"x": QUANTIZED, "out": OUTPUT})
 _REPACK = Operation(_repack, {"x": QUANTIZED})
 
 
-def _filled(place: Place, like: Layout, codes: NDArray[Any], scales: NDArray[Any]) -> Quantized:
-    layout, offset, size = aligned_layout(like.dtype, codes.shape, like.block, like.order)
-    matrix = place.adopt(place.dense((size,), _abi.UINT8).owner, codes.shape, layout, offset)
+def _filled(
+    place: Place, old: Layout, codes: NDArray[Any], scales: NDArray[Any], stacking: Stacking
+) -> Quantized:
+    layout, offset, size, stacking = aligned_stack(
+        old.dtype, codes.shape, old.block, old.order, stacking
+    )
+    array = place.dense((size,), _abi.UINT8).owner
+    matrix = place.adopt(array, codes.shape, layout, offset, stacking)
     upload(matrix.codes_view(), codes)
     upload(matrix.scales_view(), scales)
     return Quantized(matrix)
 
 
 def _unpickle(
-    framework: str, device: str, layout: tuple[int, ...], codes: NDArray[Any], scales: NDArray[Any]
+    framework: str,
+    device: str,
+    layout: tuple[int, ...],
+    codes: NDArray[Any],
+    scales: NDArray[Any],
+    *stacking: Any,
 ) -> Quantized:
-    return _filled(place_of(framework, device), Layout(*layout), codes, scales)
+    return _filled(place_of(framework, device), Layout(*layout), codes, scales, Stacking(*stacking))
 
 
 def is_aligned(matrix: Matrix) -> bool:
@@ -154,11 +185,14 @@ def is_aligned(matrix: Matrix) -> bool:
     return step == 1 and pitch >= length and (matrix.address | pitch) % GPU_ALIGNMENT == 0
 
 
+# Where two blocks need scales of one shape they cut the matrix alike, but only the square ones suit
+# both sides of a matmul.
+_LIKELIEST_BLOCKS = [_abi.BLOCK_TENSOR, _abi.BLOCK_128X128, *BLOCKS]
+
+
 def _infer_block(rows: int, cols: int, shape: tuple[int, ...]) -> int:
-    # Where two blocks need scales of one shape they cut the matrix alike, but only the square ones
-    # suit both sides of a matmul. A vector would often fit several that do not.
-    blocks, wanted = [_abi.BLOCK_TENSOR, _abi.BLOCK_128X128, *BLOCKS], matrix_shape(shape)
-    if len(shape) == 1:
+    blocks, wanted = _LIKELIEST_BLOCKS, matrix_shape(shape)
+    if len(shape) == 1:  # A vector would often fit several that cut it differently.
         blocks, wanted = [_abi.BLOCK_TENSOR, _abi.BLOCK_ROW], (shape[0], 1)
     for block in blocks:
         if scales_shape(rows, cols, block) == wanted:
@@ -174,8 +208,23 @@ def _check_stack(codes: tuple[int, ...], scales: tuple[int, ...], height: int) -
     if height and len(scales) != 2 and math.prod(codes[:-2]) > 1 and codes[-2] % height:
         raise Error(
             f"codes has shape {list(codes)} and scales {list(scales)}, but a block of {height} "
-            "rows would span two of the stacked matrices; import each matrix alone"
+            "rows would span two of the stacked matrices; give scales a grid for each matrix"
         )
+
+
+def _block_of_stack(
+    codes: tuple[int, ...], scales: tuple[int, ...], named: int | None
+) -> int | None:
+    """The block, if there is a grid of scales for each matrix and the folded one has none."""
+    if len(codes) < 3 or codes[:-2] != scales[:-2] or math.prod(codes[:-2]) < 2:
+        return None
+    blocks = _LIKELIEST_BLOCKS if named is None else [named]
+    fitting = [
+        block for block in blocks if scales_shape(codes[-2], codes[-1], block) == scales[-2:]
+    ]
+    heights = (BLOCKS[block].rows for block in fitting)
+    folds = any(height and codes[-2] % height == 0 for height in heights)
+    return fitting[0] if fitting and not folds else None
 
 
 def from_codes(
@@ -189,6 +238,7 @@ def from_codes(
     """A checkpoint's bytes and scales, not requantized.
 
     `codes` is an FP8 array, or uint8 with a `format`. Without a `block`, the scales' shape decides.
+    Codes [G, N, K] may have scales [G, blocks down, blocks across].
     The codes are borrowed, unless a GPU would have to repack them on every matmul: then they are
     copied once, now. `copy` forces the choice.
     """
@@ -202,14 +252,14 @@ def from_codes(
         )
     values = as_float32("scales", scales, place)
     check_device("scales", values, place)
-    if block is None:
-        code = _infer_block(layout.rows, layout.cols, values.shape)
+    named = None if block is None else block_code("block", block)
+    if (code := _block_of_stack(matrix.shape, values.shape, named)) is not None:
+        borrowed = matrix.stacked("codes").scaled_by(values.stacked("scales"), dtype, code)
     else:
-        code = block_code("block", block)
-    _check_stack(matrix.shape, values.shape, BLOCKS[code].rows)
-    grid = values.shaped("scales", scales_shape(layout.rows, layout.cols, code))
-
-    borrowed = matrix.scaled_by(grid, dtype, code)
+        code = _infer_block(layout.rows, layout.cols, values.shape) if named is None else named
+        _check_stack(matrix.shape, values.shape, BLOCKS[code].rows)
+        grid = values.shaped("scales", scales_shape(layout.rows, layout.cols, code))
+        borrowed = matrix.scaled_by(grid, dtype, code)
     borrowed.owner = place.memory(place, (matrix.owner, values.owner), set())
     borrowed.read_only = matrix.read_only or values.read_only
     if sources := [each for each in (codes, scales) if place.is_tracked(each)]:

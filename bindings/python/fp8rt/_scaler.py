@@ -165,9 +165,14 @@ class Scaler(Stateful):
         transposed: bool = False,
         out: Any = None,
         config: str | None = None,
+        stack: bool | None = None,
+        ends: AnyArray = None,
+        counts: AnyArray = None,
     ) -> Any:
         """As `fp8rt.quantize`, with this scaler's format and scales."""
-        return quantize_with(run, self, x, block, amax, transposed, out, config)
+        return quantize_with(
+            run, self, x, block, amax, transposed, out, config, stack, ends, counts
+        )
 
     def observe(self, x: AnyArray) -> None:
         """Records x's amax without quantizing it, as for calibration."""

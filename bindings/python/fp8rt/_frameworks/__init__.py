@@ -16,7 +16,7 @@ from .._arguments import AnyArray, refuse
 from .._array import HOST, Array, Host, array_place, download, from_host
 from .._dtypes import DTYPE_NAMES, FLOATS, NUMPY_CODES
 from .._errors import Error, Status
-from .._matrix import Matrix, Memory, Place, Wrapper, folded_layout
+from .._matrix import Layout, Matrix, Memory, Place, Stacking, Wrapper, folded_layout
 from .._streams import recordings
 from . import _foreign, _numpy
 
@@ -28,7 +28,8 @@ _HOST_VALUES = (list, tuple, int, float, np.generic)
 def sign_matrix(matrix: Matrix, addresses: list[int]) -> tuple[Any, ...]:
     place, address, memory = matrix.place, matrix.address, matrix.owner
     addresses.append(address)
-    signature = place, matrix.shape, matrix.layout, address % place.alignment, matrix.read_only
+    form = matrix.shape, matrix.layout, matrix.stacking
+    signature = place, form, address % place.alignment, matrix.read_only
     if not isinstance(memory, Memory):
         return signature
     addresses.append(matrix.scales)
@@ -86,7 +87,9 @@ def _unwrap(wrapper: Wrapper) -> Matrix:
     return wrapper._matrix
 
 
-def as_matrix(name: str, array: AnyArray, place: Place | None = None) -> Matrix:
+def as_matrix(
+    name: str, array: AnyArray, place: Place | None = None, may_stack: bool = False
+) -> Matrix:
     """Borrows an array, or a copy if no two strides describe it. Numbers go to `place`."""
     if isinstance(array, Array):
         return _unwrap(array)
@@ -100,12 +103,16 @@ def as_matrix(name: str, array: AnyArray, place: Place | None = None) -> Matrix:
     if dtype is None:
         raise Error(
             f"{name} has dtype {getattr(array, 'dtype', 'unknown')}, but fp8rt takes values as "
-            "float32, float16 or bfloat16, and codes as FP8 or uint8; convert it first"
+            "float32, float16 or bfloat16, codes as FP8 or uint8, and indices as int32 or "
+            "int64; convert it first"
         )
     if hasattr(module, "sign"):
         signers[type(array)] = module.sign
     if strides is not None and (layout := folded_layout(dtype, shape, strides)):
         return Matrix(place, shape, layout, address, 0, owner, read_only)
+    if strides is not None and may_stack and len(shape) == 3:
+        layout, stacking = Layout(dtype, *shape[1:], *strides[1:]), Stacking(shape[0], strides[0])
+        return Matrix(place, shape, layout, address, 0, owner, read_only, stacking)
     if (place.device, place.stream()) in recordings:
         raise Error(f"{name} needs a copy to fold into rows, and a graph cannot record that")
     matrix = as_matrix(name, place.copy(owner))
@@ -113,8 +120,10 @@ def as_matrix(name: str, array: AnyArray, place: Place | None = None) -> Matrix:
     return matrix
 
 
-def as_floats(name: str, array: AnyArray, place: Place | None = None) -> Matrix:
-    matrix = as_matrix(name, array, place)
+def as_floats(
+    name: str, array: AnyArray, place: Place | None = None, may_stack: bool = False
+) -> Matrix:
+    matrix = as_matrix(name, array, place, may_stack)
     if (found := DTYPE_NAMES[matrix.layout.dtype]) not in FLOATS:
         raise Error(
             f"{name} has dtype {found}, but must be one of {', '.join(FLOATS)}; "
@@ -132,6 +141,21 @@ def as_float32(name: str, array: AnyArray, place: Place) -> Matrix:
         return matrix
     values: Host = download(matrix)
     return _host_floats(name, values, place)
+
+
+def as_indices(name: str, array: AnyArray, place: Place | None = None) -> Matrix:
+    """Offsets or ids. Lists go to `place`, as int32."""
+    if not isinstance(array, _HOST_VALUES):
+        return as_matrix(name, array, place)
+    try:
+        host = np.asarray(array)
+    except (TypeError, ValueError, RuntimeError):
+        host = np.asarray(None)
+    if host.dtype.kind not in "iu" or (host != host.astype(np.int32)).any():
+        raise refuse(name, array, "an array, or evenly nested lists of 32-bit integers")
+    matrix = from_host(place or HOST, host.astype(np.int32))
+    matrix.original = array
+    return matrix
 
 
 def _is_quantized(value: object) -> bool:
@@ -155,3 +179,13 @@ def as_output(name: str, value: Any, place: Place | None = None) -> Matrix:
     if isinstance(value, _HOST_VALUES):
         raise refuse(name, value, "an array")
     return as_floats_or_quantized(name, value)
+
+
+def as_stack(name: str, value: Any, place: Place | None = None) -> Matrix:
+    return _unwrap(value) if _is_quantized(value) else as_floats(name, value, place, True)
+
+
+def as_stack_output(name: str, value: Any, place: Place | None = None) -> Matrix:
+    if isinstance(value, _HOST_VALUES):
+        raise refuse(name, value, "an array")
+    return as_stack(name, value)
