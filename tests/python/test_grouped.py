@@ -44,6 +44,30 @@ def test_each_matrix_of_a_stack_is_quantized_alone(kind, block):
     np.testing.assert_array_equal(kind.get(q.dequantize())[2], exact(q[2:])[0].astype(np.float32))
 
 
+def test_leading_dimensions_fold_unless_a_square_block_would_span_two_matrices():
+    x = stack_of(2, 200, 130)
+    for block in oracle.BLOCKS:
+        expected = each_alone(x, block) if block == (128, 128) else oracle.quantize(x, block=block)
+        assert_holds(fp8rt.quantize(x, block=block), expected)
+        assert_holds(fp8rt.quantize(x, block=block, stack=False), oracle.quantize(x, block=block))
+    whole = x[:, :128]
+    assert_holds(fp8rt.quantize(whole, block=(128, 128)), oracle.quantize(whole, block=(128, 128)))
+
+
+def test_a_stack_is_a_batch_for_matmul(kind):
+    x, w, bias = stack_of(2, 3, 40)[None], fp8rt.quantize(kind.put(sample(5, 40))), sample(5)
+    a = fp8rt.quantize(kind.put(x), block=(128, 128))
+    expected = kind.get(a.dequantize()).astype(np.float64) @ exact(w).T
+    assert relative_error(kind.get(fp8rt.matmul(a, w.T, bias)), expected + bias) < kind.limit
+    assert (
+        relative_error(kind.get(fp8rt.matmul(a, w.T, out_dtype="e5m2").dequantize()), expected)
+        < 0.1
+    )
+    vector = fp8rt.quantize(kind.put(sample(40)))
+    expected = kind.get(a.dequantize()).astype(np.float64) @ exact(vector)
+    assert relative_error(kind.get(fp8rt.matmul(a, vector)), expected) < kind.limit
+
+
 def test_copies_of_a_stack_and_of_a_padded_transpose(kind):
     stack = fp8rt.quantize(kind.put(stack_of(2, 9, 33)), stack=True)
     padded = fp8rt.quantize(kind.put(sample(9, 3)), block="row", ends=[4, 9], transposed=True)[1]
@@ -78,7 +102,7 @@ def test_a_checkpoints_stack_has_scales_for_each_matrix(kind, block):
         assert_holds(w, (codes, scales))
 
 
-@pytest.mark.parametrize("stack", [True])
+@pytest.mark.parametrize("stack", [None, True])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_ragged_rows(kind, recipe, stack):
     x, bias, ends = rows_with_unused(136), sample(5, 200), kind.put(ENDS)
@@ -140,6 +164,52 @@ def test_a_cached_call_reads_new_offsets_of_any_stride(kind):
         assert kind.get(y)[:, 0].round().tolist() == expected
 
 
+@pytest.mark.parametrize("recipe", ["row", "block"])
+@pytest.mark.parametrize("form", ["real", "pair", "frozen"])
+def test_a_grouped_layer_is_a_loop_of_dense_ones(kind, recipe, form):
+    layer, ends = fp8rt.Linear(recipe), kind.put(ENDS)
+    x, g, w, bias = (
+        rows_with_unused(40),
+        rows_with_unused(136, 2),
+        stack_of(5, 136, 40),
+        sample(5, 136),
+    )
+
+    def as_weight(values):
+        if form == "real":
+            return values
+        pair = layer.quantize_weight(values)
+        return pair if form == "pair" else pair[0]
+
+    y, saved = layer.forward(kind.put(x), as_weight(kind.put(w)), kind.put(bias), ends=ends)
+    found = [
+        kind.get(y),
+        *(it if it is None else kind.get(it) for it in layer.backward(kind.put(g), saved)),
+    ]
+    assert (found[2] is None) == (form == "frozen")
+    for expert, rows in enumerate(GROUPS):
+        y, saved = layer.forward(x[rows], as_weight(w[expert]), bias[expert])
+        parts = rows, rows, expert, expert
+        for got, part, expected in zip(
+            found, parts, (y, *layer.backward(g[rows], saved)), strict=True
+        ):
+            if got is not None and expected.any():
+                assert relative_error(got[part], expected) < kind.limit
+            elif got is not None:
+                assert not got[part].any()
+    np.testing.assert_array_equal(np.hstack(found[:2])[154:], 0)
+
+
+def test_a_plan_takes_placeholders_of_stacks_and_offsets():
+    plan, layer = fp8rt.Plan(fp8rt.Context("cpu")), fp8rt.Linear("block")
+    ends, x = fp8rt.placeholder((4,), "int32"), fp8rt.placeholder((300, 256), "bfloat16")
+    w = fp8rt.placeholder((4, 200, 256), "e4m3fn", (128, 128), stack=True)
+    assert plan.grouped_matmul(plan.quantize(x, block=(1, 128)), w, ends).shape == (300, 200)
+    y, saved = plan.forward(layer, x, fp8rt.placeholder((4, 200, 256), "bfloat16"), ends=ends)
+    assert plan.backward(layer, y, saved).weight.shape == (4, 200, 256)
+    assert plan.explain().count("grouped_matmul") == 4
+
+
 def refusals():
     x, stack = sample(6, 8), stack_of(2, 3, 8)
     a, w = fp8rt.quantize(x, block="row"), fp8rt.quantize(stack, stack=True)
@@ -159,6 +229,8 @@ def refusals():
         "use mT": lambda: w.T,
         "has no ranges": lambda: padded[:1],
         "not a stack": lambda: fp8rt.quantize(stack, stack=True, ends=[2, 6]),
+        r"must be \[N, K\]": lambda: fp8rt.Linear().forward(x, stack),
+        r"must be \[G, N, K\]": lambda: fp8rt.Linear().forward(x, x, ends=[6]),
     }
 
 

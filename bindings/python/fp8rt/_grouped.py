@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ._arguments import AnyArray, DTypeLike, flag, integer, text
+from ._arguments import AnyArray, DTypeLike, flag, text
 from ._call import OPTIONAL_INPUT, QUANTIZED, STACK_OUTPUT, Call, Operation, run
 from ._errors import Error
 from ._matrix import Matrix
@@ -57,11 +57,10 @@ def _grouped_matmul(call: Call, a: Matrix, w: Matrix, *arguments: Any) -> Matrix
         accumulate=accumulate,
         fast_accum=flag("fast_accum", fast_accum),
         config=text("config", config),
-        expected_rows=0 if expected_rows is None else integer("expected_rows", expected_rows, 1),
         total_rows=total_rows or 0,
         ragged_k=total_rows is not None,
         keep_unused_rows=keep_unused_rows,
-        **offsets.options(),
+        **offsets.options(expected_rows),
     )
     return product
 

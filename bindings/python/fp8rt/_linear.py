@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from . import _abi
-from ._arguments import AnyArray, DTypeLike, choice, flag, instance, refuse
+from ._arguments import AnyArray, DTypeLike, choice, flag, instance, refuse, some_of
 from ._array import NOWHERE
 from ._call import (
     INPUT,
@@ -12,6 +12,8 @@ from ._call import (
     OUTPUT,
     QUANTIZED,
     QUANTIZED_OUTPUT,
+    STACK,
+    STACK_OUTPUT,
     Call,
     Operation,
     check_shapes,
@@ -21,7 +23,8 @@ from ._context import Context, context_of
 from ._errors import Error
 from ._frameworks import as_floats_or_quantized
 from ._library import call, lib
-from ._matrix import Matrix
+from ._matrix import SINGLE, Matrix, Stacking
+from ._offsets import OFFSET_ROLES, checked_offsets
 from ._quantize import Pair, Recipe, Runner
 from ._quantized import Quantized
 from ._scaler import Scaler
@@ -94,12 +97,13 @@ class Saved:
     weight.T in FP8, if x's is. `wanted` names the gradients.
     """
 
-    __slots__ = ("_outline", "_version", "input", "weight")
+    __slots__ = ("_grouping", "_outline", "_version", "input", "weight")
 
     def __init__(self, input: Quantized | None, weight: Quantized | None, outline: Outline) -> None:
         """Internal: use `Linear.forward`."""
         self.input, self.weight, self._outline = input, weight, outline
         self._version: int | None = None  # of a weight that is the caller's
+        self._grouping = None, None, None  # ends, counts and expected_rows
 
     @property
     def wanted(self) -> tuple[str, ...]:
@@ -109,9 +113,10 @@ class Saved:
         return f"<fp8rt.Saved for y of {list(self._outline.y_shape)}, wanted={self.wanted}>"
 
 
-def check_weight(weight: Matrix, x: Matrix | None = None) -> None:
-    if len(weight.shape) != 2:
-        raise Error(f"weight has shape {list(weight.shape)}, but must be [N, K]")
+def check_weight(weight: Matrix, x: Matrix | None = None, is_grouped: bool = False) -> None:
+    if len(weight.shape) != 2 + is_grouped:
+        rule = "with ends it must be [G, N, K]" if is_grouped else "must be [N, K]"
+        raise Error(f"weight has shape {list(weight.shape)}, but {rule}")
     if x is not None and x.layout.cols != weight.layout.cols:
         raise Error(
             f"x has shape {list(x.shape)} and weight has {list(weight.shape)}, but their last "
@@ -120,31 +125,35 @@ def check_weight(weight: Matrix, x: Matrix | None = None) -> None:
 
 
 def gradient_names(wanted: Wanted) -> tuple[str, ...]:
-    names = (wanted,) if isinstance(wanted, str) else wanted
-    if not isinstance(names, (tuple, list, set, frozenset)) or not all(
-        isinstance(name, str) and name in Gradients._fields for name in names
-    ):
-        raise refuse("wanted", wanted, "a tuple of any of 'x', 'weight' and 'bias'")
-    return tuple(name for name in Gradients._fields if name in names)
+    return some_of("wanted", wanted, Gradients._fields)
+
+
+def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return *shape[:-2], *shape[:-3:-1]
 
 
 def _quantize_weight(call: Call, weight: Matrix, out: Any, out_t: Any, recipe: LayerRecipe) -> Pair:
-    check_weight(weight)
+    check_weight(weight, is_grouped=len(weight.shape) == 3)
+    weight = weight.stacked("weight")
+    like = Stacking(weight.stacking.matrices)
     _, how = encodings(call.context, recipe)
     own = recipe.scalers[1] or Recipe(_abi.SCALING_DYNAMIC, how.format)
     scaler = call.scalers[0] if call.scalers else call.scaler(own)
-    out = call.quantized_output("out", out, weight.shape, *how)
-    out_t = call.quantized_output("out[1]", out_t, weight.shape[::-1], *how)
+    out = call.quantized_output("out", out, weight.shape, *how, like)
+    out_t = call.quantized_output("out[1]", out_t, _swapped(weight.shape), *how, like)
     call.invoke("quantize", scaler, weight, out, out_t, config=None)
     return Quantized(out), Quantized(out_t)
 
 
 def _forward(call: Call, x: Matrix, weight: Matrix, bias: Matrix | None, *arguments: Any) -> Any:
-    residual, out, old_input, old_weight, recipe, is_frozen, out_dtype, wanted = arguments
-    check_weight(weight, x)
+    residual, out, old_input, old_weight, ends, counts, *choices = arguments
+    recipe, is_frozen, out_dtype, wanted, expected_rows = choices
+    offsets = checked_offsets(call, ends, counts)
+    check_weight(weight, x, is_grouped=ends is not None)
+    weight = weight.stacked("weight")
     if wanted is None:
         wanted = ["x", *["weight"] * (not is_frozen), *["bias"] * (bias is not None)]
-    names, dtype, (n, k) = gradient_names(wanted), x.layout.dtype, weight.shape
+    names, dtype, (n, k) = gradient_names(wanted), x.layout.dtype, weight.shape[-2:]
     if x.layout.is_fp8:
         dtype = _abi.FLOAT32 if weight.layout.is_fp8 else weight.layout.dtype
     default = residual.layout.dtype if residual else dtype
@@ -154,23 +163,26 @@ def _forward(call: Call, x: Matrix, weight: Matrix, bias: Matrix | None, *argume
     of_input, of_weight = encodings(call.context, recipe, weight.layout.dtype, x.layout.dtype)
     input_t = weight_t = None
     if "weight" in names and not x.layout.is_fp8:
-        input_t = call.quantized_output("reuse.input", old_input, (k, x.layout.rows), *of_input)
+        shape, like = offsets.padded(x, of_input.block) if ends else ((k, x.layout.rows), SINGLE)
+        input_t = call.quantized_output("reuse.input", old_input, shape, *of_input, like)
     if "x" in names and not weight.layout.is_fp8:
-        weight_t = call.quantized_output("reuse.weight", old_weight, (k, n), *of_weight)
+        turned, like = _swapped(weight.shape), Stacking(weight.stacking.matrices)
+        weight_t = call.quantized_output("reuse.weight", old_weight, turned, *of_weight, like)
     tensors = x, weight, bias, y, input_t, weight_t
-    options = recipe.options(recipe.scalers_for(call))
+    options = recipe.options(recipe.scalers_for(call)) | offsets.options(expected_rows)
     call.invoke("linear_forward", *tensors, residual=residual, **options)
     likes = (
         (x.shape, dtype),
         (weight.shape, dtype if weight.layout.is_fp8 else weight.layout.dtype),
-        ((n,), dtype) if bias is None else (bias.shape, bias.layout.dtype),
+        (weight.shape[:-1], dtype) if bias is None else (bias.shape, bias.layout.dtype),
     )
     saved = (each and Quantized(each) for each in (input_t, weight_t))
     return y, *saved, Outline(names, y.shape, likes)
 
 
 def _backward(call: Call, grad_y: Matrix, input_t: Any, weight_t: Any, *arguments: Any) -> Any:
-    grad_y_t, *outs, recipe, outline, accumulate, wanted, grad_weight_dtype, adds_to_x = arguments
+    grad_y_t, ends, counts, *outs = arguments[:6]
+    recipe, outline, expected_rows, accumulate, wanted, grad_weight_dtype, adds_to_x = arguments[6:]
     if grad_y.shape != outline.y_shape:
         raise Error(f"grad_y has shape {list(grad_y.shape)}, but y had {list(outline.y_shape)}")
     accumulate, adds_to_x = flag("accumulate", accumulate), flag("accumulate_grad_x", adds_to_x)
@@ -197,19 +209,23 @@ def _backward(call: Call, grad_y: Matrix, input_t: Any, weight_t: Any, *argument
     saved = input_t if "weight" in names else None, weight_t if "x" in names else None
     options = recipe.options(recipe.scalers_for(call))
     options |= {"grad_y_transposed": grad_y_t, "accumulate_grad_x": adds_to_x}
-    call.invoke("linear_backward", grad_y, *saved, *gradients, accumulate=accumulate, **options)
+    options |= checked_offsets(call, ends, counts).options(expected_rows)
+    grad_x, grad_weight, grad_bias = gradients
+    targets = grad_x, grad_weight and grad_weight.stacked("grad_weight"), grad_bias
+    call.invoke("linear_backward", grad_y, *saved, *targets, accumulate=accumulate, **options)
     return tuple(gradients)
 
 
 _REAL_OR_FP8 = INPUT._replace(read=as_floats_or_quantized)
 _QUANTIZE_WEIGHT = Operation(
-    _quantize_weight, {"weight": INPUT, "out": QUANTIZED_OUTPUT, "out[1]": QUANTIZED_OUTPUT}
+    _quantize_weight, {"weight": STACK, "out": QUANTIZED_OUTPUT, "out[1]": QUANTIZED_OUTPUT}
 )
 _FORWARD = Operation(
     _forward,
-    {"x": _REAL_OR_FP8, "weight": _REAL_OR_FP8}
+    {"x": _REAL_OR_FP8, "weight": STACK}
     | {"bias": OPTIONAL_INPUT, "residual": OPTIONAL_INPUT, "out": OUTPUT}
-    | dict.fromkeys(["reuse.input", "reuse.weight"], QUANTIZED_OUTPUT),
+    | dict.fromkeys(["reuse.input", "reuse.weight"], QUANTIZED_OUTPUT)
+    | OFFSET_ROLES,
 )
 _BACKWARD = Operation(
     _backward,
@@ -217,7 +233,8 @@ _BACKWARD = Operation(
     | dict.fromkeys(
         ["saved.input", "saved.weight", "grad_y_transposed"], QUANTIZED._replace(is_optional=True)
     )
-    | dict.fromkeys(["grad_x", "grad_weight", "grad_bias"], OUTPUT),
+    | OFFSET_ROLES
+    | {"grad_x": OUTPUT, "grad_weight": STACK_OUTPUT, "grad_bias": OUTPUT},
 )
 
 
@@ -225,7 +242,7 @@ def _split_pair(pair: Any) -> Pair:
     if len(pair) != 2:
         raise refuse("weight", pair, "an array, a Quantized or a pair of Quantized")
     weight, transpose = (instance(f"weight[{at}]", pair[at], Quantized) for at in (0, 1))
-    if transpose.shape != weight.shape[::-1]:
+    if transpose.shape != _swapped(weight.shape):
         raise Error(
             f"weight[1] has shape {list(transpose.shape)}, but must be the transpose of "
             f"weight[0], which has {list(weight.shape)}"
@@ -306,6 +323,9 @@ class Linear:
         wanted: Wanted = None,
         reuse: Saved | None = None,
         residual: AnyArray = None,
+        ends: AnyArray = None,
+        counts: AnyArray = None,
+        expected_rows: int | None = None,
     ) -> tuple[AnyArray, Saved]:
         """`x[..., K] @ weight[N, K].T + bias[N]`, by default in x's dtype, and what backward needs.
 
@@ -318,8 +338,12 @@ class Linear:
         else float32, and x's gradient to y's.
 
         A `residual` is added to y, which then has its dtype. It may be `out`. Its gradient is y's.
+
+        With `ends`, rows are grouped as for `grouped_matmul`, the weight is [G, N, K] and the bias
+        [G, N]. `Saved` then borrows the offsets, which must stay as they are until backward.
         """
-        return self._forward(run, x, weight, bias, residual, out, out_dtype, wanted, reuse)
+        arrays, grouping = (x, weight, bias, residual, out), (ends, counts, expected_rows)
+        return self._forward(run, arrays, grouping, out_dtype, wanted, reuse)
 
     def backward(
         self,
@@ -361,19 +385,24 @@ class Linear:
         pair: Pair = runner(_QUANTIZE_WEIGHT, operands, (self._recipe,), scalers)
         return pair
 
-    def _forward(self, runner: Runner, x: Any, weight: Any, *arguments: Any) -> tuple[Any, Saved]:
-        bias, residual, out, out_dtype, wanted, reuse = arguments
+    def _forward(
+        self, runner: Runner, arrays: Any, grouping: Any, *arguments: Any
+    ) -> tuple[Any, Saved]:
+        x, weight, bias, residual, out = arrays
+        (ends, counts, expected_rows), (out_dtype, wanted, reuse) = grouping, arguments
         transpose, old = None, (None, None)
         if is_frozen := isinstance(weight, Quantized):
-            transpose = weight.T
+            transpose = weight.mT
         elif isinstance(weight, (tuple, list)) and Quantized in map(type, weight):
             weight, transpose = _split_pair(weight)
         if reuse is not None:
             is_own = instance("reuse", reuse, Saved)._version is None
             old = reuse.input, reuse.weight if is_own else None
-        options = self._recipe, is_frozen, out_dtype, wanted
-        y, *parts = runner(_FORWARD, (x, weight, bias, residual, out, *old), options, self._state)
+        options = self._recipe, is_frozen, out_dtype, wanted, expected_rows
+        operands = x, weight, bias, residual, out, *old, ends, counts
+        y, *parts = runner(_FORWARD, operands, options, self._state)
         saved = Saved(*parts)
+        saved._grouping = grouping
         if transpose is not None and "x" in saved.wanted:
             saved.weight, saved._version = transpose, transpose._matrix.owner.version()
             if reuse is not None and reuse.weight is transpose:
@@ -390,6 +419,7 @@ class Linear:
         input_t = (
             saved.input if arrays[0] is None else instance("x_transposed", arrays[0], Quantized)
         )
-        operands = grad_y, input_t, saved.weight, *arrays[1:]
-        options = self._recipe, saved._outline, *options
+        ends, counts, expected_rows = saved._grouping
+        operands = grad_y, input_t, saved.weight, arrays[1], ends, counts, *arrays[2:]
+        options = self._recipe, saved._outline, expected_rows, *options
         return Gradients(*runner(_BACKWARD, operands, options, self._state))

@@ -20,7 +20,7 @@ from ._arguments import (
 from ._call import OPTIONAL_INPUT, OUTPUT, QUANTIZED, Call, Operation, check_shapes, run
 from ._dtypes import DTYPE_NAMES, FORMATS, RESULTS, Block
 from ._errors import Error, Status
-from ._matrix import Matrix, folded_layout
+from ._matrix import Matrix, Stacking, folded_layout
 from ._quantize import dynamic_recipe
 from ._quantized import Quantized
 from ._scaler import Scaler
@@ -39,7 +39,9 @@ def _matmul(call: Call, a: Matrix, b: Matrix, bias: Matrix | None, *arguments: A
     residual, out, out_dtype, out_block, accumulate, fast_accum, config, *epilogue = arguments
     if len(b.shape) not in (1, 2):
         raise Error(
-            f"b has shape {list(b.shape)}, but must have one dimension or two", Status.UNSUPPORTED
+            f"b has shape {list(b.shape)}, but must have one dimension or two; grouped_matmul "
+            "takes a stack",
+            Status.UNSUPPORTED,
         )
     is_vector = len(b.shape) == 1
     b = b.transposed() if is_vector else b
@@ -57,12 +59,19 @@ def _matmul(call: Call, a: Matrix, b: Matrix, bias: Matrix | None, *arguments: A
         scaler = call.scaler(dynamic_recipe(DTYPE_NAMES[format], 0, False))
 
     check_shapes(shape[:-1] if is_vector else shape, residual=residual)
+    if a.is_stack and (residual or epilogue != [1, 1, None]):
+        raise Error(
+            "a is a stack, whose product takes no residual, alpha, beta or activation; quantize "
+            "it with stack=False",
+            Status.UNSUPPORTED,
+        )
     if residual and is_vector:
         residual = _as_column(residual) or _as_column(_dense_copy(call, residual))
 
     def multiply(y: Matrix) -> None:
         added = {"bias": bias, "residual": residual, "accumulate": accumulate}
         kernel = {"fast_accum": flag("fast_accum", fast_accum), "config": text("config", config)}
+        y = y.view(shape, y.layout).stacked("out") if a.is_stack and not y.is_stack else y
         call.invoke(
             "matmul", a, b, y, out_scaler=scaler, **added, **kernel, **_epilogue_fields(*epilogue)
         )
@@ -70,7 +79,8 @@ def _matmul(call: Call, a: Matrix, b: Matrix, bias: Matrix | None, *arguments: A
     if scaler is not None:
         check_agrees("out_dtype", dtype, scaler.recipe.format, DTYPE_NAMES, "out_scaler")
         block = None if out_block is None else block_code("out_block", out_block)
-        multiply(y := call.quantized_output("out", out, shape, scaler.recipe.format, block))
+        like = Stacking(a.stacking.matrices)
+        multiply(y := call.quantized_output("out", out, shape, scaler.recipe.format, block, like))
         return Quantized(y)
     if out_block is not None:
         raise Error(f"out_block is {out_block!r}, but neither out_dtype nor out_scaler is FP8")

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from . import _abi
+from ._arguments import integer
 from ._call import OPTIONAL_INDICES, Call
 from ._dtypes import DTYPE_NAMES
 from ._errors import Error
@@ -20,8 +21,11 @@ class Offsets(NamedTuple):
     def groups(self) -> int:
         return self.ends.shape[0] if self.ends else 0
 
-    def options(self) -> dict[str, Any]:
-        return self._asdict()
+    def options(self, expected_rows: int | None = None) -> dict[str, Any]:
+        """The fields of the call's options."""
+        if expected_rows is None:
+            return self._asdict()
+        return self._asdict() | {"expected_rows": integer("expected_rows", expected_rows, 1)}
 
     def padded(self, x: Matrix, block: int) -> tuple[tuple[int, int], Stacking]:
         """The shape and the stacking of x's padded transpose."""

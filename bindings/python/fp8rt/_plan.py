@@ -179,10 +179,14 @@ class Plan:
         wanted: Wanted = None,
         reuse: Saved | None = None,
         residual: AnyArray = None,
+        ends: AnyArray = None,
+        counts: AnyArray = None,
+        expected_rows: int | None = None,
     ) -> tuple[Any, Saved]:
         """Adds `layer.forward`."""
         forward = instance("layer", layer, Linear)._forward
-        return forward(self._add, x, weight, bias, residual, out, out_dtype, wanted, reuse)
+        arrays, grouping = (x, weight, bias, residual, out), (ends, counts, expected_rows)
+        return forward(self._add, arrays, grouping, out_dtype, wanted, reuse)
 
     def backward(
         self,

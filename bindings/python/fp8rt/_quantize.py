@@ -67,7 +67,7 @@ def _quantize(call: Call, x: Matrix, *arguments: Any) -> Any:
         scaler = call.scaler(dynamic_recipe(*scaling))
     format, code = scaler.recipe.format, None if block is None else block_code("block", block)
     offsets = checked_offsets(call, ends, counts)
-    if is_stack := _is_stack(x, out, None, stack):
+    if is_stack := _is_stack(x, out, None if amax or config else code, stack):
         x = x.stacked("x")
     like = Stacking(x.stacking.matrices)
     out = call.quantized_output("out", out, x.shape, format, code, like)
