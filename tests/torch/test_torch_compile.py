@@ -12,6 +12,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch._inductor import config
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from torch_support import assert_same, batch, check_layer, mlp, pending, sample, steps_seen, train
@@ -19,7 +21,7 @@ from torch_support import assert_same, batch, check_layer, mlp, pending, sample,
 import fp8rt
 from fp8rt import _abi
 from fp8rt._matrix import aligned_layout
-from fp8rt.torch import Linear, QuantizedLinear, Scalers, _operators, _passes, _state
+from fp8rt.torch import Linear, QuantizedLinear, Scalers, _operators, _passes, _state, convert
 from fp8rt.torch._passes import packed_bytes
 
 
@@ -242,9 +244,29 @@ def test_opcheck(device, recipe):
     torch.library.opcheck(torch.ops.fp8rt.linear.default, inputs)
 
     y, saved = torch.ops.fp8rt.linear(*inputs)
-    operands = (y.detach(), saved, None if keep else layer.weight.detach())
+    operands = (y.detach(), saved, None, None if keep else layer.weight.detach())
     options = (True, keep, 64, torch.float32, torch.float32, None, recipe == "row")
     torch.library.opcheck(torch.ops.fp8rt.linear_backward.default, (*operands, *shared, *options))
+
+
+@pytest.mark.parametrize("has_norm", [True, False])
+def test_opcheck_of_a_block(device, has_norm):
+    layers = [torch.nn.LayerNorm(64)] * has_norm
+    layers += torch.nn.Linear(64, 128), torch.nn.GELU(), torch.nn.Linear(128, 64)
+    model = convert(torch.nn.Sequential(*layers).to(device), keep_weight=True)
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, _types, given=(), named=None):
+            if operator.namespace == "fp8rt":
+                calls.append((operator, given))
+            return operator(*given, **named or {})
+
+    with Recorder():
+        model(sample(64, 64, device=device).requires_grad_()).sum().backward()
+    forward, (backward, given) = calls
+    torch.library.opcheck(*forward)
+    torch.library.opcheck(backward, tree_map_only(torch.Tensor, torch.Tensor.detach, given))
 
 
 def test_fake_sizes_are_the_librarys():

@@ -21,7 +21,7 @@ from torch_support import (
 )
 
 import fp8rt
-from fp8rt.torch import Linear, Scalers, _passes
+from fp8rt.torch import Linear, Scalers, _block_passes, _passes
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -114,6 +114,10 @@ def _selective(saved_operators):
     return {"use_reentrant": False, "context_fn": contexts}
 
 
+_PRODUCTS = [torch.ops.fp8rt.linear.default, torch.ops.fp8rt.block.default]
+
+
+@pytest.mark.parametrize("fuse", [True, False])
 @pytest.mark.parametrize("recipe", ["block", "delayed"])
 @pytest.mark.parametrize(
     ("options", "recomputes"),
@@ -121,16 +125,16 @@ def _selective(saved_operators):
         pytest.param({"use_reentrant": True}, True, id="reentrant"),
         pytest.param({"use_reentrant": False}, True, id="non-reentrant"),
         pytest.param(_selective([]), True, id="selective-recomputed"),
-        pytest.param(_selective([torch.ops.fp8rt.linear.default]), False, id="selective-saved"),
+        pytest.param(_selective(_PRODUCTS), False, id="selective-saved"),
     ],
 )
-def test_checkpointing_changes_no_bit(device, recipe, options, recomputes, monkeypatch):
-    expected = train(mlp(device, recipe), range(3))
-    passes, run = [], _passes.run
-    monkeypatch.setattr(_passes, "run", lambda *given: passes.append(given[0]) or run(*given))
-    model = mlp(device, recipe)
+def test_checkpointing_changes_no_bit(device, recipe, fuse, options, recomputes, monkeypatch):
+    expected = train(mlp(device, recipe, fuse=fuse), range(3))
+    passes, run, home = [], _passes.run, _block_passes if fuse else _passes
+    monkeypatch.setattr(home, "run", lambda *given: passes.append(given[0]) or run(*given))
+    model = mlp(device, recipe, fuse=fuse)
     assert_same(train(model, range(3), lambda x: checkpoint(model, x, **options)), expected)
-    assert passes.count(_passes._FORWARD) == 3 * 2 * (2 if recomputes else 1)
+    assert passes.count(home._FORWARD) == 3 * (1 if fuse else 2) * (2 if recomputes else 1)
 
 
 def test_offloading_saved_tensors_changes_no_bit(device):

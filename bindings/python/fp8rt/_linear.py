@@ -20,6 +20,7 @@ from ._call import (
     run,
 )
 from ._context import Context, context_of
+from ._dtypes import DTYPE_NAMES, FORMATS
 from ._errors import Error
 from ._frameworks import as_floats_or_quantized
 from ._library import call, lib
@@ -71,6 +72,14 @@ def encodings(
     saved = of_input, None if weight.layout.is_fp8 else of_weight
     call(lib.linear_describe_saved, x.wrap(context), weight.wrap(context), *saved, options)
     return Encoding(of_input.dtype, of_input.block), Encoding(of_weight.dtype, of_weight.block)
+
+
+def gradient_recipe(recipe: LayerRecipe, of_input: Encoding) -> Recipe:
+    """That of the scaler which `fp8rt_linear_backward` uses."""
+    name = "e5m2" if recipe.code == _abi.RECIPE_TENSOR else "e4m3fn"
+    if DTYPE_NAMES[of_input.format].endswith("fnuz"):
+        name = f"{name[:4]}fnuz"
+    return recipe.scalers[2] or Recipe(_abi.SCALING_DYNAMIC, FORMATS[name])
 
 
 class Gradients(NamedTuple):

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from .. import _abi
-from .._linear import Encoding, LayerRecipe
+from .._linear import Encoding, LayerRecipe, gradient_recipe
 from .._quantize import Recipe
 from ._custom_call import (
     ACTIVATION_BACKWARD,
@@ -28,11 +28,6 @@ from ._layer import Inputs, Layer, Saved, reading_fp8
 from ._operands import ArrayType, aligned_fp8, reading, writing
 from ._primitive import PerScaler
 from ._state import Arrays, run_quantize, run_with_scaler
-
-_E5M2_BESIDE = {
-    **dict.fromkeys([_abi.E4M3FN, _abi.E5M2], _abi.E5M2),
-    **dict.fromkeys([_abi.E4M3FNUZ, _abi.E5M2FNUZ], _abi.E5M2FNUZ),
-}
 
 
 class FusedInputs(NamedTuple):
@@ -224,13 +219,8 @@ def _reading(array: jax.Array | None) -> Any:
 
 def _gradient_scaling(layer: Layer) -> tuple[Recipe, Encoding]:
     """What `fp8rt_linear_backward` would use."""
-    scaler = layer.scalers[2]
-    if scaler is None:
-        e5m2 = _E5M2_BESIDE[layer.input.format]
-        e4m3 = _abi.E4M3FN if e5m2 == _abi.E5M2 else _abi.E4M3FNUZ
-        is_wide = layer.recipe.code == _abi.RECIPE_TENSOR
-        scaler = Recipe(_abi.SCALING_DYNAMIC, e5m2 if is_wide else e4m3)
-    elif scaler.scaling == _abi.SCALING_STATIC:
+    scaler = gradient_recipe(layer.recipe, layer.input)
+    if scaler.scaling == _abi.SCALING_STATIC:
         scaler = scaler._replace(overflow=_abi.OVERFLOW_NAN)
     return scaler, Encoding(scaler.format, layer.input.block)
 

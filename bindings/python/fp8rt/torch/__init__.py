@@ -1,4 +1,4 @@
-"""FP8 linear layers for PyTorch.
+"""FP8 layers and models for PyTorch.
 
     model = fp8rt.torch.convert(model, filter=lambda layer, name: name != "lm_head")
 
@@ -6,6 +6,7 @@ docs/torch.md is the manual.
 """
 
 from ._convert import convert
+from ._grouped import grouped_linear
 from ._layers import Linear
 from ._load import load_checkpoint
 from ._quantized_linear import QuantizedLinear
@@ -13,8 +14,17 @@ from ._report import Report
 from ._scalers import Scalers
 from ._state import Recipe
 
-__all__ = ["Linear", "QuantizedLinear", "Recipe", "Report", "Scalers", "convert", "load_checkpoint"]
+__all__ = [
+    "Linear",
+    "QuantizedLinear",
+    "Recipe",
+    "Report",
+    "Scalers",
+    "convert",
+    "grouped_linear",
+    "load_checkpoint",
+]
 
 # Tracebacks and pickles then use the public names.
-for _each in (Linear, QuantizedLinear, Report, Scalers, convert, load_checkpoint):
+for _each in (Linear, QuantizedLinear, Report, Scalers, convert, grouped_linear, load_checkpoint):
     _each.__module__ = __name__

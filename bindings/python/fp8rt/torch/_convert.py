@@ -11,7 +11,9 @@ from torch.nn.utils import parametrize
 from .._arguments import flag, refuse
 from .._errors import Error
 from ._attention import Fp8MultiheadAttention
-from ._layers import Linear, TrainableLayer, TransposedLayer
+from ._experts import Fp8Experts, as_one_layer, has_registrys_forward, is_experts
+from ._fuse import set_fusing
+from ._layers import Linear, TrainableLayer, TransposedLayer, subclass
 from ._report import Report, largest_left, report_on
 from ._state import Recipe, template_of
 
@@ -21,6 +23,7 @@ _Names: TypeAlias = dict[torch.nn.Module, str]
 _Reasons: TypeAlias = dict[torch.nn.Module, str | None]
 
 _FP8_CLASSES = {torch.nn.Linear: Linear, torch.nn.MultiheadAttention: Fp8MultiheadAttention}
+_IN_FP8 = (TrainableLayer, Fp8Experts)
 _FILTERED = "the filter refused it"
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # What torch.compile and checkpoint_wrapper add to a module's name.
@@ -32,6 +35,7 @@ def convert(
     model: Model,
     recipe: Recipe = "row",
     filter: _Filter | None = None,
+    fuse: bool = True,
     *,
     keep_weight: bool | None = None,
     report: Callable[[Report], object] | None = None,
@@ -40,38 +44,44 @@ def convert(
 
     Each stays the same object, so its parameters, ties, hooks and optimizer state are untouched.
     One that is in FP8 already gets the new recipe. An `nn.MultiheadAttention` is taken whole if
-    the filter accepts its `out_proj`. `report` is called with a `Report` of what is taken and what
-    is left. The other arguments are as for `Linear`.
+    the filter accepts its `out_proj`, and a stack of experts if it accepts a layer that stands for
+    them. `report` is called with a `Report` of what is taken and what
+    is left. With `fuse`, the norms and MLPs that fp8rt knows run fused with those layers. The
+    other arguments are as for `Linear`.
     """
     check_model(model)
     if filter is not None and not callable(filter):
         raise refuse("filter", filter, "a function of a layer and its name")
     if report is not None and not callable(report):
         raise refuse("report", report, "a function of a Report, such as print")
-    template = template_of(recipe)
+    template, fuse = template_of(recipe), flag("fuse", fuse)
     keep_weight = None if keep_weight is None else flag("keep_weight", keep_weight)
 
     # All that can fail comes first, so that an error leaves the model as it was.
     names = {module: name for name, module in model.named_modules()}
     reasons = _reasons_to_leave(names, filter)
-    changes = []
+    changes: list[tuple[Any, Any, Any]] = []
     for layer in (layer for layer, reason in reasons.items() if reason is None):
         fp8_class = _class_for(layer)
-        state = fp8_class._state_type(template, next(layer.parameters()).device)
-        changes.append((layer, fp8_class, state))
+        if issubclass(fp8_class, Fp8Experts):
+            changes.append((layer, fp8_class, (template, fuse)))
+        else:
+            state = fp8_class._state_type(template, next(layer.parameters()).device)
+            changes.append((layer, fp8_class, (state, keep_weight)))
     # One that an earlier call took stays in FP8.
     outcome = report_on(
-        model, {it: None if isinstance(it, TrainableLayer) else why for it, why in reasons.items()}
+        model, {it: None if isinstance(it, _IN_FP8) else why for it, why in reasons.items()}
     )
     for warning in _warnings(names, reasons, outcome):
         warnings.warn(warning, stacklevel=2)
     if report is not None:
         report(outcome)
 
-    for layer, fp8_class, state in changes:
+    for layer, fp8_class, options in changes:
         layer.__class__ = fp8_class
-        layer._adopt(state, keep_weight)
+        layer._adopt(*options)
     disable_fused_paths(model, {layer for layer, _, _ in changes})
+    set_fusing(model, fuse)
     return model
 
 
@@ -80,6 +90,9 @@ def _reasons_to_leave(names: _Names, filter: _Filter | None) -> _Reasons:
     bypassed = {it.out_proj for it in names if isinstance(it, torch.nn.MultiheadAttention)}
     reasons: _Reasons = {}
     for module in names:
+        if is_experts(module):
+            is_refused = filter is not None and not filter(as_one_layer(module), names[module])
+            reasons[module] = _FILTERED if is_refused else _obstacle(module)
         if _known_base(type(module)) is None or module in bypassed:
             continue
         # Filters expect a linear layer, so `out_proj` answers for its whole attention.
@@ -146,7 +159,9 @@ def _known_base(kind: type) -> Any:
 
 
 def _obstacle(layer: torch.nn.Module) -> str | None:
-    if type(layer).forward is not _known_base(type(layer)).forward or "forward" in vars(layer):
+    base = _known_base(type(layer))
+    is_known = type(layer).forward is base.forward if base else has_registrys_forward(layer)
+    if not is_known or "forward" in vars(layer):
         return f"this {type(layer).__name__} has a forward of its own"
     for parameter in layer.parameters():
         if torch.nn.parameter.is_lazy(parameter):
@@ -156,29 +171,23 @@ def _obstacle(layer: torch.nn.Module) -> str | None:
     return None
 
 
-def _class_for(layer: torch.nn.Module) -> type[TrainableLayer]:
+def _class_for(layer: torch.nn.Module) -> Any:
     kind: type = type(layer)
-    if parametrize.is_parametrized(layer) and not isinstance(layer, TrainableLayer):
+    if parametrize.is_parametrized(layer) and not isinstance(layer, _IN_FP8):
         # Removing a parametrization edits the layer's own class, and then returns to its base.
         return type(kind.__name__, (_fp8_class(kind.__bases__[0]),), dict(vars(kind)))
     return _fp8_class(kind)
 
 
 @functools.cache
-def _fp8_class(original: type) -> type[TrainableLayer]:
-    if issubclass(original, TrainableLayer):
+def _fp8_class(original: type) -> Any:
+    if issubclass(original, _IN_FP8):
         return original
     if original in _FP8_CLASSES:
         return _FP8_CLASSES[original]
-
-    def reduce(layer: torch.nn.Module, _protocol: int) -> tuple[Any, ...]:
-        # Pickle cannot find this class by its name.
-        return _blank_layer, (original,), layer.__getstate__()
-
-    known = _FP8_CLASSES.get(_known_base(original))
+    if (base := _known_base(original)) is None:
+        # With its own name, by which transformers and wrapping policies find it.
+        return subclass(original.__name__, (Fp8Experts, original), _fp8_class, original)
+    known = _FP8_CLASSES.get(base)
     bases = (original, known) if known else (TransposedLayer, original)
-    return type(f"Fp8{original.__name__}", bases, {"__reduce_ex__": reduce})
-
-
-def _blank_layer(original: type) -> Any:
-    return object.__new__(_fp8_class(original))
+    return subclass(f"Fp8{original.__name__}", bases, _fp8_class, original)

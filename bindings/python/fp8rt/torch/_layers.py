@@ -1,6 +1,6 @@
 """Layers that keep a real-valued weight and multiply in FP8."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,38 @@ from ._operators import linear
 from ._state import LayerState, Recipe, is_sharded, template_of
 
 
+def subclass(name: str, bases: tuple[type, ...], *recipe: Any, **members: Any) -> Any:
+    """Pickle cannot find it by its name, so it calls `recipe`: a function and its arguments."""
+
+    def reduce(module: torch.nn.Module, _protocol: int) -> tuple[Any, ...]:
+        return _blank, recipe, module.__getstate__()
+
+    return type(name, bases, {"__reduce_ex__": reduce, **members})
+
+
+def _blank(make: Callable[..., type], *arguments: Any) -> Any:
+    return object.__new__(make(*arguments))
+
+
+class Projected:
+    """Stands for an input whose products with some layers are made already."""
+
+    def __init__(self, shape: torch.Size, layers: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self.shape, self._products = shape, list(zip(layers, outputs, strict=True))
+
+    def output_of(self, layer: torch.nn.Module) -> Any:
+        # It leaves the list, so that it can be freed as soon as its reader is done.
+        at = [it is layer for it, _ in self._products].index(True)
+        return self._products.pop(at)[1]
+
+
 class TrainableLayer(torch.nn.Module):
     """Keeps a layer's scalers in step with its device and its weights."""
 
     _state_type = LayerState
     _weight_names: tuple[str, ...] = ("weight",)
+    # Another layer may well read the same input.
+    _has_siblings = False
 
     def _adopt(self, state: LayerState, keep_weight: bool | None) -> None:
         self._fp8, self._keep_weight = state, keep_weight
@@ -32,14 +59,17 @@ class TrainableLayer(torch.nn.Module):
         """Those that the recipe names, under "input", "weight" and "gradient"."""
         return self._fp8.scalers
 
-    def _multiply(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+    def _multiply(self, x: Any, weight: torch.Tensor, bias: Any) -> Any:
+        if type(x) is Projected:
+            return x.output_of(self)
         state, keep = self._fp8, self._keep_weight
         if keep is None:
             # FSDP frees a gathered weight after forward, and a whole FP8 copy would defeat that.
-            keep = not is_sharded(self)
+            keep = weight.requires_grad and not is_sharded(self)
         # Only scalers depend on the mode, and reading it would cost others a second compile.
         training = state.ticket is not None and self.training
-        return linear(x, weight, bias, state.scales, None, None, state, keep, training)
+        shares = self._has_siblings
+        return linear(x, weight, bias, state.scales, None, None, state, keep, training, shares)
 
     def _follow_weight(self) -> None:
         # Not `self.weight`, which a parametrization would compute.
@@ -97,7 +127,8 @@ class Linear(TrainableLayer, torch.nn.Linear):
 
     `recipe` is "row", "tensor", "block", "delayed", or an `fp8rt.Linear` whose options and scalers
     this layer copies. With `keep_weight`, forward saves the weight in FP8; without, backward
-    quantizes it again. By default it is kept, except under FSDP.
+    quantizes it again. By default it is kept, unless it is frozen, under FSDP or in a fused
+    module.
     """
 
     def __init__(
@@ -119,6 +150,13 @@ class Linear(TrainableLayer, torch.nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return self._multiply(input, self.weight, self.bias)
 
+    def _matrix(self) -> torch.Tensor:
+        """The weight as [N, K]."""
+        return self.weight
+
+    def _sizes(self) -> tuple[int, int]:
+        return self.out_features, self.in_features
+
     def reset_parameters(self) -> None:
         super().reset_parameters()
         # The base class calls this before there are scalers.
@@ -134,6 +172,12 @@ class TransposedLayer(TrainableLayer):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self._multiply(x, self.weight.t(), self.bias)
+
+    def _matrix(self) -> torch.Tensor:
+        return self.weight.t()
+
+    def _sizes(self) -> tuple[int, int]:
+        return self.nf, self.nx
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(nf={self.nf}, nx={self.nx}, {self._fp8})"

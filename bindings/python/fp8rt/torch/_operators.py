@@ -18,10 +18,11 @@ from torch.utils.flop_counter import register_flop_formula
 from .._errors import Error, Status
 from .._matrix import ALIGNMENT, round_up
 from . import _passes
+from ._sharing import saved_input_for
 
 # A subclass may have no memory of its own, or want to see the operator.
-_PLAIN = frozenset([Tensor, torch.nn.Parameter])
-_dispatch_modes = torch._C._len_torch_dispatch_stack
+PLAIN = frozenset([Tensor, torch.nn.Parameter])
+dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _is_jit_tracing = torch._C._is_tracing
 _is_in_torch_func = torch._C._are_functorch_transforms_active
@@ -30,26 +31,14 @@ _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # `torch.library.custom_op` would take three times as long to dispatch. As in ATen's own
 # operators, a result that was not asked for is None. Inductor's cache on disk knows an operator
 # only by its name and its arguments, so a change to the results' shapes must change those too.
-_library = torch.library.Library("fp8rt", "DEF")
-_library.define(
-    "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? weight_scale, Tensor? ticket, "
-    "bool training, str scales, bool fast_accum, ScalarType? out_dtype, bool save_input, "
-    "bool save_weight, Tensor? input_scale=None) -> (Tensor, Tensor)",
-    tags=torch.Tag.pt2_compliant_tag,
-)
-_library.define(
-    "linear_backward(Tensor grad_y, Tensor? saved, Tensor? weight, Tensor? weight_scale, "
-    "Tensor? ticket, bool training, str scales, bool saved_input, bool saved_weight, "
-    "SymInt in_features, ScalarType? x_dtype, ScalarType? weight_dtype, ScalarType? bias_dtype, "
-    "bool by_column) -> (Tensor, Tensor, Tensor)",
-    tags=torch.Tag.pt2_compliant_tag,
-)
-_library.impl("linear", _passes.forward, "CompositeExplicitAutograd")
-_library.impl("linear_backward", _passes.backward, "CompositeExplicitAutograd")
+library = torch.library.Library("fp8rt", "DEF")
 
 
-def _with_shortcut(operator: Any, kernel: Callable[..., Any]) -> Any:
-    """Spares a compiled graph the dispatcher, whose boxing takes as long as the pass itself."""
+def define(schema: str, kernel: Callable[..., Any]) -> Any:
+    """An operator that spares a compiled graph the dispatcher, which costs as much as a pass."""
+    name = library.define(schema, tags=torch.Tag.pt2_compliant_tag)
+    library.impl(name, kernel, "CompositeExplicitAutograd")
+    operator = getattr(torch.ops.fp8rt, name).default
     dispatch = operator._op
 
     def call(*given: Any, **named: Any) -> Any:
@@ -60,14 +49,14 @@ def _with_shortcut(operator: Any, kernel: Callable[..., Any]) -> Any:
     return operator
 
 
-def _is_unobserved(first: Tensor, second: Tensor | None) -> bool:
+def _is_unobserved(first: Tensor, second: object) -> bool:
     """Whether the dispatcher would do nothing but call the kernel."""
-    if type(first) not in _PLAIN or (second is not None and type(second) not in _PLAIN):
+    if type(first) not in PLAIN or (type(second) not in PLAIN and isinstance(second, Tensor)):
         return False
     return not (
         is_grad_enabled()
         or first.is_meta
-        or _dispatch_modes()
+        or dispatch_modes()
         or _has_function_mode()
         or _is_in_torch_func()
         or _is_jit_tracing()
@@ -76,11 +65,32 @@ def _is_unobserved(first: Tensor, second: Tensor | None) -> bool:
     )
 
 
-_linear = _with_shortcut(torch.ops.fp8rt.linear.default, _passes.forward)
-_linear_backward = _with_shortcut(torch.ops.fp8rt.linear_backward.default, _passes.backward)
+_linear = define(
+    "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? weight_scale, Tensor? ticket, "
+    "bool training, str scales, bool fast_accum, ScalarType? out_dtype, bool save_input, "
+    "bool save_weight, Tensor? input_scale=None, Tensor? shared=None, Tensor? quantized=None)"
+    " -> (Tensor, Tensor)",
+    _passes.forward,
+)
+_linear_backward = define(
+    "linear_backward(Tensor grad_y, Tensor? saved, Tensor? shared, Tensor? weight, "
+    "Tensor? weight_scale, Tensor? ticket, bool training, str scales, bool saved_input, "
+    "bool saved_weight, SymInt in_features, ScalarType? x_dtype, ScalarType? weight_dtype, "
+    "ScalarType? bias_dtype, bool by_column) -> (Tensor, Tensor, Tensor)",
+    _passes.backward,
+)
+# It is functional, so a compiler makes one call of all that have the same input.
+_quantize = define("quantize(Tensor x, str scales) -> (Tensor, Tensor)", _passes.quantize)
 
 
-@torch.library.register_fake(_linear, lib=_library)
+@torch.library.register_fake(_quantize, lib=library)
+def _quantized_shapes(x: Tensor, scales: str) -> tuple[Tensor, ...]:
+    m, k = math.prod(x.shape[:-1]), x.shape[-1]
+    sizes = _passes.packed_bytes(m, k, scales, False), _passes.packed_bytes(k, m, scales, False)
+    return tuple(x.new_empty(size, dtype=torch.uint8) for size in sizes)
+
+
+@torch.library.register_fake(_linear, lib=library)
 def _linear_shapes(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     scales, _, out_dtype, save_input, save_weight = rest[4:9]
     (n, k), leading = weight.shape, x.shape[:-1]
@@ -95,9 +105,9 @@ def _linear_shapes(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None
     return x.new_empty((*leading, n), dtype=out_dtype), saved
 
 
-@torch.library.register_fake(_linear_backward, lib=_library)
+@torch.library.register_fake(_linear_backward, lib=library)
 def _gradient_shapes(grad_y: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    k, x_dtype, weight_dtype, bias_dtype, by_column = rest[8:]
+    k, x_dtype, weight_dtype, bias_dtype, by_column = rest[9:]
     *leading, n = grad_y.shape
 
     def gradient(dtype: torch.dtype | None, *shape: int) -> Any:
@@ -114,17 +124,20 @@ def _linear_flops(x: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> Any:
 
 @register_flop_formula(torch.ops.fp8rt.linear_backward)
 def _gradient_flops(grad_y: torch.Size, *rest: Any, **_: Any) -> Any:
-    k, x_dtype, weight_dtype = rest[8:11]
+    k, x_dtype, weight_dtype = rest[9:12]
     return 2 * math.prod(grad_y) * k * ((x_dtype is not None) + (weight_dtype is not None))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    x, weight, bias, weight_scale, ticket, training, scales, _, _, has_input, has_weight, _ = inputs
+    x, weight, bias, weight_scale, ticket, training, scales, _, _, has_input, has_weight = inputs[
+        :11
+    ]
+    shared = inputs[12]
     for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
     if for_x and not has_weight:
-        ctx.save_for_backward(output[1], weight, weight_scale)
+        ctx.save_for_backward(output[1], shared, weight, weight_scale)
     else:
-        ctx.save_for_backward(output[1], None, None)
+        ctx.save_for_backward(output[1], shared, None, None)
     ctx.options = (
         ticket,
         training,
@@ -142,44 +155,70 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     ctx.set_materialize_grads(False)
 
 
+def second_derivative_error() -> Error:
+    return Error(
+        "create_graph is True, but an FP8 layer has no second derivative; "
+        "leave this layer out of convert with its filter",
+        Status.UNSUPPORTED,
+    )
+
+
 def _backward(ctx: Any, grad_y: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
     needed = ctx.needs_input_grad
     if grad_y is None or True not in needed[:3]:
         return (None,) * len(needed)
     if is_grad_enabled():
-        raise Error(
-            "create_graph is True, but an FP8 layer has no second derivative; "
-            "leave this layer out of convert with its filter",
-            Status.UNSUPPORTED,
-        )
-    is_watched = is_dynamo_compiling() or type(grad_y) not in _PLAIN or _dispatch_modes()
+        raise second_derivative_error()
+    is_watched = is_dynamo_compiling() or type(grad_y) not in PLAIN or dispatch_modes()
     run = _linear_backward if is_watched or grad_y.is_meta else _passes.backward
     return (*run(grad_y, *ctx.saved_tensors, *ctx.options), *(None,) * (len(needed) - 3))
 
 
-torch.library.register_autograd(_linear, _backward, setup_context=_save, lib=_library)
+torch.library.register_autograd(_linear, _backward, setup_context=_save, lib=library)
 
 
 class Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _x: Tensor, _weight: Tensor, _bias: Tensor | None, call: Any) -> Tensor:
         # The state is kept for a backward pass that outlives its layer.
-        inputs, ctx.state = call
+        inputs, ctx.state, ctx.sharing = call
         output = _passes.forward(*inputs)
         _save(ctx, inputs, output)
+        if ctx.sharing and ctx.sharing.saved is None:
+            ctx.sharing.saved = output[1]
         return output[0]
 
-    backward = staticmethod(_backward)
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.sharing:
+            ctx.sharing.forget()
+        return _backward(ctx, grad_y)
 
 
 # PyTorch's two wrappers take several microseconds to support torch.func, which is refused, and to
 # choose between `backward` and `vjp`.
 _apply = super(torch.autograd.Function, Fp8Linear).apply
-Fp8Linear._backward_cls.apply = _backward
+Fp8Linear._backward_cls.apply = Fp8Linear.backward
 
 
-def _check_transforms(*operands: Tensor | None) -> None:
+def is_transformed() -> bool:
+    """Whether PyTorch is tracing or differentiating in a way that may need its own operators."""
+    if is_dynamo_compiling():
+        return False
+    return bool(_is_jit_tracing() or _is_in_torch_func() or forward_ad._current_level >= 0)
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    if not _is_any_autocast_enabled():
+        return None
+    kind = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def check_transforms(*operands: Tensor | None) -> None:
     """These cannot see into the library, and would fail obscurely or lose a derivative."""
+    if not is_transformed():
+        return
     if _is_jit_tracing():
         transform = "torch.jit.trace"
     elif _is_in_torch_func():
@@ -201,21 +240,25 @@ def linear(
     state: Any = None,
     keep_weight: bool = False,
     training: bool = False,
+    may_share: bool = False,
 ) -> Tensor:
     """Under autocast only y's dtype changes: operands are quantized from whatever they are."""
     is_watched = is_dynamo_compiling()
     if not is_watched:
-        is_watched = type(x) not in _PLAIN
+        is_watched = type(x) not in PLAIN
         if is_watched and (not isinstance(x, Tensor) or x.is_nested):
             raise Error(f"the input is of type {type(x).__name__}, but must be a dense tensor")
         if _is_jit_tracing() or _is_in_torch_func() or forward_ad._current_level >= 0:
-            _check_transforms(x, weight, bias)
-        is_watched = is_watched or type(weight) not in _PLAIN or x.is_meta or _dispatch_modes()
-    dtype = None
-    if _is_any_autocast_enabled():
-        kind = "cuda" if x.is_cuda else "cpu"
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    learns = is_grad_enabled()
+            check_transforms(x, weight, bias)
+        is_watched = is_watched or type(weight) not in PLAIN or x.is_meta or dispatch_modes()
+    dtype, learns = autocast_dtype(x), is_grad_enabled()
+    saves_input, sharing, shared, quantized = learns and weight.requires_grad, None, None, None
+    if may_share and saves_input:
+        if not is_watched:
+            sharing = saved_input_for(x, state)
+            shared = sharing and sharing.saved
+        elif is_dynamo_compiling() and state.ticket is None:
+            quantized, shared = _quantize(x.detach(), scales)
     inputs = (
         x,
         weight,
@@ -226,12 +269,14 @@ def linear(
         scales,
         state is not None and state.fast_accum,
         dtype,
-        learns and weight.requires_grad,
+        saves_input and shared is None,
         learns and keep_weight and x.requires_grad,
         input_scale,
+        shared,
+        quantized,
     )
     if is_watched:
         return _linear(*inputs)[0]
     if learns:
-        return _apply(x, weight, bias, (inputs, state))
+        return _apply(x, weight, bias, (inputs, state, sharing))
     return _passes.forward(*inputs)[0]

@@ -20,8 +20,8 @@ from .._quantize import Recipe
 from ._formats import is_fp8
 from ._state import Use, state_of
 
-_ANY_DTYPE = Role(lambda name, tensor, _: as_matrix(name, tensor), is_optional=True)
-_NO_SCALERS: Use = ("dynamic", (None, None, None))
+ANY_DTYPE = Role(lambda name, tensor, _: as_matrix(name, tensor), is_optional=True)
+NO_SCALERS: Use = ("dynamic", (None, None, None))
 _WEIGHT_BLOCKS = (_abi.BLOCK_TENSOR, _abi.BLOCK_ROW, _abi.BLOCK_128X128)
 
 
@@ -53,7 +53,7 @@ def _scaled(weight: Matrix, scale: Matrix) -> Matrix:
     return weight.scaled_by(grid, weight.layout.dtype, block)
 
 
-def _saved_matrices(call: Call, data: Matrix | None, *parts: Any) -> list[Any]:
+def saved_matrices(call: Call, data: Matrix | None, *parts: Any) -> list[Any]:
     """The bytes, new unless given, and in them a matrix for each part: a shape and an encoding."""
     matrices: list[Any] = [None] * len(parts)
     size = 0
@@ -65,7 +65,7 @@ def _saved_matrices(call: Call, data: Matrix | None, *parts: Any) -> list[Any]:
     if not size:
         return [None, *matrices]
     data = data or call.dense((size,), _abi.UINT8)
-    if data.layout != dense_layout(_abi.UINT8, (size,)):
+    if data.layout != dense_layout(_abi.UINT8, (max(size, data.layout.cols),)):
         raise Error(f"the saved tensor must have {size} contiguous bytes, as forward wrote them")
     for matrix in filter(None, matrices):
         matrix.address += data.address
@@ -84,9 +84,11 @@ def packed_bytes(rows: int, cols: int, scales: str, is_weight: bool) -> int:
     return size
 
 
-def _scalers(call: Call, use: Use, operands: tuple[Matrix | None, ...]) -> list[Any]:
+def scalers_for(
+    call: Call, use: Use, operands: tuple[Matrix | None, ...], layer: int = 0
+) -> list[Any]:
     """By role. Outside the mode "delayed", dynamic scalers stand in for the delayed ones."""
-    (mode, recipes), scalers = use, call.scalers or [None] * 3
+    (mode, recipes), scalers = use, call.scalers[3 * layer : 3 * layer + 3] or [None] * 3
     for role, (recipe, operand) in enumerate(zip(recipes, operands, strict=True)):
         if recipe is None or recipe.scaling == _abi.SCALING_STATIC or mode == "delayed":
             continue
@@ -98,13 +100,14 @@ def _scalers(call: Call, use: Use, operands: tuple[Matrix | None, ...]) -> list[
 
 
 def _forward(call: Call, x: Matrix, weight: Matrix, bias: Matrix | None, *arguments: Any) -> Any:
-    weight_scale, input_scale, scales, fast_accum, use, out_dtype, saves_x, saves_weight = arguments
+    weight_scale, input_scale, shared, quantized, scales, fast_accum, use, *options = arguments
+    out_dtype, saves_x, saves_weight = options
     if not x.shape:
         raise Error("the input is a scalar, but must be [..., in_features]")
     check_weight(weight, x)
     if weight_scale:
         weight = _scaled(weight, weight_scale)
-    scalers = _scalers(call, use, (x, weight, None))
+    scalers = scalers_for(call, use, (x, weight, None))
     if input_scale:
         static = Recipe(_abi.SCALING_STATIC, weight.layout.dtype, scale=1)
         scalers[0] = call.scaler(static, state=input_scale)
@@ -113,22 +116,38 @@ def _forward(call: Call, x: Matrix, weight: Matrix, bias: Matrix | None, *argume
     n, k = weight.shape
     y = call.output("y", None, (*x.shape[:-1], n), x.layout.dtype, out_dtype)
     parts = saves_x and ((k, x.layout.rows), of_input), saves_weight and ((k, n), of_weight)
-    saved, input_t, weight_t = _saved_matrices(call, None, *parts)
+    saved, input_t, weight_t = saved_matrices(call, None, *parts)
+    if quantized:
+        _, x = saved_matrices(call, quantized, (x.shape, of_input))
+    elif shared:
+        _, input_t = saved_matrices(call, shared, ((k, x.layout.rows), of_input))
     call.invoke("linear_forward", x, weight, bias, y, input_t, weight_t, **recipe.options(scalers))
     return y, saved
 
 
-def _backward(call: Call, grad_y: Matrix, saved: Any, weight: Any, *arguments: Any) -> Any:
-    weight_scale, scales, use, has_input, has_weight, k, *gradient_options = arguments
+def _quantize(call: Call, x: Matrix, scales: str) -> Any:
+    how, _ = encodings(call.context, LayerRecipe(RECIPES[scales], False, ()))
+    (data, out), (data_t, out_t) = (
+        saved_matrices(call, None, (shape, how)) for shape in (x.shape, x.transposed().shape)
+    )
+    scaler = call.scaler(Recipe(_abi.SCALING_DYNAMIC, how.format))
+    call.invoke("quantize", scaler, x, out, out_t, config=None)
+    return data, data_t
+
+
+def _backward(call: Call, grad_y: Matrix, saved: Any, shared: Any, *arguments: Any) -> Any:
+    weight, weight_scale, scales, use, has_input, has_weight, k, *gradient_options = arguments
     x_dtype, weight_dtype, bias_dtype, by_column = gradient_options
-    scalers = _scalers(call, use, (None, None, grad_y))
+    scalers = scalers_for(call, use, (None, None, grad_y))
     recipe = LayerRecipe(RECIPES[scales], False, tuple(it and it.recipe for it in scalers))
     of_input, of_weight = encodings(call.context, recipe)
     _, tokens, n, *_ = grad_y.layout
     if saved is None and (has_input or has_weight):
         raise Error("the tensor that forward saved is missing")
     parts = has_input and ((k, tokens), of_input), has_weight and ((k, n), of_weight)
-    _, input_t, weight_t = _saved_matrices(call, saved, *parts)
+    _, input_t, weight_t = saved_matrices(call, saved, *parts)
+    if shared:
+        _, input_t = saved_matrices(call, shared, ((k, tokens), of_input))
     if weight_scale:
         weight_t = _scaled(weight, weight_scale).transposed()
     elif weight:
@@ -149,12 +168,16 @@ def _backward(call: Call, grad_y: Matrix, saved: Any, weight: Any, *arguments: A
 
 _FORWARD = Operation(
     _forward,
-    {"x": Role(_read_input), "weight": _ANY_DTYPE}
-    | dict.fromkeys(["bias", "weight_scale", "input_scale"], OPTIONAL_INPUT),
+    {"x": Role(_read_input), "weight": ANY_DTYPE}
+    | dict.fromkeys(["bias", "weight_scale", "input_scale"], OPTIONAL_INPUT)
+    | dict.fromkeys(["shared", "quantized"], ANY_DTYPE),
 )
+_QUANTIZE = Operation(_quantize, {"x": Role(_read_input)})
 _BACKWARD = Operation(
     _backward,
-    {"grad_y": INPUT, "saved": _ANY_DTYPE, "weight": _ANY_DTYPE} | {"weight_scale": OPTIONAL_INPUT},
+    {"grad_y": INPUT}
+    | dict.fromkeys(["saved", "shared", "weight"], ANY_DTYPE)
+    | {"weight_scale": OPTIONAL_INPUT},
 )
 
 
@@ -180,21 +203,33 @@ def forward(
     save_input: bool,
     save_weight: bool,
     input_scale: Tensor | None = None,
+    shared: Tensor | None = None,
+    quantized: Tensor | None = None,
 ) -> Any:
-    """y, and the bytes to save, if any."""
-    scalers, use = (), _NO_SCALERS
+    """y, and the bytes to save, if any.
+
+    x.T goes to the start of `shared` if that is given, unless x comes `quantized`.
+    """
+    scalers, use = (), NO_SCALERS
     if ticket is not None:
         # By the weight, so that an input on the wrong device does not move the scalers.
         scalers, use = state_of(ticket).begin_pass(weight.device, training, is_forward=True)
     if input_scale is not None:
         input_scale = as_static_state(input_scale)
     options = scales, fast_accum, use, out_dtype, save_input, save_weight
-    return run(_FORWARD, (x, weight, bias, weight_scale, input_scale), options, scalers)
+    operands = x, weight, bias, weight_scale, input_scale, shared, quantized
+    return run(_FORWARD, operands, options, scalers)
+
+
+def quantize(x: Tensor, scales: str) -> Any:
+    """The bytes of x and of x.T, as a layer without scalers would quantize them."""
+    return run(_QUANTIZE, (x,), (scales,))
 
 
 def backward(
     grad_y: Tensor,
     saved: Tensor | None,
+    shared: Tensor | None,
     weight: Tensor | None,
     weight_scale: Tensor | None,
     ticket: Tensor | None,
@@ -203,9 +238,10 @@ def backward(
     *options: Any,
 ) -> Any:
     """Each gradient that has a dtype among `options`, which the operator's schema names."""
-    scalers, use = (), _NO_SCALERS
+    scalers, use = (), NO_SCALERS
     if ticket is not None:
         scalers, use = state_of(ticket).begin_pass(grad_y.device, training, is_forward=False)
-    found = run(_BACKWARD, (grad_y, saved, weight, weight_scale), (scales, use, *options), scalers)
+    operands = grad_y, saved, shared, weight, weight_scale
+    found = run(_BACKWARD, operands, (scales, use, *options), scalers)
     by_column = options[-1]
     return (found[0], found[1].t(), found[2]) if by_column else found

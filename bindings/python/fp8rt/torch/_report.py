@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import Module
 
+from ._experts import is_experts, stacks_of
 from ._quantized_linear import QuantizedLinear
 
 # Their parameters may be matrices, but are looked up or applied elementwise.
@@ -97,7 +98,7 @@ def _weights(
             if _is_matrix(weight) and not _ADDED.search(key):
                 is_stack = weight.dim() == 3 and "experts" in name.rpartition(".")[2]
                 other = f"{type(module).__name__} is not a linear layer"
-                reason = "it is a stack of experts" if is_stack else other
+                reason = "its model multiplies these experts itself" if is_stack else other
                 yield prefix + key, used * weight.numel(), reason
     for key, child in module.named_children():
         if not (is_layer and key == "parametrizations"):
@@ -113,6 +114,8 @@ def _size(layer: Module) -> int:
     """From its sizes, since reading a parametrized weight would compute it."""
     if isinstance(layer, torch.nn.MultiheadAttention):
         return int(layer.embed_dim * (layer.embed_dim + layer.kdim + layer.vdim))
+    if is_experts(layer):
+        return sum(stack.numel() for stack in stacks_of(layer))
     is_conv1d = hasattr(layer, "nf")
     return int(layer.nf * layer.nx if is_conv1d else layer.out_features * layer.in_features)
 

@@ -174,6 +174,10 @@ class LayerState:
         self.age: Any = None
         scalings = {each.scaling for each in template.scalers}
         self._has_delayed, self._has_static = "delayed" in scalings, "static" in scalings
+        # Layers of one kind quantize alike. Only their static scales may differ.
+        self.kind = repr(template._recipe)
+        self.can_share_input = getattr(template.input_scaler, "scaling", "") != "static"
+        self._input_amax: torch.Tensor | None = None
         self._number = next(_numbers)
         _by_number[self._number] = self
         LayerState.changes += 1
@@ -203,7 +207,7 @@ class LayerState:
     def _move_scalers(self, device: torch.device) -> None:
         if device != self.device and (device := _usable(device)) != self.device:
             self.products = _with_scalers(self.products, functools.partial(_copy_on, device))
-            self.device = device
+            self.device, self._input_amax = device, None
             with torch.inference_mode(False):
                 self.age = torch.zeros(1, dtype=torch.float32, device=device)
             LayerState.changes += 1
@@ -222,6 +226,13 @@ class LayerState:
             self._is_stale = self._is_stale_at(now := self._look())
             self._seen, self._has_run = now, True
         return roles, ("recording" if self._is_stale or is_inference else "delayed", recipes)
+
+    def input_amax(self) -> torch.Tensor | None:
+        """A view of a delayed input scaler's pending amax."""
+        scaler = self.products.input_scaler
+        if self._input_amax is None and scaler and scaler.scaling == "delayed":
+            self._input_amax = _head_of(scaler)[_abi.STATE_PENDING]
+        return self._input_amax
 
     def _is_stale_at(self, now: _Sighting) -> bool:
         weight, version, steps = self._seen

@@ -1,0 +1,317 @@
+"""Both passes of a fused block, on real tensors: a norm, the layers that read it, and the rest of
+an MLP. Each part is optional.
+
+Forward hands FP8 from part to part, and keeps only the norm's input and the activation's. Backward
+reads those anyway, and makes from them the transposes that the weights' gradients need.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _abi
+from .._activation import ACTIVATIONS
+from .._call import INPUT, OPTIONAL_INPUT, Call, Operation, run
+from .._linear import RECIPES, Encoding, LayerRecipe, check_weight, encodings, gradient_recipe
+from .._matrix import Matrix, matrix_shape
+from .._quantize import Recipe
+from ._passes import ANY_DTYPE, NO_SCALERS, saved_matrices, scalers_for
+from ._state import Use, state_of
+
+# Enough for query, key and value, and for gate, up and down.
+LAYERS = 3
+PARAMETERS = (
+    "norm_weight",
+    "norm_bias",
+    *(f"{name}{index}" for index in range(LAYERS) for name in ("weight", "bias")),
+)
+# With a norm's `zero_centered`.
+NORMS = {
+    "rms": (_abi.NORM_RMS, False),
+    "gemma": (_abi.NORM_RMS, True),
+    "layer": (_abi.NORM_LAYER, False),
+}
+
+
+class Design(NamedTuple):
+    """What both passes know of a block besides its tensors. A part that it lacks is ""."""
+
+    scales: str
+    fast_accum: bool
+    norm: str
+    epsilon: float
+    # With one, the last layer reads it, and only that layer's output is the block's.
+    activation: str
+    packed: bool
+    adds_input: bool
+    saves_input: bool
+    saves_weights: bool
+
+
+class _Layer:
+    """One layer in a description, with the scalers that this pass uses."""
+
+    def __init__(self, call: Call, design: Design, use: Use, index: int, *parameters: Any) -> None:
+        self.call, self.use, self.index = call, use, index
+        self.weight, self.bias = parameters
+        self.scalers = scalers_for(call, use, (None, None, None), index)
+        recipes = tuple(it and it.recipe for it in self.scalers)
+        self.recipe = LayerRecipe(RECIPES[design.scales], design.fast_accum, recipes)
+        self.of_input, self.of_weight = encodings(call.context, self.recipe)
+        self.saved_weight: Matrix | None = None
+
+    def record(self, x: Any = None, weight: Any = None, grad_y: Any = None) -> None:
+        """Lets delayed scalers see what stand-ins quantize for them."""
+        scalers_for(self.call, self.use, (x, weight, grad_y), self.index)
+
+    def input_output(self, **forms: Any) -> dict[str, Any]:
+        """An `fp8rt_output` that quantizes as this layer does its input."""
+        dynamic = Recipe(_abi.SCALING_DYNAMIC, self.of_input.format)
+        return {"scaler": self.scalers[0] or self.call.scaler(dynamic), **forms}
+
+    def new_transpose(self, shape: tuple[int, ...], how: Encoding | None = None) -> Matrix:
+        return self.call.quantized(matrix_shape(shape)[::-1], *(how or self.of_input))
+
+    def forward(self, x: Matrix, dtype: Any, **options: Any) -> Matrix:
+        check_weight(self.weight, x)
+        self.record(weight=self.weight)
+        y = self.call.output("y", None, (*x.shape[:-1], self.weight.shape[0]), dtype=dtype)
+        tensors = x, self.weight, self.bias, y, None, self.saved_weight
+        self.call.invoke("linear_forward", *tensors, **self.recipe.options(self.scalers), **options)
+        return y
+
+    def gradient_output(self, y: Matrix, for_weight: bool, for_bias: bool) -> dict[str, Any]:
+        """Where an activation writes the gradient of this layer's output."""
+        if for_bias or self.use[0] == "recording":
+            return {"values": self.call.dense(y.shape, y.layout.dtype)}
+        recipe = gradient_recipe(self.recipe, self.of_input)
+        how = Encoding(recipe.format, self.of_input.block)
+        return {
+            "scaler": self.scalers[2] or self.call.scaler(recipe),
+            "quantized": self.call.quantized(y.shape, *how),
+            "transposed": self.new_transpose(y.shape, how) if for_weight else None,
+        }
+
+    def backward(self, grad_y: Matrix, input_t: Any, *gradients: Any, **options: Any) -> None:
+        """Writes those of grad_x, grad_weight and grad_bias that are not None."""
+        if not any(gradients):
+            return
+        call, (grad_x, grad_weight, _), weight_t = self.call, gradients, self.saved_weight
+        if grad_x and not weight_t:
+            dynamic = Recipe(_abi.SCALING_DYNAMIC, self.of_weight.format)
+            scaler = self.scalers[1] or call.scaler(dynamic)
+            weight_t = self.new_transpose(self.weight.shape, self.of_weight)
+            call.invoke("quantize", scaler, self.weight, None, weight_t, config=None)
+        if not grad_y.layout.is_fp8:
+            self.record(grad_y=grad_y)
+        options |= self.recipe.options(self.scalers)
+        needed = grad_weight and input_t, grad_x and weight_t
+        call.invoke("linear_backward", grad_y, *needed, *gradients, **options)
+
+
+class _Block:
+    """What both descriptions start from."""
+
+    def __init__(self, call: Call, parameters: Sequence[Any], design: Design, use: Use) -> None:
+        self.call, self.design = call, design
+        self.layers = [
+            _Layer(call, design, use, index, *parameters[2 + 2 * index : 4 + 2 * index])
+            for index in range(LAYERS)
+            if parameters[2 + 2 * index]
+        ]
+        self.readers = self.layers[:-1] if design.activation else self.layers
+        kind, zero_centered = NORMS.get(design.norm, (0, False))
+        self.norm = {"norm": kind, "epsilon": design.epsilon, "zero_centered": zero_centered}
+        self.norm |= {"weight": parameters[0], "bias": parameters[1]}
+        kind = ACTIVATIONS.get(design.activation, 0)
+        self.activation = {"activation": kind, "packed": design.packed}
+
+    def lay_out_saved(self, saved: Matrix | None, x_shape: tuple[int, ...]) -> tuple[Any, Any]:
+        """The saved bytes, new unless given, and the input's transpose in them."""
+        design, layers = self.design, self.layers
+        saved, input_t, *weights = saved_matrices(
+            self.call,
+            saved,
+            design.saves_input and (matrix_shape(x_shape)[::-1], layers[0].of_input),
+            *(design.saves_weights and (it.weight.shape[::-1], it.of_weight) for it in layers),
+        )
+        for layer, weight_t in zip(layers, weights, strict=True):
+            layer.saved_weight = weight_t
+        return saved, input_t
+
+    def activated_shape(self, gate: Matrix) -> tuple[int, ...]:
+        return *gate.shape[:-1], gate.layout.cols // (2 if self.design.packed else 1)
+
+    def feed(
+        self, readers: list[_Layer], shape: Any, dtype: int, write: Callable[[Any], None]
+    ) -> Matrix:
+        """What `write` puts into an `fp8rt_output`, quantized once for all of `readers`."""
+        first = readers[0]
+        quantized = self.call.quantized(shape, *first.of_input)
+        values = self.call.dense(shape, dtype) if first.use[0] == "recording" else None
+        write(first.input_output(values=values, quantized=quantized))
+        for layer in readers:
+            layer.record(x=values)
+        return quantized
+
+
+def _forward(call: Call, x: Matrix, *arguments: Any) -> Any:
+    *parameters, first_amax, design, use, out_dtype = arguments
+    block, dtype = _Block(call, parameters, design, use), x.layout.dtype
+
+    def normalize(y: dict[str, Any]) -> None:
+        call.invoke("norm_forward", x, None, None, y, **block.norm)
+
+    if not block.layers:
+        normalize({"values": (y := call.dense(x.shape, dtype))})
+        return y, None, None, None
+    (saved, input_t), readers = block.lay_out_saved(None, x.shape), block.readers
+    if design.norm:
+        quantized = block.feed(readers, x.shape, dtype, normalize)
+    else:
+        quantized = call.quantized(x.shape, *readers[0].of_input)
+        scaler = readers[0].input_output()["scaler"]
+        call.invoke("quantize", scaler, x, quantized, input_t, config=None)
+        for layer in readers:
+            layer.record(x=x)
+    # The others' scalers keep in step with the first one's, for when they run alone.
+    for layer in readers[1:] if first_amax else ():
+        call.invoke("quantize", layer.scalers[0], first_amax, None, None, config=None)
+    outputs: list[Any] = [layer.forward(quantized, out_dtype) for layer in readers]
+
+    if design.activation:
+        gate, up, *_ = *outputs, None
+        last = block.layers[-1]
+
+        def activate(y: dict[str, Any]) -> None:
+            call.invoke("activation_forward", gate, up, y, **block.activation)
+
+        activated = block.feed([last], block.activated_shape(gate), gate.layout.dtype, activate)
+        residual = {"residual": x} if design.adds_input else {}
+        outputs.append(last.forward(activated, out_dtype, **residual))
+    return *outputs, *[None] * (LAYERS - len(outputs)), saved
+
+
+def _mlp_backward(
+    block: _Block, grad_y: Matrix, hidden: Any, gradients: list[Any], is_passed_on: bool
+) -> list[dict[str, Any]]:
+    """Through the last layer and the activation. It gives an `fp8rt_output` for each reader."""
+    call, last, (gate, up) = block.call, block.layers[-1], hidden
+    *of_readers, (grad_weight, grad_bias) = gradients
+    shape = block.activated_shape(gate)
+    activated_t = grad_weight and last.new_transpose(shape)
+    activated = activated_t and last.input_output(transposed=activated_t)
+    outputs: list[Any] = []
+    if is_passed_on or any(map(any, of_readers)):
+        grad_activated = call.dense(shape, gate.layout.dtype)
+        last.backward(grad_y, None, grad_activated, None, None)
+        outputs = [
+            layer.gradient_output(y, *map(bool, wanted))
+            for layer, y, wanted in zip(block.readers, hidden, of_readers, strict=False)
+        ]
+        results = *(*outputs, None)[:2], activated
+        call.invoke("activation_backward", grad_activated, gate, up, *results, **block.activation)
+    elif activated:
+        call.invoke("activation_forward", gate, up, activated, **block.activation)
+    last.backward(grad_y, activated_t, None, grad_weight, grad_bias)
+    return outputs
+
+
+def is_by_column(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Autograd would copy a gradient whose strides are not its parameter's."""
+    return len(shape) == 2 and min(shape) > 1 and strides[0] == 1
+
+
+def _backward(call: Call, *arguments: Any) -> Any:
+    grads, (x, *parameters, gate, up, saved) = arguments[:LAYERS], arguments[LAYERS:-4]
+    design, use, x_dtype, (for_x, *wanted) = arguments[-4:]
+    block, grad_y = _Block(call, parameters, design, use), grads[0]
+    shape = x.shape if x else (*grad_y.shape[:-1], parameters[2].shape[1])
+
+    def new_gradient(parameter: Matrix) -> Matrix:
+        if is_by_column(parameter.shape, parameter.layout[3:5]):
+            return call.dense(parameter.shape[::-1], parameter.layout.dtype).transposed()
+        return call.dense(parameter.shape, parameter.layout.dtype)
+
+    gradients = [
+        new_gradient(it) if on else None for it, on in zip(parameters, wanted, strict=True)
+    ]
+    of_norm, *of_layers = zip(gradients[::2], gradients[1::2], strict=True)
+    is_passed_on = for_x or any(of_norm)
+    grad_x = grad_normed = (
+        call.output("grad_x", None, shape, dtype=x_dtype) if is_passed_on else None
+    )
+    if not block.layers:
+        grad_normed = grad_y
+    else:
+        _, input_t = block.lay_out_saved(saved, shape)
+        outputs = [{"values": it} for it in grads]
+        if design.activation:
+            of_mlp = of_layers[: len(block.layers)]
+            outputs = _mlp_backward(block, grad_y, (gate, up), of_mlp, is_passed_on)
+        first = block.readers[0]
+        if design.norm and any(weight for weight, _ in of_layers[: len(block.readers)]):
+            normed = first.input_output(transposed=(input_t := first.new_transpose(shape)))
+            call.invoke("norm_forward", x, None, None, normed, **block.norm)
+        if design.norm and is_passed_on:
+            grad_normed = call.output("grad_x", None, shape, dtype=x_dtype)
+        for layer, given, own in zip(block.readers, outputs, of_layers, strict=False):
+            options = {"grad_y_transposed": given.get("transposed")}
+            options["accumulate_grad_x"] = layer is not first
+            grad = given.get("values") or given["quantized"]
+            layer.backward(grad, input_t, grad_normed, *own, **options)
+    if design.norm and is_passed_on:
+        tensors = grad_normed, x, grad_y if design.adds_input else None, {"values": grad_x}
+        call.invoke("norm_backward", *tensors, *of_norm, **block.norm)
+    return grad_x if for_x else None, *gradients
+
+
+_FORWARD = Operation(
+    _forward, {"x": INPUT} | dict.fromkeys([*PARAMETERS, "first_amax"], OPTIONAL_INPUT)
+)
+_BACKWARD = Operation(
+    _backward,
+    {"grad_y": INPUT}
+    | dict.fromkeys(["grad_y1", "grad_y2", "x", *PARAMETERS, "gate", "up"], OPTIONAL_INPUT)
+    | {"saved": ANY_DTYPE},
+)
+
+
+def _begin_pass(
+    tickets: Sequence[Any], device: torch.device, training: bool, is_forward: bool
+) -> tuple[list[Any], Use]:
+    """Every layer's scalers. If one layer's may be stale, none is used."""
+    scalers: list[Any] = []
+    use = NO_SCALERS
+    for ticket in tickets:
+        if ticket is not None:
+            own, found = state_of(ticket).begin_pass(device, training, is_forward)
+            scalers += own
+            use = use if use[0] == "recording" else found
+    return scalers, use
+
+
+def forward(*arguments: Any) -> Any:
+    """Each layer's output, or else the norm's, and the bytes to save, as the schema has them."""
+    operands, tickets = arguments[:9], arguments[9:12]
+    training, out_dtype, *design = arguments[12:]
+    scalers, use, first_amax = list[Any](), NO_SCALERS, None
+    if tickets[0] is not None:
+        scalers, use = _begin_pass(tickets, operands[3].device, training, is_forward=True)
+        if use[0] == "delayed":
+            first_amax = state_of(tickets[0]).input_amax()
+    return run(_FORWARD, (*operands, first_amax), (Design._make(design), use, out_dtype), scalers)
+
+
+def backward(*arguments: Any) -> tuple[Tensor | None, ...]:
+    """The wanted gradients of x and of the parameters, as the schema has them."""
+    operands, tickets = arguments[:15], arguments[15:18]
+    training, x_dtype, wanted, *design = arguments[18:]
+    scalers, use = _begin_pass(tickets, operands[0].device, training, is_forward=False)
+    found = [*run(_BACKWARD, operands, (Design._make(design), use, x_dtype, (*wanted,)), scalers)]
+    for at in (3, 5, 7):
+        if wanted[at] and is_by_column(operands[3 + at].shape, operands[3 + at].stride()):
+            found[at] = found[at].t()
+    return tuple(found)

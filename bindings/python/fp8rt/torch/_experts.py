@@ -1,0 +1,100 @@
+"""The experts of transformers' MoE models: stacks of weights behind its registry of forwards."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._linear import Linear as Products
+from ._fused import activation_of, home_of
+from ._grouped import experts, grouped_linear
+from ._operators import PLAIN, autocast_dtype, check_transforms
+
+_REGISTRY = "transformers.integrations.moe"
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether transformers lets another implementation stand in for this module's `forward`."""
+    is_registered = any(home_of(vars(it).get("forward")) == _REGISTRY for it in type(module).mro())
+    return is_registered and all(getattr(it, "ndim", 0) == 3 for it in stacks_of(module))
+
+
+def has_registrys_forward(module: nn.Module) -> bool:
+    forward = type(module).forward
+    return forward is Fp8Experts.forward or home_of(forward) == _REGISTRY
+
+
+def _names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def stacks_of(module: Any) -> list[Any]:
+    return [getattr(module, name, None) for name in _names(module)]
+
+
+def as_one_layer(module: Any) -> nn.Linear:
+    """What a filter, which expects a linear layer, is shown: all experts' first weights as one."""
+    stack = stacks_of(module)[0]
+    weight = (stack.mT if module.is_transposed else stack).detach()
+    (groups, n, k), layer = weight.shape, nn.Linear(1, 1, bias=False, device="meta")
+    layer.out_features, layer.in_features = groups * n, k
+    # A transposed stack would be copied, so that has only the shape and the dtype.
+    weight = torch.empty_like(weight, device="meta") if module.is_transposed else weight
+    layer.weight = nn.Parameter(weight.flatten(0, 1), stack.requires_grad)
+    return layer
+
+
+class Fp8Experts(nn.Module):
+    """Its scales are dynamic under every recipe, since an expert's share of the tokens varies."""
+
+    def _adopt(self, template: Products, fuses: bool) -> None:
+        self._scales, self._fast_accum, self._fuses = template.recipe, template.fast_accum, fuses
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+        stacks = stacks_of(self)
+        if any(type(it) not in PLAIN for it in stacks) and not torch.compiler.is_exporting():
+            return super().forward(hidden_states, top_k_index, top_k_weights)  # As for a DTensor.
+        check_transforms(hidden_states, top_k_weights, *stacks)
+        stacks = [it.mT if self.is_transposed else it for it in stacks]
+        biases = [getattr(self, f"{it}_bias") if self.has_bias else None for it in _names(self)]
+        x = hidden_states.to(autocast_dtype(hidden_states) or hidden_states.dtype)
+        inputs = x, top_k_index, top_k_weights, *stacks, *biases
+        if activation := self._fused_activation():
+            learns = any(it is not None and it.requires_grad for it in inputs)
+            options = self._scales, activation, self._fast_accum
+            y = experts(*inputs, *options, learns and torch.is_grad_enabled())[0]
+        else:
+            y = self._step_by_step(*inputs)
+        return y.to(hidden_states.dtype)
+
+    def _fused_activation(self) -> str:
+        gate = type(self)._apply_gate
+        is_usual = home_of(gate) == _REGISTRY and "_apply_gate" not in self.__dict__
+        if not (self._fuses and is_usual) or getattr(self, "has_post_expert_norm", False):
+            return ""
+        return activation_of(self.act_fn)
+
+    def _step_by_step(self, x: Tensor, ids: Tensor, weights: Tensor, *parameters: Any) -> Tensor:
+        """For a gate of the model's own. As in the fused layer, an id out of range adds nothing."""
+        (up, down, *biases), (tokens, top_k) = parameters, ids.shape
+        is_kept = (ids >= 0) & (ids < len(up))
+        sorted_ids, pairs = ids.where(is_kept, len(up)).flatten().sort(stable=True)
+        every_id = torch.arange(len(up), device=ids.device, dtype=ids.dtype)
+        ends = torch.searchsorted(sorted_ids, every_id, right=True, out_int32=True)
+
+        def multiply(rows: Tensor, stack: Tensor, bias: Tensor | None) -> Tensor:
+            scales, fast_accum = self._scales, self._fast_accum
+            return grouped_linear(rows, stack, ends, scales, bias=bias, fast_accum=fast_accum)
+
+        # Each row is gathered once, so that its gradient needs no sum in an order left to chance.
+        rows = x[:, None].expand(-1, top_k, -1).flatten(0, 1).index_select(0, pairs)
+        hidden = multiply(rows, up, biases[0])
+        hidden = self._apply_gate(hidden) if _names(self)[0] != "up_proj" else self.act_fn(hidden)
+        rows = multiply(hidden, down, biases[1])
+        if getattr(self, "has_post_expert_norm", False):
+            rows = self._apply_post_expert_norm(rows, sorted_ids.clamp(max=len(up) - 1))
+        rows = torch.empty_like(rows).index_copy(0, pairs, rows).unflatten(0, (tokens, top_k))
+        return (rows * weights[..., None]).where(is_kept[..., None], 0).sum(1)
+
+    def extra_repr(self) -> str:
+        return f"recipe={self._scales}"

@@ -1,0 +1,258 @@
+"""Grouped layers and the experts of a mixture, as differentiable custom operators.
+
+Neither has scalers, and the host reads no offset or id, so both compile and replay as they are.
+"""
+
+import functools
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.utils.flop_counter import register_flop_formula
+
+from .. import _abi
+from .._arguments import choice
+from .._call import INDICES, INPUT, OPTIONAL_INPUT, STACK, STACK_OUTPUT, Call, Operation, run
+from .._errors import Error
+from .._experts import Experts, ExpertsGradients
+from .._linear import RECIPES, LayerRecipe, encodings
+from .._matrix import Matrix, Stacking, aligned_stack
+from .._offsets import Offsets, checked_offsets
+from .._quantize import Recipe
+from ._operators import autocast_dtype, check_transforms, define, library, second_derivative_error
+from ._passes import ANY_DTYPE, packed_bytes
+
+
+def _padded_input(call: Call, x: Matrix, offsets: Offsets, scales: str, saved: Any) -> Any:
+    """The bytes to save, new unless given, and x's padded transpose in them."""
+    how, _ = encodings(call.context, LayerRecipe(RECIPES[scales], False, ()))
+    shape, like = offsets.padded(x, how.block)
+    layout, offset, size, like = aligned_stack(
+        how.format, shape, how.block, _abi.LAYOUT_ROW_MAJOR, like
+    )
+    saved = saved or call.dense((size,), _abi.UINT8)
+    if saved.shape != (size,) or saved.layout.col_stride != 1:
+        raise Error(f"the saved tensor must have {size} contiguous bytes, as forward wrote them")
+    return saved, Matrix(
+        call.place, shape, layout, saved.address, saved.address + offset, stacking=like
+    )
+
+
+def _forward(call: Call, x: Matrix, weight: Matrix, bias: Any, ends: Matrix, *rest: Any) -> Any:
+    (scales, fast_accum, dtype, saves), offsets = rest, checked_offsets(call, ends, None)
+    y = call.output("y", None, (x.shape[0], weight.shape[1]), x.layout.dtype, dtype)
+    saved, input_t = _padded_input(call, x, offsets, scales, None) if saves else (None, None)
+    options = {"recipe": RECIPES[scales], "fast_accum": fast_accum, **offsets.options()}
+    call.invoke("linear_forward", x, weight.stacked("weight"), bias, y, input_t, None, **options)
+    return y, saved
+
+
+def _backward(call: Call, grad_y: Matrix, saved: Any, weight: Matrix, ends: Any, *rest: Any) -> Any:
+    (grad_weight, scales, x_dtype, bias_dtype), offsets = rest, checked_offsets(call, ends, None)
+    (groups, n, k), weight_t, input_t = weight.shape, None, None
+    if grad_weight:
+        x = grad_y.view((grad_y.shape[0], k), grad_y.layout._replace(cols=k))  # For its shape.
+        _, input_t = _padded_input(call, x, offsets, scales, saved)
+    grad_x = x_dtype and call.output("grad_x", None, (grad_y.shape[0], k), dtype=x_dtype)
+    grad_bias = bias_dtype and call.output("grad_bias", None, (groups, n), dtype=bias_dtype)
+    if grad_x:
+        _, how = encodings(call.context, LayerRecipe(RECIPES[scales], False, ()))
+        weight_t = call.quantized((groups, k, n), *how, like=Stacking(groups))
+        scaler = call.scaler(Recipe(_abi.SCALING_DYNAMIC, how.format))
+        call.invoke("quantize", scaler, weight.stacked("weight"), None, weight_t, config=None)
+    gradients = grad_x, grad_weight and grad_weight.stacked("grad_weight"), grad_bias
+    options = {"recipe": RECIPES[scales], **offsets.options()}
+    call.invoke("linear_backward", grad_y, input_t, weight_t, *gradients, **options)
+    return grad_x, grad_bias
+
+
+_FORWARD = Operation(
+    _forward, {"x": INPUT, "weight": STACK, "bias": OPTIONAL_INPUT, "ends": INDICES}
+)
+_BACKWARD = Operation(
+    _backward,
+    {"grad_y": INPUT, "saved": ANY_DTYPE, "weight": STACK, "ends": INDICES}
+    | {"grad_weight": STACK_OUTPUT},
+)
+
+
+def _run_backward(grad_y: Tensor, saved: Any, weight: Tensor, ends: Tensor, *options: Any) -> Any:
+    # With its parameter's strides, which autograd would otherwise copy it into.
+    grad_weight = None if saved is None else torch.empty_like(weight)
+    grad_x, grad_bias = run(_BACKWARD, (grad_y, saved, weight, ends, grad_weight), options)
+    return grad_x, grad_weight, grad_bias
+
+
+_grouped_linear = define(
+    "grouped_linear(Tensor x, Tensor weight, Tensor? bias, Tensor ends, str scales, "
+    "bool fast_accum, ScalarType? out_dtype, bool save_input) -> (Tensor, Tensor)",
+    lambda *given: run(_FORWARD, given[:4], given[4:]),
+)
+_grouped_linear_backward = define(
+    "grouped_linear_backward(Tensor grad_y, Tensor? saved, Tensor weight, Tensor ends, str scales, "
+    "ScalarType? x_dtype, ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor)",
+    _run_backward,
+)
+
+
+@torch.library.register_fake(_grouped_linear, lib=library)
+def _grouped_shapes(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    (_, _, scales, _, dtype, saves), (tokens, k), (groups, n, _) = rest, x.shape, weight.shape
+    size = packed_bytes(k, 128 * (tokens // 128 + groups), scales, False)
+    size += 4 * k * (groups - 1) if scales == "row" else 0
+    saved = x.new_empty(size, dtype=torch.uint8) if saves else None
+    return x.new_empty((tokens, n), dtype=dtype), saved
+
+
+@torch.library.register_fake(_grouped_linear_backward, lib=library)
+def _grouped_gradient_shapes(grad_y: Tensor, saved: Any, weight: Tensor, *rest: Any) -> Any:
+    (*_, x_dtype, bias_dtype), (groups, n, k) = rest, weight.shape
+    return (
+        x_dtype and grad_y.new_empty((grad_y.shape[0], k), dtype=x_dtype),
+        None if saved is None else torch.empty_like(weight),
+        bias_dtype and grad_y.new_empty((groups, n), dtype=bias_dtype),
+    )
+
+
+@register_flop_formula(torch.ops.fp8rt.grouped_linear)
+def _grouped_flops(x: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> Any:
+    return 2 * math.prod(x) * weight[1]
+
+
+@register_flop_formula(torch.ops.fp8rt.grouped_linear_backward)
+def _grouped_gradient_flops(grad_y: Any, saved: Any, weight: Any, *rest: Any, **_: Any) -> Any:
+    return 2 * math.prod(grad_y) * weight[2] * ((saved is not None) + (rest[2] is not None))
+
+
+def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    (x, weight, bias, ends, scales, *_), (for_x, _, for_bias, *_) = inputs, ctx.needs_input_grad
+    ctx.save_for_backward(output[1], weight, ends)
+    ctx.options = scales, x.dtype if for_x else None, bias.dtype if for_bias else None
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate_grouped(ctx: Any, grad_y: Tensor | None, _: object) -> tuple[Any, ...]:
+    if grad_y is None:
+        return (None,) * 8
+    if is_grad_enabled():
+        raise second_derivative_error()
+    return *_grouped_linear_backward(grad_y, *ctx.saved_tensors, *ctx.options), *(None,) * 5
+
+
+torch.library.register_autograd(
+    _grouped_linear, _differentiate_grouped, setup_context=_save_grouped, lib=library
+)
+
+
+def grouped_linear(
+    x: Tensor,
+    weight: Tensor,
+    ends: Tensor,
+    recipe: Literal["row", "block", "tensor"] = "row",
+    *,
+    bias: Tensor | None = None,
+    fast_accum: bool = False,
+) -> Tensor:
+    """`rows @ weight[g].T + bias[g]` for each group g of the rows of x [T, K], differentiably.
+
+    The weight is [G, N, K], and group g ends before row `ends[g]`. Those are int32 on the device,
+    and the host never reads them. Past the last end, y and x's gradient are 0.
+    """
+    choice("recipe", recipe, RECIPES)
+    for name, each in {"x": x, "weight": weight, "ends": ends}.items():
+        if not isinstance(each, Tensor):
+            raise Error(f"{name} is of type {type(each).__name__}, but must be a torch.Tensor")
+    is_stack = x.dim() == 2 and weight.dim() == 3 and weight.shape[2] == x.shape[1]
+    if not is_stack or ends.shape != weight.shape[:1]:
+        raise Error(
+            f"x, weight and ends have shapes {[list(it.shape) for it in (x, weight, ends)]}, but "
+            "must be [T, K], [G, N, K] and [G]"
+        )
+    check_transforms(x, weight, bias)
+    saves = is_grad_enabled() and weight.requires_grad
+    return _grouped_linear(x, weight, bias, ends, recipe, fast_accum, autocast_dtype(x), saves)[0]
+
+
+@functools.cache
+def _layer(scales: Any, activation: Any, fast_accum: bool = False) -> Experts:
+    return Experts(scales, activation, fast_accum=fast_accum)
+
+
+def _run_experts(*given: Any) -> Any:
+    return _layer(*given[7:10])._forward(run, given[:7], None, given[10])
+
+
+def _run_experts_backward(grad_y: Tensor, saved: Tensor, *given: Any) -> Any:
+    inputs, (*options, wanted) = given[:7], given[7:]
+    names = tuple(it for it, on in zip(ExpertsGradients._fields, wanted, strict=True) if on)
+    stacks = {
+        it: torch.empty_like(inputs[at]) for at, it in ((3, "up"), (4, "down")) if it in names
+    }
+    into = ExpertsGradients(**stacks)
+    return tuple(_layer(*options)._backward(run, grad_y, saved, inputs, into, names, False, None))
+
+
+_INPUTS = (
+    "Tensor x, Tensor ids, Tensor weights, Tensor up, Tensor down, Tensor? up_bias, "
+    "Tensor? down_bias, str scales, str activation"
+)
+experts = define(
+    f"experts({_INPUTS}, bool fast_accum, bool save) -> (Tensor, Tensor)", _run_experts
+)
+_experts_backward = define(
+    f"experts_backward(Tensor grad_y, Tensor saved, {_INPUTS}, bool[] wanted)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _run_experts_backward,
+)
+
+
+@torch.library.register_fake(experts, lib=library)
+def _experts_shapes(x: Tensor, ids: Tensor, _weights: Tensor, up: Tensor, *rest: Any) -> Any:
+    return x.new_empty(x.shape), x.new_empty((ids.numel(), up.shape[1])) if rest[-1] else None
+
+
+@torch.library.register_fake(_experts_backward, lib=library)
+def _experts_gradient_shapes(_grad_y: Tensor, _saved: Tensor, x: Tensor, *rest: Any) -> Any:
+    def gradient(at: int, operand: Tensor) -> Tensor:
+        return torch.empty_like(operand) if at in (2, 3) else operand.new_empty(operand.shape)
+
+    operands = enumerate((x, *rest[1:6]))
+    return tuple(gradient(at, it) if rest[-1][at] else None for at, it in operands)
+
+
+@register_flop_formula(torch.ops.fp8rt.experts)
+def _experts_flops(_x: Any, ids: Any, _weights: Any, up: Any, down: Any, *_: Any, **__: Any) -> Any:
+    return 2 * math.prod(ids) * (math.prod(up[1:]) + math.prod(down[1:]))
+
+
+@register_flop_formula(torch.ops.fp8rt.experts_backward)
+def _experts_gradient_flops(*given: Any, **_: Any) -> Any:
+    (ids, _weights, up, down), (x, weights, for_up, for_down, up_bias, _bias) = (
+        given[3:7],
+        given[-1],
+    )
+    passes_down = x or weights or for_up or up_bias
+    sizes = math.prod(up[1:]) * (x + for_up) + math.prod(down[1:]) * (passes_down + for_down)
+    return 2 * math.prod(ids) * sizes
+
+
+def _save_experts(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    ctx.save_for_backward(output[1], *inputs[:7])
+    ctx.options = inputs[7:9]
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate_experts(ctx: Any, grad_y: Tensor | None, _: object) -> tuple[Any, ...]:
+    if grad_y is None:
+        return (None,) * 11
+    if is_grad_enabled():
+        raise second_derivative_error()
+    wanted = [ctx.needs_input_grad[0], *ctx.needs_input_grad[2:7]]
+    grad_x, *others = _experts_backward(grad_y, *ctx.saved_tensors, *ctx.options, wanted)
+    return grad_x, None, *others, *(None,) * 4
+
+
+torch.library.register_autograd(
+    experts, _differentiate_experts, setup_context=_save_experts, lib=library
+)
