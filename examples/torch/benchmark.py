@@ -1,174 +1,187 @@
-"""Times forward plus backward in eager PyTorch by the wall clock, in bf16 and with each recipe.
+"""Times forward plus backward of whole decoders by the wall clock, beside bf16 and torchao.
 
-It runs single layers and a Llama-style block. Every answer is first checked against bf16's. The
-contenders then take turns, so that all meet the same clocks and temperature, and medians are shown.
+The models are transformers' own, with a few layers of a published model's sizes and random weights.
+Every answer is first checked against bf16's. The contenders then take turns, so that all meet the
+same clocks and temperature, and medians are shown.
 """
 
 import argparse
-import copy
+import importlib.util
+import multiprocessing
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
 
 import torch
-from llama import Block, rotary_table
-from torch import Tensor, nn
+import transformers
 
 import fp8rt.torch
 
-RECIPES: dict[str, dict[str, Any]] = {
-    "tensor": {"recipe": "tensor"},
-    "delayed": {"recipe": "delayed"},
-    "row": {"recipe": "row"},
-    "block": {"recipe": "block"},
-    "tensor, weight not kept": {"recipe": "tensor", "keep_weight": False},
+
+class Model(NamedTuple):
+    family: str
+    layers: int
+    batch: int
+    length: int
+    width: int
+    hidden: int
+    heads: int
+    key_heads: int
+    more: dict[str, Any] | None = None
+
+
+MOE = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+MODELS = {
+    "Qwen2.5-7B": Model("llama", 2, 2, 4096, 3584, 18944, 28, 4),
+    "Qwen2.5-1.5B": Model("llama", 4, 4, 2048, 1536, 8960, 12, 2),
+    "Qwen3-8B": Model("qwen3", 2, 2, 4096, 4096, 12288, 32, 8, {"head_dim": 128}),
+    "Qwen3-30B-A3B": Model("qwen3_moe", 2, 4, 4096, 2048, 6144, 32, 4, {"head_dim": 128, **MOE}),
+    "tiny": Model("llama", 1, 1, 32, 64, 128, 4, 2),
 }
-# Rounding normal values to e4m3 and e5m2 moves one product by 6%. A block chains several.
-LAYER_LIMIT, BLOCK_LIMIT = 0.1, 0.25
+# A library, its recipe, and whether each layer is compiled.
+CONTENDERS = (
+    "bf16",
+    "bf16 compiled",
+    "torchao tensorwise compiled",
+    "fp8rt row",
+    "fp8rt block",
+    "fp8rt delayed",
+    "fp8rt row compiled",
+    "fp8rt delayed compiled",
+)
+# Rounding normal values to e4m3 and e5m2 moves one product by 6%, and a model chains many.
+LIMIT = 0.35
 
 
 class Contender:
     """A model of its own, and one training step without the optimizer's."""
 
-    def __init__(self, model: nn.Module, inputs: tuple[Any, ...], grad_y: Tensor) -> None:
-        self.model, self.grad_y = model, grad_y
-        self.x, self.rest = inputs[0].detach().requires_grad_(), inputs[1:]
-        self.leaves = [self.x, *model.parameters()]
-        self.scalers = fp8rt.torch.Scalers(model)
-        self.seconds: list[float] = []
-        self.host_seconds: list[float] = []
+    def __init__(self, name: str, spec: Model, device: torch.device) -> None:
+        config = transformers.AutoConfig.for_model(
+            spec.family,
+            num_hidden_layers=spec.layers,
+            hidden_size=spec.width,
+            intermediate_size=spec.hidden,
+            num_attention_heads=spec.heads,
+            num_key_value_heads=spec.key_heads,
+            vocab_size=256,
+            pad_token_id=0,
+            use_cache=False,
+            **spec.more or {},
+        )
+        torch.manual_seed(0)
+        with device:
+            self.model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
+            x, self.grad = torch.randn(2, spec.batch, spec.length, spec.width, dtype=torch.bfloat16)
+        self.x, self.seconds = x.clone().requires_grad_(), list[float]()
+        library, *words = name.split()
+        if library == "fp8rt":
+            recipe: Any = words[0]
+            fp8rt.torch.convert(self.model, recipe)
+        elif library == "torchao":
+            float8 = importlib.import_module("torchao.float8")
+            recipe = float8.Float8LinearConfig.from_recipe_name(words[0])
+            float8.convert_to_float8_training(self.model, config=recipe)
+        self.scalers = fp8rt.torch.Scalers(self.model)
+        if "compiled" in words:
+            # All contenders' layers have one `forward`, which is compiled anew for each.
+            torch._dynamo.config.recompile_limit = 64
+            for layer in self.model.layers:
+                layer.compile(dynamic=False)
 
-    def step(self) -> list[Tensor]:
-        y = self.model(self.x, *self.rest)
-        y.backward(self.grad_y)
+    def step(self) -> tuple[torch.Tensor, int]:
+        """The input's gradient, and the bytes that forward left allocated on a GPU."""
+        before = self.allocated()
+        y = self.model(inputs_embeds=self.x).last_hidden_state
+        held = self.allocated() - before
+        y.backward(self.grad)
         self.scalers.update()
-        results = [y.detach(), *(leaf.grad for leaf in self.leaves)]
-        for leaf in self.leaves:
-            leaf.grad = None
-        return results
+        self.model.zero_grad()
+        grad_x, self.x.grad = self.x.grad, None
+        return grad_x, held
 
-    def wait(self) -> None:
-        if self.x.is_cuda:
-            torch.cuda.synchronize(self.x.device)
+    def allocated(self) -> int:
+        return int(torch.cuda.memory_allocated(self.x.device)) if self.x.is_cuda else 0
 
-    def warm_up(self) -> None:
-        """Compiles on the calling thread, so that contenders can do it side by side."""
-        with torch.autograd.set_multithreading_enabled(False):
-            self.step()
-
-    def take_turn(self, steps: int) -> None:
-        self.wait()
-        start = time.perf_counter()
-        for _ in range(steps):
-            self.step()
-        self.host_seconds.append((time.perf_counter() - start) / steps)
-        self.wait()
-        self.seconds.append((time.perf_counter() - start) / steps)
-
-    def peak_memory(self) -> str:
+    def peak_memory(self) -> int:
         """Of its weights, activations, workspaces and gradients."""
         if not self.x.is_cuda:
-            return "-"
-        device = self.x.device
-        torch.cuda.reset_peak_memory_stats(device)
-        others = torch.cuda.memory_allocated(device) - sum(leaf.nbytes for leaf in self.leaves)
+            return 0
+        torch.cuda.reset_peak_memory_stats(self.x.device)
+        others = self.allocated() - sum(it.nbytes for it in self.model.parameters())
         self.step()
-        return f"{(torch.cuda.max_memory_allocated(device) - others) / 2**20:.0f}"
+        return int(torch.cuda.max_memory_allocated(self.x.device) - others)
+
+    def take_turn(self, steps: int) -> None:
+        start = self.now()
+        for _ in range(steps):
+            self.step()
+        self.seconds.append((self.now() - start) / steps)
+
+    def now(self) -> float:
+        if self.x.is_cuda:
+            torch.cuda.synchronize(self.x.device)
+        return time.perf_counter()
 
 
-def worst_error(found: list[Tensor], expected: list[Tensor]) -> float:
-    pairs = zip(found, expected, strict=True)
-    errors = [(a.float() - b.float()).norm() / b.float().norm() for a, b in pairs]
-    return float(torch.stack(errors).max())
+def fill_caches(name: str, options: argparse.Namespace) -> None:
+    """Compilers keep their work on disk, so contenders can compile side by side."""
+    for spec in map(MODELS.__getitem__, options.models):
+        if spec.family != "qwen3_moe":  # Several at once would not fit in memory.
+            Contender(name, spec, options.device).step()
 
 
-def race(
-    title: str,
-    model: nn.Module,
-    inputs: tuple[Any, ...],
-    grad_y: Tensor,
-    limit: float,
-    options: argparse.Namespace,
-) -> None:
-    bf16 = Contender(model, inputs, grad_y)
-    contenders = {"bf16": bf16}
-    for name, recipe in RECIPES.items():
-        converted = fp8rt.torch.convert(copy.deepcopy(model), **recipe)
-        contenders[name] = Contender(converted, inputs, grad_y)
-    expected = bf16.step()
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(Contender.warm_up, list(contenders.values())[1:]))
-
-    errors = {name: worst_error(each.step(), expected) for name, each in contenders.items()}
-    for name, error in errors.items():
-        if not error <= limit:
-            raise SystemExit(f"{title}: {name} is {error:.3g} from bf16, and the limit is {limit}")
-    del expected
-
-    bf16.take_turn(3)
-    steps = max(2, round(options.turn / bf16.seconds.pop()))
-    bf16.host_seconds.clear()
-    order = list(contenders.values())
-    for index in range(options.rounds):
-        first = index % len(order)
-        for each in order[first:] + order[:first]:
-            each.take_turn(steps)
-
-    print(f"\n{title}: {options.rounds} turns of {steps} steps")
-    print(f"{'':24} {'us a step':>10} {'speedup':>8} {'host us':>8} {'error':>6} {'peak MiB':>9}")
+def race(title: str, options: argparse.Namespace) -> None:
+    spec = MODELS[title]
+    # A mixture of experts is compared in eager mode, with transformers' grouped_mm in bf16.
+    names = [it for it in options.contenders if spec.family != "qwen3_moe" or "compiled" not in it]
+    contenders = {name: Contender(name, spec, options.device) for name in names or ["bf16"]}
+    expected, facts = Contender("bf16", spec, options.device).step()[0].float(), {}
     for name, each in contenders.items():
-        seconds, host = statistics.median(each.seconds), statistics.median(each.host_seconds)
-        print(
-            f"{name:24} {seconds * 1e6:10.0f} {statistics.median(bf16.seconds) / seconds:7.2f}x "
-            f"{host * 1e6:8.0f} {errors[name]:6.3f} {each.peak_memory():>9}",
-            flush=True,
-        )
+        each.step()
+        found, held = each.step()
+        error = float((found.float() - expected).norm() / expected.norm())
+        if not error <= LIMIT:
+            raise SystemExit(f"{title}: {name} is {error:.3g} from bf16, and the limit is {LIMIT}")
+        facts[name] = f"{error:6.3f} {held >> 20:15} {each.peak_memory() >> 20:9}"
+    for _ in range(options.rounds):
+        for each in contenders.values():
+            each.take_turn(options.steps)
 
-
-def sizes(count: int) -> Callable[[str], list[int]]:
-    def parse(text: str) -> list[int]:
-        parts = text.split("x")
-        if len(parts) != count or not all(part.isdecimal() and int(part) for part in parts):
-            raise argparse.ArgumentTypeError(f"{text!r} is not {count} positive sizes joined by x")
-        return [int(part) for part in parts]
-
-    return parse
+    peer = "bf16 compiled" if "bf16 compiled" in contenders else next(iter(contenders))
+    print(f"\n{title}, {spec.layers} layers on {spec.batch}x{spec.length} tokens, over {peer}")
+    print(f"{'':28} {'ms':>7} {'speedup':>8} {'error':>6} {'activation MiB':>15} {'peak MiB':>9}")
+    for name, each in contenders.items():
+        turns = zip(contenders[peer].seconds, each.seconds, strict=True)
+        speedup = statistics.median(theirs / ours for theirs, ours in turns)
+        milliseconds = 1e3 * statistics.median(each.seconds)
+        print(f"{name:28} {milliseconds:7.2f} {speedup:7.2f}x {facts[name]}", flush=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    layers, block = [[4096, 4096, 4096], [8192, 14336, 4096]], [2, 4096, 4096, 14336]
-    parser.add_argument("--layers", nargs="*", type=sizes(3), default=layers, metavar="MxNxK")
-    parser.add_argument(
-        "--block", type=sizes(4), default=block, metavar="BATCHxLENGTHxWIDTHxHIDDEN"
-    )
-    parser.add_argument("--rounds", type=int, default=12, help="turns for each contender")
-    parser.add_argument("--turn", type=float, default=0.04, help="seconds that bf16's turn lasts")
-    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=[*MODELS][:-1])
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--rounds", type=int, default=7, help="turns for each contender")
+    parser.add_argument("--steps", type=int, default=3, help="steps in a turn")
+    parser.add_argument("--device", type=torch.device, default="cuda")
     options = parser.parse_args(arguments)
-    device, (batch, length, width, hidden) = torch.device(options.device), options.block
-    if device.type == "cuda" and not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU; pass --device cpu, with small sizes")
-    if options.rounds < 1 or width % 64:
-        parser.error("--rounds must be positive, and the block's width a multiple of 64")
+    if options.device.type == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU; try --device cpu --models tiny")
+    if min(options.rounds, options.steps) < 1:
+        parser.error("--rounds and --steps must be positive")
+    if "torchao" in str(options.contenders) and not importlib.util.find_spec("torchao"):
+        print("torchao is not installed, and is left out")
+        options.contenders = [it for it in options.contenders if "torchao" not in it] or ["bf16"]
 
-    def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, dtype=torch.bfloat16, device=device)
-
-    torch.manual_seed(0)
-    print(f"{fp8rt.Context.current(device).info.name}, PyTorch {torch.__version__}")
-    for m, n, k in options.layers:
-        layer = nn.Linear(k, n, bias=False, device=device, dtype=torch.bfloat16)
-        race(f"layer {m}x{n}x{k}", layer, (normal(m, k),), normal(m, n), LAYER_LIMIT, options)
-
-    with device:
-        model = Block(width, hidden, heads=32, key_heads=8).bfloat16()
-    x = normal(batch, length, width)
-    inputs = x, rotary_table(length, model.head_width, x)
-    title = f"block of width {width} and {hidden}, on {batch}x{length} tokens"
-    race(title, model, inputs, normal(*x.shape), BLOCK_LIMIT, options)
+    print(f"{fp8rt.Context.current(options.device).info.name}, PyTorch {torch.__version__}")
+    if options.device.type == "cuda":
+        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(fill_caches, options.contenders, [options] * len(options.contenders)))
+    for title in options.models:
+        race(title, options)
 
 
 if __name__ == "__main__":

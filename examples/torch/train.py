@@ -1,4 +1,4 @@
-"""Trains a small transformer on Python's own manual, in bf16 and with each FP8 recipe.
+"""Trains a small Llama or Mixtral on Python's own manual, in bf16 and with each FP8 recipe.
 
 Every run starts from the same weights and sees the same batches.
 """
@@ -8,31 +8,39 @@ from pydoc_data.topics import topics
 from typing import Final
 
 import torch
-from llama import Block, rotary_table
+import transformers
 from torch import Tensor, nn
 
 import fp8rt.torch
 
 RECIPES: Final = ("tensor", "delayed", "row", "block")
 STEPS, BATCH, LENGTH, WIDTH, HEADS = 300, 8, 32, 64, 2
+FAMILIES: Final = {
+    "llama": {"intermediate_size": 3 * WIDTH},
+    "mixtral": {"intermediate_size": 2 * WIDTH, "num_local_experts": 4, "num_experts_per_tok": 2},
+}
 
 
 class Model(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, family: str) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(128, WIDTH)
-        self.blocks = nn.ModuleList(Block(WIDTH, 3 * WIDTH, HEADS, HEADS) for _ in range(2))
-        self.norm = nn.RMSNorm(WIDTH)
-        self.head = nn.Linear(WIDTH, 128, bias=False)
+        config = transformers.AutoConfig.for_model(
+            family,
+            vocab_size=128,
+            hidden_size=WIDTH,
+            num_hidden_layers=2,
+            num_attention_heads=HEADS,
+            num_key_value_heads=HEADS,
+            initializer_range=WIDTH**-0.5,  # The default suits a width in the thousands.
+            use_cache=False,
+            **FAMILIES[family],
+        )
+        self.decoder = transformers.AutoModelForCausalLM.from_config(config)
 
     def forward(self, text: Tensor) -> Tensor:
         """The loss of predicting each character from those before it."""
         with torch.autocast(text.device.type, torch.bfloat16):
-            x = self.embedding(text[:, :-1])
-            rotary = rotary_table(LENGTH, WIDTH // HEADS, x)
-            for block in self.blocks:
-                x = block(x, rotary)
-            logits = self.head(self.norm(x))
+            logits = self.decoder(text[:, :-1]).logits
         return nn.functional.cross_entropy(logits.float().flatten(0, 1), text[:, 1:].flatten())
 
 
@@ -46,9 +54,9 @@ def load_text(device: torch.device) -> tuple[Tensor, Tensor]:
     return passages[: STEPS * BATCH].unflatten(0, (STEPS, BATCH)), passages[-512:]
 
 
-def make_model(recipe: fp8rt.torch.Recipe | None, device: torch.device) -> Model:
+def make_model(recipe: fp8rt.torch.Recipe | None, device: torch.device, family: str) -> Model:
     torch.manual_seed(0)
-    model: Model = Model().to(device)
+    model: Model = Model(family).to(device)
     return model if recipe is None else fp8rt.torch.convert(model, recipe)
 
 
@@ -73,12 +81,14 @@ def evaluate(model: Model, passages: Tensor) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    device = torch.device(parser.parse_args().device)
+    parser.add_argument("--family", choices=FAMILIES, default="llama")
+    options = parser.parse_args()
+    device = torch.device(options.device)
     batches, held_out = load_text(device)
     print(f"{'recipe':8} {'held-out loss':>14} {'after ' + str(STEPS):>10} {'against bf16':>13}")
     baseline = 0.0
     for recipe in (None, *RECIPES):
-        model = make_model(recipe, device)
+        model = make_model(recipe, device, options.family)
         before = evaluate(model, held_out)
         train(model, batches)
         after = evaluate(model, held_out)

@@ -6,7 +6,6 @@ import re
 import benchmark
 import perplexity
 import pytest
-import torch
 import train
 from torch_support import assert_near, expected_products
 from transformers import GPT2Config
@@ -15,9 +14,9 @@ import fp8rt.torch
 
 
 @functools.cache
-def trained(recipe, device):
+def trained(recipe, device, family="llama"):
     batches, held_out = train.load_text(device)
-    model = train.make_model(recipe, device)
+    model = train.make_model(recipe, device, family)
     before = train.evaluate(model, held_out)
     train.train(model, batches)
     return model, before, train.evaluate(model, held_out)
@@ -49,6 +48,13 @@ def test_a_transformer_learns_as_well_as_in_bf16(device, recipe):
     assert_every_layer_matches_the_oracle(model, recipe, train.load_text(device)[0][0])
 
 
+@pytest.mark.parametrize("recipe", ["row", "block"])
+def test_a_mixture_of_experts_learns_as_well_as_in_bf16(device, recipe):
+    _, start, bf16 = trained(None, device, "mixtral")
+    assert bf16 <= start * 2 / 3
+    assert trained(recipe, device, "mixtral")[2] == pytest.approx(bf16, rel=0.01)
+
+
 def test_a_pretrained_models_perplexity_rises_by_under_3_percent(tmp_path, capsys):
     text = tmp_path / "text.txt"
     text.write_text(" ".join(train.topics["execmodel"].split()))
@@ -75,18 +81,20 @@ def test_perplexity_checks_its_input_before_it_loads_weights(tmp_path):
         perplexity.main(arguments)
 
 
-TINY = ["--layers", "24x136x40", "--block=1x16x256x136", "--rounds=1", "--turn=0", "--device=cpu"]
+EAGER = ["bf16", "fp8rt row", "fp8rt delayed"]
+TINY = ["--models=tiny", "--rounds=1", "--steps=1", "--device=cpu", "--contenders", *EAGER]
 
 
 def test_the_benchmark_reports_every_contender(capsys):
     benchmark.main(TINY)
-    rows = re.findall(r"^(.+?) +\d+ +\d+\.\d\dx ", capsys.readouterr().out, re.MULTILINE)
-    assert rows == ["bf16", *benchmark.RECIPES] * 2
+    rows = re.findall(r"^(.+?) +[\d.]+ +\d+\.\d\dx ", capsys.readouterr().out, re.MULTILINE)
+    assert rows == EAGER
 
 
 def test_the_benchmark_times_no_wrong_answer(monkeypatch):
-    monkeypatch.setattr(
-        fp8rt.torch.Linear, "forward", lambda it, x: torch.nn.functional.linear(x, -it.weight)
-    )
-    with pytest.raises(SystemExit, match="tensor is 2 from bf16"):
+    def spoil(model, _recipe):
+        model.norm.weight.data.neg_()
+
+    monkeypatch.setattr(fp8rt.torch, "convert", spoil)
+    with pytest.raises(SystemExit, match="fp8rt row is 2 from bf16"):
         benchmark.main(TINY)
