@@ -23,7 +23,8 @@ FP8RT_DEVICE void transpose_tile(const CopyTilesParams& params, const Tile& tile
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    fp8rt_copy_tiles(const CopyTilesParams params) {
+    fp8rt_copy_tiles(const CopyTilesParams stack) {
+  const CopyTilesParams params = stack.stacks.at(stack, blockIdx.z);
   follow_previous_kernel();
   for_each_tile(params.tiles, [&](const Tile& tile) { transpose_tile<FP8RT_SIZE>(params, tile); });
 }

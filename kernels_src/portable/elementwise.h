@@ -6,16 +6,31 @@
 
 namespace fp8rt::portable {
 
+/// A copy's grid has a layer for each matrix of a stack.
+struct StackSteps {
+  i64 x_bytes = 0;
+  i64 out_bytes = 0;
+
+  template <class Params>
+  constexpr Params at(Params params, i64 matrix) const {
+    params.x.address += static_cast<u64>(matrix * x_bytes);
+    params.out.address += static_cast<u64>(matrix * out_bytes);
+    return params;
+  }
+};
+
 struct CopyRowsParams {
   View x;
   View out;
   Teams teams;
+  StackSteps stacks;
 };
 
 struct CopyTilesParams {
   View x;
   View out;  ///< Has x's columns as its rows.
   Tiling tiles;
+  StackSteps stacks;
 };
 
 struct ToFnuzParams {

@@ -17,7 +17,7 @@ constexpr int kConsumerRegisters = kTile.consumer_registers(kResidentBlocks);
 template <u32 Index>
 FP8RT_DEVICE void load_scales(const MatmulParams& params, FixedSide<Index> side) {
   constexpr bool kFeedsEpilogue = kHasScaleBias && Index == 1;
-  if constexpr (!kScalesAlongK) wait_until_set_up<true>(params);
+  if constexpr (!kScalesAlongK && !kGrouped) wait_until_set_up<true>(params);
   if constexpr (kScalesAlongK || kFeedsEpilogue) {
     StageWriter writer(params);
     EpilogueWriter epilogue(params);
@@ -31,6 +31,7 @@ FP8RT_DEVICE void load_scales(const MatmulParams& params, FixedSide<Index> side)
 
 FP8RT_DEVICE void produce(const MatmulParams& params, int role) {
   if (is_cluster(params)) cluster_arrive_relaxed();
+  if constexpr (kGrouped) wait_until_set_up<true>(params);
 
   if (role < 2) {
     load_codes(params, Side(params, role));
@@ -63,18 +64,29 @@ FP8RT_DEVICE void consume(const MatmulParams& params, Consumer consumer) {
   const StageOffsets offsets(consumer);
   PromotedSum::give_first_turn(consumer);
 
-  prefetch_first_data(params, consumer);
+  if constexpr (!kGrouped) prefetch_first_data(params, consumer);
   wait_until_set_up<false>(params);
+  if constexpr (kGrouped) clear_unused<Store::kElementBytes>(params, consumer);
   const UniformScale scale(params);
   Store store(params, consumer);
   u32 epilogue_parity = 0;
 
   for_each_tile(params, false, [&](WorkTile tile, u32 count) {
-    const int steps = tile.steps().end - tile.steps().first;
+    const StepRange range = tile.steps();
+    const int steps = range.end - range.first;
     if constexpr (kTeams > 1) {
       if (count % kTeams != team) return stages.skip(steps);
       // A parity tells only one lap from the next, so a team may not look at the ring out of turn.
       if (count > 0) barrier_wait(barriers.turn(team), (count - 1) / kTeams % 2);
+    }
+    const Origin first = kGrouped ? tile.origin() : Origin{};
+    if constexpr (kGrouped && kTile.team() > 1) {
+      // So a group is padded to a warpgroup's rows, and not to the tile's.
+      if (first.row + consumer.group_row(0) >= first.end_row) {
+        PromotedSum(params, stages, offsets).sit_out(steps);
+        if constexpr (kHasScaleBias) for_each_round(params, consumer, epilogue_parity, [] {});
+        return;
+      }
     }
     const auto all_arrived = [&] {
       if (kTeams > 1 && lane() == 0) barrier_arrive(barriers.turn(1 - team));
@@ -83,7 +95,8 @@ FP8RT_DEVICE void consume(const MatmulParams& params, Consumer consumer) {
     if constexpr (kTile.sums == Sums::fast) {
       sum_fast(totals, steps, stages, offsets, store, all_arrived);
     } else {
-      PromotedSum sum(params, stages, offsets);
+      PromotedSum sum(params, stages,
+                      offsets.in_group(scales_shift(first), first.end_row - first.row));
       sum.run(totals, steps, all_arrived);
       if (__builtin_expect(sum.needs_repair(), false)) repair(totals, params, consumer, tile);
     }
@@ -113,7 +126,7 @@ FP8RT_DEVICE void run_block(const MatmulParams& params) {
 
   constexpr bool kMovesRegisters = kTile.moves_registers(Store::kElementBytes);
   if (warp >= kConsumerWarps) {
-    if constexpr (kMovesRegisters) give_up_registers<Tile::kProducerRegisters>();
+    if constexpr (kMovesRegisters) give_up_registers<kTile.producer_registers()>();
     produce(params, warp - kConsumerWarps);
   } else {
     set_up_barriers(params, warp);

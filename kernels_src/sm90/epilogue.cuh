@@ -21,7 +21,8 @@ FP8RT_DEVICE void load_bias(float* to, const MatmulParams& params, Origin origin
   const bool adds = out.bias_address != 0 && (!kSplit || cluster_rank() == 0);
 #pragma unroll 2
   for (int index = lane(); index < kLongerSide; index += kWarpSize) {
-    const Address from = out.bias_address + (first + index) * out.bias_bytes;
+    const Address from = out.bias_address + origin.group * params.grouped.bias_bytes +
+                         (first + index) * out.bias_bytes;
     const bool inside = first + index < end;
     to[index] = !inside ? float_of(kNanBits) : adds ? load_real(from, out.bias_dtype) : -0.0F;
   }
@@ -112,17 +113,27 @@ class UniformScale {
   int first_round_ = 2;
 };
 
-FP8RT_DEVICE void apply_scale_bias(Totals& totals, const MatmulParams& params, Consumer consumer,
-                                   u32& parity) {
+/// A consumer's side of `EpilogueWriter`.
+template <class Body>
+FP8RT_DEVICE void for_each_round(const MatmulParams& params, Consumer consumer, u32& parity,
+                                 Body body) {
   const Barriers barriers(params.layout);
-  const float* scales = tile_scales(params.layout, consumer.team());
-  const float* bias = tile_bias(params.layout, consumer.team());
   bool has_more = false;
 #pragma unroll 1
   do {
     barrier_wait(barriers.epilogue_full(consumer.team()), parity);
     parity ^= 1;
     has_more = !kScalesAlongK && has_more_rounds(params.layout, consumer.team()) != 0;
+    body();
+    barrier_arrive(barriers.epilogue_empty(consumer.team()));
+  } while (has_more);
+}
+
+FP8RT_DEVICE void apply_scale_bias(Totals& totals, const MatmulParams& params, Consumer consumer,
+                                   u32& parity) {
+  const float* scales = tile_scales(params.layout, consumer.team());
+  const float* bias = tile_bias(params.layout, consumer.team());
+  for_each_round(params, consumer, parity, [&] {
 #pragma unroll
     for (int first = 0; first < kCols / 2; first += 4) {
       const float2 col_scales = kScalesAlongK ? float2{} : column_pair(scales + kRows, first);
@@ -137,8 +148,7 @@ FP8RT_DEVICE void apply_scale_bias(Totals& totals, const MatmulParams& params, C
                     : scaled_sum<false>(total, scales[row], of_pair(col_scales, i), added);
       }
     }
-    barrier_arrive(barriers.epilogue_empty(consumer.team()));
-  } while (has_more);
+  });
 }
 
 /// It comes before the scales that are constant along K, and so before the bias.

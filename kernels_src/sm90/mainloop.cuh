@@ -10,6 +10,7 @@ namespace fp8rt::sm90 {
 struct StageOffsets {
   u32 lhs_offset;
   u32 scales_row;
+  u32 last_scales_row = 0;
   u32 turn;  ///< The barrier at which it waits for its turn at the tensor cores.
 
   FP8RT_DEVICE explicit StageOffsets(Consumer consumer)
@@ -17,6 +18,20 @@ struct StageOffsets {
                                      : __shfl_sync(~0U, consumer.group_row(0) * kDepth >> 4, 0)),
         scales_row(kScalesAlongK ? __shfl_sync(~0U, consumer.row(0, 0), lane()) : 0),
         turn(kScalesAlongK ? __shfl_sync(~0U, kFirstTurn + consumer.group(), lane()) : 0) {}
+
+  /// For a tile of a group that has `rows` left, and whose scales start `shift` into the stage's.
+  FP8RT_DEVICE StageOffsets in_group(int shift, int rows) const {
+    StageOffsets offsets = *this;
+    offsets.scales_row += shift;
+    offsets.last_scales_row = shift + rows - 1;
+    return offsets;
+  }
+
+  /// What follows a group may be anything, and an extreme scale there would start a repair.
+  FP8RT_DEVICE u32 scale_of(int fragment, int half) const {
+    const u32 row = scales_row + fragment * kMmaRows + half * 8;
+    return kGrouped ? min(row, last_scales_row) : row;
+  }
 
   FP8RT_DEVICE u64 lhs(Descriptor stage, int fragment, int k) const {
     return (stage + lhs_offset).at(fragment * kMmaRows, k);
@@ -117,6 +132,20 @@ class PromotedSum {
     } else {
       for_each_total([&](int fragment, int index) { totals[fragment][index] = 0; });
       run_by_stage(totals, steps, all_arrived);
+    }
+  }
+
+  /// For a consumer that has no rows in this tile. It still owes the others its stages and turns.
+  FP8RT_DEVICE void sit_out(int steps) {
+#pragma unroll 1
+    for (; steps > 0; --steps) {
+      stages_.wait();
+      for (int piece = 0; piece < kPieces && kTakesTurns; ++piece) {
+        named_barrier_sync<2 * kWarpgroupThreads>(offsets_.turn);
+        give_turn(offsets_.turn ^ 1);
+      }
+      stages_.release(stages_.current());
+      stages_.advance();
     }
   }
 
@@ -269,13 +298,15 @@ class PromotedSum {
   FP8RT_DEVICE void read_scales() {
 #pragma unroll
     for (int i = 0; i < 2 * kFragments; ++i) {
-      by_row_[i / 2][i % 2] = scales()[offsets_.scales_row + i / 2 * kMmaRows + i % 2 * 8];
+      by_row_[i / 2][i % 2] = scales()[offsets_.scale_of(i / 2, i % 2)];
     }
     if constexpr (kTile.sums == Sums::blocks) {
 #pragma unroll
-      for (int span = 0; span < kCols / kScaleSpan; ++span) by_span_[span] = scales()[kRows + span];
+      for (int span = 0; span < kCols / kScaleSpan; ++span)
+        by_span_[span] = scales()[kFirstRhsScale + span];
     } else {
-      add_share<kCols>(rhs_range_, shared_base() + stage_scales(params_.layout, used_) + 4 * kRows);
+      add_share<kCols>(rhs_range_,
+                       shared_base() + stage_scales(params_.layout, used_) + 4 * kFirstRhsScale);
     }
   }
 
@@ -304,7 +335,7 @@ class PromotedSum {
     for (int first = 0; first < kPieceCols / 2; first += 4) {
       float2 by_col{};
       if constexpr (kTile.sums == Sums::rows) {
-        by_col = column_pair(scales() + kRows + P::kFirst, first);
+        by_col = column_pair(scales() + kFirstRhsScale + P::kFirst, first);
       } else if constexpr (kTile.sums == Sums::blocks) {
         by_col.x = by_col.y = by_span_[(P::kFirst + 2 * first) / kScaleSpan];
       }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/epilogue.h"
+#include "common/matmul_groups.h"
 #include "common/tensor_map.h"
 #include "sm90/tile.h"
 
@@ -35,8 +36,17 @@ struct Raster {
   Divisor last_band_height;
 };
 
+/// The same for each group, whose height only the device knows.
+struct GroupRaster {
+  Divisor height;  ///< Of a cluster's tile, in rows of the output.
+  u32 width;
+  u32 tiles_across;
+  Divisor band;
+};
+
 /// TMA is slow to fill the rows of a box that lie past the edge. So the last box is cut short, and
-/// the rest of its tile holds stale bytes, which reach only results past the edge.
+/// the rest of its tile holds stale bytes, which reach only results past the edge. Ragged rows have
+/// an edge after each group, and there the short box serves any that it covers.
 struct OperandMaps {
   TensorMap whole_boxes;
   TensorMap last_box;
@@ -109,14 +119,31 @@ struct Layout {
 /// Tiles that a cluster may have claimed before all its warps have heard of the first.
 constexpr int kQueueLength = 4;
 
-/// For each place in the queue, a pair of barriers and the tile's index.
-constexpr int kQueueEntryBytes = 24;
+constexpr int kGroupTileBytes = 24;
+
+/// For each place in the queue, a pair of barriers, and the tile's index or its `GroupTile`.
+constexpr int queue_entry_bytes(bool grouped) { return 16 + (grouped ? kGroupTileBytes : 8); }
 
 /// How the kernel uses those of common/counters.h.
 struct Counters {
   u32 claimed_tiles;
   u32 finished_warps;
   u32 amax;
+};
+
+/// Bytes lead from one group's matrix to the next, and are 0 where all groups share one.
+struct GroupedOperand {
+  i64 code_bytes;
+  i64 scale_bytes;
+  i32 last_box_rows;
+};
+
+struct GroupedParams {
+  MatmulGroups groups;
+  GroupRaster raster;
+  GroupedOperand operands[2];
+  i64 out_bytes;
+  i64 bias_bytes;
 };
 
 struct MatmulParams {
@@ -138,6 +165,7 @@ struct MatmulParams {
   Fp8Output fp8;
   OperandMaps maps[2];
   TensorMap out_map;
+  GroupedParams grouped;
 
   constexpr const Operand& lhs() const { return operands[0]; }
   constexpr const Operand& rhs() const { return operands[1]; }

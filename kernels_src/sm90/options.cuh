@@ -7,8 +7,15 @@
 
 namespace fp8rt::sm90 {
 
-constexpr Tile kTile{FP8RT_ROWS,       FP8RT_COLS,           FP8RT_K, Schedule{FP8RT_SCHEDULE},
-                     Sums{FP8RT_SUMS}, FP8RT_TRANSPOSED != 0};
+#ifdef FP8RT_GROUPED
+constexpr bool kGrouped = true;
+#else
+constexpr bool kGrouped = false;
+#endif
+constexpr Tile kTile{FP8RT_ROWS,       FP8RT_COLS,
+                     FP8RT_K,          Schedule{FP8RT_SCHEDULE},
+                     Sums{FP8RT_SUMS}, FP8RT_TRANSPOSED != 0,
+                     kGrouped};
 constexpr Epilogue kEpilogue{FP8RT_EPILOGUE};
 
 constexpr int kRows = kTile.rows;
@@ -21,9 +28,11 @@ constexpr int kTeamWarps = kTile.team() * 4;
 constexpr int kConsumerWarps = kTeams * kTeamWarps;
 constexpr int kStageBytes = kTile.stage_bytes();
 constexpr int kStageScales = kTile.stage_scales();
+constexpr int kFirstRhsScale = kTile.first_rhs_scale();
 constexpr int kScaleSpan = kTile.scale_span();
 constexpr bool kSplit = kTile.schedule == Schedule::split;
 constexpr bool kTransposed = kTile.transposed;
+static_assert(!kGrouped || (!kTransposed && !kSplit && kDepth == kScaleBlock));
 constexpr bool kHasScaleBias = kEpilogue != Epilogue::plain;
 constexpr bool kTakesResidual = kSplit || kEpilogue == Epilogue::full;
 constexpr bool kScalesAlongK = kTile.scales_along_k();

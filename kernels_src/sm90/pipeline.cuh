@@ -152,7 +152,7 @@ class StageWriter {
 #pragma unroll 1
     for (int step = steps.first; step < steps.end; ++step) {
       // Inside the loop, where the compiler cannot put off the tile's arithmetic behind it.
-      if (count == 0 && step == steps.first) wait_until_set_up<true>(params_);
+      if (!kGrouped && count == 0 && step == steps.first) wait_until_set_up<true>(params_);
       barrier_wait(barriers_.empty(cursor_.stage), cursor_.parity ^ 1);
       fill(step, cursor_.stage, barriers_.full(cursor_.stage));
       cursor_.advance(stages_);

@@ -11,9 +11,13 @@ struct Side {
   u32 index;
   const Operand& operand;
   const OperandMaps& maps;
+  const GroupedOperand& grouped;
 
   FP8RT_DEVICE Side(const MatmulParams& params, u32 number)
-      : index(number), operand(params.operands[number]), maps(params.maps[number]) {}
+      : index(number),
+        operand(params.operands[number]),
+        maps(params.maps[number]),
+        grouped(params.grouped.operands[number]) {}
 
   FP8RT_DEVICE int pick(int of_lhs, int of_rhs) const { return index == 0 ? of_lhs : of_rhs; }
   FP8RT_DEVICE int tile_rows() const { return pick(kRows, kCols); }
@@ -22,10 +26,15 @@ struct Side {
   FP8RT_DEVICE int first_row(Origin origin) const { return pick(origin.row, origin.col); }
   FP8RT_DEVICE bool is_shared() const { return !kSplit && operand.multicast > 1; }
 
+  FP8RT_DEVICE int end_row(Origin origin) const {
+    return kGrouped && index == 0 ? origin.end_row : operand.rows;
+  }
+
   /// Any scale will do for a row past the edge.
-  FP8RT_DEVICE Address scale_address(int row) const {
-    const int scale_row = min(row, operand.rows - 1) >> operand.scale_row_shift;
-    return operand.scales + scale_row * operand.scale_row_bytes;
+  FP8RT_DEVICE Address scale_address(Origin origin, int row) const {
+    const int scale_row = min(row, end_row(origin) - 1) >> operand.scale_row_shift;
+    return operand.scales + origin.group * grouped.scale_bytes +
+           scale_row * operand.scale_row_bytes;
   }
 };
 
@@ -49,6 +58,7 @@ struct Part {
   int stage_bytes;  ///< Of all the blocks' parts.
   bool is_inside;
   const TensorMap& map;
+  int matrix = 0;
 };
 
 FP8RT_DEVICE Part part_of(const MatmulParams& params, Side side, Origin origin) {
@@ -57,7 +67,20 @@ FP8RT_DEVICE Part part_of(const MatmulParams& params, Side side, Origin origin) 
   const int box_rows = side.is_shared() ? half_rows : side.tile_rows();
   const int half = side.pick(own.across, own.down);
   const int offset = half * (side.tile_rows() - box_rows);
-  const int rows = max(0, min(side.tile_rows(), side.operand.rows - side.first_row(origin)));
+  const int rows = max(0, min(side.tile_rows(), side.end_row(origin) - side.first_row(origin)));
+  if constexpr (kGrouped) {
+    const int short_rows = side.grouped.last_box_rows;
+    const auto loaded = [&](int of_half) {
+      if (rows <= of_half * box_rows) return 0;
+      return rows - of_half * (side.tile_rows() - box_rows) <= short_rows ? short_rows : box_rows;
+    };
+    return {offset,
+            side.first_row(origin) + offset,
+            (loaded(0) + loaded(1)) * kDepth,
+            loaded(half) > 0,
+            loaded(half) < box_rows ? side.maps.last_box : side.maps.whole_boxes,
+            side.grouped.code_bytes != 0 ? origin.group : 0};
+  }
   const int overlap = rows > box_rows ? 2 * box_rows - side.tile_rows() : 0;
   return {offset, side.first_row(origin) + offset, (rows + overlap) * kDepth,
           rows > half * box_rows,
@@ -80,10 +103,11 @@ FP8RT_DEVICE void prefetch_residual(const MatmulParams& params, Origin origin) {
   constexpr int kLineBytes = 128;
   const Residual& residual = params.epilogue.residual;
   if (!residual.exists() || !residual.aligned) return;
-  const int rows = min(params.lhs().rows - origin.row, kRows);
+  const int rows = min(lhs_end(params, origin) - origin.row, kRows);
   const int cols = min(params.rhs().rows - origin.col, kCols);
   const Address first =
-      kTransposed ? residual.at(origin.col, origin.row) : residual.at(origin.row, origin.col);
+      (kTransposed ? residual.at(origin.col, origin.row) : residual.at(origin.row, origin.col)) +
+      origin.group * params.grouped.out_bytes;
   const int bytes = (kTransposed ? rows : cols) * static_cast<int>(residual.col_bytes);
 #pragma unroll 1
   for (int row = lane(); row < (kTransposed ? cols : rows); row += kWarpSize) {
@@ -106,7 +130,8 @@ FP8RT_DEVICE void load_codes(const MatmulParams& params, Side side) {
       writer.for_each_step(tile.steps(), count, [&](int step, u32 stage, SharedAddress full) {
         if (!elect_one()) return;
         barrier_expect(full, part.stage_bytes);
-        copy(first + stage * kStageBytes, Box{part.map, step * kDepth, part.row}, full);
+        copy(first + stage * kStageBytes, Box{part.map, step * kDepth, part.row, part.matrix},
+             full);
       });
     };
     const auto run_with = [&](auto eviction) {
@@ -142,10 +167,15 @@ FP8RT_DEVICE void copy_scales(SharedAddress scales, FixedSide<Index> side, Origi
   for (int first = 0; first < kCount; first += kWarpSize) {
     const int index = first + lane();
     if (kCount % kWarpSize == 0 || index < kCount) {
-      const Address from = side.scale_address(side.first_row(origin) + index * side.kSpan);
+      const Address from = side.scale_address(origin, side.first_row(origin) + index * side.kSpan);
       copy_word_async(scales + 4 * (side.first_in_stage() + index), from + along_k);
     }
   }
+}
+
+/// Where in a stage the scale of a tile's first row lies.
+FP8RT_DEVICE int scales_shift(Origin origin) {
+  return kGrouped ? origin.row & (kScalesPerChunk - 1) : 0;
 }
 
 /// Brings one tile's scales along K.
@@ -153,17 +183,23 @@ template <u32 Index>
 FP8RT_DEVICE void load_stage_scales(const MatmulParams& params, FixedSide<Index> side,
                                     WorkTile tile, u32 count, StageWriter& writer) {
   const Origin origin = tile.origin();
-  const auto scales = [&](u32 stage) { return shared_base() + stage_scales(params.layout, stage); };
+  constexpr int kBoxed = Index == 0 ? kTile.boxed_lhs_scales() : FixedSide<Index>::kScales;
+  const int shift = Index == 0 ? scales_shift(origin) : 0;
+  const auto scales = [&](u32 stage) {
+    return shared_base() + stage_scales(params.layout, stage) +
+           (Index == 0 ? 0 : 4 * (kFirstRhsScale - kRows));
+  };
   if (side.kSpan == 1 && side.operand.scales_by_tma) {
     writer.for_each_step(tile.steps(), count, [&](int step, u32 stage, SharedAddress full) {
       if (!elect_one()) return;
-      barrier_expect(full, 4 * side.kScales);
-      const Box box{side.maps.scales, side.first_row(origin), scale_block(step)};
+      barrier_expect(full, 4 * kBoxed);
+      const Box box{side.maps.scales, side.first_row(origin) - shift, scale_block(step),
+                    side.grouped.scale_bytes != 0 ? origin.group : 0};
       load_box(scales(stage) + 4 * side.first_in_stage(), box, full, KeepAsUsual{});
     });
   } else {
     writer.for_each_step(tile.steps(), count, [&](int step, u32 stage, SharedAddress full) {
-      copy_scales(scales(stage), side, origin, step);
+      copy_scales(scales(stage) + 4 * shift, side, origin, step);
       if (lane() < side.kScales) barrier_arrive_after_words(full);
       // A lane that never arrives could otherwise fall a lap behind.
       __syncwarp();
@@ -192,8 +228,9 @@ FP8RT_DEVICE void prefetch_codes(const MatmulParams& params, Side side) {
 }
 
 FP8RT_DEVICE void prefetch_scales(const MatmulParams& params, Side side) {
-  const int first_row = side.first_row(first_tile(params).origin());
-  const Address scales = side.scale_address(first_row + lane() * side.tile_rows() / kWarpSize);
+  const Origin origin = first_tile(params).origin();
+  const Address scales =
+      side.scale_address(origin, side.first_row(origin) + lane() * side.tile_rows() / kWarpSize);
   const StepRange steps = first_tile(params).steps();
   const int end = min(steps.first + (kScalesAlongK ? params.layout.stages : 1), steps.end);
 #pragma unroll 1

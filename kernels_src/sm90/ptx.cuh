@@ -54,6 +54,12 @@ FP8RT_DEVICE float load_float(SharedAddress from) {
   return value;
 }
 
+FP8RT_DEVICE int load_int(SharedAddress from) {
+  int value;
+  asm volatile("ld.shared.s32 %0, [%1];" : "=r"(value) : "r"(from) : "memory");
+  return value;
+}
+
 FP8RT_DEVICE float4 load_four_floats(SharedAddress from) {
   float4 four;
   asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
@@ -186,12 +192,26 @@ FP8RT_DEVICE void prefetch_line(Address from) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(from) : "memory");
 }
 
-/// A box is addressed by its first column and row.
+FP8RT_DEVICE void prefetch_line_to_l1(Address from) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(from) : "memory");
+}
+
+/// A box is addressed by its first column and row. A grouped kernel's maps all describe stacks.
 struct Box {
   const TensorMap& map;
   int col;
   int row;
+  int matrix = 0;
 };
+
+#ifdef FP8RT_GROUPED
+#define FP8RT_RANK ".3d"
+#define FP8RT_BOX "[%0, {%1, %2, %3}]"
+#else
+#define FP8RT_RANK ".2d"
+#define FP8RT_BOX "[%0, {%1, %2}]"
+#endif
+#define FP8RT_BOX_OPERANDS "l"(&box.map), "r"(box.col), "r"(box.row), "r"(box.matrix)
 
 /// A copy's advice to L2. Copies that several blocks make of one box are slower with any policy,
 /// even the normal one, so each instruction also comes without.
@@ -225,20 +245,21 @@ FP8RT_DEVICE void with_eviction(bool evict_first, Body body) {
                  : "memory");                                                     \
   }
 #define FP8RT_UNWRAP(...) __VA_ARGS__
-#define FP8RT_LOAD_BOX "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define FP8RT_LOAD_BOX \
+  "cp.async.bulk.tensor" FP8RT_RANK ".shared::cluster.global.mbarrier::complete_tx::bytes"
 
-FP8RT_DEFINE_COPY(prefetch_box, "cp.async.bulk.prefetch.tensor.2d.L2.global", "[%0, {%1, %2}]",
-                  "%3", ("l"(&box.map), "r"(box.col), "r"(box.row)), Box box)
+FP8RT_DEFINE_COPY(prefetch_box, "cp.async.bulk.prefetch.tensor" FP8RT_RANK ".L2.global", FP8RT_BOX,
+                  "%4", (FP8RT_BOX_OPERANDS), Box box)
 
-FP8RT_DEFINE_COPY(load_box, FP8RT_LOAD_BOX, "[%0], [%1, {%2, %3}], [%4]", "%5",
-                  ("r"(to), "l"(&box.map), "r"(box.col), "r"(box.row), "r"(barrier)),
-                  SharedAddress to, Box box, SharedAddress barrier)
+FP8RT_DEFINE_COPY(load_box, FP8RT_LOAD_BOX, "[%4], " FP8RT_BOX ", [%5]", "%6",
+                  (FP8RT_BOX_OPERANDS, "r"(to), "r"(barrier)), SharedAddress to, Box box,
+                  SharedAddress barrier)
 
 /// Delivers the box to the same place and barrier in each block whose bit is set in `ranks`.
 FP8RT_DEFINE_COPY(multicast_box, FP8RT_LOAD_BOX ".multicast::cluster",
-                  "[%0], [%1, {%2, %3}], [%4], %5", "%6",
-                  ("r"(to), "l"(&box.map), "r"(box.col), "r"(box.row), "r"(barrier), "h"(ranks)),
-                  SharedAddress to, Box box, SharedAddress barrier, u16 ranks)
+                  "[%4], " FP8RT_BOX ", [%5], %6", "%7",
+                  (FP8RT_BOX_OPERANDS, "r"(to), "r"(barrier), "h"(ranks)), SharedAddress to,
+                  Box box, SharedAddress barrier, u16 ranks)
 
 /// Orders this thread's plain accesses to shared memory before the copy engine's.
 FP8RT_DEVICE void fence_for_copy_engine() {
@@ -246,10 +267,10 @@ FP8RT_DEVICE void fence_for_copy_engine() {
 }
 
 FP8RT_DEVICE void store_box(Box box, SharedAddress from) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&box.map),
-      "r"(box.col), "r"(box.row), "r"(from)
-      : "memory");
+  asm volatile("cp.async.bulk.tensor" FP8RT_RANK ".global.shared::cta.bulk_group " FP8RT_BOX
+               ", [%4];" ::FP8RT_BOX_OPERANDS,
+               "r"(from)
+               : "memory");
 }
 
 FP8RT_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

@@ -32,13 +32,13 @@ FP8RT_DEVICE float dot_product(Address lhs, Address rhs, int count) {
 }
 
 /// It depends on this element's own operands alone, so no row's bits depend on another's.
-FP8RT_DEVICE float repaired(float total, const MatmulParams& params, int row, int col,
-                            StepRange steps) {
+FP8RT_DEVICE float repaired(float total, const MatmulParams& params, Origin origin, int row,
+                            int col, StepRange steps) {
   // What underflow can lose lies far below the last bit of this.
   const bool is_sound = fabsf(total) >= 0x1p-80F && fabsf(total) < float_of(kInfinityBits);
-  if (is_sound || row >= params.lhs().rows || col >= params.rhs().rows) return total;
-  const auto scale = [](auto side, int index, int step) {
-    return global<float>(side.scale_address(index) +
+  if (is_sound || row >= lhs_end(params, origin) || col >= params.rhs().rows) return total;
+  const auto scale = [&](auto side, int index, int step) {
+    return global<float>(side.scale_address(origin, index) +
                          scale_block(step) * side.operand.scale_k_bytes);
   };
   bool left_range = false;
@@ -50,12 +50,15 @@ FP8RT_DEVICE float repaired(float total, const MatmulParams& params, int row, in
   }
   if (!left_range) return total;
 
+  const auto codes = [&](Side side, int index) {
+    return side.operand.codes + origin.group * side.grouped.code_bytes +
+           index * side.operand.row_bytes;
+  };
   total = 0;
 #pragma unroll 1
   for (int step = steps.first; step < steps.end; ++step) {
     const int k = step * kDepth;
-    const float sum = dot_product(params.lhs().codes + row * params.lhs().row_bytes + k,
-                                  params.rhs().codes + col * params.rhs().row_bytes + k,
+    const float sum = dot_product(codes(Lhs(params), row) + k, codes(Rhs(params), col) + k,
                                   min(kDepth, params.k - k));
     total =
         scaled_sum<true>(sum, scale(Lhs(params), row, step), scale(Rhs(params), col, step), total);
@@ -70,9 +73,9 @@ FP8RT_DEVICE void repair(Totals& totals, const MatmulParams& params, Consumer co
 #pragma unroll 1
   for (int turn = 0; turn < kFragments * kCount; ++turn) {
     const Origin origin = tile.origin();
-    const float first =
-        repaired(totals[0][0], params, origin.row + consumer.row(turn / kCount, turn % kCount),
-                 origin.col + Consumer::col(turn % kCount), tile.steps());
+    const float first = repaired(totals[0][0], params, origin,
+                                 origin.row + consumer.row(turn / kCount, turn % kCount),
+                                 origin.col + Consumer::col(turn % kCount), tile.steps());
     for_each_total([&](int fragment, int index) {
       const int next = fragment * kCount + index + 1;
       totals[fragment][index] =

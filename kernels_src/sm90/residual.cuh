@@ -36,8 +36,9 @@ class TileResidual {
       : residual_(params.epilogue.residual) {
     const int row = origin.row + consumer.row(0, 0);
     const int cols = min(params.rhs().rows - origin.col, kCols);
-    first_ = residual_.at(row, origin.col + lane() % 4 * kVectorCols);
-    rows_left_ = params.lhs().rows - row;
+    first_ = residual_.at(row, origin.col + lane() % 4 * kVectorCols) +
+             origin.group * params.grouped.out_bytes;
+    rows_left_ = lhs_end(params, origin) - row;
     cols_left_ = cols - lane() % 4 * kVectorCols;
     has_whole_vectors_ = residual_.aligned && cols % kVectorCols == 0;
   }

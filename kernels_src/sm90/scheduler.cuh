@@ -3,8 +3,12 @@
 // A cluster's first tile is the one with its own index. It claims each later one from a counter, so
 // clusters that start late, because another stream holds their SMs, leave their share to the rest.
 // No result depends on which cluster computes it.
+//
+// A grouped matmul's tiles depend on offsets in memory. The warp that claims a tile finds out where
+// it lies (groups.cuh) and tells the others, even for the first.
 #pragma once
 
+#include "sm90/groups.cuh"
 #include "sm90/pipeline.cuh"
 
 namespace fp8rt::sm90 {
@@ -13,7 +17,14 @@ namespace fp8rt::sm90 {
 struct Origin {
   int row;
   int col;
+  // In a grouped kernel.
+  int group = 0;
+  int end_row = 0;  ///< Of the group.
 };
+
+FP8RT_DEVICE int lhs_end(const MatmulParams& params, Origin origin) {
+  return kGrouped ? origin.end_row : params.lhs().rows;
+}
 
 /// In a cluster's tile, blocks one above the other share the rhs, and blocks side by side the lhs.
 struct ClusterCoordinates {
@@ -27,12 +38,9 @@ FP8RT_DEVICE ClusterCoordinates cluster_coordinates(const MatmulParams& params) 
 }
 
 /// A block's part of a cluster's tile. It holds only the index, to spare registers while summing.
-struct WorkTile {
+struct DenseWorkTile {
   const MatmulParams& params;
   u32 index;
-
-  /// Which product of a batch it belongs to. A dense matmul has one.
-  static FP8RT_DEVICE int group() { return 0; }
 
   FP8RT_DEVICE Origin origin() const {
     const Raster& raster = params.raster;
@@ -58,7 +66,7 @@ struct WorkTile {
 };
 
 /// Reading %clusterid would take a division.
-FP8RT_DEVICE WorkTile first_tile(const MatmulParams& params) {
+FP8RT_DEVICE DenseWorkTile first_tile(const MatmulParams& params) {
   return {params,
           params.split.quotient(kSplit ? blockIdx.x : blockIdx.x >> params.multicast_shift)};
 }
@@ -66,10 +74,10 @@ FP8RT_DEVICE WorkTile first_tile(const MatmulParams& params) {
 /// Carries claimed tiles from one warp of a cluster to all that walk over them.
 class TileQueue {
  public:
-  /// For the tile that follows `count` + 1 others.
+  /// For the entry that follows `count` others.
   FP8RT_DEVICE TileQueue(const MatmulParams& params, u32 count)
       : params_(params),
-        entry_(params.layout.queue + count % kQueueLength * kQueueEntryBytes),
+        entry_(params.layout.queue + count % kQueueLength * queue_entry_bytes(kGrouped)),
         parity_(count / kQueueLength % 2) {}
 
   FP8RT_DEVICE void init() const {
@@ -107,6 +115,41 @@ class TileQueue {
     return index;
   }
 
+  // A grouped kernel's warps read an entry whenever they need it, and release it with the tile.
+
+  /// In the cluster's first block.
+  FP8RT_DEVICE void put(const GroupTile& tile) const {
+    const int words[]{tile.group, tile.row, tile.col, tile.end_row, tile.first_step, tile.end_step};
+    barrier_wait(empty(), parity_ ^ 1);
+    if (lane() == 0) {
+      *shared_at<GroupTile>(entry_ + kIndex) = tile;
+      barrier_arrive(full());
+    } else if (lane() < multicast_blocks(params_)) {
+      const SharedAddress theirs = in_block(full(), lane());
+      barrier_expect_in_cluster(theirs, sizeof tile);
+#pragma unroll
+      for (int i = 0; i < sizeof tile / 4; ++i)
+        send_word(theirs + kIndex + 4 * i, words[i], theirs);
+    }
+    __syncwarp();
+  }
+
+  FP8RT_DEVICE bool wait_for_tile() const {
+    barrier_wait(full(), parity_);
+    return read(GroupTile::kGroup) != GroupTile::kNone;
+  }
+
+  FP8RT_DEVICE int read(GroupTile::Word word) const {
+    return __shfl_sync(~0U, lane() == 0 ? load_int(full() + kIndex + 4 * word) : 0, 0);
+  }
+
+  FP8RT_DEVICE void release() const {
+    if (lane() == 0) barrier_arrive_in_cluster(in_block(empty(), 0));
+    __syncwarp();
+  }
+
+  FP8RT_DEVICE void wait_until_released() const { barrier_wait(empty(), parity_); }
+
  private:
   static constexpr u32 kIndex = 16;
 
@@ -118,9 +161,64 @@ class TileQueue {
   u32 parity_;
 };
 
+/// It holds only its place in the queue.
+struct GroupedWorkTile {
+  const MatmulParams& params;
+  u32 count;
+
+  FP8RT_DEVICE Origin origin() const {
+    const TileQueue entry(params, count);
+    const ClusterCoordinates own = cluster_coordinates(params);
+    return {entry.read(GroupTile::kRow) + own.down * kRows,
+            entry.read(GroupTile::kCol) + own.across * kCols, entry.read(GroupTile::kGroup),
+            entry.read(GroupTile::kEndRow)};
+  }
+
+  FP8RT_DEVICE StepRange steps() const {
+    const TileQueue entry(params, count);
+    return {entry.read(GroupTile::kFirstStep), entry.read(GroupTile::kEndStep)};
+  }
+};
+
 FP8RT_DEVICE bool claims_tiles(const MatmulParams& params) {
-  return !kSplit && params.claims_tiles != 0;
+  return kGrouped || (!kSplit && params.claims_tiles != 0);
 }
+
+#ifdef FP8RT_GROUPED
+
+using WorkTile = GroupedWorkTile;
+
+/// Calls body(tile, count) for each of this block's tiles, of which there may be none.
+template <class Body>
+FP8RT_DEVICE void for_each_tile(const MatmulParams& params, bool claims, Body body) {
+  const bool schedules = claims && cluster_rank() == 0;
+  // Addresses, because NVRTC 13.0 never returns from this loop if its atomics take pointers.
+  const Address claimed_tiles = params.counters;
+  const Address finished_clusters = params.counters + 4;
+  GroupScan scan(params);
+  if (schedules) scan.prefetch_offsets();
+  u32 index = blockIdx.x >> params.multicast_shift;
+  u32 count = 0;
+  for (;; ++count) {
+    const TileQueue queue(params, count);
+    if (schedules) queue.put(scan.find(__shfl_sync(~0U, index, 0)));
+    if (!queue.wait_for_tile()) break;
+    body(WorkTile{params, count}, count);
+    if (schedules && lane() == 0) index = params.clusters + atomic_increment(claimed_tiles);
+    queue.release();
+  }
+  if (!schedules) return;
+  // The cluster that runs out last returns both counters to zero.
+  const bool is_last = lane() == 0 && atomic_increment(finished_clusters) == params.clusters - 1;
+  store_if<u32>(is_last, claimed_tiles, 0);
+  store_if<u32>(is_last, finished_clusters, 0);
+  // This block must not end while another's release is on its way.
+  if (count > 0 && multicast_blocks(params) > 1) TileQueue(params, count - 1).wait_until_released();
+}
+
+#else
+
+using WorkTile = DenseWorkTile;
 
 /// Calls body(tile, count) for each of this block's tiles. `count` is how many came before. Every
 /// warp that has work calls it, and the one that is furthest ahead `claims`.
@@ -140,5 +238,7 @@ FP8RT_DEVICE void for_each_tile(const MatmulParams& params, bool claims, Body bo
     ++count;
   } while (!kSplit && index < params.raster.tiles);
 }
+
+#endif
 
 }  // namespace fp8rt::sm90

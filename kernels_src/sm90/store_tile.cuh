@@ -146,7 +146,7 @@ class TileStore {
 
   /// Whether this warp now has whole sums to finish.
   FP8RT_DEVICE bool reduce(Totals& totals) const {
-    return !kTile.can_split(kOutBytes) || params_.split.value == 1 ||
+    return kGrouped || !kTile.can_split(kOutBytes) || params_.split.value == 1 ||
            reduce_split_k(totals, params_, consumer_);
   }
 
@@ -169,7 +169,7 @@ class TileStore {
     const bool is_ragged = end > cols && cols % (kChunkBytes / kOutBytes) != 0;
     by_boxes_ = params_.out.aligned && !is_ragged;
     has_tile_ = true;
-    if (params_.layout.slots_overlap_stages != 0) sync_consumers();
+    if (!kGrouped && params_.layout.slots_overlap_stages != 0) sync_consumers();
     if constexpr (kLateParts == 0) store_all();
   }
 
@@ -204,7 +204,8 @@ class TileStore {
   };
 
   FP8RT_DEVICE Address address_of(int row, int col) const {
-    return params_.out.address + row * params_.out.row_bytes + i64{col} * kOutBytes;
+    return params_.out.address + origin_.group * params_.grouped.out_bytes +
+           row * params_.out.row_bytes + i64{col} * kOutBytes;
   }
 
   FP8RT_DEVICE void scale_for_fp8(Totals& totals, Origin origin) {
@@ -283,15 +284,34 @@ class TileStore {
     // Where boxes do not divide the tile, the last one overlaps its neighbour.
     const int col = min(box * kBoxCols, kCols - kBoxCols);
     const int row = origin_.row + consumer_.warp_row(fragment);
+    if (kGrouped && row >= origin_.end_row) return;
     const u32 slot = take_slot();
     stage_rows<kBoxCols, kSlotRowBytes>(slot, pairs_[fragment] + col / 4);
     stage_rows<kBoxCols, kSlotRowBytes>(slot + kSlotBytes / 2, pairs_[fragment] + col / 4 + 1);
     fence_for_copy_engine();
     __syncwarp();
+    const bool passes_group = kGrouped && row + kSlotRows > origin_.end_row;
+    if (passes_group) store_last_rows(slot, row, origin_.col + col);
+    const int matrix = params_.grouped.out_bytes != 0 ? origin_.group : 0;
     if (elect_one()) {
-      store_box({params_.out_map, origin_.col + col, row}, shared_base() + slot);
+      if (!passes_group)
+        store_box({params_.out_map, origin_.col + col, row, matrix}, shared_base() + slot);
       commit_stores();
     }
+  }
+
+  /// Of a staged box in which a group ends. TMA would write the next group's rows too.
+  FP8RT_DEVICE void store_last_rows(u32 slot, int first_row, int first_col) const {
+    constexpr int kLanesPerRow = kSlotRowBytes / kChunkBytes;
+    const int byte = lane() % kLanesPerRow * kChunkBytes;
+    const int col = first_col + byte / kOutBytes;
+    const int rows = col < params_.rhs().rows ? origin_.end_row - first_row : 0;
+#pragma unroll 1
+    for (int row = lane() / kLanesPerRow; row < rows; row += kWarpSize / kLanesPerRow) {
+      global<uint4>(address_of(first_row + row, col)) =
+          *shared_at<uint4>(slot + swizzled<kSlotRowBytes>(row, byte));
+    }
+    __syncwarp();
   }
 
   /// TMA is slow on the short rows that one warp could fill. So each warp writes its 16 results
@@ -354,7 +374,7 @@ class TileStore {
     stage_rows<kWidth, kPitch>(slots, pairs_[fragment] + kFirst / 4 + kHalf);
     __syncwarp();
     write_unaligned<kPitch>(slots, address_of(row, col), params_.out.row_bytes,
-                            params_.lhs().rows - row, cols * kOutBytes);
+                            lhs_end(params_, origin_) - row, cols * kOutBytes);
     __syncwarp();
   }
 

@@ -47,6 +47,8 @@ constexpr int kMmaK = 32;
 constexpr int kScaleBlock = 128;
 constexpr int kMostSplit = 8;
 constexpr int kMostStages = 24;
+constexpr int kLongestBox = 256;
+constexpr int kScalesPerChunk = 4;
 
 /// Each of two blocks loads this many rows of a tile that they share. The swizzle needs multiples
 /// of 8 rows, so the two boxes may overlap by 8.
@@ -64,7 +66,6 @@ constexpr int kMostSlots = 4;
 constexpr int kPartialBytes = 16 * 8 * 4;
 
 struct Tile {
-  static constexpr int kProducerRegisters = 40;
   static constexpr int kMostRegisters = 232;
 
   i32 rows;
@@ -73,6 +74,7 @@ struct Tile {
   Schedule schedule;
   Sums sums;
   bool transposed;  ///< Its rows are the output's columns.
+  bool grouped = false;
 
   constexpr bool scales_along_k() const { return sums >= Sums::blocks; }
 
@@ -106,10 +108,12 @@ struct Tile {
     return totals + (double_buffers() ? 2 : 1) * piece_cols() / 2 + kOtherRegisters;
   }
 
+  /// With 32, each of three consumers can promote 128 columns at once.
+  constexpr int producer_registers() const { return grouped && consumers() == 3 ? 32 : 40; }
   /// What each thread starts with, and what a consumer has once the producer gives up its share.
   constexpr int entry_registers(int blocks) const { return 65536 / (blocks * threads()) / 8 * 8; }
   constexpr int consumer_registers(int blocks) const {
-    const int pool = entry_registers(blocks) * (consumers() + 1) - kProducerRegisters;
+    const int pool = entry_registers(blocks) * (consumers() + 1) - producer_registers();
     const int share = pool / consumers() / 8 * 8;
     return share < kMostRegisters ? share : kMostRegisters;
   }
@@ -153,9 +157,16 @@ struct Tile {
     const int power = cols & -cols;
     return power < kScaleBlock ? power : kScaleBlock;
   }
+  /// TMA reads from multiples of 16 bytes, so a group's scales may start a little way into the box.
+  constexpr int boxed_lhs_scales() const {
+    return grouped && rows < kLongestBox ? rows + kScalesPerChunk : rows;
+  }
   /// A stage's scales: the lhs's, then the rhs's. TMA writes at multiples of 128 bytes.
+  constexpr int first_rhs_scale() const {
+    return grouped ? round_up(rows + kScalesPerChunk, sums == Sums::rows ? 32 : 1) : rows;
+  }
   constexpr int stage_scales() const {
-    return scales_along_k() ? rows + round_up(cols / scale_span(), 32) : 0;
+    return scales_along_k() ? round_up(first_rhs_scale() + cols / scale_span(), 32) : 0;
   }
 
   /// Besides a pair for each stage. A team has two for the epilogue's inputs and one for its turn,

@@ -29,6 +29,23 @@ struct Groups {
   i64 padded_rows() const { return slots() * kSlot; }
 };
 
+/// One group, where the host knows its bounds.
+struct RowGroup {
+  i64 index;
+  i64 start;
+  i64 size;
+
+  i64 slot() const { return start / Groups::kSlot + index; }
+  Matrix of(const Matrix& x) const { return x.row_range(start, size); }
+
+  /// Its part of a padded transpose whose rows are the groups' rows.
+  Quantized of_padded(const Quantized& padded) const {
+    Quantized part = padded.row_range(slot() * Groups::kSlot, size);
+    if (padded.block == kColumnBlock) part.scales = padded.scales.row_range(index, 1);
+    return part;
+  }
+};
+
 /// The order that an experts layer sorts its work into. A *pair* is one choice of one token,
 /// numbered token * top_k + choice. Both arrays are dense int32 scratch.
 struct Routing {

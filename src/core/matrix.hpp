@@ -40,6 +40,7 @@ struct Matrix {
   bool empty() const { return rows == 0 || cols == 0; }
   i64 elements() const { return rows * cols; }
   i64 pitch_bytes() const { return row_stride * size_of(dtype); }
+  i64 matrix_bytes() const { return matrix_stride * size_of(dtype); }
   bool has_contiguous_rows() const { return col_stride == 1 || cols <= 1; }
   bool is_dense() const { return has_contiguous_rows() && (row_stride == cols || rows <= 1); }
 
@@ -49,10 +50,10 @@ struct Matrix {
                         (matrix_stride == 0 && is_stack()));
   }
 
-  /// Whether rows are contiguous and each starts at a multiple of `bytes`.
+  /// Whether rows are contiguous and each, in every matrix, starts at a multiple of `bytes`.
   bool has_aligned_rows(i64 bytes) const {
     return has_contiguous_rows() && address % static_cast<u64>(bytes) == 0 &&
-           (rows <= 1 || pitch_bytes() % bytes == 0);
+           (rows <= 1 || pitch_bytes() % bytes == 0) && matrix_bytes() % bytes == 0;
   }
 
   Address at(i64 row, i64 col) const {

@@ -10,6 +10,7 @@
 #include <variant>
 
 #include "common/activation.h"
+#include "common/matmul_groups.h"
 #include "core/groups.hpp"
 #include "core/matrix.hpp"
 #include "core/recipe.hpp"
@@ -223,13 +224,6 @@ struct QuantizeGroups {
   std::array<std::optional<Quantized>, 2> outs;
 };
 
-/// What the groups divide.
-enum class Ragged : u8 {
-  none,  ///< A strided batched matmul: `out` is a stack, and `a` and `b` may be.
-  rows,  ///< `a` is [T, K], with tensor, row or 1x128 blocks, and `out` [T, N]. `b` may be a stack.
-  k,     ///< `a` and `b` are padded transposes with tensor, row or 1x128 blocks. `out` is a stack.
-};
-
 /// A matmul for each group. An operand that is no stack has a matrix_stride of 0, and so serves
 /// every group; the bias too may be a stack, of 1 x N. Over ragged K, group g's row scales are
 /// column g of the scales, and an empty group gives +0, or nothing when accumulating.
@@ -238,6 +232,23 @@ struct GroupedMatmul {
   Groups groups;   ///< A batch has only their `count`.
   Ragged ragged = Ragged::none;
   bool zeroes_unused_rows = false;  ///< Of `out`, over ragged rows. Else they are left alone.
+
+  /// The dense product of one group.
+  Matmul of(const RowGroup& group) const {
+    Matmul part = product;
+    part.a = part.a.matrix(group.index);
+    part.b = part.b.matrix(group.index);
+    part.out = part.out.matrix(group.index);
+    if (part.bias) part.bias = part.bias->matrix(group.index);
+    if (ragged == Ragged::rows) {
+      part.a = part.a.row_range(group.start, group.size);
+      part.out = group.of(part.out);
+    } else if (ragged == Ragged::k) {
+      part.a = group.of_padded(part.a.transposed()).transposed();
+      part.b = group.of_padded(part.b.transposed()).transposed();
+    }
+    return part;
+  }
 };
 
 /// out[g, j] = the sum of column j over group g's rows, as in SumRows, and in a fixed order.

@@ -205,7 +205,7 @@ void GpuBackend::prepare(Steps steps) {
 std::vector<std::string> GpuBackend::configs(Steps steps, Space space) {
   std::vector<std::string> lines;
   for (const Step& step : steps) {
-    if (const auto* matmul = std::get_if<Matmul>(&step)) {
+    if (const auto matmul = matmul::AnyMatmul::in(step)) {
       for (const auto& choice : matmul::Choice::candidates(*matmul, device_.traits, space).valid) {
         lines.push_back(concat(choice));
       }

@@ -87,7 +87,8 @@ class Driver : public Pinned {
   /// Those of common/counters.h, for launches on `stream` now. Only where Traits::has_counters.
   virtual Counters counters(Stream stream) = 0;
   /// As in Sequence.
-  virtual TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_bytes) const = 0;
+  virtual TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_bytes,
+                               int rank) const = 0;
 };
 
 }  // namespace fp8rt::gpu

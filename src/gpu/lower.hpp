@@ -32,6 +32,9 @@ void lower(const Route& step, Sequence& sequence);
 void lower(const ActivateGroups& step, Sequence& sequence);
 void lower(const Combine& step, Sequence& sequence);
 
+/// Copies between stacks of one dtype.
+void lower_stack_copy(const Matrix& x, const Matrix& out, Sequence& sequence);
+
 /// Lowers two independent steps as one launch, or else does nothing and returns false.
 bool lower_together(const Quantize& first, const Quantize& second, Sequence& sequence);
 

@@ -37,7 +37,7 @@ struct Geometry {
 };
 
 struct Launch {
-  static constexpr size_t kMaxParamBytes = 1408;
+  static constexpr size_t kMaxParamBytes = 1536;
 
   /// Leaves the rest of `params` unset: the driver reads only what the kernel takes.
   template <class Params>
@@ -85,8 +85,8 @@ class Sequence {
 
   /// Describes a matrix with aligned rows to TMA, in boxes of `box_rows` by `box_bytes` (32, 64 or
   /// 128), swizzled over that width. A box of one row is plain, and up to 256 elements wide. All
-  /// zeros unless running.
-  TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_bytes) const;
+  /// zeros unless running. With a `rank` of 3, the last coordinate picks a matrix of a stack.
+  TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_bytes, int rank = 2) const;
 
   std::span<Launch> launches() { return launches_; }
   const std::vector<Kernel>& alternatives() const { return alternatives_; }

@@ -4,7 +4,7 @@
 #include <bit>
 #include <optional>
 
-#include "core/steps.hpp"
+#include "gpu/matmul/problem.hpp"
 
 namespace fp8rt::gpu {
 
@@ -41,7 +41,7 @@ class Winners {
  public:
   /// The winner for the step's range of M, if its kernels can be had. The step's own M may still
   /// stand in its way.
-  virtual std::optional<matmul::Choice> find(const Matmul& step) = 0;
+  virtual std::optional<matmul::Choice> find(matmul::AnyMatmul step) = 0;
   /// Every strategy's kernels are among those that `prepare` compiles.
   virtual std::optional<elementwise::Strategy> find(const elementwise::Fragments& fragments) = 0;
 

@@ -363,10 +363,10 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
                                 CUtensorMapSwizzle swizzle, CUtensorMapL2promotion,
                                 CUtensorMapFloatOOBfill) {
   const unsigned size = 1U << type;
-  const bool valid = rank == 2 && reinterpret_cast<uintptr_t>(address) % 16 == 0 &&
-                     extents[0] > 0 && extents[1] > 0 && pitches[0] % 16 == 0 &&
-                     pitches[0] >= extents[0] * size && box[0] - 1 < 256 && box[1] - 1 < 256 &&
-                     box[0] * size % 16 == 0 &&
+  const bool valid = (rank == 2 || (rank == 3 && extents[2] > 0 && pitches[1] % 16 == 0)) &&
+                     reinterpret_cast<uintptr_t>(address) % 16 == 0 && extents[0] > 0 &&
+                     extents[1] > 0 && pitches[0] % 16 == 0 && pitches[0] >= extents[0] * size &&
+                     box[0] - 1 < 256 && box[1] - 1 < 256 && box[0] * size % 16 == 0 &&
                      (swizzle == CU_TENSOR_MAP_SWIZZLE_NONE || box[0] * size == 16U << swizzle);
   *map = {};
   state.tensor_map_addresses.insert(reinterpret_cast<CUdeviceptr>(address));

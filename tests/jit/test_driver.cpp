@@ -278,7 +278,7 @@ void a_single_row_gets_a_valid_tensor_map(void** /*state*/) {
   const auto driver = gpu::cuda::open_driver(0, Log());
   const auto is_valid = [&](const Matrix& matrix, int box_bytes) {
     try {
-      driver->tensor_map(matrix, 64, box_bytes);
+      driver->tensor_map(matrix, 64, box_bytes, 2);
       return true;
     } catch (const std::exception&) {
       return false;

@@ -11,22 +11,6 @@ namespace {
 
 // ---- Groups, and their rows
 
-struct RowGroup {
-  i64 index;
-  i64 start;
-  i64 size;
-
-  i64 slot() const { return start / Groups::kSlot + index; }
-  Matrix of(const Matrix& x) const { return x.row_range(start, size); }
-
-  /// Its part of a padded transpose whose rows are the groups' rows.
-  Quantized of_padded(const Quantized& padded) const {
-    Quantized part = padded.row_range(slot() * Groups::kSlot, size);
-    if (padded.block == kColumnBlock) part.scales = padded.scales.row_range(index, 1);
-    return part;
-  }
-};
-
 template <class Visit>
 void for_each_group(const Groups& groups, const Visit& visit) {
   i64 start = 0;
@@ -124,26 +108,8 @@ Matrix gathered_in(Arena& arena, const QuantizeGroups& step) {
 
 // ---- Matmul
 
-Matmul product_of(const GroupedMatmul& step, const RowGroup& group) {
-  Matmul product = step.product;
-  product.a = product.a.matrix(group.index);
-  product.b = product.b.matrix(group.index);
-  product.out = product.out.matrix(group.index);
-  if (product.bias) product.bias = product.bias->matrix(group.index);
-  if (step.ragged == Ragged::rows) {
-    product.a = product.a.row_range(group.start, group.size);
-    product.out = group.of(product.out);
-  } else if (step.ragged == Ragged::k) {
-    product.a = group.of_padded(product.a.transposed()).transposed();
-    product.b = group.of_padded(product.b.transposed()).transposed();
-  }
-  return product;
-}
-
 /// That of a group with all the rows.
-Matmul largest_product(const GroupedMatmul& step) {
-  return product_of(step, {0, 0, step.groups.rows});
-}
+Matmul largest_product(const GroupedMatmul& step) { return step.of({0, 0, step.groups.rows}); }
 
 // ---- The experts' activation
 
@@ -260,7 +226,7 @@ void run(const Machine& machine, const GroupedMatmul& step, Address scratch) {
   Machine limited = machine;
   limited.most_scratch_bytes = scratch_bytes(machine, step);
   if (step.ragged == Ragged::none) {
-    for (i64 g = 0; g < step.groups.count; ++g) run(limited, product_of(step, {g}), scratch);
+    for (i64 g = 0; g < step.groups.count; ++g) run(limited, step.of({g}), scratch);
     return;
   }
   i64 written = 0;
@@ -271,7 +237,7 @@ void run(const Machine& machine, const GroupedMatmul& step, Address scratch) {
     skip_to(group.start);
     written = group.start + group.size;
     if (group.size > 0) {
-      run(limited, product_of(step, group), scratch);
+      run(limited, step.of(group), scratch);
     } else if (step.ragged == Ragged::k && !step.product.accumulate) {
       clear_elements(step.product.out.matrix(group.index));
     }

@@ -81,13 +81,17 @@ class CudaDriver final : public RuntimeDriver {
     return {scratch, true};
   }
 
-  TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_bytes) const override {
+  TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_bytes, int rank) const override {
     // A loop's calls ask for the same few again and again.
-    const std::tuple key{matrix.address, matrix.rows, matrix.cols, matrix.row_stride,
-                         matrix.dtype,   box_rows,    box_bytes,   context_};
+    const std::tuple key{matrix.address,  matrix.rows,
+                         matrix.cols,     matrix.row_stride,
+                         matrix.matrices, matrix.matrix_stride,
+                         matrix.dtype,    box_rows,
+                         box_bytes,       rank,
+                         context_};
     return remembered(key, matrix.address, [&] {
       const CurrentContext scope(cuda_, context_);
-      return encode_tensor_map(cuda_, matrix, box_rows, box_bytes);
+      return encode_tensor_map(cuda_, matrix, box_rows, box_bytes, rank);
     });
   }
 

@@ -83,22 +83,25 @@ bool query_cluster_reach(const Library& cuda, Context context, Traits& traits) {
   return answered;
 }
 
-TensorMap encode_tensor_map(const Library& cuda, const Matrix& matrix, int box_rows,
-                            int box_bytes) {
+TensorMap encode_tensor_map(const Library& cuda, const Matrix& matrix, int box_rows, int box_bytes,
+                            int rank) {
   const int element_bytes = size_of(matrix.dtype);
   const int type = map_type(element_bytes);
   const int swizzle = box_rows == 1 ? kNoSwizzle : swizzle_over(box_bytes);
   // The pitch of a single row means nothing, but the driver checks it all the same.
   const auto pitch = static_cast<u64>(matrix.rows > 1 ? matrix.pitch_bytes()
                                                       : round_up(matrix.cols * element_bytes, 16));
-  const std::array extents{static_cast<u64>(matrix.cols), static_cast<u64>(matrix.rows)};
-  const std::array box{static_cast<u32>(box_bytes / element_bytes), static_cast<u32>(box_rows)};
-  const std::array<u32, 2> steps{1, 1};
+  const auto matrix_bytes = static_cast<u64>(matrix.matrix_stride * element_bytes);
+  const std::array pitches{pitch, matrix_bytes != 0 ? matrix_bytes : pitch};
+  const std::array extents{static_cast<u64>(matrix.cols), static_cast<u64>(matrix.rows),
+                           static_cast<u64>(matrix_bytes != 0 ? matrix.matrices : 1)};
+  const std::array box{static_cast<u32>(box_bytes / element_bytes), static_cast<u32>(box_rows), 1U};
+  const std::array<u32, 3> steps{1, 1, 1};
 
   alignas(128) TensorMap map{};  // CUDA 13 declares this alignment, and 12 half of it.
   const Result result = cuda.encode_tensor_map(
-      &map, type, 2, reinterpret_cast<void*>(matrix.address), extents.data(), &pitch, box.data(),
-      steps.data(), kNoInterleave, swizzle, kPromote128, kFillZeros);
+      &map, type, static_cast<u32>(rank), reinterpret_cast<void*>(matrix.address), extents.data(),
+      pitches.data(), box.data(), steps.data(), kNoInterleave, swizzle, kPromote128, kFillZeros);
   if (result != kSuccess) {
     cuda.report(result, concat("describe to TMA a ", matrix, ' ', matrix.dtype, " matrix at ",
                                Hex{matrix.address}, " with a pitch of ", pitch,

@@ -16,6 +16,7 @@ void launch_function(const Library& cuda, Function function, const Geometry& geo
 /// Replaces the estimates in `traits` with the driver's answers. False if it gave none.
 bool query_cluster_reach(const Library& cuda, Context context, Traits& traits);
 
-TensorMap encode_tensor_map(const Library& cuda, const Matrix& matrix, int box_rows, int box_bytes);
+TensorMap encode_tensor_map(const Library& cuda, const Matrix& matrix, int box_rows, int box_bytes,
+                            int rank);
 
 }  // namespace fp8rt::gpu::cuda

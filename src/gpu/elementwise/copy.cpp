@@ -15,23 +15,34 @@ Copy transposed_if(bool condition, const Copy& step) {
   return condition ? Copy{step.x.transposed(), step.out.transposed()} : step;
 }
 
+Geometry grid_for_stack(const portable::Tiling& tiles, const Copy& step) {
+  Geometry geometry = grid_for(tiles);
+  geometry.grid[2] = static_cast<u32>(step.out.matrices);
+  return geometry;
+}
+
+portable::StackSteps stack_steps(const Copy& step) {
+  return {step.x.matrix_bytes(), step.out.matrix_bytes()};
+}
+
 void copy_rows(const Copy& step, Sequence& sequence) {
-  const bool dense = step.x.is_dense() && step.out.is_dense();
+  const bool dense = !step.out.is_stack() && step.x.is_dense() && step.out.is_dense();
   const Matrix x = dense ? as_one_row(step.x) : step.x;
   const Matrix out = dense ? as_one_row(step.out) : step.out;
   const int size = size_of(x.dtype);
   const int length = step.casts() ? portable::kVectorLength : portable::kAccessBytes / size;
   const portable::Teams teams = teams_for(x.rows, aligned_vectors(out, length));
   sequence.launch(step.casts() ? convert_rows_kernel(x.dtype, out.dtype) : copy_rows_kernel(size),
-                  grid_for(teams.tiles), portable::CopyRowsParams{view_of(x), view_of(out), teams});
+                  grid_for_stack(teams.tiles, step),
+                  portable::CopyRowsParams{view_of(x), view_of(out), teams, stack_steps(step)});
 }
 
 void copy_tiles(const Copy& step, Sequence& sequence) {
   const int size = size_of(step.x.dtype);
   const portable::Tiling tiles = tiles_of(step.x);
-  sequence.launch(
-      copy_tiles_kernel(size), grid_for(tiles),
-      portable::CopyTilesParams{view_of(step.x), view_of(step.out.transposed()), tiles});
+  sequence.launch(copy_tiles_kernel(size), grid_for_stack(tiles, step),
+                  portable::CopyTilesParams{view_of(step.x), view_of(step.out.transposed()), tiles,
+                                            stack_steps(step)});
   if (sequence.purpose() == Purpose::prepare) sequence.also_prepare(copy_rows_kernel(size));
 }
 
@@ -51,6 +62,14 @@ void lower(const Copy& step, Sequence& sequence) {
     copy_tiles(transposed_if(is_column_major(x), step), sequence);
   }
   sequence.note("copies ", x, " of ", x.dtype);
+}
+
+void lower_stack_copy(const Matrix& x, const Matrix& out, Sequence& sequence) {
+  constexpr i64 kMostLayers = 65535;
+  for (i64 first = 0; first < out.matrices; first += kMostLayers) {
+    const i64 count = std::min(kMostLayers, out.matrices - first);
+    lower(Copy{x.matrix_range(first, count), out.matrix_range(first, count)}, sequence);
+  }
 }
 
 void lower(const ToFnuz& step, Sequence& sequence) {

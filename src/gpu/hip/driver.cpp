@@ -50,8 +50,8 @@ class HipDriver final : public RuntimeDriver {
     fail(FP8RT_INTERNAL, "a kernel asked for counters, which AMD GPUs do not have");
   }
 
-  TensorMap tensor_map(const Matrix& /*matrix*/, int /*box_rows*/,
-                       int /*box_bytes*/) const override {
+  TensorMap tensor_map(const Matrix& /*matrix*/, int /*box_rows*/, int /*box_bytes*/,
+                       int /*rank*/) const override {
     fail(FP8RT_INTERNAL, "a kernel that needs TMA was chosen for ", device_.traits.architecture);
   }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/error.hpp"
 #include "gpu/matmul/portable.hpp"
 
 namespace fp8rt::gpu::matmul {
@@ -22,17 +23,17 @@ auto with_family(const Problem& problem, const Traits& traits, Work work) {
   return with_first([&](auto family) { return family.supports(problem, traits); }, work);
 }
 
-Problem unfused_problem(const Matmul& step) {
+Problem unfused_problem(AnyMatmul step) {
   Problem problem = Problem::of(step);
-  if (step.fused) problem.out = DType::float32;
+  if (step.product.fused) problem.out = DType::float32;
   return problem;
 }
 
 /// The calls that share the step's winner.
-std::vector<Problem> sharing_problems(const Matmul& step, const Traits& traits) {
+std::vector<Problem> sharing_problems(AnyMatmul step, const Traits& traits) {
   Problem problem = unfused_problem(step);
   std::vector problems{problem};
-  if (problem.out == DType::float32 && !step.addend() && writes_fp8(step, traits)) {
+  if (problem.out == DType::float32 && !step.product.addend() && writes_fp8(step, traits)) {
     for (const DType format : {DType::e4m3fn, DType::e5m2}) {
       problem.out = format;
       problems.push_back(problem);
@@ -43,8 +44,14 @@ std::vector<Problem> sharing_problems(const Matmul& step, const Traits& traits) 
 
 }  // namespace
 
-bool writes_fp8(const Matmul& step, const Traits& traits) {
-  return has_choices(step) && step.out.has_contiguous_rows() &&
+bool has_family(AnyMatmul step, const Traits& traits) {
+  return step.grouped == nullptr || with_family(Problem::of(step), traits, [](auto family) {
+           return TakesGroups<decltype(family)>;
+         });
+}
+
+bool writes_fp8(AnyMatmul step, const Traits& traits) {
+  return step.grouped == nullptr && has_choices(step) && step.product.out.has_contiguous_rows() &&
          with_family(Problem::of(step), traits,
                      [](auto family) { return WritesFp8<decltype(family)>; });
 }
@@ -57,26 +64,26 @@ std::vector<const KernelFamily*> kernel_families() {
   return all;
 }
 
-Choice Choice::choose(const Matmul& step, const Traits& traits) {
+Choice Choice::choose(AnyMatmul step, const Traits& traits) {
   const Problem problem = unfused_problem(step);
   return with_family(problem, traits, [&](auto family) {
-    return Choice(family.choose(problem, traits)).for_output(step.out.dtype);
+    return Choice(family.choose(problem, traits)).for_output(step.product.out.dtype);
   });
 }
 
-std::vector<Choice> Choice::shortlist(const Matmul& step, const Traits& traits) {
+std::vector<Choice> Choice::shortlist(AnyMatmul step, const Traits& traits) {
   const Problem problem = unfused_problem(step);
   return with_family(problem, traits, [&](auto family) {
     std::vector<Choice> choices;
     for (const Choice choice : family.shortlist(problem, traits)) {
-      choices.push_back(choice.for_output(step.out.dtype));
+      choices.push_back(choice.for_output(step.product.out.dtype));
     }
     return choices;
   });
 }
 
-Candidates<Choice> Choice::candidates(const Matmul& step, const Traits& traits, Space space) {
-  if (!has_choices(step)) return {};
+Candidates<Choice> Choice::candidates(AnyMatmul step, const Traits& traits, Space space) {
+  if (!has_choices(step) || !has_family(step, traits)) return {};
   const Problem problem = Problem::of(step);
   return with_family(problem, traits, [&](auto family) {
     auto found = family.candidates(problem, traits, space);
@@ -103,8 +110,18 @@ Kernel Choice::kernel(const Problem& problem) const {
   return std::visit([&](const auto& config) { return config.kernel(problem); }, config_);
 }
 
-void Choice::launch(const Matmul& step, Sequence& sequence) const {
-  std::visit([&](const auto& config) { config.launch(step, sequence); }, config_);
+void Choice::launch(AnyMatmul step, Sequence& sequence) const {
+  std::visit(
+      [&]<class Config>(const Config& config) {
+        if (step.grouped == nullptr) {
+          config.launch(step.product, sequence);
+        } else if constexpr (TakesGroups<Config>) {
+          config.launch(*step.grouped, sequence);
+        } else {
+          unsupported("the kernel for ", config, " takes no groups");
+        }
+      },
+      config_);
 }
 
 Choice Choice::for_output(DType out) const {
@@ -118,7 +135,7 @@ Choice Choice::for_output(DType out) const {
       config_);
 }
 
-bool Choice::could_be_winner(const Matmul& step, const Traits& traits) const {
+bool Choice::could_be_winner(AnyMatmul step, const Traits& traits) const {
   const Problem problem = unfused_problem(step);
   const auto is_own = [&](auto family) {
     return std::holds_alternative<decltype(family)>(config_);
@@ -126,7 +143,7 @@ bool Choice::could_be_winner(const Matmul& step, const Traits& traits) const {
   return with_family(problem, traits, is_own) && !kernel_obstacle(problem, traits);
 }
 
-std::optional<Obstacle> Choice::obstacle_as_winner(const Matmul& step, const Traits& traits) const {
+std::optional<Obstacle> Choice::obstacle_as_winner(AnyMatmul step, const Traits& traits) const {
   for (const Problem& problem : sharing_problems(step, traits)) {
     if (const auto found = for_output(problem.out).obstacle(problem, traits)) return found;
   }
@@ -134,7 +151,7 @@ std::optional<Obstacle> Choice::obstacle_as_winner(const Matmul& step, const Tra
   return Obstacle{Obstacle::Kind::unsuited, "it is for another kernel"};
 }
 
-std::vector<Kernel> Choice::kernels_as_winner(const Matmul& step, const Traits& traits) const {
+std::vector<Kernel> Choice::kernels_as_winner(AnyMatmul step, const Traits& traits) const {
   std::vector<Kernel> kernels;
   for (const Problem& problem : sharing_problems(step, traits)) {
     const Choice choice = for_output(problem.out);

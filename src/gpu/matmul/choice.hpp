@@ -16,10 +16,13 @@ using OneOf = std::variant<Configs...>;
 using Families = OneOf<HopperConfig, MmaConfig>;
 
 /// An empty sum is the portable kernel's, which has no configurations.
-inline bool has_choices(const Matmul& step) { return step.k() > 0; }
+inline bool has_choices(AnyMatmul step) { return step.product.k() > 0; }
+
+/// Whether the family that the step runs on has a kernel for it.
+bool has_family(AnyMatmul step, const Traits& traits);
 
 /// Whether the family that the step runs on can quantize its output.
-bool writes_fp8(const Matmul& step, const Traits& traits);
+bool writes_fp8(AnyMatmul step, const Traits& traits);
 
 std::vector<const KernelFamily*> kernel_families();
 
@@ -29,14 +32,14 @@ class Choice {
   Choice(const Config& config) : config_(config) {}  // NOLINT(*-explicit-constructor)
 
   // As family.hpp describes them, for the family that the step runs on.
-  static Choice choose(const Matmul& step, const Traits& traits);
-  static std::vector<Choice> shortlist(const Matmul& step, const Traits& traits);
-  static Candidates<Choice> candidates(const Matmul& step, const Traits& traits, Space space);
+  static Choice choose(AnyMatmul step, const Traits& traits);
+  static std::vector<Choice> shortlist(AnyMatmul step, const Traits& traits);
+  static Candidates<Choice> candidates(AnyMatmul step, const Traits& traits, Space space);
   static Choice parse(std::string_view line, const Traits& traits);
   std::optional<Obstacle> kernel_obstacle(const Problem& problem, const Traits& traits) const;
   std::optional<Obstacle> obstacle(const Problem& problem, const Traits& traits) const;
   Kernel kernel(const Problem& problem) const;
-  void launch(const Matmul& step, Sequence& sequence) const;
+  void launch(AnyMatmul step, Sequence& sequence) const;
 
   // A fused FP8 output has the bits of the float32 call, quantized. So the two share the
   // heuristic's choice and one winner, which must serve both calls or neither.
@@ -45,11 +48,11 @@ class Choice {
   Choice for_output(DType out) const;
   /// Whether it is of the step's family, and can run some M. Only a file that fp8rt did not write
   /// holds another.
-  bool could_be_winner(const Matmul& step, const Traits& traits) const;
+  bool could_be_winner(AnyMatmul step, const Traits& traits) const;
   /// What stands in the way of any call that has the step's sizes and would use this winner.
-  std::optional<Obstacle> obstacle_as_winner(const Matmul& step, const Traits& traits) const;
+  std::optional<Obstacle> obstacle_as_winner(AnyMatmul step, const Traits& traits) const;
   /// The kernels of every call that shares the step's key; none if one of them cannot exist.
-  std::vector<Kernel> kernels_as_winner(const Matmul& step, const Traits& traits) const;
+  std::vector<Kernel> kernels_as_winner(AnyMatmul step, const Traits& traits) const;
 
   bool operator==(const Choice&) const = default;
   /// Prints the configuration's line.

@@ -56,6 +56,13 @@ concept Family = requires(const Config config, const Problem problem, const Trai
   config.launch(step, sequence);
 };
 
+/// A family that also runs problems with groups. Each function of `Family` then takes those too.
+template <class Config>
+concept TakesGroups = requires(const Config config, const GroupedMatmul step, Sequence sequence) {
+  // As for a dense step. K is positive, and the output needs no staging.
+  config.launch(step, sequence);
+};
+
 /// A family whose epilogue can quantize.
 template <class Config>
 concept WritesFp8 = requires(const Config config) {

@@ -14,30 +14,54 @@ namespace {
 
 using namespace matmul;
 
+Matrix take_packed(const Matrix& like, Sequence& sequence) {
+  Matrix packed = padded_matrix(like.dtype, like.rows, like.cols).stacked(like.matrices);
+  packed.address = sequence.scratch().take(allocation_bytes(packed));
+  return packed;
+}
+
 void make_readable(const char* name, Matrix& codes, Sequence& sequence) {
   if (is_readable_in_place(codes)) return;
-  const Matrix packed = sequence.scratch().take_matrix(codes.dtype, codes.rows, codes.cols);
-  lower(Copy{codes, packed}, sequence);
+  if (codes.matrix_stride == 0) codes = codes.matrix(0);
+  const Matrix packed = take_packed(codes, sequence);
+  lower_stack_copy(codes, packed, sequence);
   sequence.note("; repacks ", name, " on every call, because ",
                 codes.has_contiguous_rows() ? "its address or pitch does not suit 16-byte copies"
                                             : "K is not its contiguous dimension");
   codes = packed;
 }
 
-Choice pinned_choice(const Matmul& step, const Traits& traits) {
-  const Choice choice = Choice::parse(step.config, traits);
+Choice pinned_choice(AnyMatmul step, const Traits& traits) {
+  const Choice choice = Choice::parse(step.product.config, traits);
   if (const auto stopped = choice.obstacle(Problem::of(step), traits)) {
-    invalid("config is \"", shown(step.config),
+    invalid("config is \"", shown(step.product.config),
             "\", which cannot run this matmul: ", stopped->reason);
   }
   return choice;
 }
 
-std::optional<Choice> tuned_choice(const Matmul& step, const Sequence& sequence) {
+std::optional<Choice> tuned_choice(AnyMatmul step, const Sequence& sequence) {
   if (sequence.tuning() == nullptr) return std::nullopt;
   const std::optional<Choice> winner = sequence.tuning()->find(step);
   if (!winner || winner->obstacle_as_winner(step, sequence.traits())) return std::nullopt;
-  return winner->for_output(step.out.dtype);
+  return winner->for_output(step.product.out.dtype);
+}
+
+/// Tells whether fp8rt chose the configuration, and so might choose others for other sizes.
+bool choose_and_launch(AnyMatmul step, Sequence& sequence) {
+  if (!step.product.config.empty()) {
+    pinned_choice(step, sequence.traits()).launch(step, sequence);
+    sequence.note(" (pinned)");
+    return false;
+  }
+  const std::optional<Choice> tuned = tuned_choice(step, sequence);
+  (tuned ? *tuned : Choice::choose(step, sequence.traits())).launch(step, sequence);
+  sequence.note(tuned ? " (tuned)" : " (heuristic)");
+  return true;
+}
+
+void refuse_config_for_empty_sum(const Matmul& step) {
+  if (!step.config.empty()) invalid("config is set, but K is 0, and the kernel for that has none");
 }
 
 Matmul first_rows(Matmul step, i64 rows) {
@@ -46,7 +70,7 @@ Matmul first_rows(Matmul step, i64 rows) {
   return step;
 }
 
-void prepare_shortlist(const Matmul& step, Sequence& sequence) {
+void prepare_shortlist(AnyMatmul step, Sequence& sequence) {
   const Problem problem = Problem::of(step);
   for (const Choice& choice : Choice::shortlist(step, sequence.traits())) {
     if (!choice.kernel_obstacle(problem, sequence.traits()))
@@ -54,11 +78,11 @@ void prepare_shortlist(const Matmul& step, Sequence& sequence) {
   }
 }
 
-void prepare_winner(const Matmul& step, Sequence& sequence) {
+void prepare_winner(AnyMatmul step, Sequence& sequence) {
   if (sequence.tuning() == nullptr) return;
   const std::optional<Choice> winner = sequence.tuning()->find(step);
   if (!winner || !winner->could_be_winner(step, sequence.traits())) return;
-  sequence.also_prepare(winner->for_output(step.out.dtype).kernel(Problem::of(step)));
+  sequence.also_prepare(winner->for_output(step.product.out.dtype).kernel(Problem::of(step)));
 }
 
 /// The shortlist changes only with the power of two nearest to K. An empty sum is the portable
@@ -88,6 +112,30 @@ void prepare_for_fewer_rows(const Matmul& step, Sequence& sequence) {
   }
 }
 
+void prepare_for_smaller_groups(GroupedMatmul step, Sequence& sequence) {
+  prepare_shortlist(step, sequence);
+  const bool is_batch = step.ragged == Ragged::none;
+  for (i64 rows = is_batch ? step.product.m() : step.groups.rows; rows > 0;
+       rows = Range::of(rows).first - 1) {
+    if (is_batch) step.product = first_rows(step.product, rows);
+    step.groups.expected_rows = rows;
+    prepare_winner(step, sequence);
+  }
+}
+
+/// An empty sum is one of zeros, so grouped kernels need not know of it.
+void give_zero_operands(Matmul& step, Sequence& sequence) {
+  constexpr i64 kShortestK = 16;
+  const i64 words = std::max(step.m(), step.n()) * kShortestK / size_of(DType::float32);
+  const Address zeros = sequence.scratch().take(static_cast<u64>(words) * sizeof(float));
+  lower(Fill{zeros, words}, sequence);
+  for (Quantized* operand : {&step.a, &step.b}) {
+    *operand = {Matrix::dense(zeros, operand->codes.dtype, operand->codes.rows, kShortestK),
+                Matrix::dense(zeros, DType::float32, 1, 1),
+                {}};
+  }
+}
+
 }  // namespace
 
 bool fuses(const Matmul& step, const Traits& traits) {
@@ -98,32 +146,47 @@ bool fuses(const Matmul& step, const Traits& traits) {
 }
 
 void lower(const Matmul& step, Sequence& sequence) {
-  const Traits& traits = sequence.traits();
   if (!has_choices(step)) {
-    if (!step.config.empty()) {
-      invalid("config is set, but K is 0, and the kernel for that has none");
-    }
+    refuse_config_for_empty_sum(step);
     lower_portable(step, sequence);
     return;
   }
   Matmul readable = step;
   make_readable("a", readable.a.codes, sequence);
   make_readable("b", readable.b.codes, sequence);
-
-  if (!step.config.empty()) {
-    pinned_choice(step, traits).launch(readable, sequence);
-    sequence.note(" (pinned)");
-    return;
-  }
-  const std::optional<Choice> tuned = tuned_choice(step, sequence);
-  (tuned ? *tuned : Choice::choose(step, traits)).launch(readable, sequence);
-  sequence.note(tuned ? " (tuned)" : " (heuristic)");
-  if (sequence.purpose() != Purpose::prepare) return;
+  if (!choose_and_launch(readable, sequence) || sequence.purpose() != Purpose::prepare) return;
   if (step.batch_is_k) {
     prepare_for_shorter_k(step, sequence);
   } else {
     prepare_for_fewer_rows(step, sequence);
   }
+}
+
+void lower(const GroupedMatmul& step, Sequence& sequence) {
+  if (!has_family(step, sequence.traits())) {
+    unsupported("this GPU has no grouped matmul for ", step.product.a.codes.dtype);
+  }
+  GroupedMatmul regular = step;
+  Matmul& product = regular.product;
+  if (!has_choices(step)) {
+    refuse_config_for_empty_sum(product);
+    give_zero_operands(product, sequence);
+  }
+  make_readable("a", product.a.codes, sequence);
+  make_readable("b", product.b.codes, sequence);
+  const Matrix& out = step.product.out;
+  const bool is_staged = needs_staged_output(step);
+  if (is_staged) {
+    product.out = take_packed(out, sequence);
+    const bool keeps_rows = step.ragged == Ragged::rows && !step.zeroes_unused_rows;
+    if (product.accumulate || keeps_rows) lower_stack_copy(out, product.out, sequence);
+  }
+  if (choose_and_launch(regular, sequence) && sequence.purpose() == Purpose::prepare) {
+    prepare_for_smaller_groups(regular, sequence);
+  }
+  if (!is_staged) return;
+  lower_stack_copy(product.out, out, sequence);
+  sequence.note("; out goes through scratch, because its rows are not contiguous");
 }
 
 }  // namespace fp8rt::gpu

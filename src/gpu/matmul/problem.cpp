@@ -5,13 +5,29 @@
 
 namespace fp8rt::gpu::matmul {
 
+bool needs_staged_output(const GroupedMatmul& step) {
+  const Matmul& product = step.product;
+  return !product.out.has_contiguous_rows() &&
+         (!Oriented(product).exchanged || product.bias || step.ragged == Ragged::rows);
+}
+
 Oriented::Oriented(const Matmul& step)
     : exchanged(!step.out.has_contiguous_rows() && step.out.transposed().has_contiguous_rows()),
       a(exchanged ? step.b : step.a),
       b(exchanged ? step.a : step.b),
       out(exchanged ? step.out.transposed() : step.out) {}
 
-Problem Problem::of(const Matmul& step) {
+Problem Problem::of(AnyMatmul any) {
+  const Matmul& step = any.product;
+  if (const GroupedMatmul* grouped = any.grouped) {
+    Matmul product = step;
+    if (needs_staged_output(*grouped)) product.out.col_stride = 1;
+    Problem problem = of(product);
+    problem.groups = grouped->groups.count;
+    problem.ragged = grouped->ragged;
+    problem.expected_rows = std::max<i64>(grouped->groups.expected_rows, 1);
+    return problem;
+  }
   const Oriented view(step);
   Problem problem{.m = view.out.rows,
                   .n = view.out.cols,
@@ -33,7 +49,7 @@ Problem Problem::of(const Matmul& step) {
 size_t hash_of(const Problem& problem) {
   constexpr size_t kMultiplier = 1000003;
   size_t hash = 0;
-  for (const i64 size : {problem.m, problem.n, problem.k}) {
+  for (const i64 size : {problem.m, problem.n, problem.k, problem.expected_rows}) {
     hash = hash * kMultiplier + static_cast<size_t>(size);
   }
   return hash;
@@ -43,7 +59,8 @@ bool is_readable_in_place(const Matrix& matrix) {
   constexpr i64 kAlignment = 16;
   constexpr i64 kLongestPitch = i64{1} << 40;
   const i64 pitch = matrix.pitch_bytes();
-  return matrix.has_aligned_rows(kAlignment) &&
+  return matrix.has_aligned_rows(kAlignment) && matrix.matrix_bytes() >= 0 &&
+         matrix.matrix_bytes() < kLongestPitch &&
          (matrix.rows == 1 ||
           (pitch >= matrix.cols * size_of(matrix.dtype) && pitch < kLongestPitch));
 }
@@ -61,6 +78,21 @@ EpilogueParams epilogue_params(const Matmul& step, bool exchanged, int vector_by
                        .beta = step.beta};
   }
   return params;
+}
+
+MatmulGroups groups_params(const GroupedMatmul& step) {
+  return {.ends = step.groups.ends,
+          .counts = step.groups.counts,
+          .count = static_cast<i32>(step.groups.count),
+          .rows = static_cast<i32>(step.groups.rows),
+          .ragged = step.ragged,
+          .clears = step.ragged == Ragged::k ? !step.product.accumulate : step.zeroes_unused_rows};
+}
+
+i64 scale_group_bytes(const GroupedMatmul& step, const Quantized& operand) {
+  const bool has_column_for_each = step.ragged == Ragged::k && operand.block == kRowBlock;
+  return has_column_for_each ? operand.scales.transposed().pitch_bytes()
+                             : operand.scales.matrix_bytes();
 }
 
 ScaleSteps::ScaleSteps(const Quantized& operand)

@@ -7,6 +7,27 @@
 
 namespace fp8rt::gpu::matmul {
 
+/// A view of either kind of step.
+struct AnyMatmul {
+  // NOLINTBEGIN(*-explicit-constructor)
+  AnyMatmul(const Matmul& dense) : product(dense) {}
+  AnyMatmul(const GroupedMatmul& step) : product(step.product), grouped(&step) {}
+  // NOLINTEND(*-explicit-constructor)
+
+  static std::optional<AnyMatmul> in(const Step& step) {
+    if (const auto* dense = std::get_if<Matmul>(&step)) return *dense;
+    if (const auto* with_groups = std::get_if<GroupedMatmul>(&step)) return *with_groups;
+    return std::nullopt;
+  }
+
+  const Matmul& product;
+  const GroupedMatmul* grouped = nullptr;
+};
+
+/// Grouped kernels write contiguous rows, add a bias along them, and have ragged rows down them. So
+/// unless its transposed product is like that, a step with another output goes through scratch.
+bool needs_staged_output(const GroupedMatmul& step);
+
 /// A column-major output is the row-major output of the transposed product, so the operands trade
 /// places. Tiles and configurations all refer to the product in this form.
 struct Oriented {
@@ -36,7 +57,17 @@ struct Problem {
   bool exchanged = false;
   bool batch_is_k = false;
 
-  static Problem of(const Matmul& step);
+  i64 groups = 0;  ///< 0 in a dense matmul.
+  Ragged ragged = Ragged::none;
+  i64 expected_rows = 0;  ///< Of all ragged groups together, whose bound is M or K. At least 1.
+
+  static Problem of(AnyMatmul any);
+
+  bool is_grouped() const { return groups > 0; }
+  /// Of the output.
+  i64 matrices() const { return is_grouped() && ragged != Ragged::rows ? groups : 1; }
+  /// The length of an average sum.
+  i64 typical_k() const { return ragged == Ragged::k ? ceil_div(expected_rows, groups) : k; }
 
   bool operator==(const Problem&) const = default;
   void set_callers_m(i64 rows) { (exchanged ? n : m) = rows; }
@@ -57,6 +88,11 @@ bool is_readable_in_place(const Matrix& matrix);
 
 /// For a kernel that loads `vector_bytes` of the residual at once, and may compute the transpose.
 EpilogueParams epilogue_params(const Matmul& step, bool exchanged, int vector_bytes);
+
+MatmulGroups groups_params(const GroupedMatmul& step);
+
+/// From one group's scales of the step's `a` or `b` to the next one's. 0 where they share them.
+i64 scale_group_bytes(const GroupedMatmul& step, const Quantized& operand);
 
 /// How to find a row's scale: the bytes from one row of scales to the next and from one step along
 /// K to the next, each 0 where the scale is shared, and the shift from a row to its row of scales.

@@ -21,6 +21,18 @@ class Buffer : public Pinned {
   u64 bytes_;
 };
 
+class OwnedStream : public Pinned {
+ public:
+  explicit OwnedStream(Backend& backend) : backend_(backend), value_(backend.create_stream()) {}
+  ~OwnedStream() override { backend_.destroy_stream(value_); }
+
+  Stream value() const { return value_; }
+
+ private:
+  Backend& backend_;
+  Stream value_;
+};
+
 /// Matrices with the strides of `like`, and its alignment up to Backend::kAlignment.
 class Copies {
  public:

@@ -19,9 +19,11 @@ namespace {
 
 constexpr i64 kLongestM = i64{1} << 31;
 
-Layout layout_of(const Matmul& step) {
-  if (matmul::Oriented(step).exchanged) return Layout::columns;
-  return step.out.has_contiguous_rows() ? Layout::rows : Layout::strided;
+constexpr std::array<std::string_view, 3> kRaggedNames{"none", "rows", "k"};
+
+Layout layout_of(const matmul::Problem& problem) {
+  if (problem.exchanged) return Layout::columns;
+  return problem.irregular ? Layout::strided : Layout::rows;
 }
 
 /// Finds the values of "name=value" words. It lets any mistake pass, because the key that results
@@ -57,6 +59,11 @@ class Values {
         name, {{}, {1, Block::kWhole}, {1, Block::kLength}, {Block::kLength, Block::kLength}});
   }
 
+  Ragged ragged() const {
+    const auto index = std::ranges::find(kRaggedNames, value_of("ragged")) - kRaggedNames.begin();
+    return static_cast<Ragged>(index % std::ssize(kRaggedNames));
+  }
+
  private:
   std::string_view value_of(std::string_view name) const {
     for (const std::string_view word : words_) {
@@ -70,22 +77,26 @@ class Values {
 
 }  // namespace
 
-Key Key::of(const Matmul& step, const Traits& traits) {
-  return {.m = Range::of(step.m()),
+Key Key::of(matmul::AnyMatmul any, const Traits& traits) {
+  const Matmul& step = any.product;
+  const matmul::Problem problem = matmul::Problem::of(any);
+  return {.m = Range::of(problem.ragged == Ragged::rows ? problem.expected_rows : step.m()),
           .n = step.n(),
-          .k = step.k(),
+          .k = problem.ragged == Ragged::k ? Range::of(problem.expected_rows).last : step.k(),
           .a = step.a.codes.dtype,
           .a_block = step.a.block,
           .b = step.b.codes.dtype,
           .b_block = step.b.block,
           .out = step.fused ? DType::float32 : step.out.dtype,
-          .layout = layout_of(step),
+          .layout = layout_of(problem),
           .bias = step.bias.has_value(),
           .accumulate = step.addend().has_value(),
-          .fast_accum = matmul::Problem::of(step).fast_accum,
+          .fast_accum = problem.fast_accum,
           .multiprocessors = traits.multiprocessors,
-          .batch_invariant = matmul::Problem::of(step).is_batch_invariant(traits),
-          .activates = step.has_alpha_or_activation()};
+          .batch_invariant = problem.is_batch_invariant(traits),
+          .activates = step.has_alpha_or_activation(),
+          .groups = problem.groups,
+          .ragged = problem.ragged};
 }
 
 std::optional<Key> Key::parse(std::string_view line) {
@@ -106,7 +117,9 @@ std::optional<Key> Key::parse(std::string_view line) {
                 .fast_accum = values.flag("fast_accum"),
                 .multiprocessors = values.number<int>("multiprocessors"),
                 .batch_invariant = values.flag("batch_invariant"),
-                .activates = values.flag("activates")};
+                .activates = values.flag("activates"),
+                .groups = values.number<i64>("groups"),
+                .ragged = values.ragged()};
   return concat(key) == line ? std::optional(key) : std::nullopt;
 }
 
@@ -118,6 +131,10 @@ void append(std::string& text, const Key& key) {
                  " multiprocessors=", key.multiprocessors);
   if (key.batch_invariant) text += " batch_invariant=1";
   if (key.activates) text += " activates=1";
+  if (key.groups > 0) {
+    text += concat(" groups=", key.groups,
+                   " ragged=", kRaggedNames.at(static_cast<size_t>(key.ragged)));
+  }
 }
 
 std::string key_of(const elementwise::Fragments& fragments, const Traits& traits) {

@@ -34,9 +34,12 @@ struct Key {
   // Each later field is left out of the line at its default, so stored winners still match.
   bool batch_invariant = false;
   bool activates = false;  ///< It has alpha or an activation.
+  i64 groups = 0;
+  /// The range is of the expected rows if M is ragged. If K is, `k` is the last of their range.
+  Ragged ragged = Ragged::none;
 
   /// A fused output has the key of the same call in float32.
-  static Key of(const Matmul& step, const Traits& traits);
+  static Key of(matmul::AnyMatmul any, const Traits& traits);
   /// Nothing unless `line` is exactly what `append` prints.
   static std::optional<Key> parse(std::string_view line);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "gpu/matmul/problem.hpp"
 #include "gpu/sequence.hpp"
@@ -13,13 +14,16 @@ namespace fp8rt::gpu::tuning {
 class MatmulData {
  public:
   /// `planned` has no fused output. Its addresses tell only of alignment.
-  MatmulData(Backend& backend, const Matmul& planned);
+  MatmulData(Backend& backend, matmul::AnyMatmul planned);
 
   /// Of the operands. Calls that take them in turn find none of them in the L2 cache.
   i64 copies() const { return copies_; }
-  Matmul step(i64 copy) const;
-  /// The float32 answer for the first copy.
-  Matrix exact() const { return exact_[0]; }
+  Step step(i64 copy, const std::string& config) const;
+  /// That of the step, which with ragged groups has only the rows that were expected.
+  matmul::Problem problem() const;
+  /// The output, and the float32 answer for the first copy. A stack is folded into one matrix.
+  Matrix result() const;
+  Matrix exact() const;
 
   /// Fills the inputs, and computes `exact` without tensor cores.
   void generate(Sequence& sequence) const;
@@ -27,9 +31,13 @@ class MatmulData {
   void reset_output(Sequence& sequence) const { reset(out_, sequence); }
 
  private:
+  Matmul product(i64 copy) const;
+  GroupedMatmul with_groups(Matmul product) const;
   void reset(const Copies& output, Sequence& sequence) const;
 
-  Matmul planned_;
+  GroupedMatmul planned_;  ///< A dense one has no groups.
+  std::vector<RowGroup> groups_;
+  std::optional<Buffer> ends_;
   i64 copies_;
   Copies a_;
   Copies a_scales_;

@@ -14,31 +14,26 @@ using matmul::Obstacle;
 
 class MatmulWorkload final : public Workload {
  public:
-  MatmulWorkload(Backend& backend, const Matmul& planned) : data_(backend, planned) {}
+  MatmulWorkload(Backend& backend, matmul::AnyMatmul planned) : data_(backend, planned) {}
 
   i64 copies() const override { return data_.copies(); }
 
   double rough_seconds() const override {
-    const Matmul matmul = data_.step(0);
-    const auto m = static_cast<double>(matmul.m());
-    const auto n = static_cast<double>(matmul.n());
-    const auto k = static_cast<double>(matmul.k());
-    return std::max(2 * m * n * k / 1.5e15, (m * k + n * k + m * n) / 3e12);
+    const matmul::Problem problem = data_.problem();
+    const auto m = static_cast<double>(problem.m * problem.matrices());
+    const auto n = static_cast<double>(problem.n);
+    const auto k = static_cast<double>(problem.typical_k());
+    const auto weights = static_cast<double>(std::max<i64>(problem.groups, 1));
+    return std::max(2 * m * n * k / 1.5e15, (m * k + weights * n * k + m * n) / 3e12);
   }
 
-  Step step(const std::string& line, i64 copy) const override {
-    Matmul matmul = data_.step(copy);
-    matmul.config = line;
-    return matmul;
-  }
+  Step step(const std::string& line, i64 copy) const override { return data_.step(copy, line); }
 
   void generate(Sequence& sequence) const override { data_.generate(sequence); }
   void reset_output(Sequence& sequence) const override { data_.reset_output(sequence); }
 
   std::string judge(Comparer& comparer) const override {
-    const Matmul matmul = data_.step(0);
-    return describe_mismatch(comparer.compare(matmul.out, data_.exact()),
-                             matmul::Problem::of(matmul));
+    return describe_mismatch(comparer.compare(data_.result(), data_.exact()), data_.problem());
   }
 
  private:
@@ -59,12 +54,14 @@ Matmul unfused(Matmul step) {
   return step;
 }
 
-Job job_for(const Matmul& step, const Gpu& gpu, TuningStore& store, Tuning& tuning) {
+template <class MatmulStep>
+Job job_for(const MatmulStep& step, const Gpu& gpu, TuningStore& store, Tuning& tuning) {
+  const Matmul& product = matmul::AnyMatmul(step).product;
   const auto found = Choice::candidates(step, gpu.traits, tuning.space);
   for (const Obstacle& obstacle : found.dropped) ++dropped_count(tuning.result, obstacle.kind);
 
   Job job{.support = matmul_support_kernels(),
-          .subject = concat(step.m(), 'x', step.n(), 'x', step.k())};
+          .subject = concat(product.m(), 'x', product.n(), 'x', product.k())};
   std::vector<Choice> configs;
   const auto add = [&](const Choice& config) {
     if (std::ranges::find(configs, config) != configs.end()) return;
@@ -95,7 +92,7 @@ Job job_for(const Matmul& step, const Gpu& gpu, TuningStore& store, Tuning& tuni
 
 }  // namespace
 
-std::unique_ptr<Workload> make_matmul_workload(Backend& backend, const Matmul& planned) {
+std::unique_ptr<Workload> make_matmul_workload(Backend& backend, matmul::AnyMatmul planned) {
   return std::make_unique<MatmulWorkload>(backend, planned);
 }
 
@@ -103,11 +100,13 @@ void add_matmul_jobs(Steps steps, const Gpu& gpu, TuningStore& store, Tuning& tu
                      std::vector<Job>& jobs) {
   std::unordered_set<Key, KeyHash> keys;
   for (const Step& step : steps) {
-    const auto* product = std::get_if<Matmul>(&step);
-    if (product != nullptr && matmul::has_choices(*product) &&
-        keys.insert(Key::of(*product, gpu.traits)).second) {
-      jobs.push_back(job_for(unfused(*product), gpu, store, tuning));
+    const auto any = matmul::AnyMatmul::in(step);
+    if (!any || !matmul::has_choices(*any) || !matmul::has_family(*any, gpu.traits) ||
+        !keys.insert(Key::of(*any, gpu.traits)).second) {
+      continue;
     }
+    jobs.push_back(any->grouped != nullptr ? job_for(*any->grouped, gpu, store, tuning)
+                                           : job_for(unfused(any->product), gpu, store, tuning));
   }
 }
 

@@ -35,7 +35,7 @@ std::optional<Strategy> strategy_in(const jit::Record& record) {
 
 }  // namespace
 
-std::optional<Choice> TuningStore::find(const Matmul& step) {
+std::optional<Choice> TuningStore::find(matmul::AnyMatmul step) {
   if (is_empty()) return std::nullopt;
   const Key key = Key::of(step, traits_);
   std::optional<Entry> entry = entry_of(key);
@@ -50,7 +50,7 @@ std::optional<Choice> TuningStore::find(const Matmul& step) {
   return *entry->has_kernels ? std::optional(entry->config) : std::nullopt;
 }
 
-std::vector<Choice> TuningStore::stored(const Matmul& step) {
+std::vector<Choice> TuningStore::stored(matmul::AnyMatmul step) {
   const Key key = Key::of(step, traits_);
   std::vector<Choice> configs;
   if (const auto entry = entry_of(key)) configs.push_back(entry->config);
@@ -60,7 +60,7 @@ std::vector<Choice> TuningStore::stored(const Matmul& step) {
   return configs;
 }
 
-void TuningStore::store(const Matmul& step, const Choice& winner) {
+void TuningStore::store(matmul::AnyMatmul step, const Choice& winner) {
   const Key key = Key::of(step, traits_);
   load();
   cache_.store(jit::Part::tuning, {record_key(key), "", concat(winner)});

@@ -24,13 +24,13 @@ class TuningStore final : public Winners {
   TuningStore(jit::Cache& cache, KernelLibrary& kernels, const Traits& traits)
       : cache_(cache), kernels_(kernels), traits_(traits) {}
 
-  std::optional<matmul::Choice> find(const Matmul& step) override;
+  std::optional<matmul::Choice> find(matmul::AnyMatmul step) override;
 
   /// The winners that a search must beat: this context's, and the one that is on disk by now.
-  std::vector<matmul::Choice> stored(const Matmul& step);
+  std::vector<matmul::Choice> stored(matmul::AnyMatmul step);
 
   /// Takes effect at once in this context, even if the folder cannot be written.
-  void store(const Matmul& step, const matmul::Choice& winner);
+  void store(matmul::AnyMatmul step, const matmul::Choice& winner);
 
   // The same for quantizing.
   std::optional<elementwise::Strategy> find(const elementwise::Fragments& fragments) override;

@@ -49,18 +49,6 @@ u64 workspace_bytes(Backend& backend, const Step& step) {
   return scratch.needed_bytes();
 }
 
-class OwnedStream : public Pinned {
- public:
-  explicit OwnedStream(Backend& backend) : backend_(backend), value_(backend.create_stream()) {}
-  ~OwnedStream() override { backend_.destroy_stream(value_); }
-
-  Stream value() const { return value_; }
-
- private:
-  Backend& backend_;
-  Stream value_;
-};
-
 /// Launches the tuner's own kernels, which take no scratch.
 template <class Lower>
 void launch(const Gpu& gpu, Stream stream, Lower lower) {

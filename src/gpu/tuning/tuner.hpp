@@ -31,7 +31,7 @@ struct Job {
 };
 
 /// `planned` has no fused output.
-std::unique_ptr<Workload> make_matmul_workload(Backend& backend, const Matmul& planned);
+std::unique_ptr<Workload> make_matmul_workload(Backend& backend, matmul::AnyMatmul planned);
 
 /// Each adds a job for every key among its kind of step. They refer to `gpu` and `store`.
 void add_matmul_jobs(Steps steps, const Gpu& gpu, TuningStore& store, Tuning& tuning,

@@ -40,6 +40,7 @@ struct HopperConfig {
   std::optional<Obstacle> obstacle(const Problem& problem, const Traits& traits) const;
   Kernel kernel(const Problem& problem) const;
   void launch(const Matmul& step, Sequence& sequence) const;
+  void launch(const GroupedMatmul& step, Sequence& sequence) const;
   HopperConfig with_fp8_output() const;
 };
 

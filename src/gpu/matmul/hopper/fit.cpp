@@ -8,7 +8,6 @@ namespace {
 using Kind = Obstacle::Kind;
 
 constexpr int kFewestStages = 2;
-constexpr int kLongestBox = 256;
 constexpr int kWidestWithFullEpilogue = 256;
 constexpr int kSwizzleBytes = 1024;
 constexpr i64 kMostBlocks = (i64{1} << 31) - 1024;
@@ -47,7 +46,8 @@ SharedMemory lay_out_exactly(const HopperConfig& config, const Problem& problem,
   layout.tile_bias = take(has_scale_bias, tile.teams() * std::max(tile.rows, tile.cols) * 4);
   layout.round_flags = take(has_scale_bias && !tile.scales_along_k(), 8);
   layout.barriers = take(true, (tile.other_barriers() + 2 * stages) * 8);
-  layout.queue = take(!config.is_split(), sm90::kQueueLength * sm90::kQueueEntryBytes);
+  layout.queue =
+      take(!config.is_split(), sm90::kQueueLength * sm90::queue_entry_bytes(problem.is_grouped()));
   return {layout, end};
 }
 
@@ -113,7 +113,8 @@ sm90::Epilogue epilogue_of(const Problem& problem) {
   if (is_fp8(problem.out)) return sm90::Epilogue::scale_bias;
   if (problem.full_epilogue) return sm90::Epilogue::full;
   const bool is_uniform =
-      problem.scales_along_k() || (problem.a_block.is_tensor() && problem.b_block.is_tensor());
+      problem.scales_along_k() ||
+      (!problem.is_grouped() && problem.a_block.is_tensor() && problem.b_block.is_tensor());
   return is_uniform && !problem.bias ? sm90::Epilogue::plain : sm90::Epilogue::scale_bias;
 }
 
@@ -123,7 +124,8 @@ sm90::Tile tile_of(const HopperConfig& config, const Problem& problem) {
     const Block rhs = config.swap ? problem.a_block : problem.b_block;
     sums = rhs.down == 1 ? sm90::Sums::rows : sm90::Sums::blocks;
   }
-  return {config.rows, config.cols, config.k, config.schedule, sums, config.swap};
+  return {config.rows, config.cols,         config.k, config.schedule, sums,
+          config.swap, problem.is_grouped()};
 }
 
 Grid grid_of(const HopperConfig& config, const Problem& problem) {
@@ -131,20 +133,28 @@ Grid grid_of(const HopperConfig& config, const Problem& problem) {
   const i64 rhs_rows = config.swap ? problem.m : problem.n;
   const i64 down = ceil_div(lhs_rows, config.rows * config.cluster_down);
   const i64 across = ceil_div(rhs_rows, config.cols * config.cluster_across);
-  return {lhs_rows, rhs_rows, down, across, down * across * config.cluster()};
+  // Each ragged group can add a partial tile to every column of the output's tiles.
+  const i64 tiles = problem.ragged == Ragged::rows
+                        ? down * across + (std::min(problem.groups, problem.m) - 1) * across
+                        : down * across * std::max<i64>(problem.groups, 1);
+  return {lhs_rows, rhs_rows, down, across, tiles * config.cluster()};
 }
 
 std::optional<Obstacle> HopperConfig::kernel_obstacle(const Problem& problem,
                                                       const Traits& /*traits*/) const {
   if (is_fnuz(problem.a))
     return Obstacle{Kind::unsuited, "the fnuz formats need a line with mma=fp16"};
+  if (problem.is_grouped() && (is_split() || split != 1 || swap || k != sm90::kScaleBlock)) {
+    return Obstacle{Kind::unsuited,
+                    "groups need a K block of 128, and take neither split-K nor swap=1"};
+  }
   if (k < sm90::kMmaK) {
     return Obstacle{Kind::k_block, "the K block is shorter than one instruction's 32"};
   }
   if (k != 32 && k != 64 && k != 128) {
     return Obstacle{Kind::transfer, "TMA swizzles a K block of 32, 64 or 128 only"};
   }
-  if (std::max(rows, cols) > kLongestBox) {
+  if (std::max(rows, cols) > sm90::kLongestBox) {
     return Obstacle{Kind::transfer, "a TMA box has at most 256 rows"};
   }
   const bool has_fine_steps = swap && !is_split() && cols > 64 && cols < 192;
@@ -178,7 +188,7 @@ std::optional<Obstacle> HopperConfig::obstacle(const Problem& problem, const Tra
   }
   if (const auto found = cluster_obstacle(*this, problem, traits)) return found;
   const int fewest = std::max(stages, kFewestStages);
-  if (lay_out_exactly(*this, problem, fewest, sm90::kFewestSlots, true).bytes >
+  if (lay_out_exactly(*this, problem, fewest, sm90::kFewestSlots, !problem.is_grouped()).bytes >
       traits.shared_bytes_per_block) {
     return Obstacle{Kind::shared_memory, "the stages do not fit in shared memory"};
   }
@@ -189,8 +199,9 @@ SharedMemory lay_out(const HopperConfig& config, const Problem& problem, const T
                      bool beside_another) {
   const int budget = beside_another ? half_of_shared_memory(traits) : traits.shared_bytes_per_block;
   const bool has_one_tile =
-      !config.is_persistent() || grid_of(config, problem).blocks <=
-                                     traits.cluster_reach.at(static_cast<size_t>(config.cluster()));
+      !config.is_persistent() ||
+      (!problem.is_grouped() && grid_of(config, problem).blocks <=
+                                    traits.cluster_reach.at(static_cast<size_t>(config.cluster())));
   int stages = std::clamp(budget / tile_of(config, problem).stage_bytes(), kFewestStages,
                           config.stages != 0 ? config.stages : sm90::kMostStages);
   const auto with_slots = [&](int slots) {

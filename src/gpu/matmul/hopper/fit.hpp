@@ -15,7 +15,7 @@ struct Grid {
   i64 rhs_rows;
   i64 down;
   i64 across;
-  i64 blocks;  ///< If each took a single tile.
+  i64 blocks;  ///< If each took a single tile. With groups, the most that any offsets can give.
 };
 
 Grid grid_of(const HopperConfig& config, const Problem& problem);
@@ -47,5 +47,6 @@ bool is_likely_kernel(const HopperConfig& shape, const Problem& problem);
 /// The kernels that a space draws on, as configurations whose arguments are left at their defaults.
 /// Some cannot work for a given problem.
 std::span<const HopperConfig> kernel_shapes(Space space);
+std::span<const HopperConfig> grouped_shapes(Space space);
 
 }  // namespace fp8rt::gpu::matmul

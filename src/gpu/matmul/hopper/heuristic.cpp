@@ -308,7 +308,46 @@ void vary(const HopperConfig& config, const Problem& problem, const Traits& trai
     with(&HopperConfig::prefetch, steps);
 }
 
+// ---- Groups. The host can only guess at their sizes, so a few tiles serve them all. ----
+
+/// The default space comes first.
+constexpr std::array kGroupedShapes{
+    HopperConfig{128, 256}, HopperConfig{128, 192},
+    HopperConfig{192, 128}, HopperConfig{64, 128},
+    HopperConfig{128, 128}, HopperConfig{64, 256},
+    HopperConfig{64, 64},   HopperConfig{128, 128, 128, sm90::Schedule::pingpong}};
+constexpr size_t kDefaultGroupedShapes = 4;
+
+Candidates<HopperConfig> grouped_candidates(const Problem& problem, const Traits& traits,
+                                            Space space) {
+  constexpr int kBandRows = 2048;
+  Candidates<HopperConfig> found;
+  for (HopperConfig config : grouped_shapes(space)) {
+    for (const auto& [down, across] : {std::pair{1, 1}, {1, 2}, {2, 1}}) {
+      config.cluster_down = down;
+      config.cluster_across = across;
+      config.band = ceil_div(kBandRows, config.rows * down);
+      config.prefetch = 0;
+      admit(config, problem, traits, found);
+    }
+  }
+  if (found.valid.empty()) invalid("out has too many tiles for one launch");
+
+  const std::span<const HopperConfig> likely = grouped_shapes(Space::standard);
+  std::ranges::stable_sort(found.valid, {}, [&](const HopperConfig& config) {
+    const HopperConfig shape{config.rows, config.cols, config.k, config.schedule};
+    return std::pair(std::ranges::find(likely, shape) == likely.end(),
+                     estimated_time(config, problem, traits));
+  });
+  return found;
+}
+
 }  // namespace
+
+std::span<const HopperConfig> grouped_shapes(Space space) {
+  const std::span<const HopperConfig> all(kGroupedShapes);
+  return space == Space::exhaustive ? all : all.first(kDefaultGroupedShapes);
+}
 
 bool is_likely_kernel(const HopperConfig& shape, const Problem& problem) {
   // Beyond this the tokens no longer stay in L2 while a swapped kernel walks down the weight.
@@ -328,6 +367,10 @@ std::span<const HopperConfig> kernel_shapes(Space space) {
 /// It depends on neither M nor the GPU, so that a cache baked for a problem holds all that it
 /// needs.
 std::vector<HopperConfig> HopperConfig::shortlist(const Problem& problem, const Traits& traits) {
+  if (problem.is_grouped()) {
+    const std::span<const HopperConfig> shapes = grouped_shapes(Space::standard);
+    return {shapes.begin(), shapes.end()};
+  }
   Problem weight = problem;
   weight.set_callers_m(0);
   // K is the batch in a weight's gradient, and so may change as often as M.
@@ -340,11 +383,15 @@ std::vector<HopperConfig> HopperConfig::shortlist(const Problem& problem, const 
 HopperConfig HopperConfig::choose(const Problem& problem, const Traits& traits) {
   const std::tuple key{problem, traits.cluster_reach, traits.shared_bytes_per_block, traits.limited,
                        traits.batch_invariant};
-  return remembered(key, hash_of(problem), [&] { return cheapest(problem, traits); });
+  return remembered(key, hash_of(problem), [&] {
+    return problem.is_grouped() ? grouped_candidates(problem, traits, Space::standard).valid.front()
+                                : cheapest(problem, traits);
+  });
 }
 
 Candidates<HopperConfig> HopperConfig::candidates(const Problem& problem, const Traits& traits,
                                                   Space space) {
+  if (problem.is_grouped()) return grouped_candidates(problem, traits, space);
   const bool exhaustive = space == Space::exhaustive;
   Problem exact = problem;
   if (is_fp8(problem.out)) exact.out = DType::float32;

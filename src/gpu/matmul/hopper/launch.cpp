@@ -81,6 +81,21 @@ std::vector<Kernel> list_kernels(const Traits& traits, Space space) {
   return kernels;
 }
 
+std::vector<Kernel> list_grouped_kernels(const Traits& traits, Space space) {
+  std::vector<Kernel> kernels;
+  if (!HopperConfig::supports({}, traits)) return kernels;
+  for (Problem problem : kinds_of_problem()) {
+    problem.groups = 1;
+    for (const HopperConfig& shape : grouped_shapes(space)) {
+      if (!is_fp8(problem.out) && !shape.kernel_obstacle(problem, traits))
+        kernels.push_back(shape.kernel(problem));
+    }
+  }
+  return kernels;
+}
+
+const KernelFamily kGrouped{"matmul_sm90_grouped", "sm90/matmul_grouped.cu", kPersistentOptions,
+                            list_grouped_kernels};
 const KernelFamily kPersistent{"matmul_sm90", "sm90/matmul.cu", kPersistentOptions,
                                list_kernels<false>};
 const KernelFamily kSplit{"matmul_sm90_split", "sm90/matmul_split.cu", kSplitOptions,
@@ -161,26 +176,105 @@ u32 clusters_for(const HopperConfig& config, u32 tiles, const Traits& traits) {
   return std::min(tiles, most);
 }
 
-void describe_codes(const Matrix& codes, int tile_rows, int depth, const Sequence& sequence,
-                    sm90::Operand& operand, sm90::OperandMaps& maps) {
-  const int box_rows = operand.multicast > 1 ? sm90::half_box_rows(tile_rows) : tile_rows;
-  const int last_tile = operand.rows % tile_rows;
-  const int last_rows =
-      last_tile > box_rows ? last_tile - (tile_rows - box_rows) : last_tile % box_rows;
-  operand.has_whole_boxes = operand.rows >= box_rows;
-  operand.has_last_box = last_rows != 0;
-  if (operand.has_whole_boxes) maps.whole_boxes = sequence.tensor_map(codes, box_rows, depth);
-  if (operand.has_last_box) maps.last_box = sequence.tensor_map(codes, last_rows, depth);
-}
+/// Fills in what dense and grouped launches have in common.
+class ParamsWriter {
+ public:
+  ParamsWriter(const HopperConfig& config, AnyMatmul any, const Sequence& sequence)
+      : problem(Problem::of(any)),
+        view(any.product),
+        sides{config.swap ? &view.b : &view.a, config.swap ? &view.a : &view.b},
+        config_(config),
+        sequence_(sequence),
+        tile_(tile_of(config, problem)),
+        memory_(lay_out(config, problem, sequence.traits())),
+        rank_(problem.is_grouped() ? 3 : 2) {
+    const Matmul& step = any.product;
+    params = {.operands = {operand_of(*sides[0], config.cluster_across),
+                           operand_of(*sides[1], config.cluster_down)},
+              .out = output_of(step, view, config.swap),
+              .layout = memory_.layout,
+              .k = static_cast<i32>(step.k()),
+              .steps = static_cast<i32>(ceil_div(step.k(), config.k)),
+              .split = sm90::Divisor::of(static_cast<u32>(config.split)),
+              .multicast_shift = static_cast<u32>(config.cluster_down + config.cluster_across - 2),
+              .partials_per_block = tile_.partials_per_block(config.split),
+              .fillers = 2,
+              .prefetch_steps = config.prefetch,
+              .epilogue = epilogue_params(step, view.exchanged, kResidualVectorBytes)};
+    describe_codes(0, tile_.rows);
+    describe_codes(1, tile_.cols);
+    if (tile_.scales_along_k()) {
+      describe_stage_scales(0, tile_.rows, tile_.boxed_lhs_scales());
+      describe_stage_scales(1, tile_.cols / tile_.scale_span(), tile_.cols);
+    }
+    if (!config.is_split() && params.out.aligned != 0) {
+      params.out_map = sequence.tensor_map(view.out, sm90::kSlotRows, sm90::kSlotRowBytes, rank_);
+    }
+  }
 
-/// For `count` scales in each stage. Returns how many threads bring them.
-int describe_stage_scales(const Quantized& source, int count, const Sequence& sequence,
-                          sm90::Operand& operand, sm90::OperandMaps& maps) {
-  operand.scales_by_tma = has_boxed_scales(source);
-  if (!operand.scales_by_tma) return std::min(count, sequence.traits().warp_size);
-  maps.scales = sequence.tensor_map(source.scales.transposed(), 1, count * size_of(DType::float32));
-  return 1;
-}
+  /// Once the clusters are counted.
+  Geometry geometry(bool uses_counters) const {
+    const auto blocks = static_cast<u32>(config_.cluster());
+    return {.grid = {params.clusters * blocks, 1, 1},
+            .threads = static_cast<u32>(tile_.threads()),
+            .shared_bytes = static_cast<u32>(memory_.bytes),
+            .cluster = blocks,
+            .dependent = true,
+            .uses_counters = uses_counters};
+  }
+
+  /// With its stages spelled out.
+  HopperConfig used() const {
+    HopperConfig config = config_;
+    config.stages = static_cast<int>(memory_.layout.stages);
+    return config;
+  }
+
+  const Problem problem;
+  const Oriented view;
+  const std::array<const Quantized*, 2> sides;  ///< The lhs, then the rhs.
+  sm90::MatmulParams params;
+
+ private:
+  bool is_ragged(size_t side) const { return problem.ragged == Ragged::rows && side == 0; }
+
+  void describe_codes(size_t side, int tile_rows) {
+    constexpr int kShortestRaggedBox = 16;
+    sm90::Operand& operand = params.operands[side];
+    const int box_rows = operand.multicast > 1 ? sm90::half_box_rows(tile_rows) : tile_rows;
+    const int last_tile = operand.rows % tile_rows;
+    int last_rows =
+        last_tile > box_rows ? last_tile - (tile_rows - box_rows) : last_tile % box_rows;
+    if (is_ragged(side)) {
+      last_rows = std::min(
+          {std::max(box_rows - sm90::kMmaRows, kShortestRaggedBox), box_rows, operand.rows});
+    }
+    params.grouped.operands[side].last_box_rows = last_rows;
+    operand.has_whole_boxes = operand.rows >= box_rows || is_ragged(side);
+    operand.has_last_box = last_rows != 0;
+    const auto map = [&](int rows) {
+      return sequence_.tensor_map(sides.at(side)->codes, rows, tile_.k, rank_);
+    };
+    if (operand.has_whole_boxes) params.maps[side].whole_boxes = map(box_rows);
+    if (operand.has_last_box) params.maps[side].last_box = map(last_rows);
+  }
+
+  /// For `count` scales in each stage, or a box of `boxed`.
+  void describe_stage_scales(size_t side, int count, int boxed) {
+    const bool by_tma = has_boxed_scales(*sides.at(side)) && (!is_ragged(side) || boxed > count);
+    params.operands[side].scales_by_tma = by_tma;
+    params.fillers += by_tma ? 1 : std::min(count, sequence_.traits().warp_size);
+    if (!by_tma) return;
+    params.maps[side].scales = sequence_.tensor_map(sides.at(side)->scales.transposed(), 1,
+                                                    boxed * size_of(DType::float32), rank_);
+  }
+
+  const HopperConfig& config_;
+  const Sequence& sequence_;
+  sm90::Tile tile_;
+  SharedMemory memory_;
+  int rank_;
+};
 
 /// An operand is of no more use once the clusters that start on it together have read it. With
 /// several readers the advice has a price, which pays only if the operand would flood L2.
@@ -203,12 +297,14 @@ void describe_l2_use(u32 clusters, i64 k, const Traits& traits, sm90::MatmulPara
 }  // namespace
 
 std::span<const KernelFamily* const> HopperConfig::kernel_families() {
-  static constexpr std::array kFamilies{&kPersistent, &kSplit};
+  static constexpr std::array kFamilies{&kPersistent, &kSplit, &kGrouped};
   return kFamilies;
 }
 
 Kernel HopperConfig::kernel(const Problem& problem) const {
-  Kernel kernel{is_split() ? &kSplit : &kPersistent,
+  Kernel kernel{is_split()             ? &kSplit
+                : problem.is_grouped() ? &kGrouped
+                                       : &kPersistent,
                 {static_cast<i32>(swap ? problem.b : problem.a),
                  static_cast<i32>(swap ? problem.a : problem.b),
                  static_cast<i32>(tile_of(*this, problem).sums), rows, cols, k}};
@@ -224,61 +320,51 @@ Kernel HopperConfig::kernel(const Problem& problem) const {
 }
 
 void HopperConfig::launch(const Matmul& step, Sequence& sequence) const {
-  const Problem problem = Problem::of(step);
-  const Oriented view(step);
-  const Quantized& lhs = swap ? view.b : view.a;
-  const Quantized& rhs = swap ? view.a : view.b;
-  const sm90::Tile tile = tile_of(*this, problem);
-  const SharedMemory memory = lay_out(*this, problem, sequence.traits());
-
-  sm90::MatmulParams params{
-      .operands = {operand_of(lhs, cluster_across), operand_of(rhs, cluster_down)},
-      .out = output_of(step, view, swap),
-      .raster = raster_of(*this, grid_of(*this, problem)),
-      .layout = memory.layout,
-      .k = static_cast<i32>(step.k()),
-      .steps = static_cast<i32>(ceil_div(step.k(), k)),
-      .split = sm90::Divisor::of(static_cast<u32>(split)),
-      .multicast_shift = static_cast<u32>(cluster_down + cluster_across - 2),
-      .partials_per_block = tile.partials_per_block(split),
-      .fillers = 2,
-      .prefetch_steps = prefetch,
-      .epilogue = epilogue_params(step, view.exchanged, kResidualVectorBytes)};
+  const Traits& traits = sequence.traits();
+  ParamsWriter writer(*this, step, sequence);
+  sm90::MatmulParams& params = writer.params;
   if (step.fused) params.fp8 = fp8_output_of(*step.fused, sequence.scratch());
-  describe_codes(lhs.codes, rows, k, sequence, params.operands[0], params.maps[0]);
-  describe_codes(rhs.codes, cols, k, sequence, params.operands[1], params.maps[1]);
-  if (tile.scales_along_k()) {
-    params.fillers +=
-        describe_stage_scales(lhs, tile.rows, sequence, params.operands[0], params.maps[0]);
-    params.fillers += describe_stage_scales(rhs, tile.cols / tile.scale_span(), sequence,
-                                            params.operands[1], params.maps[1]);
-  }
-  if (!is_split() && params.out.aligned != 0) {
-    params.out_map = sequence.tensor_map(view.out, sm90::kSlotRows, sm90::kSlotRowBytes);
-  }
-
-  const auto blocks = static_cast<u32>(cluster());
-  const u32 clusters = params.clusters =
-      clusters_for(*this, params.raster.tiles, sequence.traits());
-  describe_l2_use(clusters, step.k(), sequence.traits(), params);
-  const bool claims_tiles = params.raster.tiles > clusters && !sequence.traits().exclusive_device;
+  params.raster = raster_of(*this, grid_of(*this, writer.problem));
+  params.clusters = clusters_for(*this, params.raster.tiles, traits);
+  describe_l2_use(params.clusters, step.k(), traits, params);
+  const bool claims_tiles = params.raster.tiles > params.clusters && !traits.exclusive_device;
   const bool is_delayed = params.fp8.scaling == sm90::OutScaling::delayed;
   params.claims_tiles = claims_tiles ? 1 : 0;
-  const Geometry geometry{.grid = {clusters * blocks, 1, 1},
-                          .threads = static_cast<u32>(tile.threads()),
-                          .shared_bytes = static_cast<u32>(memory.bytes),
-                          .cluster = blocks,
-                          .dependent = true,
-                          .uses_counters = claims_tiles || is_delayed};
-  sequence.launch(kernel(problem), geometry, params);
-  HopperConfig used = *this;
-  used.stages = static_cast<int>(memory.layout.stages);
-  sequence.note(used);
+  const Geometry geometry = writer.geometry(claims_tiles || is_delayed);
+  sequence.launch(kernel(writer.problem), geometry, params);
+  sequence.note(writer.used());
   if (!is_delayed) return;
   params.fp8.scaling = sm90::OutScaling::retry;
   params.fp8.tensor_factor = params.fp8.retry_multiplier;
-  sequence.launch(kernel(problem), geometry, params);
-  sequence.note("ends at once unless the scaler is unseeded or stale; ", used);
+  sequence.launch(kernel(writer.problem), geometry, params);
+  sequence.note("ends at once unless the scaler is unseeded or stale; ", writer.used());
+}
+
+void HopperConfig::launch(const GroupedMatmul& step, Sequence& sequence) const {
+  ParamsWriter writer(*this, step, sequence);
+  const Problem& problem = writer.problem;
+  sm90::MatmulParams& params = writer.params;
+  sm90::GroupedParams& grouped = params.grouped;
+  const Grid grid = grid_of(*this, problem);
+  grouped.groups = groups_params(step);
+  grouped.raster = {.height = sm90::Divisor::of(static_cast<u32>(rows * cluster_down)),
+                    .width = static_cast<u32>(cols * cluster_across),
+                    .tiles_across = static_cast<u32>(grid.across),
+                    .band = sm90::Divisor::of(static_cast<u32>(band))};
+  for (size_t side = 0; side < writer.sides.size(); ++side) {
+    grouped.operands[side].code_bytes = writer.sides.at(side)->codes.matrix_bytes();
+    grouped.operands[side].scale_bytes = scale_group_bytes(step, *writer.sides.at(side));
+  }
+  grouped.out_bytes = step.product.out.matrix_bytes();
+  grouped.bias_bytes = step.product.bias ? step.product.bias->matrix_bytes() : 0;
+  // In decoding, nearly every expert has a single tile's rows.
+  params.operands[1].read_once = problem.ragged == Ragged::rows &&
+                                 grouped.operands[1].code_bytes != 0 &&
+                                 2 * problem.expected_rows <= problem.groups * rows;
+  params.clusters =
+      clusters_for(*this, static_cast<u32>(grid.blocks / cluster()), sequence.traits());
+  sequence.launch(kernel(problem), writer.geometry(true), params);
+  sequence.note(writer.used());
 }
 
 }  // namespace fp8rt::gpu::matmul
