@@ -20,6 +20,7 @@ FP8RT_DEVICE float& state_of(const Fp8Output& out, int index) {
 /// Every thread of the grid gets the same answer.
 FP8RT_DEVICE bool is_needless_retry(const Fp8Output& out) {
   if (out.scaling != OutScaling::retry) return false;
+  allow_next_kernel();
   wait_for_previous_kernel();
   return global<float>(out.retry_multiplier) == 0;
 }
