@@ -55,6 +55,7 @@ struct MmaConfig {
   std::optional<Obstacle> obstacle(const Problem& problem, const Traits& traits) const;
   Kernel kernel(const Problem& problem) const;
   void launch(const Matmul& step, Sequence& sequence) const;
+  void launch(const GroupedMatmul& step, Sequence& sequence) const;
 };
 
 /// Prints the configuration's line.

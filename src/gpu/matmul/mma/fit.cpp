@@ -124,6 +124,13 @@ mma::Tile tile_of(const MmaConfig& config, const Problem& problem, const Traits&
           .warp_size = traits.warp_size};
 }
 
+i64 most_tiles(const MmaConfig& config, const Problem& problem, i64 rows) {
+  const i64 down = problem.ragged == Ragged::rows
+                       ? std::min(rows, (rows + problem.groups * (config.rows - 1)) / config.rows)
+                       : ceil_div(problem.m, config.rows) * problem.matrices();
+  return down * ceil_div(problem.n, config.cols);
+}
+
 std::optional<Obstacle> MmaConfig::kernel_obstacle(const Problem& problem,
                                                    const Traits& traits) const {
   if (instruction() == mma::Instruction::fp8 && !has_fp8_instruction(problem.a, traits)) {
@@ -168,7 +175,7 @@ std::optional<Obstacle> MmaConfig::obstacle(const Problem& problem, const Traits
                     "batch_invariant needs split=1, and the heuristic's instruction, widen, K "
                     "block, kpack and matrix_instr_nonkdim"};
   }
-  if (tile_count(*this, problem) > kMostTiles) {
+  if (most_tiles(*this, problem, problem.m) > kMostTiles) {
     return Obstacle{Kind::unsuited, "the output has too many tiles of that size"};
   }
   return std::nullopt;

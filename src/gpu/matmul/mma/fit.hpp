@@ -21,9 +21,8 @@ inline int most_kpack(mma::Instruction instruction, const Traits& traits) {
 
 mma::Tile tile_of(const MmaConfig& config, const Problem& problem, const Traits& traits);
 
-inline i64 tile_count(const MmaConfig& config, const Problem& problem) {
-  return ceil_div(problem.m, config.rows) * ceil_div(problem.n, config.cols);
-}
+/// The most tiles that the output can have. Of ragged rows, only `rows` count.
+i64 most_tiles(const MmaConfig& config, const Problem& problem, i64 rows);
 
 /// Why `waves_per_eu` could not be met, or only by spilling. Such a kernel is right, and may be
 /// pinned, but is not worth a search's time.

@@ -44,10 +44,19 @@ constexpr i64 kFixedDepth = 256;
 constexpr i64 kEnoughWarps = 8;
 constexpr double kTooFewWarps = 1.25;
 
+i64 likely_tiles(const MmaConfig& config, const Problem& problem) {
+  if (problem.ragged != Ragged::rows) return most_tiles(config, problem, problem.m);
+  // A group that has rows takes a tile, and on average leaves half of its last one empty.
+  const i64 used = std::min(problem.groups, problem.expected_rows);
+  const i64 down = std::max(used, ceil_div(problem.expected_rows, config.rows) + used / 2);
+  return down * ceil_div(problem.n, config.cols);
+}
+
 /// In no unit: it only ranks the configurations of one problem.
 double estimated_cost(const MmaConfig& config, const Problem& problem, const Traits& traits) {
-  const i64 waves = ceil_div(tile_count(config, problem), traits.multiprocessors);
-  const i64 depth = round_up(problem.k, config.k * config.split) + kFixedDepth * config.split;
+  const i64 waves = ceil_div(likely_tiles(config, problem), traits.multiprocessors);
+  const i64 depth =
+      round_up(problem.typical_k(), config.k * config.split) + kFixedDepth * config.split;
   const int reads = config.rows * config.warps_across + config.cols * config.warps_down;
   const bool is_busy = waves * tile_of(config, problem, traits).warps() >= kEnoughWarps;
   return static_cast<double>(waves) * static_cast<double>(depth) *

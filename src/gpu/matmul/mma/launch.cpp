@@ -69,8 +69,19 @@ const KernelFamily kMmaSyncMatmul{"matmul_sm80", "sm80/matmul.cu",
                                   list_kernels<Vendor::nvidia>};
 const KernelFamily kAmdMatmul{"matmul_amd", "amd/matmul.cu", kOptions, list_kernels<Vendor::amd>};
 
+std::vector<Kernel> list_shares_kernels(const Traits& traits, Space space);
+
+const KernelFamily kListShares{"list_shares", "mma/list_shares.cu", {}, list_shares_kernels};
+
+std::vector<Kernel> list_shares_kernels(const Traits& /*traits*/, Space /*space*/) {
+  return {Kernel{&kListShares}};
+}
+
 /// HIP counts a grid's threads in 32 bits.
 constexpr i64 kMostBlocks = i64{1} << 22;
+/// Of the blocks that clear, or that multiply, for each multiprocessor.
+constexpr i64 kBlocksToFillOne = 4;
+constexpr i64 kGroupsClearedAtOnce = 16;
 
 mma::Operand operand_of(const Quantized& operand, const std::optional<Matrix>& bias) {
   const ScaleSteps steps(operand);
@@ -83,7 +94,9 @@ mma::Operand operand_of(const Quantized& operand, const std::optional<Matrix>& b
           .bias_bytes = bias ? bias->transposed().pitch_bytes() : 0,
           .bias_dtype = bias ? bias->dtype : DType::float32,
           .scale_row_shift = steps.row_shift,
-          .rows = static_cast<i32>(operand.codes.rows)};
+          .rows = static_cast<i32>(operand.codes.rows),
+          .codes_group_bytes = operand.codes.matrix_bytes(),
+          .bias_group_bytes = bias ? bias->matrix_bytes() : 0};
 }
 
 mma::Output output_of(const Matmul& step, const Oriented& view) {
@@ -92,15 +105,81 @@ mma::Output output_of(const Matmul& step, const Oriented& view) {
   return {.address = out.address,
           .row_bytes = out.pitch_bytes(),
           .col_bytes = out.transposed().pitch_bytes(),
+          .group_bytes = out.matrix_bytes(),
           .dtype = out.dtype,
           .aligned = out.has_aligned_rows(vector_bytes) ? 1 : 0,
           .epilogue = epilogue_params(step, view.exchanged, vector_bytes)};
 }
 
+mma::MatmulParams params_of(const MmaConfig& config, const Matmul& step, const Problem& problem) {
+  const Oriented view(step);
+  const i64 tiles_down = ceil_div(problem.m, config.rows);
+  return {.lhs = operand_of(view.a, view.exchanged ? step.bias : std::nullopt),
+          .rhs = operand_of(view.b, view.exchanged ? std::nullopt : step.bias),
+          .out = output_of(step, view),
+          .k = static_cast<u32>(problem.k),
+          .tiles_down = static_cast<u32>(tiles_down),
+          .tiles_across = static_cast<u32>(ceil_div(problem.n, config.cols)),
+          .band = static_cast<u32>(std::min<i64>(config.band, tiles_down)),
+          .matrices = static_cast<u32>(problem.matrices()),
+          .ragged = problem.ragged};
+}
+
+void launch_tiles(const MmaConfig& config, const Problem& problem, const mma::MatmulParams& params,
+                  Sequence& sequence) {
+  const Traits& traits = sequence.traits();
+  const mma::Tile tile = tile_of(config, problem, traits);
+  // Blocks take any further tiles in turn, so a hint that is too low costs little.
+  const i64 expected = std::max(most_tiles(config, problem, problem.expected_rows),
+                                kBlocksToFillOne * traits.multiprocessors);
+  const i64 blocks = std::min({expected, most_tiles(config, problem, problem.m),
+                               traits.limited ? traits.multiprocessors : kMostBlocks});
+  sequence.launch(config.kernel(problem),
+                  {.grid = {static_cast<u32>(blocks), 1, 1},
+                   .threads = static_cast<u32>(tile.threads()),
+                   .shared_bytes = config.amd ? 0 : static_cast<u32>(tile.shared_bytes()),
+                   .dependent = true},
+                  params);
+  sequence.note(config);
+}
+
+mma::ShareTable list_shares(const GroupedMatmul& step, int tile_rows, Sequence& sequence) {
+  // Room for the lowest tiles, so that one workspace serves every configuration.
+  constexpr i64 kLowestTile = 16;
+  const Groups& groups = step.groups;
+  const i64 shares = groups.count + (step.ragged == Ragged::rows ? groups.rows / kLowestTile : 0);
+  const mma::ShareTable table{
+      sequence.scratch().take(mma::ShareTable{}.at(static_cast<u64>(shares)))};
+
+  const Matrix out = Oriented(step.product).out;
+  const MatmulGroups params = groups_params(step);
+  const i64 multiprocessors = sequence.traits().multiprocessors;
+  const i64 parts =
+      params.clears ? ceil_div(kBlocksToFillOne * multiprocessors, kGroupsClearedAtOnce) : 1;
+  const i64 blocks = params.clears ? parts * std::min(groups.count, kGroupsClearedAtOnce) : 1;
+  sequence.launch(Kernel{&kListShares},
+                  {.grid = {static_cast<u32>(blocks), 1, 1},
+                   .threads = mma::kListingThreads,
+                   .dependent = true},
+                  mma::ListSharesParams{.groups = params,
+                                        .table = table,
+                                        .tile_rows = tile_rows,
+                                        .parts = static_cast<i32>(parts),
+                                        .out = out.address,
+                                        .row_bytes = out.pitch_bytes(),
+                                        .matrix_bytes = out.matrix_bytes(),
+                                        .width_bytes = out.cols * size_of(out.dtype),
+                                        .out_rows = static_cast<i32>(out.rows),
+                                        .aligned = out.has_aligned_rows(mma::kChunkBytes) ? 1 : 0});
+  sequence.note("finds the tiles of ", groups.count, " groups",
+                params.clears ? ", and clears what they leave out" : "");
+  return table;
+}
+
 }  // namespace
 
 std::span<const KernelFamily* const> MmaConfig::kernel_families() {
-  static constexpr std::array kFamilies{&kMmaSyncMatmul, &kAmdMatmul};
+  static constexpr std::array kFamilies{&kMmaSyncMatmul, &kAmdMatmul, &kListShares};
   return kFamilies;
 }
 
@@ -115,29 +194,24 @@ Kernel MmaConfig::kernel(const Problem& problem) const {
 }
 
 void MmaConfig::launch(const Matmul& step, Sequence& sequence) const {
-  const Traits& traits = sequence.traits();
   const Problem problem = Problem::of(step);
-  const Oriented view(step);
-  const mma::Tile tile = tile_of(*this, problem, traits);
-  const i64 tiles_down = ceil_div(problem.m, rows);
-  const mma::MatmulParams params{
-      .lhs = operand_of(view.a, view.exchanged ? step.bias : std::nullopt),
-      .rhs = operand_of(view.b, view.exchanged ? std::nullopt : step.bias),
-      .out = output_of(step, view),
-      .k = static_cast<u32>(problem.k),
-      .tiles_down = static_cast<u32>(tiles_down),
-      .tiles_across = static_cast<u32>(ceil_div(problem.n, cols)),
-      .band = static_cast<u32>(std::min<i64>(band, tiles_down))};
+  launch_tiles(*this, problem, params_of(*this, step, problem), sequence);
+}
 
-  const i64 blocks =
-      std::min(tile_count(*this, problem), traits.limited ? traits.multiprocessors : kMostBlocks);
-  sequence.launch(kernel(problem),
-                  {.grid = {static_cast<u32>(blocks), 1, 1},
-                   .threads = static_cast<u32>(tile.threads()),
-                   .shared_bytes = amd ? 0 : static_cast<u32>(tile.shared_bytes()),
-                   .dependent = true},
-                  params);
-  sequence.note(*this);
+void MmaConfig::launch(const GroupedMatmul& step, Sequence& sequence) const {
+  Problem problem = Problem::of(step);
+  const Oriented view(step.product);
+  mma::MatmulParams params = params_of(*this, step.product, problem);
+  params.lhs.scale_group_bytes = scale_group_bytes(step, view.a);
+  params.rhs.scale_group_bytes = scale_group_bytes(step, view.b);
+  if (step.ragged != Ragged::none) params.shares = list_shares(step, rows, sequence);
+  launch_tiles(*this, problem, params, sequence);
+  if (step.ragged != Ragged::k || sequence.purpose() != Purpose::prepare) return;
+  // Fewer tokens may need no promoting.
+  problem.k = Groups::kSlot;
+  for (const MmaConfig& config : shortlist(problem, sequence.traits())) {
+    sequence.also_prepare(config.kernel(problem));
+  }
 }
 
 }  // namespace fp8rt::gpu::matmul
