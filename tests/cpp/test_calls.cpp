@@ -119,6 +119,15 @@ void matmul_takes_its_options() {
   matmul(a, a.transposed(), y, {.bias = floats(1, 2, {1, 2}), .accumulate = true});
   assert_true(holds(y, {122, 208, 307, 407}));
 
+  matmul(a, a.transposed(), y,
+         {.residual = floats(2, 2, {100, 1, 10, 20}),
+          .alpha = -2,
+          .beta = 3,
+          .activation = Activation::relu});
+  assert_true(holds(y, {258, 0, 18, 50}));
+  linear_forward({.x = a, .weight = a, .y = y, .residual = y});
+  assert_true(holds(y, {279, 6, 24, 55}));
+
   Scaler quarter(device(), {.scaling = Scaling::static_, .scale = 0.25F});
   Tensor q = fp8(2, 2);
   matmul(a, a.transposed(), q, {.out_scaler = quarter});
