@@ -179,6 +179,16 @@ TEST(grouped_matmul, ragged_rows_fill_every_multiprocessor) {
   }
 }
 
+TEST(grouped_matmul, more_groups_than_a_block_has_threads) {
+  enum { kRows = 700, kCount = 600 };
+  int32_t ends[kCount];
+  for (int g = 0; g < kCount; ++g) ends[g] = g % 7 == 0 ? g + (int32_t)random_between(-9, 40) : 0;
+  const RaggedRows rows =
+      new_ragged_rows((Spec){0, 8, 16, FP8RT_BLOCK_ROW, FP8RT_BLOCK_ROW, .data = kIntegers},
+                      (Offsets){kRows, kCount, ends});
+  check_ragged_rows(&rows);
+}
+
 TEST(grouped_matmul, a_nan_scale_stays_in_its_expert) {
   RaggedRows rows =
       new_ragged_rows((Spec){0, 72, 144, FP8RT_BLOCK_1X128, FP8RT_BLOCK_128X128}, kOffsets[0]);
