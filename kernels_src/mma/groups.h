@@ -6,7 +6,7 @@
 
 namespace fp8rt::mma {
 
-/// A tile's height of one group's rows, or over ragged K all of a group's columns.
+/// A tile's height of one group's rows, or over ragged K the columns of all its slots.
 struct alignas(16) Share {
   i32 group;
   i32 first;

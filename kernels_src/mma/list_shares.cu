@@ -8,6 +8,9 @@ namespace fp8rt::mma {
 using portable::entry_of;
 using portable::GroupBounds;
 
+/// The columns in a slot of a padded transpose.
+constexpr int kSlot = 128;
+
 /// Combines the values of the threads before this one. 0 changes nothing.
 template <class Combine>
 FP8RT_DEVICE i32 exclusive_scan(i32 value, Combine combine) {
@@ -54,7 +57,7 @@ FP8RT_DEVICE void list_shares(const ListSharesParams& params) {
     for (i32 i = 0; i < shares; ++i) {
       const i32 above = i * params.tile_rows;
       global<Share>(params.table.at(next++)) =
-          by_k ? Share{group, (start / portable::kTileSide + group) * portable::kTileSide, size}
+          by_k ? Share{group, (start / kSlot + group) * kSlot, round_up(size, kSlot)}
                : Share{group, start + above, min(size - above, params.tile_rows)};
     }
   });
