@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/error.hpp"
 #include "gpu/matmul/portable.hpp"
 
 namespace fp8rt::gpu::matmul {
@@ -44,12 +43,6 @@ std::vector<Problem> sharing_problems(AnyMatmul step, const Traits& traits) {
 
 }  // namespace
 
-bool has_family(AnyMatmul step, const Traits& traits) {
-  return step.grouped == nullptr || with_family(Problem::of(step), traits, [](auto family) {
-           return TakesGroups<decltype(family)>;
-         });
-}
-
 bool writes_fp8(AnyMatmul step, const Traits& traits) {
   return step.grouped == nullptr && has_choices(step) && step.product.out.has_contiguous_rows() &&
          with_family(Problem::of(step), traits,
@@ -83,7 +76,7 @@ std::vector<Choice> Choice::shortlist(AnyMatmul step, const Traits& traits) {
 }
 
 Candidates<Choice> Choice::candidates(AnyMatmul step, const Traits& traits, Space space) {
-  if (!has_choices(step) || !has_family(step, traits)) return {};
+  if (!has_choices(step)) return {};
   const Problem problem = Problem::of(step);
   return with_family(problem, traits, [&](auto family) {
     auto found = family.candidates(problem, traits, space);
@@ -112,14 +105,9 @@ Kernel Choice::kernel(const Problem& problem) const {
 
 void Choice::launch(AnyMatmul step, Sequence& sequence) const {
   std::visit(
-      [&]<class Config>(const Config& config) {
-        if (step.grouped == nullptr) {
-          config.launch(step.product, sequence);
-        } else if constexpr (TakesGroups<Config>) {
-          config.launch(*step.grouped, sequence);
-        } else {
-          unsupported("the kernel for ", config, " takes no groups");
-        }
+      [&](const auto& config) {
+        if (step.grouped != nullptr) return config.launch(*step.grouped, sequence);
+        config.launch(step.product, sequence);
       },
       config_);
 }

@@ -18,9 +18,6 @@ using Families = OneOf<HopperConfig, MmaConfig>;
 /// An empty sum is the portable kernel's, which has no configurations.
 inline bool has_choices(AnyMatmul step) { return step.product.k() > 0; }
 
-/// Whether the family that the step runs on has a kernel for it.
-bool has_family(AnyMatmul step, const Traits& traits);
-
 /// Whether the family that the step runs on can quantize its output.
 bool writes_fp8(AnyMatmul step, const Traits& traits);
 

@@ -32,36 +32,33 @@ struct Candidates {
 
 /// A family is the type of its configurations.
 template <class Config>
-concept Family = requires(const Config config, const Problem problem, const Traits traits,
-                          const Matmul step, Sequence sequence, std::string text) {
-  // Whether it is a default for such operands on this GPU. Others can still be pinned.
-  { Config::supports(problem, traits) } -> std::same_as<bool>;
-  // The heuristic's choice, in whose way nothing stands. The output is not FP8.
-  { Config::choose(problem, traits) } -> std::same_as<Config>;
-  // The kernels that it chooses among, for any M and any GPU of this architecture.
-  { Config::shortlist(problem, traits) } -> std::same_as<std::vector<Config>>;
-  { Config::candidates(problem, traits, Space{}) } -> std::same_as<Candidates<Config>>;
-  { Config::kernel_families() } -> std::same_as<std::span<const KernelFamily* const>>;
+concept Family =
+    requires(const Config config, const Problem problem, const Traits traits, const Matmul step,
+             const GroupedMatmul grouped, Sequence sequence, std::string text) {
+      // Whether it is a default for such operands on this GPU. Others can still be pinned.
+      { Config::supports(problem, traits) } -> std::same_as<bool>;
+      // The heuristic's choice, in whose way nothing stands. The output is not FP8.
+      { Config::choose(problem, traits) } -> std::same_as<Config>;
+      // The kernels that it chooses among, for any M and any GPU of this architecture.
+      { Config::shortlist(problem, traits) } -> std::same_as<std::vector<Config>>;
+      { Config::candidates(problem, traits, Space{}) } -> std::same_as<Candidates<Config>>;
+      { Config::kernel_families() } -> std::same_as<std::span<const KernelFamily* const>>;
 
-  // A configuration's line. `parse` is Invalid, naming the word, unless it is well formed.
-  { Config::owns(text, traits) } -> std::same_as<bool>;
-  { Config::parse(text, traits) } -> std::same_as<Config>;
-  append(text, config);
+      // A configuration's line. `parse` is Invalid, naming the word, unless it is well formed.
+      { Config::owns(text, traits) } -> std::same_as<bool>;
+      { Config::parse(text, traits) } -> std::same_as<Config>;
+      append(text, config);
 
-  // What stands in the way of the kernel itself, whatever the sizes, and of running this problem.
-  { config.kernel_obstacle(problem, traits) } -> std::same_as<std::optional<Obstacle>>;
-  { config.obstacle(problem, traits) } -> std::same_as<std::optional<Obstacle>>;
-  { config.kernel(problem) } -> std::same_as<Kernel>;
-  // Both operands are readable in place, and nothing stands in the way.
-  config.launch(step, sequence);
-};
-
-/// A family that also runs problems with groups. Each function of `Family` then takes those too.
-template <class Config>
-concept TakesGroups = requires(const Config config, const GroupedMatmul step, Sequence sequence) {
-  // As for a dense step. K is positive, and the output needs no staging.
-  config.launch(step, sequence);
-};
+      // What stands in the way of the kernel itself, whatever the sizes, and of running this
+      // problem.
+      { config.kernel_obstacle(problem, traits) } -> std::same_as<std::optional<Obstacle>>;
+      { config.obstacle(problem, traits) } -> std::same_as<std::optional<Obstacle>>;
+      { config.kernel(problem) } -> std::same_as<Kernel>;
+      // Both operands are readable in place, and nothing stands in the way.
+      config.launch(step, sequence);
+      // The same, where K is positive and the output needs no staging.
+      config.launch(grouped, sequence);
+    };
 
 /// A family whose epilogue can quantize.
 template <class Config>

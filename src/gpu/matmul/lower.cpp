@@ -163,9 +163,6 @@ void lower(const Matmul& step, Sequence& sequence) {
 }
 
 void lower(const GroupedMatmul& step, Sequence& sequence) {
-  if (!has_family(step, sequence.traits())) {
-    unsupported("this GPU has no grouped matmul for ", step.product.a.codes.dtype);
-  }
   GroupedMatmul regular = step;
   Matmul& product = regular.product;
   if (!has_choices(step)) {

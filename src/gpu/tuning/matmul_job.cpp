@@ -101,8 +101,7 @@ void add_matmul_jobs(Steps steps, const Gpu& gpu, TuningStore& store, Tuning& tu
   std::unordered_set<Key, KeyHash> keys;
   for (const Step& step : steps) {
     const auto any = matmul::AnyMatmul::in(step);
-    if (!any || !matmul::has_choices(*any) || !matmul::has_family(*any, gpu.traits) ||
-        !keys.insert(Key::of(*any, gpu.traits)).second) {
+    if (!any || !matmul::has_choices(*any) || !keys.insert(Key::of(*any, gpu.traits)).second) {
       continue;
     }
     jobs.push_back(any->grouped != nullptr ? job_for(*any->grouped, gpu, store, tuning)
