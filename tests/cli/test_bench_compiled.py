@@ -36,7 +36,9 @@ def uncompiled(monkeypatch):
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("problem", ["quantize 130x272 --dtype bfloat16", "step 33x131x259"])
+@pytest.mark.parametrize(
+    "problem", ["quantize 130x272 --dtype bfloat16", "fused 9x136", "step 33x131x259"]
+)
 def test_the_fastest_of_three_right_settings_is_the_peer(run, problem):
     for row in run(f"bench {problem} --workers 0 {PEER}").json["rows"]:
         times = dict(re.findall(r"torch (\w+) ([\d.]+) us", row["note"]))

@@ -7,7 +7,7 @@ import pytest
 
 import fp8rt
 from fp8rt._cli.bench import timing
-from fp8rt._cli.bench.recipes import CASES, RECIPES
+from fp8rt._cli.bench.recipes import CASES, FUSED_CASES, RECIPES
 from fp8rt._cli.bench.scalers import Delayed
 
 pytestmark = pytest.mark.usefixtures("few_copies", "no_naps")
@@ -54,6 +54,19 @@ def test_a_missing_transpose_is_a_wrong_answer(run, monkeypatch):
     monkeypatch.setattr(fp8rt.Scaler, "quantize", without_it)
     found = failures(run(f"bench quantize 20x32 --peers none {QUICK}"))
     assert set(found) == {case for case in CASES if case.endswith("+T")}
+
+
+def test_a_fused_call_is_checked_against_its_formula(run, monkeypatch):
+    line = f"bench fused 21x264 --dtype bfloat16 {QUICK}"
+    rows = run(line).json["rows"]
+    assert [row["case"] for row in rows] == list(FUSED_CASES)
+    for row, size in zip(rows, (3, 3, 5, 5), strict=True):
+        assert row["tbps"] == pytest.approx(21 * 264 * size / row["fp8rt_us"] / 1e6)
+    bandwidths = [row["tbps"] * row["cost"] for row in rows]
+    assert bandwidths == pytest.approx(bandwidths[:1] * 4)
+
+    monkeypatch.setattr("fp8rt._cli.bench.fused.Activation", lambda: fp8rt.Activation("relu"))
+    assert set(failures(run(line))) == {"swiglu+row", "swiglu+1x128"}
 
 
 def test_an_unseeded_scaler_is_a_wrong_answer(run, monkeypatch):

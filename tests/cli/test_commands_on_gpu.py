@@ -27,7 +27,12 @@ def test_every_contender_is_right_and_timed(run, monkeypatch, kind, peers):
 
 @pytest.mark.parametrize(
     "line",
-    ["quantize 131x1000 --peers none", "step 131x517x1000 --peers none", "update 100x1024"],
+    [
+        "quantize 131x1000 --peers none",
+        "fused 131x1000 --peers none",
+        "step 131x517x1000 --peers none",
+        "update 100x1024",
+    ],
 )
 def test_scaling_is_right_and_timed(run, line):
     rows = run(f"bench {line} {OPTIONS}").json["rows"]

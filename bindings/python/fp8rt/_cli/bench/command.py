@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _shapes(options: argparse.Namespace, words: list[str]) -> list[Shape]:
-    if options.kind in ("quantize", "update"):
+    if options.kind in ("quantize", "fused", "update"):
         return resolve(words, options.seed, options.count, lambda m, k: [Shape(m, 1, k)])
     weight = partial(over_batch_sizes, seed=options.seed) if options.kind == "sweep" else None
     return resolve(words, options.seed, options.count, weight)
@@ -172,7 +172,7 @@ def _about(runner: Runner) -> dict[str, Any]:
         versions["torch"] = str(backend.xp.__version__)
     method: dict[str, Any] = {
         "data": "normal"
-        if kind in ("quantize", "step", "overlap", "host")
+        if kind in ("quantize", "fused", "step", "overlap", "host")
         else "normal, as e4m3fn",
         "dtype": options.dtype,
         "seed": options.seed,

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from .. import options as shared
 from ..problems import ITEM_BYTES, Shape
-from . import host, matmul, overlap, quantize, scalers, startup, step
-from .recipes import CASES, RECIPES
+from . import fused, host, matmul, overlap, quantize, scalers, startup, step
+from .recipes import CASES, FUSED_CASES, RECIPES
 from .results import Row
 from .runner import Runner
 
@@ -46,6 +46,13 @@ KINDS = {
         quantize.run,
         "16x4096 1024x4096 3072x4096 16384x8192 4096x4096 4099x4091",
         "4096x4096",
+    ),
+    "fused": Kind(
+        "RMSNorm and SwiGLU that quantize their MxK result",
+        fused.run,
+        "8192x4096 8192x14336",
+        "2048x4096",
+        ("torch", "none"),
     ),
     "step": Kind(
         "a linear layer's training step",
@@ -90,6 +97,8 @@ def add_kind(kinds: shared.Commands, name: str, run: Callable[[argparse.Namespac
     shared.add_shapes(parser)
     if name == "quantize":
         shared.add_list(parser, "--cases", CASES, list(CASES), "+T adds the transposed output")
+    if name == "fused":
+        shared.add_list(parser, "--cases", FUSED_CASES, list(FUSED_CASES), "and their scales")
     if name in ("step", "overlap"):
         shared.add_list(parser, "--recipes", RECIPES, list(RECIPES), "of scaling", dest="cases")
         parser.set_defaults(dtype="bfloat16")
@@ -117,7 +126,7 @@ def add_kind(kinds: shared.Commands, name: str, run: Callable[[argparse.Namespac
         add("--bf16", action="store_true", help="add a column for PyTorch's bfloat16 matmul")
         summary = "add a row with this configuration"
         add("--config", action="append", type=shared.not_empty, metavar="LINE", help=summary)
-    if name in ("quantize", "step"):
+    if name in ("quantize", "fused", "step"):
         cores = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
         summary = "processes for torch.compile; 0 compiles in this one (default: %(default)s)"
         add("--workers", type=shared.number(int, 0, 256), default=cores, help=summary)

@@ -20,7 +20,7 @@ from ..problems import (
     round_up,
     scaler_for,
 )
-from .backends import Array
+from .backends import Array, Backend
 from .matmul_peers import broadcast_scales
 from .recipes import CASES, LARGEST, STATIC, Case
 from .reference import (
@@ -75,12 +75,12 @@ def _problem(runner: Runner, shape: Shape, case: Case) -> Quantize:
 
 def _rows(runner: Runner, peer: CompiledPeer, shape: Shape, names: list[str]) -> dict[str, Row]:
     """All cases are timed together, with fp8rt on the nearest aligned shape if there is one."""
-    data, entries, aligned_rows = _Input(runner, shape), [], {}
+    data, entries, aligned_rows = Input(runner, shape), [], {}
     rows = {name: data.row(name) for name in names}
     for row in rows.values():
         entries += [*(data.ours(row, name) for name in runner.contexts), *data.peers(row, peer)]
     if nearest := _nearest_aligned(shape):
-        data = _Input(runner, nearest)
+        data = Input(runner, nearest)
         aligned_rows = {name: data.row(name) for name in runner.options.cases}
         entries += [data.ours(row, OURS) for row in aligned_rows.values()]
     runner.measure(entries)
@@ -100,7 +100,13 @@ def _rows(runner: Runner, peer: CompiledPeer, shape: Shape, names: list[str]) ->
     return rows
 
 
-class _Input:
+def all_nan(backend: Backend, rows: int, cols: int, block: str) -> Quantized:
+    codes = backend.upload(backend.full((rows, cols), 0xFF, "uint8"))
+    scales = backend.upload(backend.full(block_counts(block, rows, cols), 1, "float32"))
+    return from_codes(codes, scales, "e4m3fn", BLOCKS[block], copy=False).packed("row_major")
+
+
+class Input:
     """One shape's data, what each case must make of it, and the contenders that try."""
 
     def __init__(self, runner: Runner, shape: Shape) -> None:
@@ -136,7 +142,7 @@ class _Input:
         quantize: Any = partial(scaler.quantize, transposed=case.transposed)
 
         def poison() -> None:
-            outputs[:] = map(self._all_nan, problem.outputs)
+            outputs[:] = (all_nan(backend, it.rows, it.cols, it.block) for it in problem.outputs)
             if delayed:
                 delayed.seed()
 
@@ -170,14 +176,6 @@ class _Input:
     @cached_property
     def _host_copies(self) -> list[Array]:
         return [self._values.copy() for _ in self._copies]
-
-    def _all_nan(self, layout: Layout) -> Quantized:
-        backend, size = self._backend, (layout.rows, layout.cols)
-        codes = backend.upload(backend.full(size, 0xFF, "uint8"))
-        scales = backend.upload(backend.full(block_counts(layout.block, *size), 1, "float32"))
-        return from_codes(codes, scales, layout.dtype, BLOCKS[layout.block], copy=False).packed(
-            "row_major"
-        )
 
     def _expected(self, case: Case) -> list[Reference]:
         """For each output. Cases that differ only in the transpose share the first."""

@@ -1,7 +1,9 @@
 """The ways to quantize a matrix, and a layer's recipes, by the names that the options use."""
 
 from dataclasses import dataclass
+from typing import Literal
 
+EPSILON = 1e-6
 HISTORY = 1024
 LARGEST = {"e4m3fn": 448.0, "e5m2": 57344.0}
 
@@ -22,6 +24,21 @@ CASES = {STATIC: Case("static")} | {
         *((block, "dynamic", block) for block in ("row", "1x128", "128x128")),
     ]
     for suffix in ("", "+T")
+}
+
+
+@dataclass(frozen=True)
+class FusedCase:
+    # SwiGLU, or else RMSNorm.
+    is_gated: bool
+    block: Literal["row", "1x128"]
+
+
+FUSED_CASES = {
+    "rms+row": FusedCase(False, "row"),
+    "rms+1x128": FusedCase(False, "1x128"),
+    "swiglu+row": FusedCase(True, "row"),
+    "swiglu+1x128": FusedCase(True, "1x128"),
 }
 
 

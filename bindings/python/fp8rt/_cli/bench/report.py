@@ -118,7 +118,7 @@ class Report:
             "shape": max(len(str(each)) for each in self._shapes) + 2 * (kind == "padding"),
             "scales": 7 * bool(row.scales),
             "mode": 7 * bool(row.mode),
-            "case": (16 if kind == "padding" else 9) * bool(row.case),
+            "case": {"padding": 16, "fused": 12}.get(kind, 9) * bool(row.case),
         }
         texts = [_Column(key, key, max(width, len(key))) for key, width in widths.items() if width]
         form = ".2f" if kind == "quantize" else ".1f"
@@ -131,7 +131,9 @@ class Report:
         extras += [number(f"{OURS}_error", "error", ".1e")]
         timed = {
             *self._contenders,
-            *{"padding": [BASELINE], "quantize": [BASELINE, ALIGNED]}.get(kind, []),
+            *{"padding": [BASELINE], "fused": [BASELINE], "quantize": [BASELINE, ALIGNED]}.get(
+                kind, []
+            ),
         }
         ratios = [
             number(key, ratio.title, ".3f")

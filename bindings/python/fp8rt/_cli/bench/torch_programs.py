@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.functional import pad
+from torch.nn.functional import pad, silu
 
 from ..problems import SCALES, block_extent
-from .recipes import CASES, HISTORY, LARGEST, RECIPES, Case, Recipe
+from .recipes import CASES, EPSILON, FUSED_CASES, HISTORY, LARGEST, RECIPES, Case, FusedCase, Recipe
 
 Tensor = Any
 # Codes and their scales.
@@ -25,6 +25,9 @@ def program_and_inputs(
     def normal(rows: int, cols: int) -> Tensor:
         return torch.randn(rows, cols, dtype=getattr(torch, dtype), device=device)
 
+    if fused := FUSED_CASES.get(name):
+        other = normal(*sizes) if fused.is_gated else normal(1, sizes[1])[0].clone()
+        return _fused_program(fused), [normal(*sizes), other]
     if len(sizes) == 2:
         case = CASES[name]
         state = [] if case.scaling == "dynamic" else [torch.ones((), device=device)]
@@ -87,6 +90,21 @@ def _quantize_program(case: Case) -> Program:
         return outputs, x.abs().amax().float() if is_delayed else None
 
     return quantize
+
+
+def _fused_program(case: FusedCase) -> Program:
+    is_gated, block = case.is_gated, case.block
+
+    def fused(x: Tensor, other: Tensor) -> Operand:
+        wide = x.float()
+        y = (
+            silu(wide)
+            if is_gated
+            else wide * (wide.square().mean(1, keepdim=True) + EPSILON).rsqrt()
+        )
+        return _by_blocks((y * other).to(x.dtype), block, "e4m3fn")
+
+    return fused
 
 
 def _product(a: Operand, b: Operand, b_block: str, dtype: Any, fast: bool) -> Tensor:
