@@ -5,7 +5,7 @@
 
 namespace fp8rt::amd {
 
-using mma::is_e5m2;  // AMD calls these formats bf8, and the others fp8.
+using fp8rt::is_e5m2;  // AMD calls these formats bf8, and the others fp8.
 using mma::Vector;
 
 /// The bits of as many words as the vector has room for.

@@ -76,6 +76,11 @@ FP8RT_DEVICE T& global(Address address) {
   return *(T*)reinterpret_cast<__attribute__((address_space(1))) char*>(address);
 }
 
+template <class T>
+FP8RT_DEVICE void load_for_last_time(T& to, Address address) {
+  to = global<T>(address);
+}
+
 FP8RT_DEVICE void atomic_max(Address address, float magnitude) {
   __hip_atomic_fetch_max(&global<u32>(address), bits_of(magnitude), __ATOMIC_RELAXED,
                          __HIP_MEMORY_SCOPE_AGENT);

@@ -36,13 +36,18 @@ FP8RT_DEVICE void prefetch(Address address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address) : "memory");
 }
 
-/// Loads 16 bytes that will not be read again, and so are the first to leave the caches.
+/// Loads multiples of 16 bytes that will not be read again, and so are the first to leave the
+/// caches.
 template <class T>
 FP8RT_DEVICE void load_for_last_time(T& to, Address address) {
-  static_assert(sizeof(T) == 16);
-  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to.words[0]), "=r"(to.words[1]), "=r"(to.words[2]), "=r"(to.words[3])
-               : "l"(address));
+  static_assert(sizeof(T) % 16 == 0);
+#pragma unroll
+  for (int i = 0; i < T::kWords; i += 4) {
+    u32* words = to.words + i;
+    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(address + i * sizeof(u32)));
+  }
 }
 
 FP8RT_DEVICE void sync_block() { __syncthreads(); }

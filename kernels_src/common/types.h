@@ -82,6 +82,7 @@ constexpr bool is_fnuz(DType dtype) { return traits_of(dtype).kind == DTypeKind:
 constexpr bool is_fp8(DType dtype) {
   return traits_of(dtype).kind == DTypeKind::ocp || is_fnuz(dtype);
 }
+constexpr bool is_e5m2(DType dtype) { return dtype == DType::e5m2 || dtype == DType::e5m2fnuz; }
 constexpr int size_of(DType dtype) { return traits_of(dtype).size; }
 constexpr float largest_value(DType format) { return traits_of(format).largest; }
 constexpr u8 nan_code(DType format) { return traits_of(format).nan_code; }

@@ -6,8 +6,6 @@
 
 namespace fp8rt::mma {
 
-constexpr bool is_e5m2(DType format) { return format == DType::e5m2 || format == DType::e5m2fnuz; }
-
 constexpr DType kLhs{FP8RT_LHS};
 constexpr DType kRhs{FP8RT_RHS};
 

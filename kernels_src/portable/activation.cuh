@@ -98,4 +98,19 @@ FP8RT_DEVICE void compute_results(Inputs (&results)[kResults], const ActivationP
   }
 }
 
+/// `ResultScale::begin` for each result, whose scalers are read in one round trip.
+FP8RT_DEVICE bool begin_all(ResultScale (&scales)[kResults], const ActivationParams& params,
+                            bool measures) {
+  const auto result = [&](int i) -> const ResultParams& {
+    return params.results[unhoisted_uniform(i)];
+  };
+  const DelayedState states[] = {DelayedState(result(0).scaler),
+                                 DelayedState(result(kResults / 2).scaler),
+                                 DelayedState(result(kResults - 1).scaler)};
+  bool has_work = false;
+#pragma unroll
+  for (int i = 0; i < kResults; ++i) has_work |= scales[i].begin(result(i), measures, states[i]);
+  return has_work;
+}
+
 }  // namespace fp8rt::portable

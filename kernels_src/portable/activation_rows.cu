@@ -8,8 +8,7 @@ constexpr int kResidentBlocks = !kAligned ? 1 : (size_of(kInput) == 2 ? 3 : 2);
 
 template <int Index>
 FP8RT_DEVICE RowWriter writer_of(const ActivationParams& params, int& slots) {
-  const RowWriter writer(params.results[unhoisted_uniform(Index)], params.teams, params.measures,
-                         slots);
+  const RowWriter writer(params.results[unhoisted_uniform(Index)], params.teams, false, slots);
   slots += writer.slots();
   return writer;
 }
@@ -18,17 +17,15 @@ extern "C" __global__ void __launch_bounds__(largest_activation_team(kBackward),
     fp8rt_activation_rows(const ActivationParams params) {
   const RowTeams& teams = params.teams;
   const Segment first(teams, row_in_group(teams, blockIdx.x), blockIdx.y);
-  first.prefetch_from(params.x);
-  first.prefetch_from(params.up);
+  first.prefetch_first(params.x);
+  first.prefetch_first(params.up);
   follow_previous_kernel();
 
   int slots = 0;
   RowWriter writers[] = {writer_of<0>(params, slots), writer_of<1>(params, slots),
                          writer_of<2>(params, slots)};
-  bool has_work = false;
 #pragma unroll
-  for (int i = 0; i < kResults; ++i) has_work |= writers[i].begin();
-  if (!has_work) return;
+  for (int i = 0; i < kResults; ++i) writers[i].begin();
 
   for (i64 group = blockIdx.x; group < teams.groups; group += gridDim.x) {
     const i64 row = row_in_group(teams, group);

@@ -79,6 +79,12 @@ FP8RT_DEVICE void prefetch(const FragmentJob& job, const Place& place) {
   }
 }
 
+/// For the first read of a fragment. A block that repeats another's work writes the same sums.
+FP8RT_DEVICE void admit(Input& values, const FragmentJob& job, const Place& place) {
+  if (job.sums.rows != 0) sum_columns<kInput, kStripWidth>(values, place, job.sums);
+  infinities_to_nan<kInput>(values);
+}
+
 FP8RT_DEVICE void store(const Fragment<1>& codes, const View& out, const Place& place) {
   if constexpr (kAligned) {
     const Stride<Vector<1>, kVectorLength> stride(out, place);
@@ -117,7 +123,7 @@ FP8RT_DEVICE void reduce(Input& values, Place& place, bool is_loaded, Scaling& s
     }
     scaling.wait_for_setup(scheduler);
     const bool has_next = scheduler.advance();
-    infinities_to_nan<kInput>(values);
+    admit(values, job, place);
     scaling.observe(values, place);
     if (!has_next) {
       // Any sooner, and what the next launch prefetches would compete with x.
@@ -150,7 +156,7 @@ FP8RT_DEVICE void quantize(const CastFragmentsParams& params, int index, u32 blo
   const bool is_alone = has_own_tile && scaling.settle_alone();
   const bool records = is_alone && job.scaler.source == ScaleSource::delayed;
   if (is_alone && kAligned) {
-    infinities_to_nan<kInput>(values);
+    admit(values, job, place);
     if (records) scaling.observe(values, place);
     cast(values, scaling, job, place);
     return scaling.finish();
@@ -174,7 +180,11 @@ FP8RT_DEVICE void quantize(const CastFragmentsParams& params, int index, u32 blo
       Cache::take(values, scheduler.slot());
     } else {
       load(values, job, place);
-      infinities_to_nan<kInput>(values);
+      if (loads_own) {
+        admit(values, job, place);
+      } else {
+        infinities_to_nan<kInput>(values);
+      }
       if (loads_own && records) scaling.observe(values, place);
     }
   }

@@ -7,59 +7,40 @@ constexpr DType kInput = DType{FP8RT_INPUT};
 constexpr DType kFormat = DType{FP8RT_FORMAT};
 using Input = Fragment<size_of(kInput)>;
 
-/// Fills in the multipliers of both outputs and writes their scales.
-FP8RT_DEVICE void choose_scales(const CastTilesParams& params, const Tile& tile,
-                                const Input& fragment, const TensorScale& scale,
-                                Multipliers& by_rows, Multipliers& by_columns) {
+/// Of this thread's line. It writes the scales.
+FP8RT_DEVICE float choose_multiplier(const CastTilesParams& params, const Tile& tile,
+                                     const Input& fragment, const TensorScale& scale) {
   if (params.scaler.source == ScaleSource::blocks) {
     float amax = line_amax<kInput>(fragment);
     if (is_square(params.by_rows) || is_square(params.by_columns)) amax = block_max(amax);
-    by_rows.of_line[threadIdx.x] = line_multiplier(params.scaler, params.by_rows, tile, amax);
-    by_columns.of_line[threadIdx.x] = line_multiplier(params.scaler, params.by_columns, tile, amax);
-    return;
+    return line_multiplier(params.scaler, params.by_rows, params.by_columns, tile, amax);
   }
-  by_rows.of_line[threadIdx.x] = by_columns.of_line[threadIdx.x] =
-      Line(tile).is_column ? 1 : scale.multiplier();
   if (tile.is_first() && threadIdx.x == 0) {
     scale.write(params.by_rows.scales);
     scale.write(params.by_columns.scales);
   }
   if (scale.records()) scale.record(amax_of<kInput, kVectorLength>(fragment));
+  return scale.multiplier();
 }
 
 FP8RT_DEVICE void cast_tile(const CastTilesParams& params, const Tile& tile) {
-  __shared__ Multipliers by_rows;
-  __shared__ Multipliers by_columns;
-  __shared__ SharedTile staged;
+  __shared__ Multipliers multipliers;
 
   const DelayedState state(params.scaler);
   Input fragment;
   load_vectors(fragment, params.x, place_in_tile(tile));
   TensorScale scale(params.scaler, state);
   scale.settle();
+  if (params.sums.rows != 0)
+    sum_columns<kInput, kFragments>(fragment, place_in_tile(tile), params.sums);
   infinities_to_nan<kInput>(fragment);
-  choose_scales(params, tile, fragment, scale, by_rows, by_columns);
+  multipliers.of_line[threadIdx.x] = choose_multiplier(params, tile, fragment, scale);
   sync_block();
   if (params.scaler.overflow_to_nan)
     overflows_to_nan<kInput, kFormat>(fragment, scale.multiplier());
-
-  // A loop, so that the code to encode and to store is compiled once.
-  const int first = params.by_rows.codes.rows != 0 ? 0 : 1;
-  const int last = params.by_columns.codes.rows != 0 ? 1 : 0;
-  const bool same_codes = params.by_rows.block.down == params.by_rows.block.across;
-  Fragment<1> codes;
-#pragma unroll 1
-  for (int transposed = first; transposed <= last; ++transposed) {
-    if (transposed == first || !same_codes)
-      encode<kInput, kFormat>(fragment, transposed ? by_columns : by_rows, codes);
-    if (transposed) {
-      staged.put_transposed(codes);
-    } else {
-      staged.put(codes);
-    }
-    staged.store(transposed ? params.by_columns.codes.transposed() : params.by_rows.codes,
-                 transposed ? tile.transposed() : tile);
-  }
+  write_tile(params.by_rows, params.by_columns, tile, [&](bool of_columns, Fragment<1>& codes) {
+    encode<kInput, kFormat>(fragment, multipliers, of_columns, codes);
+  });
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)

@@ -54,17 +54,13 @@ struct FillParams {
   i64 kept = -1;  ///< The index of one that stays as it is.
 };
 
-/// A block of sum_rows covers this many columns, and reads this many rows at a time.
-constexpr int kSumLanes = 32;
-constexpr int kSumCols = kSumLanes * kVectorLength;
-constexpr int kSumRows = kThreads / kSumLanes * kVectorsPerThread;
-
 /// Row i of `out` gets the sum of the i-th range of x's rows.
 struct SumRowsParams {
   View x;
   View out;
   Tiling tiles;
   i64 rows_per_tile;
+  i32 log2_lanes;  ///< The vectors across a tile, which has at most kThreads columns.
   DType out_dtype;
   i32 accumulate;
 };

@@ -1,7 +1,8 @@
-// A thread's fragment: kVectorLength vectors, which it can transpose or cache all by itself.
+// A thread's fragment: kVectorLength vectors, which it can transpose, sum or cache.
 #pragma once
 
-#include "portable/vectors.cuh"
+#include "portable/quantize.h"
+#include "portable/values.cuh"
 
 namespace fp8rt::portable {
 
@@ -33,6 +34,33 @@ FP8RT_DEVICE void transpose(const Fragment<1>& rows, Fragment<1>& columns) {
       transpose_words(four[0].words[across], four[1].words[across], four[2].words[across],
                       four[3].words[across], columns + 4 * across, down);
     }
+  }
+}
+
+/// Writes the sums down the columns of 32 consecutive threads' fragments, which lie `Across` side
+/// by side, to their row of `sums`. That is float32, with aligned rows of whole vectors.
+template <DType Type, int Across>
+FP8RT_DEVICE void sum_columns(const Fragment<size_of(Type)>& fragment, const Place& place,
+                              const View& sums) {
+  constexpr int kRows = summed_rows(Across);
+  const i64 row = static_cast<u64>(place.row) / kRows;
+  const bool writes = place.row % kRows == 0 && sums.contains(row, place.col);
+  // In halves, since registers are short.
+#pragma unroll
+  for (int first = 0; first < kVectorLength; first += Bytes16::kWords) {
+    Bytes16 quad;
+#pragma unroll
+    for (int i = 0; i < Bytes16::kWords; ++i) {
+      float sum = value_of<Type>(fragment[0], first + i);
+#pragma unroll
+      for (int down = 1; down < kVectorLength; ++down)
+        sum += value_of<Type>(fragment[down], first + i);
+#pragma unroll
+      for (int mask = Across; mask < 32; mask *= 2) sum += shuffle_xor(sum, mask);
+      quad.words[i] = bits_of(sum);
+    }
+    const i64 offset = row * sums.row_stride + place.col + first;
+    if (writes) global<Bytes16>(sums.address + offset * sizeof(float)) = quad;
   }
 }
 

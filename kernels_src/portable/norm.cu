@@ -4,21 +4,21 @@
 
 namespace fp8rt::portable {
 
-/// Calls `work(vector, values)` with the weights or biases of `Count` vectors, without their
-/// offset. They are zero if there are none.
-template <DType Type, int Count, class Work>
-FP8RT_DEVICE void for_each_as(const ColumnValues& source, Segment segment, Work work) {
+/// Calls `work(vector, values)` with the weights or biases of each vector, which are zero if
+/// there are none. Only backward adds their offset here.
+template <DType Type, class Work>
+FP8RT_DEVICE void load_each_as(const ColumnValues& source, Segment segment, Work work) {
   if (source.address == 0) segment.left = 0;
   segment.row = 0;
-  Values<Type> bits[Count] = {};
+  Values<Type> bits[kVectorsPerThread] = {};
   if constexpr (kAligned) {
     segment.load(bits, {source.address});
   } else {
 #pragma unroll
-    for (int vector = 0; vector < Count; ++vector) {
+    for (int vector = 0; vector < kVectorsPerThread; ++vector) {
 #pragma unroll
       for (int i = 0; i < kVectorLength; ++i) {
-        const i64 col = segment.col + vector * segment.step + i;
+        const i64 col = segment.col + vector * kVectorStep + i;
         const Address address = source.address + col * source.stride * Values<Type>::kSize;
         if (segment.has(vector, i))
           bits[vector].insert(i, load_element<Values<Type>::kSize>(address));
@@ -26,49 +26,108 @@ FP8RT_DEVICE void for_each_as(const ColumnValues& source, Segment segment, Work 
     }
   }
 #pragma unroll
-  for (int vector = 0; vector < Count; ++vector) {
+  for (int vector = 0; vector < kVectorsPerThread; ++vector) {
     Floats values;
     unpack<Type>(bits[vector], values);
+#pragma unroll
+    for (int i = 0; kBackward && i < kVectorLength; ++i) values[i] += source.offset;
     work(vector, values);
   }
 }
 
-template <int Count = kVectorsPerThread, class Work>
-FP8RT_DEVICE void for_each_of(const ColumnValues& source, const Segment& segment, Work work) {
-  if (source.dtype == DType::bfloat16) {
-    for_each_as<DType::bfloat16, Count>(source, segment, work);
-  } else if (source.dtype == DType::float32) {
-    for_each_as<DType::float32, Count>(source, segment, work);
-  } else {
-    for_each_as<DType::float16, Count>(source, segment, work);
+/// A quad is four floats. A thread has this many in each segment.
+constexpr u32 kQuads = 2 * kVectorsPerThread;
+
+/// A norm's weights or biases, as floats. Those of short rows wait in shared memory, since a block
+/// may need them for many rows.
+class Coefficients {
+ public:
+  FP8RT_DEVICE Coefficients(const ColumnValues& source, const RowTeams& teams, int slot)
+      : source_(source), teams_(teams), slot_(slot) {}
+
+  /// Before a barrier.
+  FP8RT_DEVICE void stage() const {
+    if (!kShortRows || threadIdx.x >= teams_.size) return;
+    load_each({teams_, 0, 0}, [&](int vector, const Floats& values) {
+#pragma unroll
+      for (int first = 0; first < kVectorLength; first += 4) {
+        const float* four = values + first;
+        quad(2 * vector + first / 4) = {
+            {bits_of(four[0]), bits_of(four[1]), bits_of(four[2]), bits_of(four[3])}};
+      }
+    });
   }
+
+  /// Calls `work(vector, values)` for each of the thread's vectors.
+  template <class Work>
+  FP8RT_DEVICE void for_each(const Segment& segment, Work work) const {
+    if constexpr (kShortRows) {
+#pragma unroll
+      for (int vector = 0; vector < kVectorsPerThread; ++vector) {
+        const Bytes16 quads[] = {quad(2 * vector), quad(2 * vector + 1)};
+        Floats values;
+#pragma unroll
+        for (int i = 0; i < kVectorLength; ++i) values[i] = float_of(quads[i / 4].words[i % 4]);
+        work(vector, values);
+      }
+    } else {
+      load_each(segment, work);
+    }
+  }
+
+ private:
+  template <class Work>
+  FP8RT_DEVICE void load_each(const Segment& segment, Work work) const {
+    if (source_.dtype == DType::bfloat16) {
+      load_each_as<DType::bfloat16>(source_, segment, work);
+    } else if (source_.dtype == DType::float32) {
+      load_each_as<DType::float32>(source_, segment, work);
+    } else {
+      load_each_as<DType::float16>(source_, segment, work);
+    }
+  }
+
+  FP8RT_DEVICE Bytes16& quad(int index) const {
+    return shared_part<kQuads>(slot_ * staged_quads(teams_), lane_in_team(teams_), index);
+  }
+
+  const ColumnValues& source_;
+  const RowTeams& teams_;
+  int slot_;
+};
+
+/// Leaves the zeros outside the matrix as they are.
+FP8RT_DEVICE void center(Floats& values, const Segment& segment, int vector, float mean) {
+#pragma unroll
+  for (int i = 0; i < kVectorLength; ++i) values[i] -= segment.has(vector, i) ? mean : 0;
 }
 
-/// x - mean, which is zero outside the matrix.
-FP8RT_DEVICE void center(Floats& values, const Inputs& x, const Segment& segment, int vector,
-                         float mean) {
-#pragma unroll
-  for (int i = 0; i < kVectorLength; ++i) {
-    values[i] = value_of<kInput>(x[vector], i) - (segment.has(vector, i) ? mean : 0);
-  }
-}
+using SegmentValues = Floats[kVectorsPerThread];
 
 /// Sums `term(sum, value)` over the vectors, in a chain for each.
 template <class Term>
-FP8RT_DEVICE float sum_of(const Inputs& x, Term term) {
+FP8RT_DEVICE float sum_of(const SegmentValues& values, Term term) {
   float sums[kVectorsPerThread] = {};
 #pragma unroll
   for (int vector = 0; vector < kVectorsPerThread; ++vector) {
 #pragma unroll
-    for (int i = 0; i < kVectorLength; ++i) {
-      sums[vector] = term(sums[vector], value_of<kInput>(x[vector], i));
-    }
+    for (int i = 0; i < kVectorLength; ++i) sums[vector] = term(sums[vector], values[vector][i]);
   }
   return sums[0] + sums[1] + (sums[2] + sums[3]);
 }
 
-FP8RT_DEVICE float sum_of_values(const Inputs& x) {
-  return sum_of(x, [](float sum, float value) { return sum + value; });
+FP8RT_DEVICE float sum_of_values(const SegmentValues& values) {
+  return sum_of(values, [](float sum, float value) { return sum + value; });
+}
+
+FP8RT_DEVICE float sum_of_squares(const SegmentValues& values) {
+  return sum_of(values, [](float sum, float value) { return fmaf(value, value, sum); });
+}
+
+FP8RT_DEVICE void unpack_all(const Inputs& x, SegmentValues& values) {
+#pragma unroll
+  for (int vector = 0; vector < kVectorsPerThread; ++vector)
+    unpack<kInput>(x[vector], values[vector]);
 }
 
 FP8RT_DEVICE float mean_over_row(const NormParams& params, float own_sum) {
@@ -77,22 +136,13 @@ FP8RT_DEVICE float mean_over_row(const NormParams& params, float own_sum) {
   return sum[0] * params.per_column;
 }
 
-template <class Work>
-FP8RT_DEVICE void for_each_segment(const RowTeams& teams, i64 row, Work work) {
-  i64 index = 0;
-#pragma unroll 1
-  do {
-    work(Segment(teams, row, index), index);
-  } while (++index < segments_of(teams));
-}
-
 // ---- Forward
 
 FP8RT_DEVICE void load_sum(Inputs& x, const NormParams& params, const Segment& segment) {
-  segment.load(x, params.x);
+  segment.stream(x, params.x);
   if (params.addend.cols == 0) return;
   Inputs residual;
-  segment.load(residual, params.addend);
+  segment.stream(residual, params.addend);
 #pragma unroll
   for (int vector = 0; vector < kVectorsPerThread; ++vector) {
     x[vector] = round_values<kInput>([&](int i) {
@@ -101,72 +151,75 @@ FP8RT_DEVICE void load_sum(Inputs& x, const NormParams& params, const Segment& s
   }
 }
 
-FP8RT_DEVICE void normalize(Inputs& x, const NormParams& params, const Segment& segment, float mean,
-                            float factor) {
+/// It spoils the values.
+FP8RT_DEVICE void normalize(Inputs& y, SegmentValues& values, const NormParams& params,
+                            const Segment& segment, float factor) {
   const float offset = params.weight.offset * factor;
-  if (!params.centers && params.bias.address == 0) {
-    for_each_of(params.weight, segment, [&](int vector, const Floats& weights) {
-      x[vector] = round_values<kInput>(
-          [&](int i) { return value_of<kInput>(x[vector], i) * fmaf(weights[i], factor, offset); });
-    });
-    return;
-  }
-  // A vector at a time, since all their weights and biases would not fit the registers.
+  Coefficients(params.weight, params.teams, 0)
+      .for_each(segment, [&](int vector, const Floats& weights) {
 #pragma unroll
-  for (int vector = 0; vector < kVectorsPerThread; ++vector) {
-    Floats values;
-    center(values, x, segment, vector, mean);
-    for_each_of<1>(params.weight, segment.from(vector), [&](int, const Floats& weights) {
+        for (int i = 0; i < kVectorLength; ++i)
+          values[vector][i] *= fmaf(weights[i], factor, offset);
+      });
+  if (params.bias.address != 0) {
+    Coefficients(params.bias, params.teams, 1)
+        .for_each(segment, [&](int vector, const Floats& biases) {
 #pragma unroll
-      for (int i = 0; i < kVectorLength; ++i) values[i] *= fmaf(weights[i], factor, offset);
-    });
-    for_each_of<1>(params.bias, segment.from(vector), [&](int, const Floats& biases) {
-      x[vector] = round_values<kInput>([&](int i) { return values[i] + biases[i]; });
-    });
+          for (int i = 0; i < kVectorLength; ++i) values[vector][i] += biases[i];
+        });
   }
+#pragma unroll
+  for (int vector = 0; vector < kVectorsPerThread; ++vector) y[vector] = pack(values[vector]);
 }
 
 FP8RT_DEVICE void forward_row(const NormParams& params, i64 row, RowWriter& writer) {
   const RowTeams& teams = params.teams;
-  Inputs x;
-  const auto load_again = [&](const Segment& segment, i64 index) {
-    if (!kShortRows && params.caches) {
+  const bool caches = !kShortRows && params.caches;
+  SegmentValues values;
+  float mean = 0;
+  const auto center_all = [&](const Segment& segment) {
+#pragma unroll
+    for (int i = 0; i < kVectorsPerThread; ++i) center(values[i], segment, i, mean);
+  };
+  const auto load_again = [&](const Segment& segment, int index) {
+    if (kShortRows) return;
+    Inputs x;
+    if (caches) {
       SegmentCache::take(x, index);
-    } else if (segments_of(teams) > 1) {
+    } else {
       load_sum(x, params, segment);
     }
+    unpack_all(x, values);
   };
 
   float sum = 0;
-  for_each_segment(teams, row, [&](const Segment& segment, i64 index) {
+  for_each_segment(teams, row, [&](const Segment& segment, int index) {
+    Inputs x;
     load_sum(x, params, segment);
     if (params.sum.cols != 0) segment.store(x, params.sum);
-    if (!kShortRows && params.caches) SegmentCache::put(x, index);
-    sum += params.centers
-               ? sum_of_values(x)
-               : sum_of(x, [](float squares, float value) { return fmaf(value, value, squares); });
+    if (caches) SegmentCache::put(x, index);
+    unpack_all(x, values);
+    sum += params.centers ? sum_of_values(values) : sum_of_squares(values);
   });
-  float mean = 0;
   if (params.centers) {
     // A second pass, since the mean of the squares would lose a variance that is small beside it.
     mean = mean_over_row(params, sum);
     sum = 0;
-    for_each_segment(teams, row, [&](const Segment& segment, i64 index) {
+    for_each_segment(teams, row, [&](const Segment& segment, int index) {
       load_again(segment, index);
-#pragma unroll
-      for (int vector = 0; vector < kVectorsPerThread; ++vector) {
-        Floats values;
-        center(values, x, segment, vector, mean);
-#pragma unroll
-        for (int i = 0; i < kVectorLength; ++i) sum = fmaf(values[i], values[i], sum);
-      }
+      center_all(segment);
+      sum += sum_of_squares(values);
     });
   }
-  const float factor = approximate_rsqrt(mean_over_row(params, sum) + params.epsilon);
-  for_each_segment(teams, row, [&](const Segment& segment, i64 index) {
+  float factor = approximate_rsqrt(mean_over_row(params, sum) + params.epsilon);
+  // A team below the matrix would otherwise show the biases to a scaler.
+  if (row >= teams.rows) factor = float_of(kNanBits);
+  for_each_segment(teams, row, [&](const Segment& segment, int index) {
     load_again(segment, index);
-    normalize(x, params, segment, mean, factor);
-    writer.put(x, segment, index);
+    if (!kShortRows && params.centers) center_all(segment);
+    Inputs y;
+    normalize(y, values, params, segment, factor);
+    writer.put(y, segment, index);
   });
   writer.end_row(row);
 }
@@ -181,7 +234,8 @@ class ColumnSums {
       : teams_(params.teams),
         partials_(partials),
         is_cached_(params.caches),
-        first_(is_second ? segments_of(teams_) * kQuads * blockDim.x : 0) {}
+        first_((kShortRows ? staged_quads(teams_) : 0) +
+               (is_second ? segments_of(teams_) * kQuads * blockDim.x : 0)) {}
 
   FP8RT_DEVICE bool is_wanted() const { return partials_.cols != 0; }
 
@@ -240,17 +294,13 @@ class ColumnSums {
   }
 
  private:
-  /// A quad is four floats. A thread has this many in each segment.
-  static constexpr u32 kQuads = 2 * kVectorsPerThread;
-
   FP8RT_DEVICE Bytes16& cached(u32 quad, u32 thread) const {
-    return dynamic_shared[first_ + quad * blockDim.x + thread];
+    return shared_part<kQuads>(first_ + quad / kQuads * kQuads * blockDim.x, thread, quad % kQuads);
   }
 
   FP8RT_DEVICE Bytes16& stored(u64 quad, int lane) const {
     const i64 col = quad / kQuads * teams_.size * kVectorsPerThread * kVectorLength +
-                    column_of_lane(teams_, lane) +
-                    quad % kQuads / 2 * block_sharers(teams_) * kVectorLength + quad % 2 * 4;
+                    column_of_lane(lane) + quad % kQuads / 2 * kVectorStep + quad % 2 * 4;
     return global<Bytes16>(partials_.address + (blockIdx.x * partials_.row_stride + col) * 4);
   }
 
@@ -260,56 +310,64 @@ class ColumnSums {
   u32 first_;
 };
 
+/// Without `Centers` it is only for RMSNorm, and gives the same bits.
+template <bool Centers>
 FP8RT_DEVICE void backward_row(const NormParams& params, i64 row, RowWriter& writer,
                                const ColumnSums& of_weight, const ColumnSums& of_bias) {
   const RowTeams& teams = params.teams;
+  const Coefficients weight(params.weight, teams, 0);
   const bool rereads = segments_of(teams) > 1;
   Inputs x;
   Inputs grad;
   Inputs addend = {};
   const auto load = [&](const Segment& segment, bool all) {
-    segment.load(x, params.x);
-    segment.load(grad, params.grad_y);
-    if (all && params.addend.cols != 0) segment.load(addend, params.addend);
+    segment.stream(x, params.x);
+    segment.stream(grad, params.grad_y);
+    if (all && params.addend.cols != 0) segment.stream(addend, params.addend);
   };
   if (!rereads) load({teams, row, 0}, true);
 
   float mean = 0;
-  if (params.centers) {
-    for_each_segment(teams, row, [&](const Segment& segment, i64 /*index*/) {
+  if (Centers && params.centers) {
+    for_each_segment(teams, row, [&](const Segment& segment, int /*index*/) {
       if (rereads) segment.load(x, params.x);
-      mean += sum_of_values(x);
+      SegmentValues values;
+      unpack_all(x, values);
+      mean += sum_of_values(values);
     });
     mean = mean_over_row(params, mean);
   }
 
   // Of the centered x's squares, and of the weighted gradient with it and alone.
-  float sums[3] = {};
-  for_each_segment(teams, row, [&](const Segment& segment, i64 /*index*/) {
+  float sums[Centers ? 3 : 2] = {};
+  for_each_segment(teams, row, [&](const Segment& segment, int /*index*/) {
     if (rereads) load(segment, false);
-    for_each_of(params.weight, segment, [&](int vector, const Floats& weights) {
+    weight.for_each(segment, [&](int vector, const Floats& weights) {
       Floats values;
-      center(values, x, segment, vector, mean);
+      unpack<kInput>(x[vector], values);
+      if (Centers) center(values, segment, vector, mean);
 #pragma unroll
       for (int i = 0; i < kVectorLength; ++i) {
-        const float pull = value_of<kInput>(grad[vector], i) * (weights[i] + params.weight.offset);
+        const float pull = value_of<kInput>(grad[vector], i) * weights[i];
         sums[0] = fmaf(values[i], values[i], sums[0]);
         sums[1] = fmaf(pull, values[i], sums[1]);
-        sums[2] += pull;
+        if constexpr (Centers) sums[2] += pull;
       }
     });
   });
   sum_over(teams.size, sums);
   const float factor = approximate_rsqrt(sums[0] * params.per_column + params.epsilon);
   const float slope = sums[1] * params.per_column * factor;
-  const float offset = params.centers ? sums[2] * params.per_column : 0;
+  float offset = 0;
+  if constexpr (Centers) offset = params.centers ? sums[2] * params.per_column : 0;
 
-  for_each_segment(teams, row, [&](const Segment& segment, i64 index) {
+  for_each_segment(teams, row, [&](const Segment& segment, int index) {
     if (rereads) load(segment, true);
-    for_each_of(params.weight, segment, [&](int vector, const Floats& weights) {
+    weight.for_each(segment, [&](int vector, const Floats& weights) {
       Floats values;
       Floats grads;
-      center(values, x, segment, vector, mean);
+      unpack<kInput>(x[vector], values);
+      if (Centers) center(values, segment, vector, mean);
       unpack<kInput>(grad[vector], grads);
 #pragma unroll
       for (int i = 0; i < kVectorLength; ++i) values[i] *= factor;
@@ -318,7 +376,7 @@ FP8RT_DEVICE void backward_row(const NormParams& params, i64 row, RowWriter& wri
       of_bias.add(index, vector, [&](float sum, int i) { return sum + grads[i]; });
       const float shift = segment.has(vector) ? offset : 0;
       x[vector] = round_values<kInput>([&](int i) {
-        const float pull = grads[i] * (weights[i] + params.weight.offset) - shift;
+        const float pull = grads[i] * weights[i] - shift;
         return fmaf(fmaf(-values[i], slope, pull), factor, value_of<kInput>(addend[vector], i));
       });
     });
@@ -336,17 +394,25 @@ constexpr int kResidentBlocks = !kAligned ? 1
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     fp8rt_norm(const NormParams params) {
   const RowTeams& teams = params.teams;
-  Segment(teams, row_in_group(teams, blockIdx.x), 0).prefetch_from(params.x);
+  Segment(teams, row_in_group(teams, blockIdx.x), 0).prefetch_first(params.x);
   follow_previous_kernel();
   RowWriter writer(params.result, teams, params.measures);
   if (!writer.begin()) return;
+  Coefficients(params.weight, teams, 0).stage();
+  if (!kBackward && params.bias.address != 0) Coefficients(params.bias, teams, 1).stage();
+  if (kShortRows) sync_block();
   if constexpr (kBackward) {
     const ColumnSums of_weight(params, params.partials[0], false);
     const ColumnSums of_bias(params, params.partials[1], of_weight.is_wanted());
     of_weight.clear();
     of_bias.clear();
     for (i64 group = blockIdx.x; group < teams.groups; group += gridDim.x) {
-      backward_row(params, row_in_group(teams, group), writer, of_weight, of_bias);
+      const i64 row = row_in_group(teams, group);
+      if (kShortRows && !params.centers) {
+        backward_row<false>(params, row, writer, of_weight, of_bias);
+      } else {
+        backward_row<true>(params, row, writer, of_weight, of_bias);
+      }
     }
     sync_block();
     of_weight.write();

@@ -7,7 +7,7 @@
 namespace fp8rt::portable {
 
 /// A team of threads takes a row, one segment at a time, of which each thread holds
-/// kVectorsPerThread vectors. A team is a power of two within a warp, or else the whole block.
+/// kVectorsPerThread vectors. A team is a power of two from kSharers to a warp, or the whole block.
 struct RowTeams {
   i64 rows;
   i64 cols;
@@ -16,7 +16,11 @@ struct RowTeams {
   i32 size;
   i32 per_block;
   i32 log2_span;  ///< A thread's number, shifted by this, is its team's.
+  i32 ahead;      ///< A team that reads a row has L2 fetch the one so many further on.
 };
+
+/// The threads that hold a block of 1x128 between them.
+constexpr int kSharers = threads_per_scale(kBlockLength);
 
 /// One result of a kernel. Its FP8 outputs are as in CastTilesParams.
 struct ResultParams {
@@ -24,7 +28,7 @@ struct ResultParams {
   CastOutput by_rows;
   CastOutput by_columns;  ///< Only in `activation_tiles`.
   CastScaler scaler;
-  /// In a launch that `measures` for a tensor's scale: a float for each block.
+  /// In a launch that finds the amax for a tensor's scale: a float for each block.
   Address partial_amaxes;
   i32 has_fp8;
   i32 is_e5m2;
@@ -60,6 +64,17 @@ struct NormParams {
   ResultParams result;
 };
 
+/// The 16-byte parts of shared memory that hold a short row's weights, or its biases, as floats.
+constexpr i32 staged_quads(const RowTeams& teams) {
+  return round_up(teams.size, 32) * kVectorsPerThread * kVectorLength / 4;
+}
+
+struct CastLongRowsParams {
+  RowTeams teams;
+  View x;
+  ResultParams result;
+};
+
 /// Forward has the result y. Backward has grad_x, grad_up and y.
 constexpr int results_of_activation(bool backward) { return backward ? 3 : 1; }
 
@@ -68,18 +83,26 @@ constexpr int largest_activation_team(bool backward) { return backward ? kThread
 
 struct ActivationParams {
   RowTeams teams;  ///< For `activation_rows`.
-  Tiling tiles;    ///< For `activation_tiles`.
+  Tiling tiles;    ///< For the other two.
   View x;
   View up;
   View grad_y;
   Activation kind;
   float clamp;
-  i32 measures;  ///< As in NormParams.
+  /// For `activation_amax`, the amaxes of rows are those `by_rows`, and of columns `by_columns`.
   ResultParams results[results_of_activation(true)];
 };
 
 /// No kernel here has more static shared memory than this.
 constexpr int kRowsStaticBytes = 1 << 10;
-constexpr int kTilesStaticBytes = 35 << 10;
+constexpr int kTilesStaticBytes = 37 << 10;
+
+/// A tile of `activation_amax` has kTileSide rows, and a vector for each of this many lanes.
+constexpr int kAmaxLanes = 32;
+
+/// The blocks of `activation_amax` that an SM has registers for.
+constexpr int resident_amax_blocks(DType input, bool backward) {
+  return size_of(input) == 4 ? 1 : (backward ? 2 : 3);
+}
 
 }  // namespace fp8rt::portable

@@ -111,6 +111,10 @@ struct CastRowsParams {
   Address counters;
 };
 
+/// Kernels that transpose can also sum x down its columns, so many rows at a time, if their
+/// fragments lie `across` side by side.
+constexpr int summed_rows(int across) { return 32 / across * kVectorLength; }
+
 /// For blocks whose sides are 1, the tile's or the matrix's. One that is longer than a tile comes
 /// with its amax.
 struct CastTilesParams {
@@ -119,6 +123,22 @@ struct CastTilesParams {
   CastOutput by_rows;     ///< Written a row at a time.
   CastOutput by_columns;  ///< Written a column at a time.
   CastScaler scaler;
+  View sums;  ///< Has no rows if it is absent.
+};
+
+/// For one column-major output with a scale for each column, of an x with aligned rows of whole
+/// vectors. Tiles are numbered strip by strip, and within a strip from left to right and then down.
+struct CastColumnsParams {
+  View x;
+  CastOutput out;
+  CastScaler scaler;
+  /// A u64 for the tickets and then one for each column, all zeros. Its lower half counts the tiles
+  /// that are reduced, and its upper half is their amax.
+  Address progress;
+  u32 tiles_down;
+  u32 tiles;       ///< In whole strips.
+  u32 log2_width;  ///< Of a strip, in tiles.
+  u32 lag;         ///< No less than a strip's tiles.
 };
 
 /// Divides a matrix into fragments of kVectorLength vectors, each of which one thread takes whole.
@@ -133,6 +153,8 @@ struct Strips {
   i32 square;
 };
 
+constexpr int kStripWidth = 8;  ///< Of one that is transposed, unless it has few rows.
+
 /// A tensor, and an output of either orientation or of both.
 struct FragmentJob {
   View x;
@@ -142,6 +164,7 @@ struct FragmentJob {
   /// The second is shaped like x's transpose. One that is absent has no rows.
   View codes[2];
   View scales[2];
+  View sums;       ///< Has no rows if it is absent. Strips must be kStripWidth wide.
   Address amaxes;  ///< With row scales: room for a float for each row of x, then each column.
   i32 crowds_l2;   ///< Then only the tiles that will be read again should stay there.
   i32 x_wraps;     ///< As in `load_vectors`.

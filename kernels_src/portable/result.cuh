@@ -1,7 +1,7 @@
 // Writes a result of a norm or an activation from registers, as real values and as FP8.
 //
-// A scale for the whole tensor may need the result's amax. The same kernel then runs twice, and its
-// first launch only `measures`. That launch ends at once if a delayed scaler has a multiplier.
+// A scale for the whole tensor may need the result's amax. A launch before this one then computes
+// the result too, and only `measures`. It ends at once if a delayed scaler has a multiplier.
 #pragma once
 
 #include "portable/row_team.cuh"
@@ -33,9 +33,12 @@ struct ResultScale {
 
   /// Returns false if the launch measures, and this result has no need of that.
   FP8RT_DEVICE bool begin(const ResultParams& result, bool measures) {
+    return begin(result, measures, DelayedState(result.scaler));
+  }
+
+  FP8RT_DEVICE bool begin(const ResultParams& result, bool measures, const DelayedState& state) {
     if (!kAligned || !result.has_fp8) return !measures;
     if (result.scaler.source == ScaleSource::blocks) return true;
-    const DelayedState state(result.scaler);
     TensorScale scale(result.scaler, state);
     if (measures) return scale.needs_amax();
     scale.settle(scale.needs_amax() ? max_over(blockDim.x, scale.given_amax()) : 0);
@@ -83,8 +86,7 @@ class RowWriter {
   FP8RT_DEVICE void put(Inputs& vectors, const Segment& segment, i64 index) {
     if (result_.values.cols != 0) segment.store(vectors, result_.values);
     if (!kAligned || !result_.has_fp8) return;
-    infinities_to_nan<kInput>(vectors);
-    const float amax = amax_of<kInput, kVectorsPerThread>(vectors);
+    const float amax = finite_amax<kInput>(vectors);
     scale_.amax = fmaxf(scale_.amax, amax);
     if (measures_) return;
     if (waits_for_row()) return SegmentCache::put(vectors, first_slot_ + index);
@@ -97,12 +99,11 @@ class RowWriter {
     if (!kAligned || !result_.has_fp8 || !waits_for_row()) return;
     const float multiplier = multiplier_of(scale_.amax, {teams_, row, 0});
     scale_.amax = 0;
-#pragma unroll 1
-    for (int index = 0; index < segments_of(teams_); ++index) {
+    for_each_segment(teams_, row, [&](const Segment& segment, int index) {
       Inputs vectors;
       SegmentCache::take(vectors, first_slot_ + index);
-      encode(vectors, multiplier, {teams_, row, index});
-    }
+      encode(vectors, multiplier, segment);
+    });
   }
 
   /// The slots of the cache that it uses.
@@ -119,11 +120,10 @@ class RowWriter {
 
   /// Of the block in which this thread's vectors lie. It writes the scale.
   FP8RT_DEVICE float multiplier_of(float own_amax, const Segment& segment) const {
-    const int sharers = spans_row() ? teams_.size : block_sharers(teams_);
+    const int sharers = spans_row() ? teams_.size : kSharers;
     const float multiplier = multiplier_for(max_over(sharers, own_amax), result_.scaler.ceiling,
                                             result_.scaler.power_of_two);
-    const int lane = lane_in_team(teams_);
-    if ((spans_row() ? lane : lane & (sharers - 1)) == 0 && segment.has(0)) {
+    if ((spans_row() ? lane_in_team(teams_) : threadIdx.x % kSharers) == 0 && segment.has(0)) {
       store_scale(result_.by_rows.scales, segment.row, static_cast<u64>(segment.col) / kBlockLength,
                   1 / multiplier);
     }

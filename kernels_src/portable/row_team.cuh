@@ -14,8 +14,8 @@ constexpr DType kInput = DType{FP8RT_INPUT};
 constexpr bool kBackward = FP8RT_BACKWARD;
 /// Every real matrix has contiguous rows of whole, aligned vectors. Only then is FP8 written.
 constexpr bool kAligned = FP8RT_ALIGNED;
-/// A row has one segment. Knowing that spares a norm, which has few bytes to hide instructions
-/// behind, a good part of them.
+/// A row has one segment, and shared memory has room for its weights. That spares a norm, which has
+/// few bytes to hide instructions behind, a good part of them.
 #ifdef FP8RT_SHORT_ROWS
 constexpr bool kShortRows = FP8RT_SHORT_ROWS;
 #else
@@ -38,19 +38,16 @@ FP8RT_DEVICE Input pack(const Floats& values) {
   return round_values<kInput>([&](int i) { return values[i]; });
 }
 
-/// The threads that hold a block of 1x128 between them.
-FP8RT_DEVICE int block_sharers(const RowTeams& teams) {
-  return min(teams.size, threads_per_scale(kBlockLength));
-}
+/// The elements from one of a thread's vectors to the next.
+constexpr int kVectorStep = kSharers * kVectorLength;
 
 FP8RT_DEVICE int lane_in_team(const RowTeams& teams) {
   return threadIdx.x & ((1 << teams.log2_span) - 1);
 }
 
 /// The first of a lane's columns in a segment.
-FP8RT_DEVICE int column_of_lane(const RowTeams& teams, int lane) {
-  const int sharers = block_sharers(teams);
-  return ((lane & -sharers) * kVectorsPerThread + (lane & (sharers - 1))) * kVectorLength;
+FP8RT_DEVICE int column_of_lane(u32 lane) {
+  return lane / kSharers * kBlockLength + lane % kSharers * kVectorLength;
 }
 
 FP8RT_DEVICE i64 row_in_group(const RowTeams& teams, i64 group) {
@@ -61,18 +58,20 @@ FP8RT_DEVICE i64 row_in_group(const RowTeams& teams, i64 group) {
 struct Segment {
   i64 row;
   i64 col;
-  int step;  ///< In elements.
-  int left;  ///< Elements of the row from `col` on, as far as it matters.
+  int left;   ///< Elements of the row from `col` on, as far as it matters.
+  int ahead;  ///< As in RowTeams.
 
   FP8RT_DEVICE Segment(const RowTeams& teams, i64 in_row, i64 index)
       : row(in_row),
         col(index * (teams.size * kVectorsPerThread * kVectorLength) +
-            unhoisted(column_of_lane(teams, lane_in_team(teams)))),
-        step(block_sharers(teams) * kVectorLength),
-        left(row < teams.rows ? min(teams.cols - col, i64{kBlockLength}) : 0) {}
+            unhoisted(column_of_lane(lane_in_team(teams)))),
+        left(row >= teams.rows ? 0
+             : kShortRows      ? static_cast<int>(teams.cols - col)
+                               : min(teams.cols - col, i64{kBlockLength})),
+        ahead(teams.ahead) {}
 
   FP8RT_DEVICE bool has(int vector, int element = 0) const {
-    return vector * step + (kAligned ? 0 : element) < left;
+    return vector * kVectorStep + (kAligned ? 0 : element) < left;
   }
 
   template <class R>
@@ -83,8 +82,8 @@ struct Segment {
   /// Without the vectors before that one.
   FP8RT_DEVICE Segment from(int vector) const {
     Segment rest = *this;
-    rest.col += vector * step;
-    rest.left -= vector * step;
+    rest.col += vector * kVectorStep;
+    rest.left -= vector * kVectorStep;
     return rest;
   }
 
@@ -95,10 +94,10 @@ struct Segment {
 #pragma unroll
       for (int i = 0; i < Count; ++i) {
         vectors[i] = R{};
-        if (has(i)) vectors[i] = first[i * (static_cast<u32>(step) / kVectorLength)];
+        if (has(i)) vectors[i] = first[i * kSharers];
       }
     } else {
-      load_vectors(vectors, view, {row, col, 0, step});
+      load_vectors(vectors, view, {row, col, 0, kVectorStep});
     }
   }
 
@@ -108,20 +107,49 @@ struct Segment {
       R* first = first_in<R>(view);
 #pragma unroll
       for (int i = 0; i < kVectorsPerThread; ++i) {
-        if (has(i)) first[i * (static_cast<u32>(step) / kVectorLength)] = vectors[i];
+        if (has(i)) first[i * kSharers] = vectors[i];
       }
     } else {
-      store_vectors(vectors, view, {row, col, 0, step});
+      store_vectors(vectors, view, {row, col, 0, kVectorStep});
     }
   }
 
-  /// Each of the threads that share 128 elements asks for another quarter of them.
-  FP8RT_DEVICE void prefetch_from(const View& view) const {
-    const int vector = threadIdx.x % kVectorsPerThread;
-    if (!kAligned || view.cols == 0 || !has(vector)) return;
-    prefetch(view.address + (row * view.row_stride + col + vector * step) * Input::kSize);
+  /// Loads from a matrix that comes from memory. Teams spend much of their time on arithmetic and
+  /// at barriers, so their own loads alone would leave the memory idle.
+  FP8RT_DEVICE void stream(Inputs& vectors, const View& view) const {
+    load(vectors, view);
+    if (row < view.rows - ahead) prefetch_from(view, ahead);
+  }
+
+  /// For the start of a launch, in rows that no other team prefetches.
+  FP8RT_DEVICE void prefetch_first(const View& view) const {
+    if ((ahead == 0 || row < ahead) && view.cols != 0) prefetch_from(view, 0);
+  }
+
+ private:
+  /// Each of the threads that share 128 elements prefetches another quarter of them.
+  FP8RT_DEVICE void prefetch_from(const View& view, int rows_on) const {
+    const int vector = threadIdx.x % kSharers;
+    const Address own = view.address + (row * view.row_stride + col) * Input::kSize;
+    const i64 offset = rows_on * view.row_stride * Input::kSize;
+    if (kAligned && has(vector)) prefetch(own + offset + vector * kVectorStep * Input::kSize);
   }
 };
+
+/// Calls `work(segment, index)` for the first segment of a row, and each further one in which this
+/// warp has anything.
+template <class Work>
+FP8RT_DEVICE void for_each_segment(const RowTeams& teams, i64 row, Work work) {
+  constexpr int kOfThread = kVectorsPerThread * kVectorLength;
+  i64 left = teams.cols - threadIdx.x / kWarpSize * (kWarpSize * kOfThread);
+  int index = 0;
+#pragma unroll 1
+  do {
+    work(Segment(teams, row, index), index);
+    ++index;
+    left -= teams.size * kOfThread;
+  } while (!kShortRows && left > 0);
+}
 
 // Reductions over `size` consecutive threads: a power of two within a warp, or the whole block,
 // which may have any number of warps. Every thread of the block calls them.
@@ -153,7 +181,9 @@ template <int Count>
 FP8RT_DEVICE void sum_over(int size, float (&values)[Count]) {
   if (size <= kWarpSize) {
 #pragma unroll 1
-    for (int mask = size / 2; mask > 0; mask /= 2) add_across_lanes(values, mask);
+    for (int mask = size / 2; mask >= kSharers; mask /= 2) add_across_lanes(values, mask);
+#pragma unroll
+    for (int mask = kSharers / 2; mask > 0; mask /= 2) add_across_lanes(values, mask);
     return;
   }
 #pragma unroll
@@ -166,7 +196,11 @@ FP8RT_DEVICE void sum_over(int size, float (&values)[Count]) {
 FP8RT_DEVICE float max_over(int size, float magnitude) {
   if (size < kWarpSize) {
 #pragma unroll 1
-    for (int mask = size / 2; mask > 0; mask /= 2) {
+    for (int mask = size / 2; mask >= kSharers; mask /= 2) {
+      magnitude = fmaxf(magnitude, shuffle_xor(magnitude, mask));
+    }
+#pragma unroll
+    for (int mask = kSharers / 2; mask > 0; mask /= 2) {
       magnitude = fmaxf(magnitude, shuffle_xor(magnitude, mask));
     }
     return magnitude;
@@ -175,6 +209,14 @@ FP8RT_DEVICE float max_over(int size, float magnitude) {
   if (size == kWarpSize) return of_warp[0];
   exchange_among_warps(of_warp);
   return warp_max(of_warp[0]);
+}
+
+/// A thread's part of that index, in dynamic shared memory from `first` on, if each thread has
+/// `Parts`. They are a constant apart, and a warp's lie in different banks.
+template <u32 Parts>
+FP8RT_DEVICE Bytes16& shared_part(u32 first, u32 thread, int part) {
+  Bytes16* own = dynamic_shared + (first + thread / 32 * (32 * Parts) + thread % 32);
+  return own[part * 32];
 }
 
 /// A thread's own room in dynamic shared memory, with a slot for each segment.
@@ -203,7 +245,7 @@ class SegmentCache {
   static constexpr int kParts = kVectorsPerThread * kPartsOfVector;
 
   static FP8RT_DEVICE Bytes16& part(int slot, int index) {
-    return dynamic_shared[(slot * kParts + index) * blockDim.x + threadIdx.x];
+    return shared_part<kParts>(slot * kParts * blockDim.x, threadIdx.x, index);
   }
 };
 

@@ -28,6 +28,27 @@ FP8RT_DEVICE Place place_in_tile(const Tile& tile) {
   return {tile.down * kTileSide + fragment_row(), tile.across * kTileSide + fragment_col(), 1, 0};
 }
 
+/// Calls `work(i, address)` for each of `Count` vectors from `place` down that lie in a view, whose
+/// rows are whole, aligned vectors.
+template <int Size, int Count, class Work>
+FP8RT_DEVICE void for_each_vector(const View& view, const Place& place, Work work) {
+  Address address = view.address + (place.row * view.row_stride + place.col) * Size;
+  const int rows = place.col < view.cols ? min(view.rows - place.row, i64{Count}) : 0;
+#pragma unroll
+  for (int i = 0; i < Count; ++i, address += view.row_stride * Size) {
+    if (i < rows) work(i, address);
+  }
+}
+
+/// The same vectors, with zeros for those outside.
+template <class R, int Count>
+FP8RT_DEVICE void load_down(R (&vectors)[Count], const View& view, const Place& place) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) vectors[i] = R{};
+  for_each_vector<R::kSize, Count>(
+      view, place, [&](int i, Address address) { vectors[i] = global<R>(address); });
+}
+
 /// Each thread also looks after one line of the tile: first the rows, then the columns.
 struct Line {
   bool is_column;
@@ -66,15 +87,13 @@ FP8RT_DEVICE float line_amax(const Fragment<size_of(Type)>& fragment) {
 class SharedTile {
  public:
   FP8RT_DEVICE void put(const Fragment<1>& fragment) {
-#pragma unroll
-    for (int i = 0; i < kVectorLength; ++i) piece(fragment_row() + i, fragment_col()) = fragment[i];
+    put_at(fragment, fragment_row(), fragment_col());
   }
 
   FP8RT_DEVICE void put_transposed(const Fragment<1>& fragment) {
     Fragment<1> columns;
     transpose(fragment, columns);
-#pragma unroll
-    for (int i = 0; i < kVectorLength; ++i) piece(fragment_col() + i, fragment_row()) = columns[i];
+    put_at(columns, fragment_col(), fragment_row());
   }
 
   /// Writes it to that tile of `out`, between two barriers.
@@ -83,20 +102,42 @@ class SharedTile {
     const int height = min(out.rows - tile.down * kTileSide, i64{kTileSide});
     const int width = min(out.cols - tile.across * kTileSide, i64{kTileSide});
     const Address corner = out.at<1>(tile.down * kTileSide, tile.across * kTileSide);
-    for (int row = threadIdx.x / kLanes; row < height; row += kThreads / kLanes) {
-      store_row(&pieces_[start_of(row)], corner + row * out.row_stride, out.col_stride, width);
+    if (height == kTileSide && width == kTileSide && out.col_stride == 1 &&
+        (corner | out.row_stride) % kAccessBytes == 0) {
+      store_whole(corner, out.row_stride);
+    } else {
+      for (int row = threadIdx.x / kLanes; row < height; row += kRowsAtOnce) {
+        store_row(&pieces_[start_of(row)], corner + row * out.row_stride, out.col_stride, width);
+      }
     }
     sync_block();
   }
 
  private:
   static constexpr int kLanes = kTileSide / kAccessBytes;  ///< Threads to a row.
+  static constexpr int kRowsAtOnce = kThreads / kLanes;
 
   /// A piece of padding after each fragment's rows keeps transposed `put`s in different banks.
   static constexpr int start_of(int row) { return row * kFragments + row / kVectorLength; }
 
-  FP8RT_DEVICE Piece& piece(int row, int col) {
-    return pieces_[start_of(row) + col / kVectorLength];
+  FP8RT_DEVICE void put_at(const Fragment<1>& fragment, int row, int col) {
+    Piece* first = pieces_ + start_of(row) + col / kVectorLength;
+#pragma unroll
+    for (int i = 0; i < kVectorLength; ++i) first[start_of(i)] = fragment[i];
+  }
+
+  FP8RT_DEVICE void store_whole(Address corner, i64 row_stride) const {
+    const int row = threadIdx.x / kLanes;
+    const int lane = threadIdx.x % kLanes;
+    const Piece* from = pieces_ + start_of(row) + 2 * lane;
+    Address to = corner + row * row_stride + lane * kAccessBytes;
+#pragma unroll
+    for (int i = 0; i < kTileSide / kRowsAtOnce; ++i) {
+      global<Bytes16>(to) = {
+          {from[0].words[0], from[0].words[1], from[1].words[0], from[1].words[1]}};
+      from += start_of(kRowsAtOnce);
+      to += kRowsAtOnce * row_stride;
+    }
   }
 
   /// Whole vectors where the output is aligned for them, and single bytes before and after.

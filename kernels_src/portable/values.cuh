@@ -88,10 +88,21 @@ FP8RT_DEVICE float amax_of(const Values<Type>* vectors) {
   return fmaxf(widen<Type>(largest), widen<Type>(largest >> 16));
 }
 
-/// The amax of each position, over all the vectors.
+/// Does the work of `infinities_to_nan` and `amax_of`, but the first only where there is any.
 template <DType Type, int Count>
-FP8RT_DEVICE Values<Type> amax_down(const Values<Type> (&vectors)[Count]) {
-  Values<Type> largest{};
+FP8RT_DEVICE float finite_amax(Values<Type> (&vectors)[Count]) {
+  float amax = amax_of<Type, Count>(vectors);
+  if (bits_of(amax) == kInfinityBits) {
+    infinities_to_nan<Type>(vectors);
+    amax = amax_of<Type, Count>(vectors);
+  }
+  return amax;
+}
+
+/// The amax of each position, over all the vectors and any earlier amaxes.
+template <DType Type, int Count>
+FP8RT_DEVICE Values<Type> amax_down(const Values<Type> (&vectors)[Count],
+                                    Values<Type> largest = {}) {
 #pragma unroll
   for (int index = 0; index < Count; ++index) {
 #pragma unroll
@@ -100,6 +111,19 @@ FP8RT_DEVICE Values<Type> amax_down(const Values<Type> (&vectors)[Count]) {
     }
   }
   return largest;
+}
+
+/// The largest in one column of a matrix of magnitudes, which lies in shared memory.
+template <DType Type, int Rows, int Vectors>
+FP8RT_DEVICE float column_max(const Values<Type> (&matrix)[Rows][Vectors], u32 col) {
+  constexpr u32 kPerWord = kVectorLength / Values<Type>::kWords;
+  u32 largest = 0;
+#pragma unroll
+  for (int row = 0; row < Rows; ++row) {
+    largest = raise<Type>(largest,
+                          matrix[row][col / kVectorLength].words[col % kVectorLength / kPerWord]);
+  }
+  return widen<Type>(largest >> col % kPerWord * 16);
 }
 
 /// The codes of a vector whose scaled values are `scaled(0)`, `scaled(1)` and so on.

@@ -86,6 +86,8 @@ struct Matrix {
   std::optional<Matrix> folded() const;
 
   Extent extent() const;
+
+  bool operator==(const Matrix&) const = default;
 };
 
 /// A row-major matrix at address 0, whose pitch is padded so that every kernel reads it in place.

@@ -30,10 +30,19 @@ Device with_settings(Device device, const Settings& settings) {
   return device;
 }
 
+/// Whether the step at `index` has been lowered with the next one.
+bool lower_pair(Steps steps, size_t index, Sequence& sequence) {
+  const auto* step = std::get_if<Quantize>(&steps[index]);
+  if (step == nullptr || index + 1 == steps.size()) return false;
+  if (const Quantize* partner = partner_of(steps, index))
+    return lower_together(*step, *partner, sequence);
+  const auto* sum = std::get_if<SumRows>(&steps[index + 1]);
+  return sum != nullptr && lower_together(*step, *sum, sequence);
+}
+
 void lower_all(Steps steps, Sequence& sequence) {
   for (size_t i = 0; i < steps.size(); ++i) {
-    const Quantize* partner = partner_of(steps, i);
-    if (partner != nullptr && lower_together(std::get<Quantize>(steps[i]), *partner, sequence)) {
+    if (lower_pair(steps, i, sequence)) {
       ++i;
     } else {
       std::visit([&](const auto& specific) { lower(specific, sequence); }, steps[i]);

@@ -59,6 +59,21 @@ TEST(layer, many_tokens_and_a_vocabulary_of_50257_become_reductions) {
 }
 
 // A GPU takes both in one launch, in which they must not hear of each other's amax or seeding.
+// The first step finds a delayed scaler unseeded.
+TEST(layer, the_bias_gradient_comes_from_the_read_that_quantizes) {
+  for (int i = 0; i < 8; ++i) {
+    const int64_t m = i < 4 ? 264 : 131;
+    const int64_t n = i < 4 ? 200 : 67;
+    LayerSpec spec = i % 4 == 3 ? delayed_layer(m, n, 8) : (LayerSpec){m, n, 8, .recipe = i % 4};
+    Layer* layer = new_layer(spec);
+    for (int step = 1; step <= (i % 4 == 3 ? 2 : 1); ++step) {
+      fill_inputs(layer, random_bits(), (float)step);
+      check_step(layer);
+    }
+    end_case();
+  }
+}
+
 TEST(layer, input_and_weight_keep_their_own_scales) {
   const int64_t shapes[][3] = {
       {24, 40, 64}, {sized(4200, 24), 40, 1024}, {33, sized(5001, 50), 1001}};

@@ -280,6 +280,20 @@ TEST(norm, a_mean_far_larger_than_the_spread_and_rows_of_zeros) {
   check_norm(norm);
 }
 
+TEST(norm, a_scaler_sees_only_the_rows_that_exist) {
+  Norm* norm = new_norm(
+      (NormSpec){1, 64, kOutputSpecs[2], .weight_type = FP8RT_FLOAT32, .bias_type = FP8RT_FLOAT32});
+  FOR_EACH_ELEMENT(norm->x, row, col) {
+    set(norm->x, row, col, 1);
+    set(norm->weight, 0, col, 99);
+    set(norm->bias, 0, col, -100);
+  }
+  push(norm->x);
+  push(norm->weight);
+  push(norm->bias);
+  check_norm(norm);
+}
+
 TEST(norm, no_rows_or_no_columns) {
   for (int i = 0; i < 8; ++i) {
     NormSpec spec = random_norm_spec(i % 2 ? 3 : 0, i % 2 ? 0 : 16, kOutputSpecs[i / 2]);

@@ -112,6 +112,27 @@ TEST(quantize, long_and_wide_matrices) {
   }
 }
 
+// GPUs have kernels of their own for aligned weights that outgrow their SMs or their L2.
+TEST(quantize, large_weights_and_their_transposes_alone_under_row_scales) {
+  const struct {
+    int64_t rows, cols;
+    Outputs outputs;
+  } cases[] = {{sized(600, 17), 4232, kOut},
+               {sized(140, 5), sized(33000, 17000), kOut},
+               {sized(17000, 500), 136, kOut},
+               {sized(2821, 261), sized(5000, 648), kTransposed}};
+  for (int i = 0; i < COUNT(cases); ++i) {
+    const fp8rt_dtype format = i == 1 ? native_formats().e5m2 : native_formats().e4m3;
+    Matrix* x = new_matrix("x", FP8RT_BFLOAT16, cases[i].rows, cases[i].cols, (Layout){kAligned});
+    fill_input(x, 1);
+    set(x, x->rows - 2, 1, INFINITY);
+    push(x);
+    check_quantize(new_scaler(dynamic_desc(format)),
+                   with_outputs(x, format, FP8RT_BLOCK_ROW, cases[i].outputs, false));
+    end_case();
+  }
+}
+
 TEST(quantize, empty_matrices_get_scales_of_one) {
   const int64_t shapes[][2] = {{0, 0}, {0, 130}, {130, 0}};
   for (int i = 0; i < COUNT(shapes) * COUNT(kBlocks); ++i) {

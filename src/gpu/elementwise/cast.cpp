@@ -4,6 +4,7 @@
 
 #include "gpu/elementwise/families.hpp"
 #include "gpu/elementwise/layout.hpp"
+#include "gpu/lower.hpp"
 
 namespace fp8rt::gpu::elementwise {
 namespace {
@@ -11,6 +12,12 @@ namespace {
 using portable::kVectorLength;
 
 static_assert(portable::kTileSide == Block::kLength, "cast_tiles finds the amaxes of whole lines");
+
+/// For each SM. With fewer, all rows are in flight at once anyway, and `cast_rows` ends sooner.
+constexpr i64 kFewestElementsOfLongRows = 16 << 10;
+/// Of `cast_columns`. A narrower strip reads memory in pieces that are too short, and a wider one
+/// crowds L2.
+constexpr u32 kLog2StripTiles = 1;
 
 /// Part of a row, such as 1x128.
 bool is_short(Block block) { return block.down == 1 && block.across != Block::kWhole; }
@@ -73,13 +80,77 @@ void cast_tiles(const Matrix& x, const portable::CastScaler& scaler,
   for (const CastTarget& target : targets) {
     (is_column_major(target.out.codes) ? params.by_columns : params.by_rows) = output_of(target);
   }
+  if (PartialSums* sums = targets[0].sums; sums != nullptr && !sums->parts) {
+    params.sums = sums->take(x, portable::kTileSide / kVectorLength, sequence);
+  }
   sequence.launch(cast_tiles_kernel(x.dtype, targets[0].out.codes.dtype), grid_for(params.tiles),
                   params);
   sequence.note("writes ", targets.size() == 2 ? "both outputs'" : "an output's",
-                " codes and scales, through shared memory");
+                " codes and scales, through shared memory", params.sums.rows != 0 ? kSumsNote : "");
+}
+
+bool cast_long_rows(const Matrix& x, const portable::CastScaler& scaler, const CastTarget& target,
+                    Sequence& sequence) {
+  const Traits& traits = sequence.traits();
+  const Matrix& codes = target.out.codes;
+  const portable::RowTeams teams = streaming_teams(x, 1, traits);
+  const i64 shared_bytes = teams.segments > 1 ? cache_bytes(teams, x.dtype) : 0;
+  if (x.cols <= portable::kBlockLength || x.rows < traits.multiprocessors ||
+      x.elements() < kFewestElementsOfLongRows * traits.multiprocessors ||
+      !codes.has_aligned_rows(kVectorLength) || !fits_shared(shared_bytes, traits)) {
+    return false;
+  }
+  Geometry geometry = grid_for({1, teams.groups}, threads_of(teams));
+  geometry.shared_bytes = static_cast<u32>(shared_bytes);
+  const portable::ResultParams result{.by_rows = output_of(target),
+                                      .scaler = scaler,
+                                      .has_fp8 = 1,
+                                      .is_e5m2 = is_e5m2(codes.dtype) ? 1 : 0};
+  sequence.launch(cast_long_rows_kernel(x.dtype, is_fnuz(codes.dtype)), geometry,
+                  portable::CastLongRowsParams{teams, view_of(x), result});
+  sequence.note("writes an output's codes and scales");
+  return true;
+}
+
+bool cast_columns(const Matrix& x, const portable::CastScaler& scaler, const CastTarget& target,
+                  Sequence& sequence) {
+  const Traits& traits = sequence.traits();
+  const portable::Tiling tiles = tiles_of(x);
+  const i64 strip = tiles.down << kLog2StripTiles;
+  const i64 count = strip * ceil_div(tiles.across, i64{1} << kLog2StripTiles);
+  // The reductions that are still running get a tile for each SM to finish in.
+  const i64 lag = std::min(count, strip + traits.multiprocessors);
+  // A smaller x stays on chip in `cast_fragments`, which needs no launch to clear its table.
+  if (x.elements() * size_of(x.dtype) <= static_cast<i64>(traits.l2_bytes) / 4 * 3 ||
+      std::min(x.rows, x.cols) <= portable::kTileSide || count + lag > kMostBlocks ||
+      target.sums != nullptr || !is_column_major(target.out.codes)) {
+    return false;
+  }
+  const i64 floats = 2 * (1 + x.cols);
+  const Address progress = sequence.scratch().take(static_cast<u64>(floats) * sizeof(float));
+  lower(Fill{progress, floats, 0}, sequence);
+  sequence.launch(cast_columns_kernel(x.dtype, target.out.codes.dtype), grid_for({1, count + lag}),
+                  portable::CastColumnsParams{.x = view_of(x),
+                                              .out = output_of(target),
+                                              .scaler = scaler,
+                                              .progress = progress,
+                                              .tiles_down = static_cast<u32>(tiles.down),
+                                              .tiles = static_cast<u32>(count),
+                                              .log2_width = kLog2StripTiles,
+                                              .lag = static_cast<u32>(lag)});
+  sequence.note("writes the transposed codes and scales, a strip of columns at a time");
+  return true;
 }
 
 }  // namespace
+
+portable::View PartialSums::take(const Matrix& x, int across, Sequence& sequence) {
+  const i64 rows = ceil_div(x.rows, portable::summed_rows(across));
+  parts = sequence.scratch()
+              .take_matrix(DType::float32, rows, round_up(x.cols, kVectorLength))
+              .col_range(0, x.cols);
+  return view_of(*parts);
+}
 
 portable::CastScaler cast_scaler(const Quantize& step) {
   using portable::ScaleSource;
@@ -137,6 +208,16 @@ bool cast_delayed_rows(const Matrix& x, const portable::CastScaler& scaler,
   sequence.launch(cast_rows_kernel(x.dtype, targets[0].out.codes.dtype, true), geometry, params);
   sequence.note("writes an output's codes and scale");
   return true;
+}
+
+bool cast_whole_lines(const Matrix& x, const portable::CastScaler& scaler,
+                      std::span<const CastTarget> targets, Sequence& sequence) {
+  if (targets.size() != 1 || targets[0].amaxes || x.rows <= 1 || !has_whole_vectors(x)) {
+    return false;
+  }
+  const Block block = targets[0].out.block;
+  return (block == kRowBlock && cast_long_rows(x, scaler, targets[0], sequence)) ||
+         (block == kColumnBlock && cast_columns(x, scaler, targets[0], sequence));
 }
 
 void cast(const Matrix& x, const portable::CastScaler& scaler, std::span<const CastTarget> targets,

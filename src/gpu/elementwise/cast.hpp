@@ -11,10 +11,21 @@
 
 namespace fp8rt::gpu::elementwise {
 
+/// Sums down x's columns, which a cast leaves for SumRows to finish if its kernel can.
+struct PartialSums {
+  std::optional<Matrix> parts;
+
+  /// For a kernel whose fragments lie `across` side by side.
+  portable::View take(const Matrix& x, int across, Sequence& sequence);
+};
+
+constexpr const char* kSumsNote = ", and sums x's rows in parts";
+
 struct CastTarget {
   Quantized out;
   std::optional<Matrix> amaxes;  ///< Of blocks that are not the whole tensor.
   bool streams = false;          ///< By `cast_rows`, and not by `cast_tiles`.
+  PartialSums* sums = nullptr;
 };
 
 bool has_one_scale(const Quantize& step);
@@ -32,6 +43,11 @@ bool holds_whole_blocks(const Matrix& x, const CastTarget& target);
 bool cast_delayed_rows(const Matrix& x, const portable::CastScaler& scaler,
                        const Strategy& strategy, std::span<const CastTarget> targets,
                        Sequence& sequence);
+
+/// Casts a large x into one output whose blocks are whole rows or columns, by a kernel that reads
+/// memory once for it. Returns false, having done nothing, if there is none or it would be slower.
+bool cast_whole_lines(const Matrix& x, const portable::CastScaler& scaler,
+                      std::span<const CastTarget> targets, Sequence& sequence);
 
 void cast(const Matrix& x, const portable::CastScaler& scaler, std::span<const CastTarget> targets,
           Sequence& sequence);

@@ -2,6 +2,7 @@
 #include "portable/elementwise.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "gpu/elementwise/families.hpp"
 #include "gpu/elementwise/layout.hpp"
@@ -14,14 +15,21 @@ using namespace elementwise;
 
 /// Enough to fill any GPU. It is the same for all, so that their sums have the same bits.
 constexpr i64 kSummingBlocks = 512;
-/// Fewer are not worth a second launch.
-constexpr i64 kFewestRowsOfPart = 4 * portable::kSumRows;
+/// Four reads for each thread of a wide tile.
+constexpr i64 kFewestRowsOfPart = 128;
+/// Up to so many rows, narrow tiles are quicker than a second launch.
+constexpr i64 kMostRowsOfNarrowTile = 1024;
+constexpr int kNarrowTileBytes = 128;
 
 void sum_ranges(const Matrix& x, const Matrix& out, bool accumulate, Sequence& sequence) {
-  const portable::Tiling tiles{out.rows, ceil_div(x.cols, portable::kSumCols)};
+  const bool is_narrow =
+      out.rows == 1 && x.rows > kFewestRowsOfPart / 2 && x.rows <= kMostRowsOfNarrowTile;
+  const int width = is_narrow ? kNarrowTileBytes / size_of(x.dtype) : portable::kThreads;
+  const portable::Tiling tiles{out.rows, ceil_div(x.cols, width)};
   sequence.launch(
       sum_rows_kernel(x.dtype), grid_for(tiles),
       portable::SumRowsParams{view_of(x), view_of(out), tiles, ceil_div(x.rows, out.rows),
+                              std::countr_zero(static_cast<u32>(width / portable::kVectorLength)),
                               out.dtype, accumulate ? 1 : 0});
   sequence.note("sums ", x, " into ", out, x.has_contiguous_rows() ? "" : ", element by element");
 }
@@ -31,9 +39,9 @@ void sum_ranges(const Matrix& x, const Matrix& out, bool accumulate, Sequence& s
 void lower(const SumRows& step, Sequence& sequence) {
   if (step.out.empty()) return;
   const i64 parts = std::min(step.x.rows / kFewestRowsOfPart,
-                             ceil_div(kSummingBlocks, ceil_div(step.x.cols, portable::kSumCols)));
+                             ceil_div(kSummingBlocks, ceil_div(step.x.cols, portable::kThreads)));
   Matrix rest = step.x;
-  if (parts > 1) {
+  if (parts > 1 && step.x.rows > kMostRowsOfNarrowTile) {
     rest = sequence.scratch().take_matrix(DType::float32, parts, step.x.cols);
     sum_ranges(step.x, rest, false, sequence);
   }

@@ -26,6 +26,8 @@ constexpr std::array kConvertOptions{kInput, kDequantizeOptions[0]};
 constexpr std::array kTilePassOptions{kInput, KernelOption{"backward"}, KernelOption{"fnuz"}};
 constexpr std::array kRowPassOptions{kInput, kTilePassOptions[1], KernelOption{"aligned"},
                                      kTilePassOptions[2]};
+constexpr std::array kAmaxPassOptions{kInput, kTilePassOptions[1]};
+constexpr std::array kLongRowsOptions{kInput, kTilePassOptions[2]};
 constexpr std::array kNormOptions{kInput, kRowPassOptions[1], kRowPassOptions[2],
                                   kRowPassOptions[3], KernelOption{"short_rows"}};
 
@@ -51,9 +53,10 @@ std::vector<Kernel> every_cast(Add add) {
   return kernels;
 }
 
-std::vector<Kernel> every_cast_of_tiles(const Traits& /*traits*/, Space /*space*/) {
+template <auto Make>
+std::vector<Kernel> one_for_each_cast(const Traits& /*traits*/, Space /*space*/) {
   return every_cast([](std::vector<Kernel>& kernels, DType input, DType format) {
-    kernels.push_back(cast_tiles_kernel(input, format));
+    kernels.push_back(Make(input, format));
   });
 }
 
@@ -85,7 +88,7 @@ std::vector<Kernel> every_conversion(const Traits& /*traits*/, Space /*space*/) 
   return kernels;
 }
 
-/// Of a norm or an activation, whose options after the input are all flags.
+/// Of a family whose options after the input are all flags.
 template <auto Make, size_t... Flags>
 std::vector<Kernel> every_pass(const Traits& /*traits*/, Space /*space*/) {
   std::vector<Kernel> kernels;
@@ -108,12 +111,21 @@ constexpr KernelFamily kActivationRows{"activation_rows", "portable/activation_r
 constexpr KernelFamily kActivationTiles{"activation_tiles", "portable/activation_tiles.cu",
                                         kTilePassOptions,
                                         every_pass<activation_tiles_kernel, 0, 1>};
+constexpr KernelFamily kActivationFragments{"activation_fragments",
+                                            "portable/activation_fragments.cu", kTilePassOptions,
+                                            every_pass<activation_fragments_kernel, 0, 1>};
+constexpr KernelFamily kActivationAmax{"activation_amax", "portable/activation_amax.cu",
+                                       kAmaxPassOptions, every_pass<activation_amax_kernel, 0>};
 constexpr KernelFamily kCastFragments{"cast_fragments", "portable/cast_fragments.cu",
                                       kFragmentsOptions, every_cast_of_fragments};
 constexpr KernelFamily kCastRows{"cast_rows", "portable/cast_rows.cu", kRowsOptions,
                                  every_cast_of_rows};
 constexpr KernelFamily kCastTiles{"cast_tiles", "portable/cast_tiles.cu", kCastOptions,
-                                  every_cast_of_tiles};
+                                  one_for_each_cast<cast_tiles_kernel>};
+constexpr KernelFamily kCastLongRows{"cast_long_rows", "portable/cast_long_rows.cu",
+                                     kLongRowsOptions, every_pass<cast_long_rows_kernel, 0>};
+constexpr KernelFamily kCastColumns{"cast_columns", "portable/cast_columns.cu", kCastOptions,
+                                    one_for_each_cast<cast_columns_kernel>};
 constexpr KernelFamily kAmaxRows{"amax_rows", "portable/amax_rows.cu", kInputOptions,
                                  one_for_each<amax_rows_kernel, kReals>};
 constexpr KernelFamily kAmaxTiles{"amax_tiles", "portable/amax_tiles.cu", kInputOptions,
@@ -153,13 +165,14 @@ constexpr KernelFamily kSumDots{"sum_dots", "portable/sum_dots.cu", {}, just_one
 constexpr KernelFamily kCombine{"combine", "portable/combine.cu", kInputOptions,
                                 one_for_each<combine_kernel, kReals>};
 
-constexpr std::array kFamilies{&kCastFragments, &kCastRows,       &kCastTiles,       &kAmaxRows,
-                               &kAmaxTiles,     &kDequantize,     &kCopyRows,        &kCopyTiles,
-                               &kSumRows,       &kScaleColumns,   &kLiveScales,      &kToFnuz,
-                               &kFill,          &kUpdate,         &kGather,          &kConvertRows,
-                               &kNorm,          &kActivationRows, &kActivationTiles, &kFindSlots,
-                               &kCastGroups,    &kSumGroups,      &kScaleGroups,     &kRoute,
-                               &kDispatch,      &kActivateGroups, &kSumDots,         &kCombine};
+constexpr std::array kFamilies{
+    &kCastFragments,  &kCastRows,     &kCastTiles,      &kAmaxRows,        &kAmaxTiles,
+    &kDequantize,     &kCopyRows,     &kCopyTiles,      &kSumRows,         &kScaleColumns,
+    &kLiveScales,     &kToFnuz,       &kFill,           &kUpdate,          &kGather,
+    &kConvertRows,    &kNorm,         &kActivationRows, &kActivationTiles, &kActivationFragments,
+    &kActivationAmax, &kCastLongRows, &kCastColumns,    &kFindSlots,       &kCastGroups,
+    &kSumGroups,      &kScaleGroups,  &kRoute,          &kDispatch,        &kActivateGroups,
+    &kSumDots,        &kCombine};
 
 template <class... Values>
 Kernel kernel_of(const KernelFamily& family, Values... values) {
@@ -181,6 +194,12 @@ Kernel cast_rows_kernel(DType input, DType format, bool delayed) {
   return kernel_of(kCastRows, input, format, delayed);
 }
 Kernel cast_tiles_kernel(DType input, DType format) { return kernel_of(kCastTiles, input, format); }
+Kernel cast_long_rows_kernel(DType input, bool fnuz) {
+  return kernel_of(kCastLongRows, input, fnuz);
+}
+Kernel cast_columns_kernel(DType input, DType format) {
+  return kernel_of(kCastColumns, input, format);
+}
 Kernel amax_rows_kernel(DType input) { return kernel_of(kAmaxRows, input); }
 Kernel amax_tiles_kernel(DType input) { return kernel_of(kAmaxTiles, input); }
 Kernel dequantize_kernel(DType output) { return kernel_of(kDequantize, output); }
@@ -197,6 +216,12 @@ Kernel activation_rows_kernel(DType input, bool backward, bool aligned, bool fnu
 }
 Kernel activation_tiles_kernel(DType input, bool backward, bool fnuz) {
   return kernel_of(kActivationTiles, input, backward, fnuz);
+}
+Kernel activation_fragments_kernel(DType input, bool backward, bool fnuz) {
+  return kernel_of(kActivationFragments, input, backward, fnuz);
+}
+Kernel activation_amax_kernel(DType input, bool backward) {
+  return kernel_of(kActivationAmax, input, backward);
 }
 Kernel sum_rows_kernel(DType input) { return kernel_of(kSumRows, input); }
 Kernel scale_columns_kernel(DType input) { return kernel_of(kScaleColumns, input); }

@@ -22,7 +22,7 @@ constexpr i64 kFragmentElements = i64{kVectorLength} * kVectorLength;
 constexpr int kLog2Wide = 5;
 /// To transpose, a strip is 8 fragments wide and 16 high. Each warp then fills whole sectors of
 /// both outputs, and its neighbours the rest of their lines. Half sectors would take twice as long.
-constexpr int kLog2Narrow = 3;
+constexpr int kLog2Narrow = std::countr_zero(u32{portable::kStripWidth});
 constexpr int kLog2Tall = 4;
 static_assert(kLog2Narrow + kLog2Tall == 7, "PerRow takes a strip to have up to 128 threads");
 
@@ -88,8 +88,8 @@ u64 line_amax_bytes(const Matrix& x) {
   return round_up(static_cast<u64>(x.rows + x.cols) * sizeof(float), portable::kAccessBytes);
 }
 
-Fragments::Fragments(const Quantize& step)
-    : x_(step.x), scaler_(cast_scaler(step)), format_(step.scaler.recipe.format) {
+Fragments::Fragments(const Quantize& step, PartialSums* sums)
+    : x_(step.x), scaler_(cast_scaler(step)), format_(step.scaler.recipe.format), sums_(sums) {
   const bool flipped = is_column_major(x_);
   if (flipped) x_ = x_.transposed();
   auto& [by_rows, by_columns] = outs_;
@@ -150,7 +150,7 @@ bool Fragments::can_join(const Fragments& other) const {
          are_delayed() == other.are_delayed() && are_rowwise_ == other.are_rowwise_;
 }
 
-portable::FragmentJob Fragments::job() const {
+portable::FragmentJob Fragments::job(Sequence& sequence) const {
   const bool wraps = x_.is_dense() && x_.cols >= i64{2} * kVectorLength && !are_rowwise_;
   portable::FragmentJob job{
       .x = view_of(x_), .strips = strips_, .scaler = scaler_, .x_wraps = wraps ? 1 : 0};
@@ -159,6 +159,10 @@ portable::FragmentJob Fragments::job() const {
       job.codes[i] = view_of(out->codes);
       job.scales[i] = view_of(out->scales);
     }
+  }
+  if (sums_ != nullptr && are_transposed() && strips_.log2_height == kLog2Tall &&
+      strips_.log2_width == kLog2Narrow) {
+    job.sums = sums_->take(x_, portable::kStripWidth, sequence);
   }
   return job;
 }
@@ -170,13 +174,13 @@ Kernel Fragments::kernel(bool aligned, int jobs) const {
 void Fragments::cast(const portable::CastScaler& scaler, Sequence& sequence) const {
   constexpr u32 kThreads = 128;  // A block for each strip.
   const auto tiles = static_cast<u32>(ceil_div(count_, kThreads));
-  portable::CastFragmentsParams params{{job()}};
+  portable::CastFragmentsParams params{{job(sequence)}};
   params.jobs[0].scaler = scaler;
   params.jobs[0].schedule = {
       .scope = Scope::none, .block_per_tile = 1, .blocks = tiles, .tiles = tiles};
   sequence.launch(kernel(are_aligned(sequence.traits()), 1),
                   {.grid = {tiles, 1, 1}, .threads = kThreads, .dependent = true}, params);
-  sequence.note("writes the codes and the scale");
+  sequence.note("writes the codes and the scale", params.jobs[0].sums.rows != 0 ? kSumsNote : "");
 }
 
 void Fragments::launch(std::span<const Fragments> tensors, const Strategy& strategy,
@@ -202,7 +206,7 @@ void Fragments::launch(std::span<const Fragments> tensors, const Strategy& strat
     const Fragments& tensor = tensors[i];
     const i64 tiles = ceil_div(tensor.count_, threads);
     const i64 share = is_pair && !is_grid ? 1 : reducing * tensor.count_ / total;
-    portable::FragmentJob& job = params.jobs[i] = tensor.job();
+    portable::FragmentJob& job = params.jobs[i] = tensor.job(sequence);
     job.schedule = {.scope = scope,
                     .block_per_tile = block_per_tile ? 1 : 0,
                     .blocks = static_cast<u32>(std::clamp<i64>(share, 1, tiles)),
@@ -245,7 +249,8 @@ void Fragments::launch(std::span<const Fragments> tensors, const Strategy& strat
     sequence.note("quantizes ", first.x_, " and ", tensors[1].x_, " together");
   } else {
     sequence.note("writes the codes and scales",
-                  first.have_aligned_outputs() ? "" : ", a byte at a time");
+                  first.have_aligned_outputs() ? "" : ", a byte at a time",
+                  params.jobs[0].sums.rows != 0 ? kSumsNote : "");
   }
 }
 

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 
+#include "gpu/elementwise/cast.hpp"
 #include "gpu/elementwise/strategy.hpp"
 #include "gpu/sequence.hpp"
 
@@ -13,7 +14,7 @@ namespace fp8rt::gpu::elementwise {
 class Fragments {
  public:
   /// The kernel takes a step with an output and one scale, or one that is rowwise.
-  explicit Fragments(const Quantize& step);
+  explicit Fragments(const Quantize& step, PartialSums* sums = nullptr);
 
   i64 count() const { return count_; }
   /// Whether the kernel can number them.
@@ -50,13 +51,14 @@ class Fragments {
  private:
   void divide();
   bool are_aligned(const Traits& traits) const;
-  portable::FragmentJob job() const;
+  portable::FragmentJob job(Sequence& sequence) const;
   Kernel kernel(bool aligned, int jobs) const;
 
   Matrix x_;                                      ///< Its rows run along its closer stride.
   std::array<std::optional<Quantized>, 2> outs_;  ///< The second is shaped like x's transpose.
   portable::CastScaler scaler_;
   DType format_;
+  PartialSums* sums_;
   bool are_rowwise_ = false;
   portable::Strips strips_{};
   i64 count_ = 0;

@@ -32,8 +32,6 @@ static_assert(Groups::kSlot == kTileSide);
 
 i32 flag(bool value) { return value ? 1 : 0; }
 
-bool is_e5m2(DType format) { return format == DType::e5m2 || format == DType::e5m2fnuz; }
-
 /// Whether every row is made of whole, aligned vectors.
 bool is_aligned(const Matrix& x) {
   return x.cols % kVectorLength == 0 && x.has_aligned_rows(portable::kAccessBytes) &&

@@ -16,6 +16,12 @@ constexpr i64 kMostBlocksDown = 65535;
 /// Long enough for every access to coalesce, and short enough to waste little past a row's end.
 constexpr i64 kUsualTeam = 32;
 
+constexpr i64 kElementsOfThread = i64{kVectorsPerThread} * portable::kVectorLength;
+constexpr int kThreadsOfSmallTeams = 128;
+constexpr i64 kUsualSegments = 4;
+/// What an SM's share of the memory delivers in a little more than its latency.
+constexpr i64 kPrefetchedBytes = 32 << 10;
+
 i64 at_least_one(i64 count, i64 per_tile) { return std::max<i64>(1, ceil_div(count, per_tile)); }
 
 i64 team_for_row(i64 vectors) {
@@ -64,6 +70,48 @@ portable::Teams teams_for(i64 rows, i64 vectors, int threads, int smallest_team)
 portable::Teams teams_for_whole_rows(i64 rows, i64 vectors) {
   const i64 size = team_for_row(vectors);
   return teams_of_size(size, rows, vectors, std::max<i64>(size, portable::kThreads));
+}
+
+portable::RowTeams row_teams(const Matrix& x, const Traits& traits, int largest) {
+  const i64 threads = std::max<i64>(ceil_div(x.cols, kElementsOfThread), portable::kSharers);
+  portable::RowTeams teams{.rows = x.rows, .cols = x.cols, .segments = ceil_div(threads, largest)};
+  if (threads <= traits.warp_size) {
+    teams.size = static_cast<i32>(std::bit_ceil(static_cast<u32>(threads)));
+    teams.log2_span = std::countr_zero(static_cast<u32>(teams.size));
+    teams.per_block = kThreadsOfSmallTeams / teams.size;
+  } else {
+    teams.size = static_cast<i32>(round_up(ceil_div(threads, teams.segments), traits.warp_size));
+    teams.log2_span = std::countr_zero(static_cast<u32>(portable::kThreads));
+    teams.per_block = 1;
+  }
+  teams.groups = at_least_one(x.rows, teams.per_block);
+  return teams;
+}
+
+portable::RowTeams streaming_teams(const Matrix& x, int inputs, const Traits& traits) {
+  // Every warp of a team pays for the row's reductions, so a row that needs segments gets a few.
+  const i64 threads = ceil_div(x.cols, kElementsOfThread);
+  const i64 share = round_up(ceil_div(threads, kUsualSegments), traits.warp_size);
+  const i64 largest = threads <= portable::kThreads
+                          ? portable::kThreads
+                          : std::clamp<i64>(share, kThreadsOfSmallTeams, portable::kThreads);
+  portable::RowTeams teams = row_teams(x, traits, static_cast<int>(largest));
+  const i64 row_bytes = std::max<i64>(1, x.cols * inputs * size_of(x.dtype));
+  teams.ahead = static_cast<i32>(kPrefetchedBytes * traits.multiprocessors / row_bytes);
+  return teams;
+}
+
+i64 cache_bytes(const portable::RowTeams& teams, DType dtype) {
+  return teams.segments * threads_of(teams) * kElementsOfThread * size_of(dtype);
+}
+
+bool fits_shared(i64 bytes, const Traits& traits, int static_bytes) {
+  return bytes + static_bytes <= traits.shared_bytes_per_block;
+}
+
+bool has_whole_vectors(const Matrix& matrix) {
+  return matrix.cols % portable::kVectorLength == 0 &&
+         matrix.has_aligned_rows(portable::kAccessBytes);
 }
 
 portable::Tiling tiles_of(const Matrix& matrix, int side) {

@@ -3,7 +3,7 @@
 
 #include "core/matrix.hpp"
 #include "gpu/sequence.hpp"
-#include "portable/layout.h"
+#include "portable/norm_activation.h"
 
 namespace fp8rt::gpu::elementwise {
 
@@ -26,6 +26,23 @@ portable::Teams teams_for(i64 rows, i64 vectors, int threads = portable::kThread
 
 /// Teams that each hold a whole row.
 portable::Teams teams_for_whole_rows(i64 rows, i64 vectors);
+
+/// Teams of up to `largest` threads for rows like x's.
+portable::RowTeams row_teams(const Matrix& x, const Traits& traits, int largest);
+
+/// The same for a kernel with few bytes to its instructions, which reads so many matrices like x.
+/// Its teams prefetch for each other.
+portable::RowTeams streaming_teams(const Matrix& x, int inputs, const Traits& traits);
+
+inline int threads_of(const portable::RowTeams& teams) { return teams.size * teams.per_block; }
+
+/// What a block's rows take in shared memory.
+i64 cache_bytes(const portable::RowTeams& teams, DType dtype);
+
+bool fits_shared(i64 bytes, const Traits& traits, int static_bytes = portable::kRowsStaticBytes);
+
+/// Whether its rows are whole, aligned vectors.
+bool has_whole_vectors(const Matrix& matrix);
 
 /// There is always at least one tile.
 portable::Tiling tiles_of(const Matrix& matrix, int side = portable::kTileSide);

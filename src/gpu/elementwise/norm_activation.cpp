@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <initializer_list>
 
 #include "gpu/elementwise/amax.hpp"
@@ -21,47 +20,29 @@ using portable::ResultParams;
 using portable::RowTeams;
 using portable::ScaleSource;
 
-// ---- Rows
-
-constexpr i64 kElementsOfThread = i64{portable::kVectorsPerThread} * portable::kVectorLength;
-constexpr int kThreadsOfSmallTeams = 128;
-/// Of a launch that leaves a partial amax for each, all of which every block of the next one reads.
+/// Of a norm that leaves a partial amax for each, all of which every block of the next launch
+/// reads.
 constexpr i64 kMeasuringBlocks = 512;
 /// Of a norm's backward pass that sums columns: one wave on a large GPU. It is the same for all, so
 /// that the order of the sums depends on the shape alone.
 constexpr i64 kSummingThreads = 1 << 16;
 
-RowTeams row_teams(const Matrix& x, const Traits& traits, int largest = portable::kThreads) {
-  const i64 threads = ceil_div(x.cols, kElementsOfThread);
-  RowTeams teams{.rows = x.rows, .cols = x.cols, .segments = ceil_div(threads, largest)};
-  if (threads <= traits.warp_size) {
-    teams.size = static_cast<i32>(std::bit_ceil(static_cast<u32>(threads)));
-    teams.log2_span = std::countr_zero(static_cast<u32>(teams.size));
-    teams.per_block = kThreadsOfSmallTeams / teams.size;
-  } else {
-    teams.size = static_cast<i32>(round_up(ceil_div(threads, teams.segments), traits.warp_size));
-    teams.log2_span = std::countr_zero(static_cast<u32>(portable::kThreads));
-    teams.per_block = 1;
-  }
-  teams.groups = std::max<i64>(1, ceil_div(x.rows, teams.per_block));
-  return teams;
+/// A block's start and end are a fifth of the instructions of one group of rows, and a delayed
+/// scaler adds a round trip. So blocks take several in turn, if there are enough. More would end
+/// unevenly.
+constexpr i64 kGroupsOfBlock = 4;
+constexpr i64 kTilesOfBlock = 2;
+
+/// Whole waves of blocks, and at least two, that take about `each` of so many things. It is only a
+/// guess that each SM runs `resident` of them.
+i64 blocks_in_turn(i64 count, i64 each, i64 resident, const Traits& traits) {
+  const i64 wave = std::max<i64>(1, resident) * traits.multiprocessors;
+  return std::min(kMostBlocks, wave * std::max<i64>(2, ceil_div(count, each * wave)));
 }
 
-int threads_of(const RowTeams& teams) { return teams.size * teams.per_block; }
-
-/// What a block's rows take in shared memory.
-i64 cache_bytes(const RowTeams& teams, DType dtype) {
-  return teams.segments * threads_of(teams) * kElementsOfThread * size_of(dtype);
-}
-
-bool fits_shared(i64 bytes, const Traits& traits, int static_bytes = portable::kRowsStaticBytes) {
-  return bytes + static_bytes <= traits.shared_bytes_per_block;
-}
-
-bool has_whole_vectors(std::initializer_list<std::optional<Matrix>> matrices) {
+bool are_aligned(std::initializer_list<std::optional<Matrix>> matrices) {
   return std::ranges::all_of(matrices, [](const std::optional<Matrix>& matrix) {
-    return !matrix || (matrix->cols % portable::kVectorLength == 0 &&
-                       matrix->has_aligned_rows(portable::kAccessBytes));
+    return !matrix || has_whole_vectors(*matrix);
   });
 }
 
@@ -110,13 +91,12 @@ portable::CastOutput cast_output(const std::optional<Quantized>& out) {
 
 ResultParams result_params(const Destination& result) {
   if (!result.has_fp8()) return {.values = view_or_none(result.values)};
-  const DType format = result.scaler.recipe.format;
   return {.values = view_or_none(result.values),
           .by_rows = cast_output(result.outs[0]),
           .by_columns = cast_output(result.outs[1]),
           .scaler = cast_scaler({.scaler = result.scaler, .outs = result.outs}),
           .has_fp8 = 1,
-          .is_e5m2 = format == DType::e5m2 || format == DType::e5m2fnuz ? 1 : 0};
+          .is_e5m2 = is_e5m2(result.scaler.recipe.format) ? 1 : 0};
 }
 
 bool may_need_tensor_amax(const ResultParams& result) {
@@ -152,8 +132,8 @@ portable::ColumnValues column_values(const std::optional<Matrix>& vector, float 
   return {vector->address, view_of(*vector).col_stride, vector->dtype, offset};
 }
 
-portable::NormParams norm_params(const Norm& norm, const Traits& traits) {
-  return {.teams = row_teams(norm.x, traits),
+portable::NormParams norm_params(const Norm& norm, const RowTeams& teams) {
+  return {.teams = teams,
           .x = view_of(norm.x),
           .weight = column_values(norm.weight, norm.zero_centered || !norm.weight ? 1 : 0),
           .epsilon = norm.epsilon,
@@ -161,22 +141,69 @@ portable::NormParams norm_params(const Norm& norm, const Traits& traits) {
           .centers = norm.centers ? 1 : 0};
 }
 
+/// The shared memory for so many vectors of weights and biases, or 0 if the kernel reads them anew
+/// for each row.
+i64 staged_bytes(const RowTeams& teams, int vectors, i64 other_bytes, const Traits& traits) {
+  const i64 bytes = i64{vectors} * portable::staged_quads(teams) * portable::kAccessBytes;
+  return teams.segments == 1 && fits_shared(bytes + other_bytes, traits) ? bytes : 0;
+}
+
+/// With a residual or real values, the memory is the limit, and a block for each group suits it
+/// best.
+i64 forward_blocks(const NormForward& step, const RowTeams& teams, i64 staged,
+                   const Traits& traits) {
+  constexpr i64 kResidentThreads = 1024;
+  if (step.residual || step.y.values || staged == 0) return kMostBlocks;
+  const i64 resident =
+      std::min(kResidentThreads / threads_of(teams),
+               traits.shared_bytes_per_multiprocessor / (staged + portable::kRowsStaticBytes));
+  return blocks_in_turn(teams.groups, kGroupsOfBlock, resident, traits);
+}
+
 struct NormLaunch {
   const Norm& norm;
   bool backward;
   bool aligned;
+  bool short_rows;
   bool can_fuse;
   i64 most_blocks;
   i64 shared_bytes;
 };
 
+/// A block that takes several groups of rows in turn prefetches its own next one.
+void launch_rows(const Kernel& kernel, const Geometry& geometry, portable::NormParams params,
+                 Sequence& sequence) {
+  RowTeams& teams = params.teams;
+  if (geometry.grid[0] < teams.groups) {
+    teams.ahead = static_cast<i32>(geometry.grid[0]) * teams.per_block;
+  }
+  sequence.launch(kernel, geometry, params);
+}
+
+/// Under one scale both outputs have the same codes, and a byte is cheaper to transpose than a
+/// value. Gives such a result codes along its rows, and returns the step that then copies them.
+std::optional<Copy> transpose_afterwards(Destination& result, const Matrix& like,
+                                         Sequence& sequence) {
+  auto& [out, transposed] = result.outs;
+  const bool pays = out ? out->codes.has_aligned_rows(portable::kVectorLength) : !result.values;
+  if (!transposed || !transposed->block.is_tensor() || !pays) return std::nullopt;
+  if (!out) {
+    out = *transposed;
+    out->codes = sequence.scratch().take_matrix(transposed->codes.dtype, like.rows, like.cols);
+  }
+  return Copy{out->codes, transposed->codes};
+}
+
 void launch_norm(const NormLaunch& launch, portable::NormParams params, Destination result,
                  Sequence& sequence) {
   const Matrix& x = launch.norm.x;
   const bool fnuz = has_fnuz(result);
-  const bool fuses = launch.aligned && launch.can_fuse && lies_along_rows(result);
+  const bool transposed_codes = result.outs[1] && result.outs[1]->block.is_tensor();
+  const auto transposing =
+      launch.aligned ? transpose_afterwards(result, x, sequence) : std::nullopt;
+  const bool fuses = transposing || (launch.aligned && launch.can_fuse && lies_along_rows(result));
   const auto quantizing = fuses ? std::nullopt : unfuse(result, x, sequence);
-  const bool short_rows = params.teams.segments == 1;
+  const bool short_rows = launch.short_rows;
   const Kernel kernel = norm_kernel(x.dtype, launch.backward, launch.aligned, fnuz, short_rows);
   const auto geometry_of = [&](i64 most_blocks) {
     Geometry geometry = grid_for({1, params.teams.groups}, threads_of(params.teams), most_blocks);
@@ -191,16 +218,18 @@ void launch_norm(const NormLaunch& launch, portable::NormParams params, Destinat
     measuring.measures = 1;
     measuring.sum = measuring.partials[0] = measuring.partials[1] = {};
     only_measure(measuring.result);
-    sequence.launch(kernel, geometry, measuring);
+    launch_rows(kernel, geometry, measuring, sequence);
     note_measuring(sequence);
   }
-  sequence.launch(kernel, geometry_of(launch.most_blocks), params);
+  launch_rows(kernel, geometry_of(launch.most_blocks), params, sequence);
   sequence.note(launch.backward ? "differentiates the norm of " : "normalizes ", x,
                 result.has_fp8() ? " and quantizes the result" : "");
   if (quantizing) lower(*quantizing, sequence);
+  if (transposing) lower(*transposing, sequence);
   // A single row has no pitch to spoil its alignment.
   if (sequence.purpose() == Purpose::prepare && x.cols % portable::kVectorLength == 0) {
     sequence.also_prepare(norm_kernel(x.dtype, launch.backward, true, fnuz, short_rows));
+    if (transposed_codes) sequence.also_prepare(copy_rows_kernel(1));
   }
 }
 
@@ -212,7 +241,15 @@ void write_empty(Destination result, const Matrix& like, Sequence& sequence) {
 
 // ---- Activations
 
-enum class Walk : u8 { rows, tiles, unfused };
+enum class Walk : u8 { rows, fragments, tiles, unfused };
+
+bool suits_fragments(const Destination& result) {
+  if (!result.has_fp8()) return true;
+  const auto& [out, transposed] = result.outs;
+  return (block_of(result).is_tensor() || block_of(result) == kRowBlock) &&
+         (!out || out->codes.has_aligned_rows(portable::kVectorLength)) &&
+         (!transposed || transposed->codes.transposed().has_aligned_rows(portable::kVectorLength));
+}
 
 /// The slots of `activation_tiles`: the results after the first, up to the last that is FP8.
 i64 tiles_cache_bytes(const Activate& step) {
@@ -246,6 +283,7 @@ Walk choose_walk(const Activate& step, const RowTeams& teams, const Traits& trai
     by_rows = by_rows && block_of(both) != kRowBlock;
   }
   if (by_rows) return Walk::rows;
+  if (std::ranges::all_of(step.results, suits_fragments)) return Walk::fragments;
   return fits_shared(tiles_cache_bytes(step), traits, portable::kTilesStaticBytes) ? Walk::tiles
                                                                                    : Walk::unfused;
 }
@@ -292,8 +330,48 @@ ResultParams half_of(ResultParams both, bool right, int element_size, i64 measur
   return both;
 }
 
-void launch_activation(const Activate& step, const RowTeams& teams, const Kernel& kernel,
-                       bool in_tiles, Sequence& sequence) {
+/// The launch of `activation_amax`, if any result may need it.
+void measure_activation(portable::ActivationParams params, const Kernel& kernel,
+                        const portable::Tiling& tiles, const Geometry& geometry,
+                        Sequence& sequence) {
+  bool is_needed = false;
+  for (ResultParams& result : params.results) {
+    is_needed |= only_measure(result);
+    if (result.by_rows.block.across == 1 || result.by_columns.block.down == 1) {
+      std::swap(result.by_rows, result.by_columns);
+    }
+  }
+  if (!is_needed) return;
+  params.tiles = tiles;
+  sequence.launch(kernel, geometry, params);
+  note_measuring(sequence);
+}
+
+Geometry activation_geometry(const Activate& step, const portable::ActivationParams& params,
+                             Walk walk, const Traits& traits) {
+  const RowTeams& teams = params.teams;
+  const bool in_tiles = walk == Walk::fragments || walk == Walk::tiles;
+  i64 cached = in_tiles ? 0 : rows_cache_bytes(step, teams);
+  if (walk == Walk::tiles) cached = tiles_cache_bytes(step);
+  const portable::Tiling parts =
+      in_tiles ? params.tiles : portable::Tiling{cached == 0 ? teams.segments : 1, teams.groups};
+  const int threads = in_tiles ? portable::kThreads : threads_of(teams);
+  i64 most_blocks = kMostBlocks;
+  if (walk == Walk::rows && cached == 0) {
+    constexpr i64 kResidentThreads = 768;
+    most_blocks = blocks_in_turn(parts.down * parts.across, kGroupsOfBlock,
+                                 kResidentThreads / threads, traits);
+  } else if (walk == Walk::fragments && std::ranges::any_of(params.results, may_need_tensor_amax)) {
+    most_blocks = blocks_in_turn(parts.down * parts.across, kTilesOfBlock, 2, traits);
+  }
+  Geometry geometry = grid_for(parts, threads, most_blocks);
+  geometry.shared_bytes = static_cast<u32>(cached);
+  return geometry;
+}
+
+void launch_activation(const Activate& step, const RowTeams& teams, const Kernel& kernel, Walk walk,
+                       Sequence& sequence) {
+  const bool in_tiles = walk == Walk::fragments || walk == Walk::tiles;
   portable::ActivationParams params{.teams = teams,
                                     .tiles = tiles_of(step.x),
                                     .x = view_of(step.x),
@@ -307,17 +385,16 @@ void launch_activation(const Activate& step, const RowTeams& teams, const Kernel
     results[1] = result_params(step.results[Activate::kGradUp]);
     results[2] = result_params(step.results[Activate::kY]);
   }
-  const i64 shared_bytes = in_tiles ? tiles_cache_bytes(step) : rows_cache_bytes(step, teams);
-  const auto geometry_of = [&](i64 most_blocks) {
-    const portable::Tiling parts{shared_bytes == 0 ? teams.segments : 1, teams.groups};
-    Geometry geometry = in_tiles ? grid_for(params.tiles, portable::kThreads, most_blocks)
-                                 : grid_for(parts, threads_of(teams), most_blocks);
-    geometry.shared_bytes = static_cast<u32>(shared_bytes);
-    return geometry;
-  };
 
-  const Geometry measuring_geometry = geometry_of(
-      std::ranges::any_of(results, may_need_tensor_amax) ? kMeasuringBlocks : kMostBlocks);
+  // Every block of the next launch reads all the partial amaxes of a tensor, so they are one
+  // wave's.
+  const portable::Tiling measured{
+      params.tiles.down, ceil_div(step.x.cols, portable::kAmaxLanes * portable::kVectorLength)};
+  const i64 wave = i64{sequence.traits().multiprocessors} *
+                   portable::resident_amax_blocks(step.x.dtype, step.grad_y.has_value());
+  const Geometry measuring_geometry =
+      grid_for(measured, portable::kThreads,
+               std::ranges::any_of(results, may_need_tensor_amax) ? wave : kMostBlocks);
   const i64 blocks = blocks_of(measuring_geometry);
   const bool has_halves = step.packed && step.grad_y;
   for (ResultParams& result : results) {
@@ -330,13 +407,10 @@ void launch_activation(const Activate& step, const RowTeams& teams, const Kernel
     results[0] = half_of(results[0], false, size_of(step.x.dtype), blocks);
   }
 
-  portable::ActivationParams measuring = params;
-  for (ResultParams& result : measuring.results) measuring.measures |= only_measure(result) ? 1 : 0;
-  if (measuring.measures != 0) {
-    sequence.launch(kernel, measuring_geometry, measuring);
-    note_measuring(sequence);
-  }
-  sequence.launch(kernel, geometry_of(kMostBlocks), params);
+  measure_activation(params, activation_amax_kernel(step.x.dtype, step.grad_y.has_value()),
+                     measured, measuring_geometry, sequence);
+
+  sequence.launch(kernel, activation_geometry(step, params, walk, sequence.traits()), params);
   sequence.note(
       step.grad_y ? "differentiates the activation of " : "activates ", step.x,
       std::ranges::any_of(step.results, &Destination::has_fp8) ? " and quantizes the result" : "");
@@ -352,19 +426,23 @@ void lower(const NormForward& step, Sequence& sequence) {
     write_empty(step.y, norm.x, sequence);
     return;
   }
-  portable::NormParams params = norm_params(norm, sequence.traits());
+  portable::NormParams params =
+      norm_params(norm, streaming_teams(norm.x, step.residual ? 2 : 1, sequence.traits()));
   const i64 bytes = cache_bytes(params.teams, norm.x.dtype);
-  const bool caches = params.teams.segments > 1 && fits_shared(bytes, sequence.traits());
+  const bool caches = fits_shared(bytes, sequence.traits());
   params.addend = view_or_none(step.residual);
   params.caches = caches ? 1 : 0;
   params.bias = column_values(norm.bias, 0);
   params.sum = view_or_none(step.sum);
+  const i64 staged = staged_bytes(params.teams, norm.bias ? 2 : 1, 0, sequence.traits());
+  const bool aligned =
+      are_aligned({norm.x, norm.weight, norm.bias, step.residual, step.sum, step.y.values});
   launch_norm({.norm = norm,
-               .aligned = has_whole_vectors(
-                   {norm.x, norm.weight, norm.bias, step.residual, step.sum, step.y.values}),
+               .aligned = aligned,
+               .short_rows = staged != 0,
                .can_fuse = caches || !caches_row(step.y, params.teams),
-               .most_blocks = kMostBlocks,
-               .shared_bytes = caches ? bytes : 0},
+               .most_blocks = forward_blocks(step, params.teams, staged, sequence.traits()),
+               .shared_bytes = caches && !(aligned && staged != 0) ? bytes : staged},
               params, step.y, sequence);
 }
 
@@ -375,7 +453,8 @@ void lower(const NormBackward& step, Sequence& sequence) {
     write_empty(step.grad_x, norm.x, sequence);
     return;
   }
-  portable::NormParams params = norm_params(norm, sequence.traits());
+  portable::NormParams params =
+      norm_params(norm, row_teams(norm.x, sequence.traits(), portable::kThreads));
   const RowTeams& teams = params.teams;
   const i64 blocks = std::min(teams.groups, kSummingThreads / threads_of(teams));
   std::array<Matrix, 2> partials;
@@ -383,21 +462,24 @@ void lower(const NormBackward& step, Sequence& sequence) {
   for (size_t i = 0; i < partials.size(); ++i) {
     if (!step.sums.at(i)) continue;
     partials.at(i) = sequence.scratch().take_matrix(
-        DType::float32, blocks, teams.segments * teams.size * kElementsOfThread);
+        DType::float32, blocks,
+        teams.segments * teams.size * portable::kVectorsPerThread * portable::kVectorLength);
     params.partials[i] = view_of(partials.at(i));
     bytes += cache_bytes(teams, DType::float32);
   }
   const bool caches = fits_shared(bytes, sequence.traits());
+  const i64 staged = staged_bytes(teams, 1, caches ? bytes : 0, sequence.traits());
   params.addend = view_or_none(step.grad_sum);
   params.caches = caches ? 1 : 0;
   params.grad_y = view_of(step.grad_y);
   launch_norm({.norm = norm,
                .backward = true,
-               .aligned = has_whole_vectors(
+               .aligned = are_aligned(
                    {norm.x, norm.weight, step.grad_y, step.grad_sum, step.grad_x.values}),
+               .short_rows = staged != 0,
                .can_fuse = !caches_row(step.grad_x, teams),
                .most_blocks = bytes != 0 ? blocks : kMostBlocks,
-               .shared_bytes = caches ? bytes : 0},
+               .shared_bytes = staged + (caches ? bytes : 0)},
               params, step.grad_x, sequence);
   for (size_t i = 0; i < partials.size(); ++i) {
     if (const auto& sum = step.sums.at(i)) {
@@ -418,8 +500,8 @@ void lower(const Activate& step, Sequence& sequence) {
       row_teams(x, sequence.traits(), portable::largest_activation_team(backward));
   const bool fnuz = std::ranges::any_of(step.results, has_fnuz);
   const bool aligned =
-      has_whole_vectors({x, step.up, step.grad_y, step.values_of(Activate::kY),
-                         step.values_of(Activate::kGradX), step.values_of(Activate::kGradUp)});
+      are_aligned({x, step.up, step.grad_y, step.values_of(Activate::kY),
+                   step.values_of(Activate::kGradX), step.values_of(Activate::kGradUp)});
   const Walk walk = aligned ? choose_walk(step, teams, sequence.traits()) : Walk::unfused;
 
   Activate fused = step;
@@ -428,17 +510,21 @@ void lower(const Activate& step, Sequence& sequence) {
     quantizings.at(i) = unfuse(fused.results.at(i), step.shape_of(i), sequence);
   }
   const Kernel tiles = activation_tiles_kernel(x.dtype, backward, fnuz);
+  const Kernel fragments = activation_fragments_kernel(x.dtype, backward, fnuz);
   const Kernel rows = activation_rows_kernel(x.dtype, backward, aligned, fnuz);
-  launch_activation(fused, teams, walk == Walk::tiles ? tiles : rows, walk == Walk::tiles,
-                    sequence);
+  launch_activation(fused, teams,
+                    walk == Walk::fragments ? fragments : (walk == Walk::tiles ? tiles : rows),
+                    walk, sequence);
   for (const auto& quantizing : quantizings) {
     if (quantizing) lower(*quantizing, sequence);
   }
   // A single row has no pitch to spoil its alignment.
   if (sequence.purpose() == Purpose::prepare && x.cols % portable::kVectorLength == 0) {
     sequence.also_prepare(activation_rows_kernel(x.dtype, backward, true, fnuz));
-    if (!aligned) {
+    if (walk != Walk::rows) {
+      sequence.also_prepare(fragments);
       sequence.also_prepare(tiles);
+      sequence.also_prepare(activation_amax_kernel(x.dtype, backward));
       sequence.also_prepare(fill_kernel());
     }
   }

@@ -75,7 +75,7 @@ void cast_in_one_pass(Matrix x, const Fragments& fragments, const CastScaler& sc
 }
 
 void quantize_tensor(const Quantize& step, std::span<CastTarget> targets, Sequence& sequence) {
-  const Fragments fragments(step);
+  const Fragments fragments(step, targets[0].sums);
   CastScaler scaler = cast_scaler(step);
   if (sequence.purpose() == Purpose::prepare &&
       (has_strategies(step) || fragments.are_transposed())) {
@@ -159,7 +159,15 @@ bool gains_from_a_grid(const Quantize& step, const Fragments& fragments) {
 }
 
 void quantize_blocks(const Quantize& step, std::span<CastTarget> targets, Sequence& sequence) {
-  const Fragments fragments(step);
+  // Fewer rows go on below, so their kernels are prepared and their workspace is counted.
+  if (step.config.empty() && cast_whole_lines(step.x, cast_scaler(step), targets, sequence) &&
+      sequence.purpose() != Purpose::prepare) {
+    if (sequence.purpose() == Purpose::explain && may_need_amaxes(step.x, targets[0])) {
+      sequence.scratch().take(line_amax_bytes(step.x));
+    }
+    return;
+  }
+  const Fragments fragments(step, targets.empty() ? nullptr : targets[0].sums);
   const bool is_chosen =
       gains_from_a_grid(step, fragments) || (fragments.are_rowwise() && !step.config.empty());
   if (is_chosen && sequence.purpose() == Purpose::prepare) fragments.prepare(1, sequence);
@@ -202,14 +210,15 @@ void prepare_for_fewer_rows(const Quantize& step, bool flipped, std::span<const 
 }
 
 /// `step` is in the orientation in which x is read.
-void quantize(const Quantize& step, bool flipped, Sequence& sequence) {
+void quantize(const Quantize& step, bool flipped, Sequence& sequence, PartialSums* sums = nullptr) {
   const bool is_tensor = has_one_scale(step);
   std::array<CastTarget, 2> storage;
   size_t count = 0;
   for (size_t i = 0; i < step.outs.size(); ++i) {
     const std::optional<Quantized>& out = step.outs.at(i);
     if (!out || out->scales.empty()) continue;
-    storage.at(count++) = {*out, is_tensor ? std::nullopt : step.amaxes.at(i)};
+    storage.at(count++) = {
+        .out = *out, .amaxes = is_tensor ? std::nullopt : step.amaxes.at(i), .sums = sums};
   }
   const std::span targets(storage.data(), count);
   choose_cast_kernels(step.x, targets);
@@ -240,6 +249,20 @@ void lower(const Quantize& step, Sequence& sequence) {
   } else {
     quantize(step, false, sequence);
   }
+}
+
+bool lower_together(const Quantize& step, const SumRows& sum, Sequence& sequence) {
+  using namespace elementwise;
+  const Matrix& x = step.x;
+  if (sum.x != x || x.rows <= kTileSide || x.cols == 0 || is_column_major(x) ||
+      !step.config.empty()) {
+    return false;
+  }
+  PartialSums sums;
+  quantize(step, false, sequence, &sums);
+  lower(SumRows{sums.parts.value_or(x), sum.out, sum.accumulate}, sequence);
+  if (sequence.purpose() == Purpose::prepare) sequence.also_prepare(sum_rows_kernel(x.dtype));
+  return true;
 }
 
 bool lower_together(const Quantize& first, const Quantize& second, Sequence& sequence) {

@@ -1,0 +1,170 @@
+// An activation's forward or backward pass, whose results leave as FP8 in both orientations under
+// scales that are known beforehand: a tensor's, or those of rows from `activation_amax`. Each
+// thread then quantizes and transposes its fragment by itself.
+#define FP8RT_ALIGNED 1
+
+#include "portable/activation.cuh"
+#include "portable/tile_scales.cuh"
+
+namespace fp8rt::portable {
+
+using Codes = Vector<1>[kVectorsPerThread];
+
+/// Of this thread's fragment in the tile. 32 threads lie 8 across and 4 down, and so fill whole
+/// sectors of both outputs.
+FP8RT_DEVICE int own_row() { return (threadIdx.x / 64 * 4 + threadIdx.x / 8 % 4) * kVectorLength; }
+FP8RT_DEVICE int own_col() { return (threadIdx.x / 32 % 2 * 8 + threadIdx.x % 8) * kVectorLength; }
+
+/// Where this thread's line has its entry in a table of scales or amaxes, or 0 if it has none.
+FP8RT_DEVICE Address entry_of(const Line& line, const View& of_rows, const View& of_columns) {
+  if (line.is_column)
+    return line.col < of_columns.cols ? of_columns.at<sizeof(float)>(0, line.col) : 0;
+  return line.row < of_rows.rows ? of_rows.at<sizeof(float)>(line.row, 0) : 0;
+}
+
+/// Of this thread's line. It writes the scale.
+FP8RT_DEVICE float multiplier_of(const ResultParams& result, const Tile& tile, u32 amax) {
+  const Line line(tile);
+  const float multiplier =
+      multiplier_for(float_of(amax), result.scaler.ceiling, result.scaler.power_of_two);
+  if ((line.is_column ? tile.down : tile.across) == 0) {
+    const Address scale = entry_of(line, result.by_rows.scales, result.by_columns.scales);
+    if (scale != 0) global<float>(scale) = 1 / multiplier;
+  }
+  return multiplier;
+}
+
+template <class Multiplier>
+FP8RT_DEVICE void encode_half(const Inputs& vectors, bool is_e5m2, Codes& codes,
+                              Multiplier multiplier) {
+  const auto scaled = [&](int row) {
+    return [&, row](int col) { return value_of<kInput>(vectors[row], col) * multiplier(row, col); };
+  };
+  if (is_e5m2) {
+#pragma unroll
+    for (int row = 0; row < kVectorsPerThread; ++row) codes[row] = round_vector<kE5m2>(scaled(row));
+  } else {
+#pragma unroll
+    for (int row = 0; row < kVectorsPerThread; ++row) codes[row] = round_vector<kE4m3>(scaled(row));
+  }
+}
+
+/// `out` is in x's orientation, and its columns are aligned.
+FP8RT_DEVICE void store_columns(const Fragment<1>& columns, const View& out, i64 row, i64 col) {
+  if (col >= out.cols) return;
+  Address address = out.address + col * out.col_stride + row;
+  if (row + kVectorLength <= out.rows) {
+#pragma unroll
+    for (int i = 0; i < kVectorLength; ++i)
+      global<Vector<1>>(address + i * out.col_stride) = columns[i];
+    return;
+  }
+#pragma unroll 1
+  for (int down = 0; row + down < out.rows; ++down, ++address) {
+#pragma unroll
+    for (int i = 0; i < kVectorLength; ++i) {
+      const u32 word = down < 4 ? columns[i].words[0] : columns[i].words[1];
+      global<u8>(address + i * out.col_stride) = static_cast<u8>(word >> down % 4 * 8);
+    }
+  }
+}
+
+/// Takes the upper or the lower half of a fragment. The upper one's transposed codes wait in
+/// `upper`.
+FP8RT_DEVICE void write_half(Inputs& vectors, const ResultParams& result, const Place& place,
+                             int half, const Multipliers& multipliers, float& amax,
+                             u32 (&upper)[kVectorLength]) {
+  const float* of_row = multipliers.of_line + own_row() + half * kVectorsPerThread;
+  const float* of_column = multipliers.of_line + kTileSide + own_col();
+  const bool has_lines = result.scaler.source == ScaleSource::blocks;
+  infinities_to_nan<kInput>(vectors);
+  if (!has_lines) {
+    amax = fmaxf(amax, amax_of<kInput, kVectorsPerThread>(vectors));
+    mark_overflows(result, vectors, *of_row);
+  }
+  Codes codes = {};
+  if (!has_lines || result.by_rows.codes.cols != 0) {
+    encode_half(vectors, result.is_e5m2, codes, [&](int row, int /*col*/) { return of_row[row]; });
+    for_each_vector<1, kVectorsPerThread>(result.by_rows.codes, place, [&](int i, Address address) {
+      global<Vector<1>>(address) = codes[i];
+    });
+  }
+  if (result.by_columns.codes.cols == 0) return;
+  if (has_lines) {
+    encode_half(vectors, result.is_e5m2, codes,
+                [&](int /*row*/, int col) { return of_column[col]; });
+  }
+  Fragment<1> columns;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    transpose_words(codes[0].words[i], codes[1].words[i], codes[2].words[i], codes[3].words[i],
+                    columns + 4 * i, 1);
+  }
+#pragma unroll
+  for (int i = 0; i < kVectorLength; ++i) {
+    columns[i].words[0] = upper[i];
+    upper[i] = columns[i].words[1];
+  }
+  if (half == 1)
+    store_columns(columns, result.by_columns.codes, place.row - kVectorsPerThread, place.col);
+}
+
+FP8RT_DEVICE void activate_tile(const ActivationParams& params, const Tile& tile,
+                                Multipliers (&multipliers)[kResults],
+                                ResultScale (&scales)[kResults]) {
+  // Until the first half is computed, which hides their round trip, it holds the amaxes of lines.
+  u32 upper[kResults][kVectorLength] = {};
+#pragma unroll
+  for (int i = 0; i < kResults; ++i) {
+    const ResultParams& result = params.results[unhoisted_uniform(i)];
+    const Address entry = entry_of(Line(tile), result.by_rows.amaxes, result.by_columns.amaxes);
+    if (entry != 0) load_now(upper[i][0], entry);
+  }
+
+  Place place{tile.down * kTileSide + own_row(), tile.across * kTileSide + own_col()};
+#pragma unroll 1
+  for (int half = 0; half < 2; ++half, place.row += kVectorsPerThread) {
+    Inputs results[kResults];
+    compute_results(results, params,
+                    [&](Inputs& vectors, const View& view) { load_down(vectors, view, place); });
+    if (half == 0) {
+#pragma unroll
+      for (int i = 0; i < kResults; ++i) {
+        const ResultParams& result = params.results[unhoisted_uniform(i)];
+        if (result.scaler.source != ScaleSource::blocks) continue;
+        multipliers[i].of_line[threadIdx.x] = multiplier_of(result, tile, upper[i][0]);
+      }
+      sync_block();
+    }
+#pragma unroll
+    for (int i = 0; i < kResults; ++i) {
+      const ResultParams& result = params.results[unhoisted_uniform(i)];
+      if (result.values.cols != 0) {
+        for_each_vector<Input::kSize, kVectorsPerThread>(
+            result.values, place,
+            [&](int row, Address address) { global<Input>(address) = results[i][row]; });
+      }
+      if (result.has_fp8)
+        write_half(results[i], result, place, half, multipliers[i], scales[i].amax, upper[i]);
+    }
+  }
+  sync_block();
+}
+
+constexpr bool kIsLight = !kBackward || (kInput == DType::bfloat16 && has_native_conversion(kE4m3));
+
+extern "C" __global__ void __launch_bounds__(kThreads, kIsLight ? 4 / size_of(kInput) : 1)
+    fp8rt_activation_fragments(const FP8RT_GRID_CONSTANT ActivationParams params) {
+  __shared__ Multipliers multipliers[kResults];
+  follow_previous_kernel();
+  ResultScale scales[kResults] = {};
+  begin_all(scales, params, false);
+#pragma unroll
+  for (int i = 0; i < kResults; ++i) multipliers[i].of_line[threadIdx.x] = scales[i].multiplier;
+  for_each_tile(params.tiles,
+                [&](const Tile& tile) { activate_tile(params, tile, multipliers, scales); });
+#pragma unroll
+  for (int i = 0; i < kResults; ++i) scales[i].end(params.results[unhoisted_uniform(i)], false);
+}
+
+}  // namespace fp8rt::portable
