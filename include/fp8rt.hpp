@@ -30,6 +30,7 @@
 #include "fp8rt/cache.hpp"
 #include "fp8rt/context.hpp"
 #include "fp8rt/error.hpp"
+#include "fp8rt/experts.hpp"
 #include "fp8rt/linear.hpp"
 #include "fp8rt/norm.hpp"
 #include "fp8rt/operations.hpp"

@@ -11,6 +11,8 @@ enum class DType : fp8rt_dtype {
   float16 = FP8RT_FLOAT16,
   bfloat16 = FP8RT_BFLOAT16,
   uint8 = FP8RT_UINT8,
+  int32 = FP8RT_INT32,  ///< For offsets and ids.
+  int64 = FP8RT_INT64,  ///< For ids.
   e4m3fn = FP8RT_E4M3FN,
   e5m2 = FP8RT_E5M2,
   e4m3fnuz = FP8RT_E4M3FNUZ,
@@ -20,7 +22,10 @@ enum class DType : fp8rt_dtype {
 /// The bytes of one element, or 0 for a dtype that this header does not know.
 [[nodiscard]] constexpr std::size_t size_of(DType dtype) noexcept {
   switch (dtype) {
+    case DType::int64:
+      return 8;
     case DType::float32:
+    case DType::int32:
       return 4;
     case DType::float16:
     case DType::bfloat16:

@@ -29,6 +29,10 @@ struct LinearOptions {
   bool accumulate = false;
   /// Adds to what grad_x holds, as layers that read one input need.
   bool accumulate_grad_x = false;
+  /// As in MatmulOptions, and the same in both passes. The weight is then a stack [G, N, K].
+  TensorIn ends = {};
+  TensorIn counts = {};
+  std::int64_t expected_rows = 0;
 };
 
 struct ForwardTensors {
@@ -69,6 +73,9 @@ inline fp8rt_linear_options to_c(const LinearOptions& options, TensorIn grad_y_t
           .grad_y_transposed = grad_y_transposed.get(),
           .accumulate_grad_x = options.accumulate_grad_x,
           .reserved = 0,
+          .ends = options.ends.get(),
+          .counts = options.counts.get(),
+          .expected_rows = options.expected_rows,
           .residual = residual.get()};
 }
 

@@ -18,11 +18,14 @@ struct QuantizeOptions {
   TensorIn amax_transposed = {};
   /// Pins one of Plan::configs().
   const char* config = nullptr;
+  /// As in MatmulOptions. `out_transposed` is then as padded_transpose_desc says.
+  TensorIn ends = {};
+  TensorIn counts = {};
 };
 
 /// out = activation(alpha * a @ b + bias + beta * residual).
 struct MatmulOptions {
-  /// 1 x N.
+  /// 1 x N, or G x N with a stack.
   TensorIn bias = {};
   /// Required when `out` is FP8.
   ScalerRef out_scaler = {};
@@ -37,6 +40,18 @@ struct MatmulOptions {
   float alpha = 1;
   float beta = 1;
   std::optional<Activation> activation = {};
+  /// 1 x G int32: the row before which each group ends. Each group meets its own matrix of `b`.
+  TensorIn ends = {};
+  /// Like `ends`. Keeps only so many of each group's first rows.
+  TensorIn counts = {};
+  /// Guesses how many rows are in groups, and changes only the choice of kernel. Default: all.
+  std::int64_t expected_rows = 0;
+  /// Leaves the rows of `out` that are in no group as they are, in place of 0.
+  bool keep_unused_rows = false;
+  /// The groups divide K, as in a weight gradient, and `out` is a stack. `a` is a padded transpose
+  /// of `total_rows` rows, and `b` the transposed view of another.
+  bool ragged_k = false;
+  std::int64_t total_rows = 0;
 };
 
 // NOLINTEND(readability-redundant-member-init)
@@ -48,7 +63,9 @@ inline fp8rt_quantize_options to_c(const QuantizeOptions& options) noexcept {
           .reserved = 0,
           .amax = options.amax.get(),
           .amax_transposed = options.amax_transposed.get(),
-          .config = options.config};
+          .config = options.config,
+          .ends = options.ends.get(),
+          .counts = options.counts.get()};
 }
 
 inline fp8rt_matmul_options to_c(const MatmulOptions& options) noexcept {
@@ -59,6 +76,12 @@ inline fp8rt_matmul_options to_c(const MatmulOptions& options) noexcept {
           .bias = options.bias.get(),
           .out_scaler = options.out_scaler.get(),
           .config = options.config,
+          .ends = options.ends.get(),
+          .counts = options.counts.get(),
+          .expected_rows = options.expected_rows,
+          .total_rows = options.total_rows,
+          .ragged_k = options.ragged_k,
+          .keep_unused_rows = options.keep_unused_rows,
           .residual = options.residual.get(),
           .alpha = &options.alpha,
           .beta = &options.beta,
@@ -92,6 +115,7 @@ inline void copy(TensorIn x, TensorOut out, const Run& run = {}) {
 }
 
 /// out[M, N] = a[M, K] @ b[K, N] + bias. It is fastest if b is the transposed view of an [N, K].
+/// Stacks make it a batched matmul, and `ends` a grouped one.
 inline void matmul(TensorIn a, TensorIn b, TensorOut out, const MatmulOptions& options = {},
                    const Run& run = {}) {
   detail::call(fp8rt_matmul, a.get(), b.get(), out.get(), detail::to_c(options), detail::to_c(run));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -32,7 +33,7 @@ enum class Layout : fp8rt_layout {
 
 // NOLINTBEGIN(readability-redundant-member-init): -Wextra lets callers omit fields with defaults.
 
-/// Strides count elements. The fields from `block` on are for FP8 alone.
+/// Strides count elements. `block` and the scales_ fields are for FP8 alone.
 struct TensorDesc {
   DType dtype = DType::float32;
   std::int64_t rows = 0;
@@ -48,6 +49,12 @@ struct TensorDesc {
   std::int64_t scales_row_stride = 0;
   std::int64_t scales_col_stride = 0;
   Address scales_address = {};
+  /// More than 1 makes a stack [matrices, rows, cols], each matrix with its own blocks and scales.
+  std::int64_t matrices = 0;
+  std::int64_t matrix_stride = 0;
+  std::int64_t scales_matrix_stride = 0;
+  /// Set by padded_transpose_desc.
+  std::int64_t scales_groups = 0;
 
   bool operator==(const TensorDesc&) const = default;
 };
@@ -86,7 +93,11 @@ inline fp8rt_tensor_desc to_c(const TensorDesc& desc) noexcept {
           .scales_layout = to_c(desc.scales_layout),
           .scales_row_stride = desc.scales_row_stride,
           .scales_col_stride = desc.scales_col_stride,
-          .scales_address = desc.scales_address.value()};
+          .scales_address = desc.scales_address.value(),
+          .matrices = desc.matrices,
+          .matrix_stride = desc.matrix_stride,
+          .scales_matrix_stride = desc.scales_matrix_stride,
+          .scales_groups = desc.scales_groups};
 }
 
 inline TensorDesc from_c(const fp8rt_tensor_desc& desc) noexcept {
@@ -102,7 +113,11 @@ inline TensorDesc from_c(const fp8rt_tensor_desc& desc) noexcept {
           .scales_layout = Layout{desc.scales_layout},
           .scales_row_stride = desc.scales_row_stride,
           .scales_col_stride = desc.scales_col_stride,
-          .scales_address = desc.scales_address};
+          .scales_address = desc.scales_address,
+          .matrices = desc.matrices,
+          .matrix_stride = desc.matrix_stride,
+          .scales_matrix_stride = desc.scales_matrix_stride,
+          .scales_groups = desc.scales_groups};
 }
 
 template <HostRange R>
@@ -122,7 +137,16 @@ std::uint64_t bytes_in(R& host) {
   return result;
 }
 
-/// A matrix, or an FP8 matrix with its scales. Views share its memory, and keep it alive.
+/// Describes quantize's `out_transposed`, given its `out`, when the rows are in `groups` groups.
+[[nodiscard]] inline TensorDesc padded_transpose_desc(const TensorDesc& out, std::int64_t groups) {
+  return {.dtype = out.dtype,
+          .rows = out.cols,
+          .cols = 128 * (out.rows / 128 + groups),
+          .block = out.block,
+          .scales_groups = out.block == Block::row ? groups : 0};
+}
+
+/// A matrix or a stack of them, with scales if it is FP8. Views share its memory and keep it alive.
 class Tensor : public detail::Owner<fp8rt_tensor> {
  public:
   Tensor() = default;
@@ -158,6 +182,10 @@ class Tensor : public detail::Owner<fp8rt_tensor> {
   [[nodiscard]] Tensor row_range(std::int64_t first, std::int64_t count) const {
     return view(fp8rt_tensor_view_rows, first, count);
   }
+  /// Some of a stack's matrices. A stack of one is just a matrix.
+  [[nodiscard]] Tensor matrix_range(std::int64_t first, std::int64_t count) const {
+    return view(fp8rt_tensor_view_matrices, first, count);
+  }
 
   /// Transfers take dense row-major memory of exactly the tensor's size, convert nothing, and wait
   /// for the stream. The elements are as wide as the dtype's, or are std::byte.
@@ -179,7 +207,8 @@ class Tensor : public detail::Owner<fp8rt_tensor> {
     requires WritableHostRange<std::vector<T>>
   [[nodiscard]] std::vector<T> to_vector(const Run& run = {}) const {
     const TensorDesc shape = desc();
-    const auto elements = static_cast<std::size_t>(shape.rows * shape.cols);
+    const std::int64_t matrices = std::max<std::int64_t>(shape.matrices, 1);
+    const auto elements = static_cast<std::size_t>(matrices * shape.rows * shape.cols);
     std::vector<T> host(elements * size_of(shape.dtype) / sizeof(T));
     download(host, run);
     return host;
@@ -205,6 +234,11 @@ class Tensor : public detail::Owner<fp8rt_tensor> {
     if (std::signed_integral<Element> && dtype == DType::float32) {
       throw Error(Status::invalid,
                   "the host's elements are signed integers and the tensor's float32, but a "
+                  "transfer converts nothing");
+    }
+    if (std::floating_point<Element> && (dtype == DType::int32 || dtype == DType::int64)) {
+      throw Error(Status::invalid,
+                  "the host's elements are floating-point and the tensor's integers, but a "
                   "transfer converts nothing");
     }
     if (std::same_as<Element, std::byte> || sizeof(Element) == width) return;

@@ -2,7 +2,7 @@ find_library(CMOCKA_LIBRARY cmocka REQUIRED)
 find_path(CMOCKA_INCLUDE_DIR cmocka.h REQUIRED)
 
 add_library(cpp_tests OBJECT main.cpp test_callbacks.cpp test_calls.cpp test_coverage.cpp
-                             test_norms.cpp test_owners.cpp test_vectors.cpp)
+                             test_groups.cpp test_norms.cpp test_owners.cpp test_vectors.cpp)
 set_target_properties(cpp_tests PROPERTIES CXX_EXTENSIONS OFF)
 target_compile_features(cpp_tests PRIVATE cxx_std_20)
 # Unoptimized, each inline function is a symbol, which would clash with a namesake in libfp8rt.a.

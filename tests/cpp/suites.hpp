@@ -4,6 +4,7 @@
 int test_callbacks();
 int test_calls();
 int test_coverage();
+int test_groups();
 int test_norms();
 int test_owners();
 int test_vectors();

@@ -102,7 +102,9 @@ bool converts(View body, const std::string& field) {
   const std::size_t at = find(body, {".", field, "="});
   if (at == body.size()) return false;
   const View rest = body.subspan(at + 3);
-  return has_words(rest.first(find(rest, {",", "."})), {field});
+  // One std::optional stands for both `activates` and `activation`.
+  const std::string source = field == "activates" ? "activation" : field;
+  return has_words(rest.first(find(rest, {",", "."})), {source});
 }
 
 void check_conversions(View code, const std::string& name, const Tokens& fields) {
@@ -142,8 +144,9 @@ void every_field_is_converted_to_its_namesake() {
 
 void the_library_agrees_on_its_version_and_sizes() {
   assert_true(library_version() == header_version);
-  for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16, DType::uint8,
-                            DType::e4m3fn, DType::e5m2, DType::e4m3fnuz, DType::e5m2fnuz}) {
+  for (const DType dtype :
+       {DType::float32, DType::float16, DType::bfloat16, DType::uint8, DType::int32, DType::int64,
+        DType::e4m3fn, DType::e5m2, DType::e4m3fnuz, DType::e5m2fnuz}) {
     assert_int_equal(lay_out({.dtype = dtype, .rows = 4, .cols = 256}).bytes,
                      1024 * size_of(dtype));
   }
