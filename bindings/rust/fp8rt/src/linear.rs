@@ -1,7 +1,7 @@
 use std::ptr;
 
 use crate::call::Call;
-use crate::ffi::check;
+use crate::ffi::{check, signed};
 use crate::{Layout, Result, Scaler, Tensor, TensorDesc, sys};
 
 c_enum! {
@@ -27,6 +27,9 @@ pub struct Linear<'a> {
     input_scaler: Option<&'a Scaler>,
     weight_scaler: Option<&'a Scaler>,
     gradient_scaler: Option<&'a Scaler>,
+    ends: Option<&'a Tensor>,
+    counts: Option<&'a Tensor>,
+    expected_rows: usize,
     pub(crate) residual: Option<&'a Tensor>,
     pub(crate) adds_to_y: bool,
 }
@@ -100,6 +103,13 @@ impl<'a> Linear<'a> {
         residual: &'a Tensor,
         /// Makes `y` itself the residual, in place of any other.
         adds_to_y: bool,
+        /// Groups `x`'s rows, as [in a matmul](crate::MatmulOptions::ends), alike in both passes.
+        /// The weight is then a stack `[G, N, K]`, and the bias `[G, N]`.
+        ends: &'a Tensor,
+        /// As [in a matmul](crate::MatmulOptions::counts).
+        counts: &'a Tensor,
+        /// As [in a matmul](crate::MatmulOptions::expected_rows).
+        expected_rows: usize,
     }
 
     /// Describes the tensor that can be [`Saved::input`].
@@ -141,6 +151,9 @@ impl<'a> Linear<'a> {
             input_scaler: call.scaler("input_scaler", self.input_scaler)?,
             weight_scaler: call.scaler("weight_scaler", self.weight_scaler)?,
             gradient_scaler: call.scaler("gradient_scaler", self.gradient_scaler)?,
+            ends: call.read("ends", self.ends)?,
+            counts: call.read("counts", self.counts)?,
+            expected_rows: signed("expected_rows", self.expected_rows)?,
         }))
     }
 }

@@ -8,6 +8,8 @@ pub struct QuantizeOptions<'a> {
     pub(crate) out_transposed: Option<&'a mut Tensor>,
     pub(crate) amax: Option<&'a Tensor>,
     pub(crate) amax_transposed: Option<&'a Tensor>,
+    pub(crate) ends: Option<&'a Tensor>,
+    pub(crate) counts: Option<&'a Tensor>,
     pub(crate) config: Option<&'a str>,
 }
 
@@ -26,6 +28,11 @@ impl<'a> QuantizeOptions<'a> {
         amax: &'a Tensor,
         /// The same for `out_transposed`, unless blocks are the whole tensor or 128x128.
         amax_transposed: &'a Tensor,
+        /// Groups `x`'s rows, as [in a matmul](MatmulOptions::ends). `out_transposed` is then a
+        /// [padded transpose](crate::TensorDesc::padded_transpose).
+        ends: &'a Tensor,
+        /// As [in a matmul](MatmulOptions::counts).
+        counts: &'a Tensor,
         /// Pins one of [`Plan::configs`](crate::Plan::configs).
         config: &'a str,
     }
@@ -42,6 +49,11 @@ pub struct MatmulOptions<'a> {
     pub(crate) beta: Option<f32>,
     pub(crate) activation: Option<ActivationKind>,
     pub(crate) out_scaler: Option<&'a Scaler>,
+    pub(crate) ends: Option<&'a Tensor>,
+    pub(crate) counts: Option<&'a Tensor>,
+    pub(crate) expected_rows: usize,
+    pub(crate) keep_unused_rows: bool,
+    pub(crate) ragged_k: Option<usize>,
     pub(crate) config: Option<&'a str>,
 }
 
@@ -52,7 +64,7 @@ impl<'a> MatmulOptions<'a> {
     }
 
     setters! {
-        /// Adds `[1, N]` values to each row.
+        /// Adds `[1, N]` values to each row, or with a stack `[G, N]`.
         bias: &'a Tensor,
         /// Adds `[M, N]` values, of `out`'s dtype unless that is FP8.
         residual: &'a Tensor,
@@ -70,5 +82,22 @@ impl<'a> MatmulOptions<'a> {
         out_scaler: &'a Scaler,
         /// Pins one of [`Plan::configs`](crate::Plan::configs).
         config: &'a str,
+        /// `[1, G]` of `i32`: the row before which each group ends. Each group meets its own matrix
+        /// of `b`. The device clamps them, so any values are safe.
+        ends: &'a Tensor,
+        /// Like `ends`. Keeps only so many of each group's first rows.
+        counts: &'a Tensor,
+        /// Guesses how many rows are in groups, and changes only the choice of kernel.
+        expected_rows: usize,
+        /// Leaves the rows of `out` that are in no group as they are, in place of 0.
+        keep_unused_rows: bool,
+    }
+
+    /// Makes the groups divide K, as in a weight gradient, and `out` a stack. `a` is the
+    /// [padded transpose](crate::TensorDesc::padded_transpose) of `total_rows` rows, and `b` the
+    /// transposed view of another.
+    #[must_use]
+    pub fn ragged_k(self, total_rows: usize) -> Self {
+        Self { ragged_k: Some(total_rows), ..self }
     }
 }

@@ -88,10 +88,10 @@ impl Queue for Plan {}
 
 fn dense_bytes(tensor: &Tensor) -> u64 {
     let element = match tensor.dtype() {
-        DType::F32 => 4,
+        DType::I64 => 8,
+        DType::F32 | DType::I32 => 4,
         DType::F16 | DType::Bf16 => 2,
         DType::U8 | DType::E4M3Fn | DType::E5M2 | DType::E4M3Fnuz | DType::E5M2Fnuz => 1,
     };
-    let [rows, cols] = tensor.shape();
-    (rows * cols * element) as u64
+    (tensor.elements() * element) as u64
 }

@@ -1,10 +1,11 @@
 use std::ptr;
 
 use crate::call::Destination;
-use crate::ffi::{Text, check};
+use crate::ffi::{Text, check, signed};
 use crate::{
-    Activation, ActivationGradients, Block, Gradients, Group, Linear, MatmulOptions, Norm,
-    NormGradients, Output, QuantizeOptions, Result, Saved, Scaler, Tensor, sys,
+    Activation, ActivationGradients, Block, Experts, ExpertsGradients, Gradients, Group, Linear,
+    MatmulOptions, Norm, NormGradients, Output, QuantizeOptions, Result, Routing, Saved, Scaler,
+    Tensor, sys,
 };
 
 /// The operations. A [`Stream`](crate::Stream) runs them, a [`Recording`](crate::Recording) puts
@@ -33,6 +34,8 @@ pub trait Queue: Destination {
         let options = c_struct!(fp8rt_quantize_options {
             amax: call.read("amax", options.amax)?,
             amax_transposed: call.read("amax_transposed", options.amax_transposed)?,
+            ends: call.read("ends", options.ends)?,
+            counts: call.read("counts", options.counts)?,
             config: config.get(),
         });
         // SAFETY: `call` admitted every operand.
@@ -67,7 +70,7 @@ pub trait Queue: Destination {
         check(|error| unsafe { sys::fp8rt_copy(x, out, &call.run, error) })
     }
 
-    /// `out[M, N] = a[M, K] @ b[K, N]`, for FP8 operands.
+    /// `out[M, N] = a[M, K] @ b[K, N]`, for FP8 operands. Stacks make it a batched matmul.
     ///
     /// A GPU is fastest when `b` is the [transposed](Tensor::transposed) view of a weight `[N, K]`.
     fn matmul(&mut self, a: &Tensor, b: &Tensor, out: &mut Tensor) -> Result<()> {
@@ -75,7 +78,7 @@ pub trait Queue: Destination {
     }
 
     /// [`matmul`](Self::matmul) with an epilogue, `activation(alpha * a @ b + bias + beta *
-    /// residual)`, or an FP8 result.
+    /// residual)`, an FP8 result, or [groups](MatmulOptions::ends).
     fn matmul_with(
         &mut self,
         a: &Tensor,
@@ -98,6 +101,12 @@ pub trait Queue: Destination {
             beta: &factors[1],
             activates: options.activation.is_some().into(),
             activation: options.activation.map_or(0, |kind| kind as i32),
+            ends: call.read("ends", options.ends)?,
+            counts: call.read("counts", options.counts)?,
+            expected_rows: signed("expected_rows", options.expected_rows)?,
+            keep_unused_rows: options.keep_unused_rows.into(),
+            ragged_k: options.ragged_k.is_some().into(),
+            total_rows: signed("total_rows", options.ragged_k.unwrap_or(0))?,
         });
         // SAFETY: `call` admitted every operand.
         check(|error| unsafe { sys::fp8rt_matmul(a, b, out, &options, &call.run, error) })
@@ -240,6 +249,48 @@ pub trait Queue: Destination {
         // SAFETY: `call` admitted every operand.
         check(|error| unsafe {
             sys::fp8rt_activation_backward(dy, x, up, &dx, dup, y, &options, &call.run, error)
+        })
+    }
+
+    /// Sends each token of `x[M, H]` through its experts, and sums their weighted results into `y`,
+    /// which has `x`'s dtype. `saved` is for training, and as [`Experts::saved`] describes it.
+    fn experts(
+        &mut self,
+        layer: Experts<'_>,
+        x: &Tensor,
+        routing: Routing<'_>,
+        y: &mut Tensor,
+        saved: Option<&mut Tensor>,
+    ) -> Result<()> {
+        let mut call = self.begin();
+        let ([x, ids, weights, up, down], options) = layer.to_raw(x, routing, &mut call)?;
+        let (y, saved, run) = (call.write("y", y)?, call.write("saved", saved)?, &call.run);
+        // SAFETY: `call` admitted every operand.
+        check(|error| unsafe {
+            sys::fp8rt_experts_forward(x, ids, weights, up, down, y, saved, &options, run, error)
+        })
+    }
+
+    /// Computes the gradients of [`experts`](Self::experts), from its inputs and what it saved.
+    fn experts_backward(
+        &mut self,
+        layer: Experts<'_>,
+        grad_y: &Tensor,
+        x: &Tensor,
+        routing: Routing<'_>,
+        saved: &Tensor,
+        gradients: ExpertsGradients<'_>,
+    ) -> Result<()> {
+        let mut call = self.begin();
+        let (dy, saved) = (call.read("grad_y", grad_y)?, call.read("saved", saved)?);
+        let ([x, ids, weights, up, down], mut options) = layer.to_raw(x, routing, &mut call)?;
+        options.accumulate = gradients.accumulate.into();
+        let gradients = gradients.into_raw(&mut call)?;
+        // SAFETY: `call` admitted every operand.
+        check(|error| unsafe {
+            sys::fp8rt_experts_backward(
+                dy, x, ids, weights, up, down, saved, &gradients, &options, &call.run, error,
+            )
         })
     }
 

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use crate::ffi::{self, Handle, check};
 use crate::ownership::{Owner, Ownership};
 use crate::sys::{self, fp8rt_error, fp8rt_status, fp8rt_tensor};
-use crate::{Context, DType, Error, Layout, Result, Stream, TensorDesc};
+use crate::{Context, DType, Error, Result, Stream, TensorDesc};
 
-/// A matrix on a device, or an FP8 matrix with its scales.
+/// A matrix or a stack of them on a device, with scales if it is FP8.
 ///
 /// A view is another `Tensor` over the same memory, which lasts until the last of them is dropped.
 /// Freeing a GPU's memory waits for the device, so make tensors outside of loops.
@@ -23,11 +23,11 @@ impl Tensor {
     /// A tensor with no memory, for a [`Plan`](crate::Plan). A named order is padded as in
     /// [`zeros`](Self::zeros).
     pub fn placeholder(context: &Context, desc: TensorDesc) -> Result<Self> {
-        let layout = match desc.layout {
-            Layout::Strided { .. } | Layout::Broadcast { .. } => desc.layout,
-            _ => desc.lay_out()?.desc.layout,
-        };
-        Self::wrap(Ownership::new(context, Owner::NOBODY), &desc.layout(layout).to_raw()?)
+        let strided = if desc.layout.has_strides() { desc } else { desc.lay_out()?.desc };
+        Self::wrap(
+            Ownership::new(context, Owner::NOBODY),
+            &strided.alignment(desc.alignment).to_raw()?,
+        )
     }
 
     /// Borrows memory from another library, and makes no driver call. `scales_address` is 0 unless
@@ -70,13 +70,13 @@ impl Tensor {
         self.desc.dtype
     }
 
-    /// Rows and columns.
+    /// Rows and columns, of each matrix if it is a [stack](TensorDesc::matrices()).
     pub fn shape(&self) -> [usize; 2] {
         self.desc.shape
     }
 
-    /// The whole description, whose layout is [`Layout::Strided`] or [`Layout::Broadcast`]. To
-    /// allocate a tensor like this one, give it an order with [`TensorDesc::layout()`].
+    /// The whole description, whose layout has [strides](crate::Layout::Strided). To allocate a
+    /// tensor like this one, give it an order with [`TensorDesc::layout()`].
     pub fn desc(&self) -> TensorDesc {
         self.desc
     }
@@ -110,23 +110,22 @@ impl Tensor {
     ///
     /// A view that shares a scale with other rows is refused as an output, which would change them.
     pub fn rows(&self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let first = match range.start_bound() {
-            Bound::Included(&first) => first,
-            Bound::Excluded(before) => before.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(last) => last.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.shape()[0],
-        };
-        let backwards = || Error::invalid(format!("the rows {first}..{end} end before they start"));
-        let count = ffi::signed("count", end.checked_sub(first).ok_or_else(backwards)?)?;
-        let first = ffi::signed("first", first)?;
+        let (first, count) = first_and_count("rows", range, self.shape()[0])?;
         // SAFETY: the handle is live, and the view gets the same owner.
         unsafe {
             Self::new(Arc::clone(&self.memory), |view, error| {
                 sys::fp8rt_tensor_view_rows(self.handle.get(), first, count, view, error)
+            })
+        }
+    }
+
+    /// A view of some of a stack's matrices. A stack of one is just a matrix.
+    pub fn matrices(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let (first, count) = first_and_count("matrices", range, self.desc.matrices)?;
+        // SAFETY: the handle is live, and the view gets the same owner.
+        unsafe {
+            Self::new(Arc::clone(&self.memory), |view, error| {
+                sys::fp8rt_tensor_view_matrices(self.handle.get(), first, count, view, error)
             })
         }
     }
@@ -139,6 +138,10 @@ impl Tensor {
                 sys::fp8rt_tensor_view_scales(self.handle.get(), view, error)
             })
         }
+    }
+
+    pub(crate) fn elements(&self) -> usize {
+        self.desc.shape[0] * self.desc.shape[1] * self.desc.matrices
     }
 
     /// # Safety
@@ -175,4 +178,20 @@ impl Tensor {
             Self::new(memory, |tensor, error| sys::fp8rt_tensor_wrap(context, raw, tensor, error))
         }
     }
+}
+
+fn first_and_count(what: &str, range: impl RangeBounds<usize>, all: usize) -> Result<(i64, i64)> {
+    let first = match range.start_bound() {
+        Bound::Included(&first) => first,
+        Bound::Excluded(before) => before.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(last) => last.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => all,
+    };
+    let backwards = || Error::invalid(format!("the {what} {first}..{end} end before they start"));
+    let count = ffi::signed("count", end.checked_sub(first).ok_or_else(backwards)?)?;
+    Ok((ffi::signed("first", first)?, count))
 }

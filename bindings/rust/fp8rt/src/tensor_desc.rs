@@ -48,13 +48,19 @@ pub enum Layout {
     },
 }
 
+impl Layout {
+    pub(crate) fn has_strides(self) -> bool {
+        matches!(self, Self::Strided { .. } | Self::Broadcast { .. })
+    }
+}
+
 /// All about a [`Tensor`](crate::Tensor) but its address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct TensorDesc {
     /// The type of the elements.
     pub dtype: DType,
-    /// Rows and columns.
+    /// Rows and columns, of each matrix if it is a stack.
     pub shape: [usize; 2],
     /// What one scale of an FP8 tensor covers.
     pub block: Block,
@@ -62,6 +68,14 @@ pub struct TensorDesc {
     pub layout: Layout,
     /// The power of two that a placeholder's address will be a multiple of. 0 means 256.
     pub alignment: usize,
+    /// More than 1 makes a stack, each of whose matrices has its own blocks and scales.
+    pub matrices: usize,
+    /// The step to a stack's next matrix. It counts only if the layout has strides.
+    pub matrix_stride: isize,
+    /// The same for the scales.
+    pub scales_matrix_stride: isize,
+    /// Set by [`padded_transpose`](Self::padded_transpose).
+    pub scales_groups: usize,
 }
 
 /// What to allocate for a tensor, each part at a multiple of 256.
@@ -79,7 +93,17 @@ pub struct Footprint {
 impl TensorDesc {
     /// A row-major matrix, with one scale if it is FP8.
     pub fn new(dtype: DType, shape: [usize; 2]) -> Self {
-        Self { dtype, shape, block: Block::Tensor, layout: Layout::RowMajor, alignment: 0 }
+        Self {
+            dtype,
+            shape,
+            block: Block::Tensor,
+            layout: Layout::RowMajor,
+            alignment: 0,
+            matrices: 1,
+            matrix_stride: 0,
+            scales_matrix_stride: 0,
+            scales_groups: 0,
+        }
     }
 
     setters! {
@@ -89,6 +113,22 @@ impl TensorDesc {
         layout: Layout,
         /// Sets a placeholder's alignment.
         alignment: usize,
+        /// Makes it a stack of so many matrices.
+        matrices: usize,
+        /// Sets the step to the next matrix, for a layout with strides.
+        matrix_stride: isize,
+        /// Sets the same for the scales.
+        scales_matrix_stride: isize,
+    }
+
+    /// Describes [`out_transposed`](crate::QuantizeOptions::out_transposed), if this describes
+    /// `out` and the rows are in so many groups.
+    #[must_use]
+    pub fn padded_transpose(self, groups: usize) -> Self {
+        let [rows, cols] = self.shape;
+        let padded = (rows / 128).saturating_add(groups).saturating_mul(128);
+        let scales_groups = if self.block == Block::Row { groups } else { 0 };
+        Self { scales_groups, ..Self::new(self.dtype, [cols, padded]).block(self.block) }
     }
 
     /// Chooses the strides that kernels read fastest, for memory from another allocator.
@@ -103,7 +143,7 @@ impl TensorDesc {
     }
 
     pub(crate) fn to_allocate(self) -> Result<sys::fp8rt_tensor_desc> {
-        if let Layout::Strided { .. } | Layout::Broadcast { .. } = self.layout {
+        if self.layout.has_strides() {
             return Err(Error::invalid(
                 "layout has strides, but fp8rt chooses the strides of new memory; \
                  name an order, as in desc.layout(Layout::RowMajor)",
@@ -114,6 +154,11 @@ impl TensorDesc {
 
     /// With a named order, the layout of the scales is left to the library.
     pub(crate) fn to_raw(self) -> Result<sys::fp8rt_tensor_desc> {
+        // The library would take 0 for 1, and so use memory that the caller never promised.
+        if self.matrices == 0 {
+            return Err(Error::invalid("matrices is 0, but a stack has at least one"));
+        }
+        let if_strided = |stride| if self.layout.has_strides() { stride as i64 } else { 0 };
         let (layout, strides, scales_strides) = match self.layout {
             Layout::RowMajor => (sys::FP8RT_LAYOUT_ROW_MAJOR, [0; 2], [0; 2]),
             Layout::ColumnMajor => (sys::FP8RT_LAYOUT_COLUMN_MAJOR, [0; 2], [0; 2]),
@@ -137,6 +182,10 @@ impl TensorDesc {
             scales_layout: if scales_repeat { layout } else { sys::FP8RT_LAYOUT_STRIDED },
             scales_row_stride: scales_strides[0] as i64,
             scales_col_stride: scales_strides[1] as i64,
+            matrices: ffi::signed("matrices", self.matrices)?,
+            matrix_stride: if_strided(self.matrix_stride),
+            scales_matrix_stride: if_strided(self.scales_matrix_stride),
+            scales_groups: ffi::signed("scales_groups", self.scales_groups)?,
         }))
     }
 
@@ -153,6 +202,10 @@ impl TensorDesc {
                 Layout::Strided { strides, scales_strides }
             },
             alignment: raw.alignment as usize,
+            matrices: raw.matrices.max(1) as usize,
+            matrix_stride: raw.matrix_stride as isize,
+            scales_matrix_stride: raw.scales_matrix_stride as isize,
+            scales_groups: raw.scales_groups as usize,
         })
     }
 }

@@ -1,9 +1,10 @@
 //! Filling tensors from the host, and reading them back.
 
 use crate::call::Destination;
+use crate::dtype::Plain;
 use crate::ffi::check;
 use crate::ownership::Access;
-use crate::{DType, Element, Error, ErrorKind, Result, Stream, Tensor, TensorDesc, sys};
+use crate::{DType, Element, Error, ErrorKind, Integer, Result, Stream, Tensor, TensorDesc, sys};
 
 impl Tensor {
     /// Allocates a tensor on `stream`, with zeros for its elements and its scales. Waits.
@@ -24,11 +25,38 @@ impl Tensor {
         shape: [usize; 2],
         values: &[T],
     ) -> Result<Self> {
-        let desc = TensorDesc::new(T::DTYPE, shape);
+        Self::filled(stream, 1, shape, values)
+    }
+
+    /// As [`from_slice`](Self::from_slice), for a stack of `[matrices, rows, cols]`.
+    pub fn from_stack<T: Element>(
+        stream: &mut Stream,
+        [matrices, rows, cols]: [usize; 3],
+        values: &[T],
+    ) -> Result<Self> {
+        Self::filled(stream, matrices, [rows, cols], values)
+    }
+
+    /// As [`from_slice`](Self::from_slice), for offsets or ids.
+    pub fn from_integers<T: Integer>(
+        stream: &mut Stream,
+        shape: [usize; 2],
+        values: &[T],
+    ) -> Result<Self> {
+        Self::filled(stream, 1, shape, values)
+    }
+
+    fn filled<T: Plain>(
+        stream: &mut Stream,
+        matrices: usize,
+        shape: [usize; 2],
+        values: &[T],
+    ) -> Result<Self> {
+        let desc = TensorDesc::new(T::HOST_DTYPE, shape).matrices(matrices);
         check_slice::<T>("the slice", desc, values.len())?;
-        // SAFETY: the upload fills it or fails, and no `Element` has scales.
+        // SAFETY: the upload fills it or fails, and no `Plain` type has scales.
         let mut tensor = unsafe { Self::uninitialized(stream, desc) }?;
-        stream.upload(&mut tensor, values)?;
+        stream.write(&mut tensor, values)?;
         Ok(tensor)
     }
 
@@ -56,6 +84,30 @@ impl Tensor {
 impl Stream {
     /// Copies row-major `values`, or an FP8 tensor's codes, into a tensor of any layout. Waits.
     pub fn upload<T: Element>(&mut self, tensor: &mut Tensor, values: &[T]) -> Result<()> {
+        self.write(tensor, values)
+    }
+
+    /// As [`upload`](Self::upload), for offsets or ids.
+    pub fn upload_integers<T: Integer>(&mut self, tensor: &mut Tensor, values: &[T]) -> Result<()> {
+        self.write(tensor, values)
+    }
+
+    /// Gives the elements, or an FP8 tensor's codes, in row-major order. Waits.
+    pub fn download<T: Element>(&mut self, tensor: &Tensor) -> Result<Vec<T>> {
+        self.read_all(tensor)
+    }
+
+    /// As [`download`](Self::download), for offsets or ids.
+    pub fn download_integers<T: Integer>(&mut self, tensor: &Tensor) -> Result<Vec<T>> {
+        self.read_all(tensor)
+    }
+
+    /// As [`download`](Self::download), into a slice of exactly the tensor's size.
+    pub fn download_into<T: Element>(&mut self, tensor: &Tensor, values: &mut [T]) -> Result<()> {
+        self.read(tensor, values)
+    }
+
+    fn write<T: Plain>(&mut self, tensor: &mut Tensor, values: &[T]) -> Result<()> {
         check_slice::<T>("the slice", tensor.desc(), values.len())?;
         let bytes = size_of_val(values) as u64;
         let mut call = self.begin();
@@ -66,23 +118,24 @@ impl Stream {
         })
     }
 
-    /// Gives the elements, or an FP8 tensor's codes, in row-major order. Waits.
-    pub fn download<T: Element>(&mut self, tensor: &Tensor) -> Result<Vec<T>> {
-        let [rows, cols] = tensor.shape();
+    fn read_all<T: Plain>(&mut self, tensor: &Tensor) -> Result<Vec<T>> {
+        let (desc, length) = (tensor.desc(), tensor.elements());
         // Before the host's memory is filled, since a placeholder can be of any size.
         self.check("the tensor", &tensor.memory, Access::Read)?;
-        check_slice::<T>("the result", tensor.desc(), rows * cols)?;
+        check_slice::<T>("the result", desc, length)?;
         let mut values = Vec::new();
-        values.try_reserve_exact(rows * cols).map_err(|_| {
-            Error::new(ErrorKind::OutOfMemory, format!("the host cannot hold {rows}x{cols} values"))
+        values.try_reserve_exact(length).map_err(|_| {
+            Error::new(
+                ErrorKind::OutOfMemory,
+                format!("the host cannot hold {} values", size(desc)),
+            )
         })?;
-        values.resize(rows * cols, T::default());
-        self.download_into(tensor, &mut values)?;
+        values.resize(length, T::default());
+        self.read(tensor, &mut values)?;
         Ok(values)
     }
 
-    /// As [`download`](Self::download), into a slice of exactly the tensor's size.
-    pub fn download_into<T: Element>(&mut self, tensor: &Tensor, values: &mut [T]) -> Result<()> {
+    fn read<T: Plain>(&mut self, tensor: &Tensor, values: &mut [T]) -> Result<()> {
         check_slice::<T>("the slice", tensor.desc(), values.len())?;
         let bytes = size_of_val(values) as u64;
         let mut call = self.begin();
@@ -96,16 +149,25 @@ impl Stream {
 }
 
 /// The library checks only the size in bytes, and would take `f16` for `bf16`.
-fn check_slice<T: Element>(name: &str, desc: TensorDesc, length: usize) -> Result<()> {
+fn check_slice<T: Plain>(name: &str, desc: TensorDesc, length: usize) -> Result<()> {
     let (dtype, [rows, cols]) = (desc.dtype, desc.shape);
     let wanted = if dtype.is_fp8() { DType::U8 } else { dtype };
-    if (T::DTYPE, Some(length)) != (wanted, rows.checked_mul(cols)) {
+    let elements = rows.checked_mul(cols).and_then(|each| each.checked_mul(desc.matrices));
+    if (T::HOST_DTYPE, Some(length)) != (wanted, elements) {
         return Err(Error::invalid(format!(
-            "{name} holds {length} of {:?}, but must hold {rows}x{cols} of {wanted:?}",
-            T::DTYPE
+            "{name} holds {length} of {:?}, but must hold {} of {wanted:?}",
+            T::HOST_DTYPE,
+            size(desc)
         )));
     }
     Ok(())
+}
+
+fn size(desc: TensorDesc) -> String {
+    match (desc.matrices, desc.shape) {
+        (1, [rows, cols]) => format!("{rows}x{cols}"),
+        (matrices, [rows, cols]) => format!("{matrices}x{rows}x{cols}"),
+    }
 }
 
 /// Uploads zeros as plain bytes, which takes no kernel and covers the padding too.

@@ -4,6 +4,7 @@ mod compiling;
 mod contexts;
 mod coverage;
 mod graphs;
+mod groups;
 mod linear;
 mod norms;
 mod operations;
