@@ -17,7 +17,7 @@ var constants = map[string]any{
 	"UNAVAILABLE": ErrUnavailable, "COMPILE_FAILED": ErrCompileFailed, "DEVICE_FAILED": ErrDeviceFailed,
 	"FILE_FAILED": ErrFileFailed, "CANCELLED": ErrCanceled, "INTERNAL": ErrInternal,
 	"LOG_WARNING": logWarning, "LOG_INFO": logInfo, "LOG_DEBUG": logDebug,
-	"FLOAT32": Float32, "FLOAT16": Float16, "BFLOAT16": BFloat16, "UINT8": Uint8,
+	"FLOAT32": Float32, "FLOAT16": Float16, "BFLOAT16": BFloat16, "UINT8": Uint8, "INT32": Int32, "INT64": Int64,
 	"E4M3FN": E4M3FN, "E5M2": E5M2, "E4M3FNUZ": E4M3FNUZ, "E5M2FNUZ": E5M2FNUZ,
 	"BLOCK_TENSOR": BlockTensor, "BLOCK_ROW": BlockRow, "BLOCK_COLUMN": BlockColumn,
 	"BLOCK_1X128": Block1x128, "BLOCK_128X1": Block128x1, "BLOCK_128X128": Block128x128,

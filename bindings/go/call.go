@@ -31,6 +31,8 @@ type arguments struct {
 	linearOptions     C.fp8rt_linear_options
 	normOptions       C.fp8rt_norm_options
 	activationOptions C.fp8rt_activation_options
+	expertsOptions    C.fp8rt_experts_options
+	expertsGradients  C.fp8rt_experts_gradients
 	y, gradX, gradUp  C.fp8rt_output
 	tuneOptions       C.fp8rt_tune_options
 	tuneResult        C.fp8rt_tune_result
@@ -45,7 +47,7 @@ type call struct {
 	held     []*handle
 	first    string           // the name of held[0]
 	copies   []unsafe.Pointer // of arguments, in C's memory
-	room     [16]*handle      // for held: only a large group needs more
+	room     [20]*handle      // for held: only a large group needs more
 }
 
 var calls = sync.Pool{New: func() any {

@@ -11,6 +11,8 @@ const (
 	Float16  DType = 2
 	BFloat16 DType = 3
 	Uint8    DType = 4 // plain bytes, such as a workspace
+	Int32    DType = 5 // for offsets and ids
+	Int64    DType = 6 // for ids
 	E4M3FN   DType = 16
 	E5M2     DType = 17
 	E4M3FNUZ DType = 18
@@ -22,6 +24,7 @@ var dtypes = map[DType]struct {
 	size int
 }{
 	Float32: {"float32", 4}, Float16: {"float16", 2}, BFloat16: {"bfloat16", 2}, Uint8: {"uint8", 1},
+	Int32: {"int32", 4}, Int64: {"int64", 8},
 	E4M3FN: {"e4m3fn", 1}, E5M2: {"e5m2", 1}, E4M3FNUZ: {"e4m3fnuz", 1}, E5M2FNUZ: {"e5m2fnuz", 1},
 }
 

@@ -25,6 +25,11 @@ type Linear struct {
 
 	// AccumulateInput adds to what the input's gradient holds, as layers that read one input need.
 	AccumulateInput bool
+
+	// These group x's rows as in [MatmulOptions], and are the same in both passes. The weight is
+	// then a stack [G, N, K], and the bias G x N.
+	Ends, Counts *Tensor
+	ExpectedRows int
 }
 
 // Saved is the FP8 tensors that [Linear.Forward] writes for [Linear.Backward]. Inference leaves
@@ -138,5 +143,8 @@ func (c *call) setLinearOptions(l Linear) {
 		weight_scaler:     c.optionalScaler("WeightScaler", l.WeightScaler),
 		gradient_scaler:   c.optionalScaler("GradientScaler", l.GradientScaler),
 		accumulate_grad_x: cBool(l.AccumulateInput),
+		ends:              c.optionalTensor("Ends", l.Ends),
+		counts:            c.optionalTensor("Counts", l.Counts),
+		expected_rows:     C.int64_t(l.ExpectedRows),
 	}
 }

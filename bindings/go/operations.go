@@ -12,6 +12,9 @@ type QuantizeOptions struct {
 	Amax, AmaxTransposed *Tensor
 	// Config pins one of [Plan.Configs].
 	Config string
+	// Ends and Counts group x's rows, as in [MatmulOptions]. OutTransposed is then as
+	// [TensorDesc.PaddedTranspose] says.
+	Ends, Counts *Tensor
 }
 
 // Quantize writes x into out, a tensor of the scaler's format whose block says what each scale
@@ -29,6 +32,8 @@ func (s *Scaler) Quantize(run Run, x, out *Tensor, options *QuantizeOptions) err
 		amax:            c.optionalTensor("Amax", options.Amax),
 		amax_transposed: c.optionalTensor("AmaxTransposed", options.AmaxTransposed),
 		config:          c.string("Config", options.Config),
+		ends:            c.optionalTensor("Ends", options.Ends),
+		counts:          c.optionalTensor("Counts", options.Counts),
 	}
 	c.setRun(run)
 	if c.err != nil {
@@ -77,7 +82,7 @@ func Copy(run Run, x, out *Tensor) error {
 
 // MatmulOptions are the optional arguments of [Matmul].
 type MatmulOptions struct {
-	Bias       *Tensor // 1 x N
+	Bias       *Tensor // 1 x N, or G x N with a stack
 	Accumulate bool    // makes out itself the residual
 	FastAccum  bool    // a little faster on a GPU, and much less exact on long sums of one sign
 	OutScaler  *Scaler // required when out is FP8
@@ -87,10 +92,22 @@ type MatmulOptions struct {
 	Residual    *Tensor         // M x N, of out's dtype unless that is FP8; it may be out
 	Alpha, Beta *float32        // nil means 1
 	Activation  *ActivationKind // nil means none
+
+	// Ends, 1 x G int32, has the row before which each group ends. Each group meets its own matrix
+	// of b. Counts, like it or nil, keeps only so many of each group's first rows.
+	Ends, Counts   *Tensor
+	ExpectedRows   int  // guesses how many rows are in groups, to choose a kernel; default: all
+	KeepUnusedRows bool // leaves the rows of out that are in no group as they are, in place of 0
+
+	// With RaggedK the groups divide K, as in a weight gradient, and out is a stack. a is a padded
+	// transpose of TotalRows rows, and b the transposed view of another.
+	RaggedK   bool
+	TotalRows int
 }
 
 // Matmul writes the product of the FP8 tensors a[M, K] and b[K, N] into out[M, N]. Along K, each
-// operand's scale is constant or changes every 128.
+// operand's scale is constant or changes every 128. Stacks make it a batched matmul, and Ends a
+// grouped one.
 //
 // A GPU repacks an operand on every call unless K is its contiguous dimension, so make b the
 // transposed view of a weight [N, K] from [Context.NewTensor].
@@ -111,6 +128,13 @@ func Matmul(run Run, a, b, out *Tensor, options *MatmulOptions) error {
 		residual:    c.optionalTensor("Residual", options.Residual),
 		alpha:       c.optionalFloat(options.Alpha),
 		beta:        c.optionalFloat(options.Beta),
+
+		ends:             c.optionalTensor("Ends", options.Ends),
+		counts:           c.optionalTensor("Counts", options.Counts),
+		expected_rows:    C.int64_t(options.ExpectedRows),
+		keep_unused_rows: cBool(options.KeepUnusedRows),
+		ragged_k:         cBool(options.RaggedK),
+		total_rows:       C.int64_t(options.TotalRows),
 	}
 	if options.Activation != nil {
 		c.matmulOptions.activates = 1

@@ -126,7 +126,7 @@ func (f fixture) quantized(s *Scaler, x *Tensor, block Block) *Tensor {
 func (f fixture) bytes(x *Tensor) []byte {
 	f.t.Helper()
 	desc := must(x.Describe())(f.t)
-	bytes := make([]byte, desc.Rows*desc.Cols*desc.DType.Size())
+	bytes := make([]byte, desc.elements()*desc.DType.Size())
 	check(f.t, Download(Run{}, x, bytes))
 	return bytes
 }
@@ -140,7 +140,7 @@ func (f fixture) values(x *Tensor) []float32 {
 		check(f.t, Dequantize(Run{}, x, out))
 		x = out
 	}
-	values := make([]float32, desc.Rows*desc.Cols)
+	values := make([]float32, desc.elements())
 	check(f.t, Download(Run{}, x, values))
 	return values
 }

@@ -5,8 +5,8 @@ import "C"
 
 import "unsafe"
 
-// A Tensor is a matrix on a device, or an FP8 matrix with its scales. A view is a Tensor that
-// shares another's memory, keeps it alive, and has its own Close.
+// A Tensor is a matrix or a stack of them on a device, with scales if it is FP8. A view is a Tensor
+// that shares another's memory, keeps it alive, and has its own Close.
 type Tensor struct{ tensor *handle }
 
 // NewTensor allocates an uninitialized tensor, laid out by [TensorDesc.LayOut].
@@ -73,6 +73,16 @@ func (t *Tensor) Rows(first, count int) (*Tensor, error) {
 	self := c.tensor("the tensor", t)
 	return c.newTensor(func(made **C.fp8rt_tensor) C.fp8rt_status {
 		return C.fp8rt_tensor_view_rows(self, C.int64_t(first), C.int64_t(count), made, &c.failure)
+	})
+}
+
+// Matrices returns a view of count matrices of a stack. A stack of one is just a matrix.
+func (t *Tensor) Matrices(first, count int) (*Tensor, error) {
+	c := begin("Tensor.Matrices")
+	defer c.end()
+	self := c.tensor("the tensor", t)
+	return c.newTensor(func(made **C.fp8rt_tensor) C.fp8rt_status {
+		return C.fp8rt_tensor_view_matrices(self, C.int64_t(first), C.int64_t(count), made, &c.failure)
 	})
 }
 
