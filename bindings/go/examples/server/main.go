@@ -1,32 +1,39 @@
-// Server serves one FP8 layer to many concurrent clients, on the best device.
+// Server serves one MoE layer of an FP8 checkpoint to many concurrent clients, on the best device.
 //
-// All workers share one context and one weight. Each has its own stream and buffers, and takes
+//	go run ./examples/server [-top-k K] [CHECKPOINT [LAYER]]
+//
+// CHECKPOINT is a safetensors file, an index of shards or a folder, and LAYER a name such as
+// model.layers.3. Without arguments it writes a sample checkpoint, and serves that.
+//
+// All workers share one context and the experts. Each has its own stream and buffers, and takes
 // batches of any size from a queue. The clients check every answer against the host's arithmetic.
 package main
 
 import (
 	"errors"
+	"flag"
 	"fmt"
 	"log"
 	"log/slog"
 	"math/rand/v2"
+	"os"
 	"slices"
+	"strings"
 	"sync"
 
 	"fp8rt.invalid/fp8rt"
 )
 
 const (
-	inputs, outputs   = 200, 72 // the layer's K and N, which need be no multiple of anything
-	maxBatch          = 24
-	workers, clients  = 8, 32
-	requestsPerClient = 4
+	maxBatch          = 16
+	workers, clients  = 4, 8
+	requestsPerClient = 3
 
-	// Rounding to e4m3 costs each operand about 2.6%, so a product about 3.7%.
-	tolerance = 0.06
+	// Between an expert's two products, a difference in the last bits tips some values to the next code.
+	tolerance = 0.02
 )
 
-// A request is a batch of rows. Its worker fills y, and then reports on done.
+// A request is a batch of tokens. Its worker fills y, and then reports on done.
 type request struct {
 	x, y []float32
 	done chan error
@@ -34,12 +41,41 @@ type request struct {
 
 func main() {
 	log.SetFlags(0)
-	if err := run(); err != nil {
-		log.Fatal(err)
+	topK := flag.Int("top-k", 0, "experts for each token, in place of config.json's")
+	flag.Usage = func() {
+		log.Print("usage: server [-top-k K] [CHECKPOINT [LAYER]]")
+		flag.PrintDefaults()
+	}
+	flag.Parse()
+	if flag.NArg() > 2 || strings.HasPrefix(flag.Arg(1), "-") {
+		flag.Usage()
+		os.Exit(2)
+	}
+	if err := run(flag.Arg(0), flag.Arg(1), *topK); err != nil {
+		log.Fatal("server: ", err)
 	}
 }
 
-func run() error {
+func run(path, name string, topK int) (err error) {
+	if path == "" {
+		if path, err = os.MkdirTemp("", "fp8rt-sample-"); err != nil {
+			return err
+		}
+		defer os.RemoveAll(path)
+		if err := writeSample(path); err != nil {
+			return err
+		}
+	}
+	host, err := loadLayer(path, name, topK)
+	if err != nil {
+		return err
+	}
+	fmt.Printf("%s: %d experts of %dx%d, and the top %d by %s\n", host.name, len(host.experts),
+		host.experts[0].gate.rows, host.hidden, host.router.TopK, host.router.Scoring)
+	return serve(host)
+}
+
+func serve(host *layer) error {
 	ctx, err := fp8rt.NewContext(&fp8rt.ContextOptions{Logger: slog.Default()})
 	if err != nil {
 		return err
@@ -50,9 +86,7 @@ func run() error {
 		return err
 	}
 
-	random := rand.New(rand.NewPCG(0, 0))
-	host := reference{weight: normal(random, outputs*inputs), bias: normal(random, outputs)}
-	model, err := loadModel(ctx, host.weight, host.bias)
+	model, err := loadModel(ctx, host)
 	if err != nil {
 		return err
 	}
@@ -90,25 +124,27 @@ func run() error {
 	if err := errors.Join(failures...); err != nil {
 		return err
 	}
-	fmt.Printf("%d workers on %s (%s) served %d batches, with a relative error of at most %.3f\n",
+	fmt.Printf("%d workers on %s (%s) served %d batches, with a relative error of at most %.1e\n",
 		workers, info.Device, info.Name, clients*requestsPerClient, slices.Max(worst))
 	return nil
 }
 
-// client sends batches of changing size, and returns the worst error among their answers.
-func client(id int, queue chan<- request, host reference) (worst float64, err error) {
+// client sends batches of changing size, and returns the relative error of their answers.
+func client(id int, queue chan<- request, host *layer) (float64, error) {
 	random := rand.New(rand.NewPCG(1, uint64(id)))
+	var x, y []float32
 	for range requestsPerClient {
-		rows := 1 + random.IntN(maxBatch)
-		r := request{normal(random, rows*inputs), make([]float32, rows*outputs), make(chan error)}
+		size := (1 + random.IntN(maxBatch)) * host.hidden
+		r := request{normal(random, size), make([]float32, size), make(chan error)}
 		queue <- r
 		if err := <-r.done; err != nil {
 			return 0, err
 		}
-		worst = max(worst, host.relativeError(r.x, r.y))
-		if !(worst <= tolerance) {
-			return 0, fmt.Errorf("client %d: a batch of %d rows has a relative error of %g", id, rows, worst)
-		}
+		x, y = append(x, r.x...), append(y, r.y...)
 	}
-	return worst, nil
+	distance := host.relativeError(x, y)
+	if !(distance <= tolerance) {
+		return 0, fmt.Errorf("client %d: the answers of %s have a relative error of %g", id, host.name, distance)
+	}
+	return distance, nil
 }
