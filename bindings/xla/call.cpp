@@ -77,6 +77,7 @@ struct DtypeTraits {
 DtypeTraits traits_of(fp8rt_dtype dtype) {
   switch (dtype) {
     case FP8RT_FLOAT32:
+    case FP8RT_INT32:
       return {4, false};
     case FP8RT_FLOAT16:
     case FP8RT_BFLOAT16:
@@ -100,8 +101,9 @@ fp8rt_tensor_desc describe(const fp8rt_tensor* tensor) {
 uint64_t bytes_spanned(const fp8rt_tensor* tensor) {
   const fp8rt_tensor_desc desc = describe(tensor);
   if (desc.rows == 0 || desc.cols == 0) return 0;
-  if (desc.row_stride < 0 || desc.col_stride < 0) mismatch("stride");
-  const int64_t last = (desc.rows - 1) * desc.row_stride + (desc.cols - 1) * desc.col_stride;
+  if (desc.row_stride < 0 || desc.col_stride < 0 || desc.matrix_stride < 0) mismatch("stride");
+  const int64_t last = std::max<int64_t>(desc.matrices - 1, 0) * desc.matrix_stride +
+                       (desc.rows - 1) * desc.row_stride + (desc.cols - 1) * desc.col_stride;
   return static_cast<uint64_t>(last + 1) * traits_of(desc.dtype).bytes;
 }
 
@@ -145,7 +147,11 @@ Call::Operand Call::parse_operand(const std::string& text) const {
                                         {"col_stride", &desc.col_stride},
                                         {"block", &desc.block},
                                         {"scales_row_stride", &desc.scales_row_stride},
-                                        {"scales_col_stride", &desc.scales_col_stride}});
+                                        {"scales_col_stride", &desc.scales_col_stride},
+                                        {"matrices", &desc.matrices},
+                                        {"matrix_stride", &desc.matrix_stride},
+                                        {"scales_matrix_stride", &desc.scales_matrix_stride},
+                                        {"scales_groups", &desc.scales_groups}});
   if (role == "none") return {};
   const auto tensor = create<fp8rt_tensor>(fp8rt_tensor_wrap, context_, &desc);
   Operand operand{.desc = desc,
@@ -198,18 +204,23 @@ void Call::invoke(const Tensors& tensors, const Scalers& scalers, const fp8rt_ru
   const auto& [scaler, y_scaler] = scalers;
   const auto tensor = [&tensors](size_t index) { return tensors.at(index).get(); };
   switch (operation_) {
-    case Operation::quantize:
-      checked(fp8rt_quantize, scaler.get(), tensor(0), tensor(1), tensor(2), nullptr, &run);
+    case Operation::quantize: {
+      const fp8rt_quantize_options options{.struct_size = sizeof options, .ends = tensor(3)};
+      checked(fp8rt_quantize, scaler.get(), tensor(0), tensor(1), tensor(2), &options, &run);
       break;
+    }
     case Operation::matmul: {
       fp8rt_matmul_options options = matmul_;
       options.bias = tensor(2);
+      options.ends = tensor(4);
+      options.residual = tensor(5);
       checked(fp8rt_matmul, tensor(0), tensor(1), tensor(3), &options, &run);
       break;
     }
     case Operation::linear_backward: {
       fp8rt_linear_options options = linear_;
       options.gradient_scaler = scaler.get();
+      options.ends = tensor(6);
       checked(fp8rt_linear_backward, tensor(0), tensor(1), tensor(2), tensor(3), tensor(4),
               tensor(5), &options, &run);
       break;

@@ -72,7 +72,8 @@ class Call {
   ///     fp8rt_matmul version=2 fast_accum=1; none; read dtype=16 rows=8 ...; write dtype=1 ...
   ///
   /// A field is left out at its default of 0, so a new one changes no existing call. An
-  /// activation's backward call has a second scaler, for the result that it gives again.
+  /// activation's backward call has a second scaler, for the result that it gives again. Tensors
+  /// that few calls have, such as `ends`, come last and may be left out.
   Call(fp8rt_context* context, std::string_view description);
 
   /// Without buffers, the call has placeholders and can only be planned.

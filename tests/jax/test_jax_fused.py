@@ -170,6 +170,16 @@ def test_nothing_that_is_cheap_to_recompute_is_saved_or_quantized_apart():
     assert (calls.count("quantize"), calls.count("matmul"), len(calls)) == (4, 9, 18)
 
 
+def test_frozen_layers_save_nothing():
+    def saved(layer, trained):
+        pull_back = jax.eval_shape(lambda it: jax.vjp(layer, it)[1], trained)
+        return [each.shape for each in jax.tree.leaves(pull_back)]
+
+    assert saved(lambda down: fused(X, (GATE, UP, down), None, RMS), DOWN) == [(140, H)] * 2
+    assert saved(lambda bias: fused(X, (UP, DOWN), (None, bias), RMS), BIASES[2]) == []
+    assert saved(lambda bias: linear(X, UP, bias, norm=RMS), BIASES[0]) == []
+
+
 @pytest.mark.parametrize("platform", ["cuda", "rocm"])
 def test_a_gpu_gets_custom_calls(platform):
     allowed = [jax.export.DisabledSafetyCheck.custom_call(target) for target in TARGETS]
@@ -216,6 +226,7 @@ REFUSED = {
     "any other [K, H]": lambda: mlp(X, (GATE, UP[:, 1:], DOWN)),
     "any other [K, 2H]": lambda: mlp(X, (GATE, DOWN), packed=True),
     "must be a tuple of 3": lambda: mlp(X, (GATE, UP, DOWN), BIASES[1:]),
+    "biases[1] is [130], but must be [24]": lambda: mlp(X, (UP, DOWN), BIASES[:2]),
     "must be a tuple of 2": lambda: mlp(X, (UP, DOWN), scalers=Scalers.delayed()),
     "'tanh', but must be one of": lambda: mlp(X, (UP, DOWN), activation="tanh"),
     "must be an fp8rt.jax.Norm": lambda: linear(X, UP, norm="rms"),

@@ -11,7 +11,8 @@ from layer_oracle import RECIPES, assert_all_close, expected, passes, tensor_lin
 
 import fp8rt
 import fp8rt.jax
-from fp8rt.jax import Scalers, linear
+from fp8rt.jax import Scalers, linear, mlp, ragged_dot
+from fp8rt.jax._custom_call import workspace_for
 from fp8rt.jax._handlers import TARGETS
 from oracle import sample
 
@@ -91,11 +92,30 @@ def test_a_gpu_takes_its_fast_paths_in_the_workspace_that_was_lowered(recipe, m,
     kernels = set(re.findall(r"^ +(.*?) \| grid ", explained, re.MULTILINE))
     assert len(kernels) > 2
     assert kernels <= set(hopper.kernels("exhaustive"))
-    for typical, other in (("sm_90", "sm_80"), ("sm_90", "sm_120"), ("gfx942", "gfx1201")):
-        given, needed = fp8rt.Context(offline=typical), fp8rt.Context(offline=other)
-        assert all(
-            call.plan(given).workspace_bytes >= call.plan(needed).workspace_bytes for call in calls
-        )
+    assert_every_gpu_gets_its_workspace(calls)
+
+
+def assert_every_gpu_gets_its_workspace(calls):
+    for architecture in ("sm_80", "sm_90", "sm_120", "gfx950", "gfx1201"):
+        platform = "cuda" if architecture.startswith("sm") else "rocm"
+        gpu = fp8rt.Context(offline=architecture)
+        assert all(workspace_for(platform, it) >= it.plan(gpu).workspace_bytes for it in calls)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_so_do_grouped_matmuls_and_mlps(recipe):
+    def model(x, stack, gate):
+        y = ragged_dot(x, stack, jnp.full(32, 100), recipe=recipe)
+        return mlp(y, (gate, gate, gate.T), recipe=recipe)
+
+    arguments = bf16(4099, 768), bf16(4099, 2048), bf16(32, 2048, 768), bf16(768, 2048)
+    calls = list(calls_in(jax.make_jaxpr(passes(model))(*arguments).jaxpr))
+    explained = "".join(call.plan(fp8rt.Context(offline="sm_90")).explain() for call in calls)
+    assert explained.count("matmul_sm90_grouped") == 3, explained
+    assert not re.search("repacks|through scratch|element by element", explained), explained
+    assert_every_gpu_gets_its_workspace(calls)
+    export = jax.export.export(jax.jit(passes(model)), platforms=["cuda"], disabled_checks=ALLOWED)
+    assert set(re.findall(r"custom_call @(\w+)", export(*arguments).mlir_module())) <= set(TARGETS)
 
 
 def test_xla_adds_no_work_to_a_layer():

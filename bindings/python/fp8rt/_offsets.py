@@ -29,10 +29,15 @@ class Offsets(NamedTuple):
 
     def padded(self, x: Matrix, block: int) -> tuple[tuple[int, int], Stacking]:
         """The shape and the stacking of x's padded transpose."""
-        rows, cols, groups = x.layout.rows, x.layout.cols, self.groups
-        scales_groups = groups if block == _abi.BLOCK_ROW and groups > 1 else 0
-        stacking = Stacking(scales_groups=scales_groups, total_rows=rows)
-        return (cols, _SLOT * (rows // _SLOT + groups)), stacking
+        return padded_transpose(x.layout.rows, x.layout.cols, self.groups, block)
+
+
+def padded_transpose(
+    rows: int, cols: int, groups: int, block: int
+) -> tuple[tuple[int, int], Stacking]:
+    scales_groups = groups if block == _abi.BLOCK_ROW and groups > 1 else 0
+    stacking = Stacking(scales_groups=scales_groups, total_rows=rows)
+    return (cols, _SLOT * (rows // _SLOT + groups)), stacking
 
 
 def _contiguous(call: Call, name: str, offsets: Matrix) -> Matrix:

@@ -10,7 +10,7 @@ from . import _handlers
 # First, so that an old JAX is refused before any module meets an API that it lacks.
 _handlers.register()
 
-from ._linear import linear, mlp  # noqa: E402
+from ._linear import linear, mlp, ragged_dot  # noqa: E402
 from ._norm import Norm  # noqa: E402
 from ._quantize import Quantized, matmul, quantize  # noqa: E402
 from ._remat import products_saveable  # noqa: E402
@@ -27,6 +27,7 @@ __all__ = [
     "mlp",
     "products_saveable",
     "quantize",
+    "ragged_dot",
     "track",
     "update",
 ]

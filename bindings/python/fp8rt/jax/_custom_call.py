@@ -29,8 +29,8 @@ NORM_FORWARD, NORM_BACKWARD, ACTIVATION_FORWARD, ACTIVATION_BACKWARD = TARGETS[4
 # Fields of the C ABI's options, by name.
 Options: TypeAlias = tuple[tuple[str, float], ...]
 _VERSION = 2
-# A GPU's need of workspace follows from shapes and layouts, so one model answers for all.
-_TYPICAL_GPUS = {"cuda": "sm_90", "rocm": "gfx942"}
+# A GPU's need of workspace follows from shapes and layouts, so one model answers for its family.
+_TYPICAL_GPUS = {"cuda": ("sm_90", "sm_120"), "rocm": ("gfx942",)}
 # Queued work and command buffers may use a context's kernels at any later time.
 _lent: set[Context] = set()
 
@@ -73,7 +73,7 @@ class Call(NamedTuple):
             for each in (self.scaler, self.y_scaler)[: 1 + (self.target == ACTIVATION_BACKWARD)]
         ]
         operands = [
-            each and _clause("write" if each.results else "read", each.layout._asdict())
+            each and _clause("write" if each.results else "read", each.fields)
             for each in self.operands
         ]
         head = _clause(self.target, {"version": _VERSION, **dict(self.options)})
@@ -106,9 +106,14 @@ def default_context() -> Context:
 
 
 @functools.cache
-def _offline_context(platform: str) -> Context:
-    """It sizes a workspace on a machine that may lack the platform."""
-    return Context(offline=_TYPICAL_GPUS[platform])
+def _offline_contexts(platform: str) -> list[Context]:
+    """They size a workspace on a machine that may lack the platform."""
+    return [Context(offline=architecture) for architecture in _TYPICAL_GPUS[platform]]
+
+
+def workspace_for(platform: str, call: Call) -> int:
+    planners = [Context.current("cpu")] if platform == "cpu" else _offline_contexts(platform)
+    return max(call.plan(planner).workspace_bytes for planner in planners)
 
 
 def custom_call(call: Call, *arrays: jax.Array) -> list[jax.Array]:
@@ -124,8 +129,7 @@ def _result_types(*arguments: Any, call: Call) -> list[Any]:
 
 
 def _lower(platform: str, context: Any, *arguments: Any, call: Call) -> Any:
-    planner = Context.current("cpu") if platform == "cpu" else _offline_context(platform)
-    size = call.plan(planner).workspace_bytes
+    size = workspace_for(platform, call)
     # Those of `with` blocks are not lent: XLA runs a function after its caller has moved on.
     for default in list(_defaults.values()):
         _lent.add(default)

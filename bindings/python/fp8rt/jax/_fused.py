@@ -95,6 +95,8 @@ class Fused(NamedTuple):
         else:
             source = x, *inputs.norm
             rows, x_amax = self._normalize(source, states[0], transposed=False)
+        # Backward's barrier keeps alive whatever is saved, even if nothing reads it.
+        source = source if wanted.has_input or any(wanted.weights[:count]) else ()
         products = [
             first.multiply(m, rows, w, bias, states[1], wanted.has_input)
             for w, bias in zip(inputs.weights[:count], inputs.biases, strict=False)
@@ -105,8 +107,9 @@ class Fused(NamedTuple):
             return hidden[0], _Saved(source, (), weights, states), amaxes
 
         rows, h_amax = self._activate(hidden, states[3], transposed=False)
-        w, bias = inputs.weights[-1], inputs.biases[-1]
-        y, weight, w_amax = last.multiply(m, rows, w, bias, states[4], _passes_activation(wanted))
+        w, bias, passes = inputs.weights[-1], inputs.biases[-1], _passes_activation(wanted)
+        y, weight, w_amax = last.multiply(m, rows, w, bias, states[4], passes)
+        hidden = hidden if passes or wanted.weights[-1] else ()
         saved = _Saved(source, hidden, (*weights, weight), states)
         return y, saved, (*amaxes, h_amax, w_amax, None)
 
@@ -130,7 +133,7 @@ class Fused(NamedTuple):
             gradients, columns, amax = self._through_activation(grad_h, saved, wanted)
             found = self._through_first(gradients, saved, wanted)
         else:
-            nothing = (None,) * len(hidden)
+            nothing = (None,) * (len(wanted.weights) - 1)
             found, amax, columns = FusedInputs(None, (None, None), nothing, nothing), None, ()
             if wanted.weights[-1]:
                 columns = self._activate(hidden, saved.states[3], transposed=True)[0]
@@ -197,8 +200,9 @@ class Fused(NamedTuple):
             return FusedInputs(None, (None, None), weights, biases)
 
         like = wanted.x or ArrayType(source[0].shape, source[0].dtype)
-        parts = zip(gradients, saved.weights, strict=False)
-        grad_x = functools.reduce(jnp.add, [_input_gradient(first, *it, like) for it in parts])
+        grad_x = None
+        for gradient, weight in zip(gradients, saved.weights, strict=False):
+            grad_x = _input_gradient(first, gradient, weight, like, grad_x)
         if self.norm is None:
             return FusedInputs(grad_x, (None, None), weights, biases)
         arrays = grad_x, *source[:2]
@@ -241,10 +245,14 @@ def _quantize_gradient(
     return _Gradient(grad_y.shape, (grad_y,), rows, columns), amax
 
 
-def _input_gradient(layer: Layer, gradient: _Gradient, weight: Arrays, like: ArrayType) -> Any:
+def _input_gradient(
+    layer: Layer, gradient: _Gradient, weight: Arrays, like: ArrayType, added_to: Any = None
+) -> Any:
     a = reading_fp8(gradient.shape, _gradient_scaling(layer)[1])
     b = reading_fp8((like.shape[1], gradient.shape[1]), layer.weight).T
-    return custom_call(Call(MATMUL, (a, b, None, writing(*like))), *gradient.rows, *weight)[0]
+    residual = () if added_to is None else (None, reading(added_to))
+    call = Call(MATMUL, (a, b, None, writing(*like), *residual))
+    return custom_call(call, *jax.tree.leaves((gradient.rows, weight, added_to)))[0]
 
 
 def _weight_gradient(layer: Layer, gradient: _Gradient, columns: Arrays, like: Any) -> Any:

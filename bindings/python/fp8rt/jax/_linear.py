@@ -1,4 +1,4 @@
-"""The differentiable linear layer and MLP."""
+"""The differentiable linear layer, MLP and grouped matmul."""
 
 import functools
 import math
@@ -6,17 +6,19 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import jax
+import jax.numpy as jnp
 
 from .._activation import Activation, ActivationName
 from .._arguments import AnyArray, DTypeLike, choice, flag, refuse
-from .._errors import Error
+from .._errors import Error, Status
 from .._linear import RECIPES, LayerRecipe, encodings
 from ._custom_call import default_context
 from ._fused import Fused, FusedInputs
 from ._layer import Inputs, Layer
 from ._norm import Norm, checked_norm
-from ._operands import checked_bias, float_dtype, floats
+from ._operands import check_array, checked_bias, float_dtype, floats
 from ._primitive import Passes, PerScaler, apply_layer
+from ._ragged import Ragged, RaggedInputs
 from ._remat import named_product
 from ._scaler import Scalers, check_single
 from ._sharding import check_not_split, vary_alike
@@ -86,7 +88,9 @@ def mlp(
     _check_sizes(x, weights, packed)
     count = len(weights)
     given = (None,) * count if biases is None else _sequence("biases", biases, (count,))
-    biases = tuple(checked_bias(it, w.shape[1]) for it, w in zip(given, weights, strict=True))
+    biases = tuple(
+        checked_bias(given[at], w.shape[1], f"biases[{at}]") for at, w in enumerate(weights)
+    )
     options, affine = checked_norm(norm, x.shape[-1])
     pair = (None, None) if scalers is None else _sequence("scalers", scalers, (2,))
     first, last = (_checked_scalers(f"scalers[{at}]", it) for at, it in enumerate(pair))
@@ -95,6 +99,61 @@ def mlp(
     layers = _layer(recipe, first, fast_accum, x.dtype), _layer(recipe, last, fast_accum, dtype)
     fused = Fused(options, layers[0], gating._fields, layers[1])
     return _apply(fused, FusedInputs(x, affine, weights, biases), first + last)
+
+
+def ragged_dot(
+    lhs: AnyArray,
+    rhs: AnyArray,
+    group_sizes: AnyArray,
+    precision: object = None,
+    preferred_element_type: DTypeLike = None,
+    group_offset: None = None,
+    out_sharding: None = None,
+    *,
+    recipe: RecipeName | None = None,
+    scalers: Scalers | None = None,
+    fast_accum: bool = False,
+) -> jax.Array:
+    """`jax.lax.ragged_dot` in FP8, with its gradients: the grouped matmul of a mixture of experts.
+
+    The rows of lhs [T, K] are sorted by group, and the `group_sizes[g]` rows of group g meet
+    `rhs[g]` of [G, K, N]. The host never reads the sizes. A negative one counts as 0, and groups
+    end at row T. Rows past the last group affect nothing, give 0, and get a gradient of 0.
+
+    The result has lhs's dtype unless `preferred_element_type` is given. `precision` has no effect.
+    The keywords are those of `linear`.
+    """
+    for name, value in (("group_offset", group_offset), ("out_sharding", out_sharding)):
+        if value is not None:
+            raise Error(
+                f"{name} is given, but must be None; inside jax.shard_map, give each device its "
+                "own rows, matrices and sizes",
+                Status.UNSUPPORTED,
+            )
+    inputs = RaggedInputs(floats("lhs", lhs), floats("rhs", rhs), _checked_sizes(group_sizes))
+    x, w, sizes = inputs
+    if x.ndim != 2 or w.shape[:-1] != (*sizes.shape, x.shape[1]):
+        raise Error(
+            f"lhs is {list(x.shape)}, rhs is {list(w.shape)} and group_sizes is "
+            f"{list(sizes.shape)}, but they must be [T, K], [G, K, N] and [G]"
+        )
+    check_not_split("lhs", x)
+    check_not_split("rhs", w)
+    scalers, asked = _checked_scalers("scalers", scalers), preferred_element_type
+    dtype = x.dtype if asked is None else float_dtype("preferred_element_type", asked)
+    recipe = _default_recipe(scalers) if recipe is None else recipe
+    return _apply(Ragged(_layer(recipe, scalers, fast_accum, dtype)), inputs, scalers)
+
+
+def _checked_sizes(group_sizes: AnyArray) -> jax.Array:
+    check_array("group_sizes", group_sizes)
+    sizes = jnp.asarray(group_sizes)
+    if not jnp.issubdtype(sizes.dtype, jnp.integer) or sizes.ndim != 1 or not sizes.size:
+        raise Error(
+            f"group_sizes is {sizes.dtype} {list(sizes.shape)}, but must hold an integer for each "
+            "of at least one group"
+        )
+    return sizes
 
 
 def _sequence(name: str, value: object, lengths: tuple[int, ...]) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from .. import _abi
 from .._arguments import AnyArray, DTypeLike, dtype_code
 from .._dtypes import FLOATS, NUMPY_CODES, NUMPY_DTYPES
 from .._errors import Error, Status
-from .._matrix import Layout, aligned_layout, dense_layout
+from .._matrix import SINGLE, Layout, Stacking, aligned_layout, aligned_stack, dense_layout
 
 FLOAT32 = NUMPY_DTYPES[_abi.FLOAT32]
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
@@ -26,6 +26,16 @@ class Operand(NamedTuple):
 
     layout: Layout
     results: tuple[ArrayType, ...] = ()
+    stacking: Stacking = SINGLE
+
+    @property
+    def fields(self) -> dict[str, int]:
+        """Those of `fp8rt_tensor_desc`."""
+        return self.layout._asdict() | (self.stacking.fields() if self.stacking != SINGLE else {})
+
+    @property
+    def to_read(self) -> "Operand":
+        return self._replace(results=())
 
     @property
     def block_shape(self) -> tuple[int, int]:
@@ -67,9 +77,9 @@ def floats(name: str, value: AnyArray) -> jax.Array:
     return array
 
 
-def checked_bias(bias: AnyArray, columns: int) -> jax.Array | None:
-    if bias is not None and (bias := floats("bias", bias)).shape != (columns,):
-        raise Error(f"bias is {list(bias.shape)}, but must be [{columns}], one for each column")
+def checked_bias(bias: AnyArray, columns: int, name: str = "bias") -> jax.Array | None:
+    if bias is not None and (bias := floats(name, bias)).shape != (columns,):
+        raise Error(f"{name} is {list(bias.shape)}, but must be [{columns}], one for each column")
     return bias
 
 
@@ -83,6 +93,13 @@ def reading(array: AnyArray) -> Operand:
 
 def writing(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Operand:
     return Operand(dense_layout(NUMPY_CODES[dtype], shape), (ArrayType(shape, dtype),))
+
+
+def stack_of(dense: Operand, shape: tuple[int, ...]) -> Operand:
+    """The view of a dense array [G, rows, cols] in which each matrix is its own."""
+    count, rows, cols = shape
+    stacking = Stacking(count, rows * cols) if count > 1 else SINGLE
+    return dense._replace(layout=dense.layout._replace(rows=rows), stacking=stacking)
 
 
 def dense_fp8(shape: tuple[int, ...], format: int, block: int) -> Operand:
@@ -102,3 +119,17 @@ def aligned_fp8(shape: tuple[int, int], format: int, block: int) -> Operand:
     (down, across), scale_dtype = Operand(layout).scales
     codes = ArrayType((layout.rows, layout.row_stride), NUMPY_DTYPES[_abi.UINT8])
     return Operand(layout, (codes, ArrayType((down * across,), scale_dtype)))
+
+
+def grouped_fp8(shape: tuple[int, int], format: int, block: int, like: Stacking) -> Operand:
+    """The same for grouped rows, a stack or a padded transpose.
+
+    The scales are plain bytes too: unused ones hold anything, which `jax_debug_nans` would report.
+    """
+    layout, offset, size, stacking = aligned_stack(
+        format, shape, block, _abi.LAYOUT_ROW_MAJOR, like
+    )
+    shapes = (like.matrices, layout.rows, layout.row_stride), (size - offset,)
+    return Operand(
+        layout, tuple(ArrayType(it, NUMPY_DTYPES[_abi.UINT8]) for it in shapes), stacking
+    )

@@ -114,8 +114,8 @@ def _types_of(tangents: Any) -> Any:
 
 def _refuse_forward_mode(*_: Any, **params: Any) -> NoReturn:
     raise Error(
-        "fp8rt.jax.linear has a derivative in reverse mode only, as has mlp; use jax.grad, "
-        "jax.vjp or jax.jacrev",
+        "fp8rt.jax.linear has a derivative in reverse mode only, as have mlp and ragged_dot; use "
+        "jax.grad, jax.vjp or jax.jacrev",
         Status.UNSUPPORTED,
     )
 

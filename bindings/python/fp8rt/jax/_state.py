@@ -24,7 +24,7 @@ from .._arguments import AnyArray
 from .._dtypes import NUMPY_DTYPES
 from .._quantize import Recipe
 from ._custom_call import QUANTIZE, SCALER_UPDATE, Call, custom_call
-from ._operands import FLOAT32, Operand, reading, writing
+from ._operands import FLOAT32, Operand, reading, stack_of, writing
 from ._sharding import Axes
 
 # An operand's arrays: none if it is absent, else its values and any scales.
@@ -81,10 +81,15 @@ def run_quantize(
     x: jax.Array,
     out: Operand | None,
     out_transposed: Operand | None,
+    ends: jax.Array | None = None,
 ) -> tuple[Arrays, Arrays, jax.Array | None]:
-    call = Call(QUANTIZE, (reading(x), out, out_transposed), recipe)
-    (_, written, written_transposed), amax = run_with_scaler(call, [x], state)
-    return written, written_transposed, amax
+    """x is a stack if `out` or `out_transposed` is. `ends` groups its rows."""
+    is_stack = any(each and each.stacking.matrices > 1 for each in (out, out_transposed))
+    source = stack_of(reading(x), x.shape) if is_stack else reading(x)
+    offsets = [] if ends is None else [ends]
+    call = Call(QUANTIZE, (source, out, out_transposed, *map(reading, offsets)), recipe)
+    written, amax = run_with_scaler(call, [x, *offsets], state)
+    return written[1], written[2], amax
 
 
 def with_amax(state: jax.Array, amax: jax.Array) -> jax.Array:
