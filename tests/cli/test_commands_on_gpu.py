@@ -53,6 +53,12 @@ def test_a_sweep_times_the_peer_and_batch_invariance(run, torch):
     assert all(row["speedup"] and row["invariant_cost"] for row in rows)
 
 
+def test_grouped_matmuls_are_right_beside_their_peers(run, torch, gpu):
+    rows = run(f"bench grouped 8x20x200x520 4x700x256x512 {OPTIONS}").json["rows"]
+    assert [row["case"] for row in rows if row["fp8rt_us"]] == ["decode", "train", "wgrad"]
+    assert gpu.architecture != "sm_90" or all(row["speedup"] and row["over_bf16"] for row in rows)
+
+
 def test_every_step_is_right_beside_held_sms(run, torch):
     pytest.importorskip("cupy")
     rows = run(f"bench overlap 512x1024x1024 {OPTIONS}").json["rows"]

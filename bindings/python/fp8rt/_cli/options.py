@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from .problems import EPILOGUES, FORMATS, MODES, SCALES
+from .problems import EPILOGUES, FORMATS, GROUPED_CALLS, MODES, SCALES
 from .shapes import SET_NAMES
 
 _Number = TypeVar("_Number", int, float)
@@ -106,19 +106,19 @@ def add_shapes(parser: Parser, required: bool = False) -> None:
         "shapes",
         nargs="+" if required else "*",
         metavar="SHAPE",
-        help=f"MxNxK, a set ({', '.join(SET_NAMES)}), or a CSV or JSON file",
+        help=f"MxNxK, GxMxNxK in G groups, a set ({', '.join(SET_NAMES)}), or a CSV or JSON file",
     )
     parser.add_argument(
         "--seed",
         type=number(int, 0, 2**32 - 1),
         default=0,
-        help="draws the sizes of the sets random and models, and a benchmark's data (default: 0)",
+        help="draws the sizes of the random sets and models, and a benchmark's data (default: 0)",
     )
     parser.add_argument(
         "--count",
         type=number(int, 1, 10000),
         default=30,
-        help="shapes in the random set (default: 30)",
+        help="shapes in a random set (default: 30)",
     )
 
 
@@ -134,6 +134,14 @@ def add_modes(parser: Parser, default: list[str] | None) -> None:
 def add_epilogues(parser: Parser, default: list[str] | None) -> None:
     summary = "what is added to the product: nothing, a bias, the output's old values, or both"
     add_list(parser, "--epilogues", EPILOGUES, default, summary)
+
+
+def add_grouped(parser: Parser) -> None:
+    summary = (
+        "what GxMxNxK stands for: the matmul (the default), its weight gradient, or both passes of "
+        "the gated experts layer that starts with it"
+    )
+    add_list(parser, "--grouped", GROUPED_CALLS, None, summary)
 
 
 def add_formats(parser: Parser, default: list[tuple[str, str]] | None) -> None:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 from tqdm import tqdm
 
@@ -12,7 +13,7 @@ from .. import Context, Plan, Scaler
 from . import options as shared
 from .output import CommandError, check_cache_writable, count_of
 from .problems import BLOCKS, FORMATS, ITEM_BYTES, Layout, Matmul, Shape, pairings, scaler_for
-from .shapes import resolve
+from .shapes import grouped_problems, resolve
 
 
 def add_to(commands: shared.Commands) -> None:
@@ -31,6 +32,7 @@ def add_to(commands: shared.Commands) -> None:
     shared.add_scales(parser, None)
     shared.add_modes(parser, None)
     shared.add_epilogues(parser, None)
+    shared.add_grouped(parser)
     shared.add_formats(parser, None)
     shared.add_list(parser, "--in-dtypes", ITEM_BYTES, None, "of what is quantized")
     outputs = [*ITEM_BYTES, *FORMATS]
@@ -41,7 +43,7 @@ def add_to(commands: shared.Commands) -> None:
 
 def run(options: argparse.Namespace) -> None:
     shapes = resolve(options.shapes, options.seed, options.count)
-    for name in ("scales", "modes", "epilogues"):
+    for name in ("scales", "modes", "epilogues", "grouped"):
         if getattr(options, name) and not shapes:
             raise CommandError(f"--{name} describes shapes, but none is given")
     if shapes and options.dry_run:
@@ -107,16 +109,21 @@ def _compile(context: Context, lines: list[str]) -> None:
 
 
 def _plan(context: Context, shapes: list[Shape], options: argparse.Namespace) -> Plan:
+    lists: tuple[list[Any], ...] = (
+        pairings(options.scales or ["tensor", "row"], options.modes or ["default"]),
+        list(_outputs(options.out_dtypes or ["bfloat16"], options.epilogues or ["plain"])),
+        options.formats or [("e4m3fn", "e4m3fn")],
+    )
     calls = [
         Matmul.of(shape, scales, mode, dtype, formats).with_epilogue(epilogue)
-        for shape, (scales, mode), (dtype, epilogue), formats in product(
-            shapes,
-            pairings(options.scales or ["tensor", "row"], options.modes or ["default"]),
-            _outputs(options.out_dtypes or ["bfloat16"], options.epilogues or ["plain"]),
-            options.formats or [("e4m3fn", "e4m3fn")],
-        )
+        for shape, (scales, mode), (dtype, epilogue), formats in product(shapes, *lists)
+        if not shape.experts
     ]
     plan = Plan(context)
+    for problem in grouped_problems(options, shapes, *lists):
+        problem.add_to(plan)
+        for dtype in options.in_dtypes or ["bfloat16"]:
+            problem.add_operands_to(plan, dtype)
     for call in dict.fromkeys([*calls, *(call.with_dense_operands() for call in calls)]):
         if call.out.dtype in FORMATS:
             _add_with_fp8_outputs(plan, call)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
-from .. import Context, Linear, Plan, Scaler, placeholder
+from .. import Context, Experts, Linear, Plan, Scaler, placeholder
 
 MAX_SIZE = 2**31 - 1024
 MODES = ("default", "fast")
 EPILOGUES = ("plain", "bias", "accumulate", "bias+accumulate")
+# What a grouped shape can stand for.
+GROUPED_CALLS = ("forward", "wgrad", "experts")
 FORMATS = ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 # The package's name for each block that the options name.
@@ -23,16 +25,26 @@ BLOCKS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Shape:
-    """out[m, n] = a[m, k] @ w[n, k].T, with the set that it came from and the user's name."""
+    """out[m, n] = a[m, k] @ w[n, k].T, with the set that it came from and the user's name.
+
+    With `experts`, the m rows fall into that many groups, and each has a w of its own.
+    """
 
     m: int
     n: int
     k: int
     group: str = "given"
     name: str = ""
+    experts: int = 0
+
+    @staticmethod
+    def of(sizes: list[int], group: str = "given", name: str = "") -> Shape:
+        """From M, N and K, with or without G before them."""
+        *experts, m, n, k = sizes
+        return Shape(m, n, k, group, name, *experts)
 
     def __str__(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}"
+        return f"{self.experts}x" * bool(self.experts) + f"{self.m}x{self.n}x{self.k}"
 
     @property
     def flops(self) -> int:
@@ -191,7 +203,86 @@ class Step:
         plan.backward(layer, *plan.forward(layer, x, weight))
 
 
-Problem: TypeAlias = Matmul | Quantize | Step
+@dataclass(frozen=True)
+class Grouped:
+    """A grouped shape's matmul over ragged rows, its weight gradient, or its experts layer."""
+
+    shape: Shape
+    call: str
+    scales: str
+    mode: str
+    dtype: str
+    formats: tuple[str, str] = ("e4m3fn", "e4m3fn")
+    epilogue: str = "plain"
+
+    def operands(self, quantize: Any, a: Any, b: Any, ends: Any) -> tuple[Any, Any]:
+        """Quantizes x and the stack or, for the weight gradient, grad_y and x."""
+        of_rows, of_stack = (BLOCKS[block] for block in SCALES[self.scales])
+        if self.call == "wgrad":
+            first, second = (
+                quantize(rows, format, of_rows, transposed=True, ends=ends)[1]
+                for rows, format in zip((a, b), self.formats, strict=True)
+            )
+            return first, second
+        return (
+            quantize(a, self.formats[0], of_rows, ends=ends),
+            quantize(b, self.formats[1], of_stack, stack=True),
+        )
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of the two real inputs, and of the output."""
+        groups, m, n, k = self.shape.experts, self.shape.m, self.shape.n, self.shape.k
+        if self.call == "wgrad":
+            return (m, n), (m, k), (groups, n, k)
+        return (m, k), (groups, n, k), (m, n)
+
+    def add_operands_to(self, plan: Plan, dtype: str = "bfloat16") -> tuple[Any, Any]:
+        a, b, _ = (placeholder(shape, dtype) for shape in self.shapes)
+        return self.operands(plan.quantize, a, b, self._ends)
+
+    def add_to(self, plan: Plan) -> None:
+        if self.call == "experts":
+            self._add_layer_to(plan)
+            return
+        plan.grouped_matmul(
+            *self.add_operands_to(Plan(plan.context)),
+            self._ends,
+            self._bias(self.shape.n) if self.call == "forward" else None,
+            out=placeholder(self.shapes[2], self.dtype),
+            accumulate="accumulate" in self.epilogue,
+            fast_accum=self.mode == "fast",
+        )
+
+    @property
+    def _ends(self) -> Any:
+        return placeholder((self.shape.experts,), "int32")
+
+    def _bias(self, columns: int) -> Any:
+        shape = self.shape.experts, columns
+        return placeholder(shape, self.dtype) if "bias" in self.epilogue else None
+
+    def _add_layer_to(self, plan: Plan) -> None:
+        """Trains the gated layer whose first product is the shape, and serves it from FP8."""
+        groups, m, n, k = self.shape.experts, self.shape.m, self.shape.n, self.shape.k
+        recipe: Any = self.scales
+        layer = Experts(recipe, fast_accum=self.mode == "fast")
+        x, block = placeholder((m, k), self.dtype), BLOCKS[SCALES[self.scales].w]
+        routing = x, placeholder((m, 1), "int64"), placeholder((m, 1), "float32")
+        shapes = (groups, n, k), (groups, k, n // 2)
+        up, down = (placeholder(shape, self.dtype) for shape in shapes)
+        biases = {"up_bias": self._bias(n), "down_bias": self._bias(k)}
+        y, saved = plan.experts_forward(layer, *routing, up, down, **biases)
+        gradients = plan.experts_backward(layer, y, saved, *routing, up, down, **biases)
+        if "accumulate" in self.epilogue:
+            plan.experts_backward(
+                layer, y, saved, *routing, up, down, **biases, into=gradients, accumulate=True
+            )
+        up, down = (placeholder(shape, self.formats[1], block, stack=True) for shape in shapes)
+        plan.experts_forward(layer, *routing, up, down, **biases, saves=False)
+
+
+Problem: TypeAlias = Matmul | Quantize | Step | Grouped
 
 
 def scaler_for(scaling: str, format: str, scale: float = 1.0) -> Scaler:

@@ -12,7 +12,7 @@ from typing import Any
 
 from .output import CommandError
 from .problems import Shape
-from .sizes import looks_like_product, parse_product, parse_size, quoted, tidy
+from .sizes import looks_like_product, names_for, parse_product, parse_size, quoted, tidy
 
 MAX_FILE_BYTES = 1 << 20
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
@@ -34,7 +34,7 @@ _OTHER_HEADING = re.compile(
     re.IGNORECASE,
 )
 
-# Sizes in the order M, N, K, and a name.
+# Sizes in the order M, N, K, after any G, and a name.
 Record = tuple[list[int], str]
 Rows = list[tuple[int, list[str]]]
 
@@ -62,7 +62,7 @@ def read_shapes(path: Path) -> list[Shape]:
         raise CommandError(f"{path}: it is nested too deeply") from None
     if not found:
         raise CommandError(f"{path}: it holds no shapes")
-    return [Shape(m, n, k, path.stem, name) for (m, n, k), name in found]
+    return [Shape.of(sizes, path.stem, name) for sizes, name in found]
 
 
 @contextmanager
@@ -100,8 +100,8 @@ def _record(fields: list[tuple[str, str]], thousands: str, order: str) -> Record
         return texts[0] if texts else None
 
     def sizes_in(product: str) -> list[int]:
-        sizes = parse_product(product, order)
-        return [sizes[order.index(axis)] for axis in "MNK"]
+        sizes = parse_product(product, names := names_for(product, order))
+        return [sizes[names.index(axis)] for axis in "GMNK" if axis in names]
 
     name = tidy(next(filter(None, map(field, _NAME_COLUMNS)), ""))
     product, texts = field("shape"), [field(axis) for axis in "mnk"]

@@ -58,6 +58,11 @@ def looks_like_product(text: str) -> bool:
     return re.fullmatch(r"[-+]?\d[\d.,_ ]*(x[-+\d.,_ ]*)+", _TIMES.sub("x", tidy(text))) is not None
 
 
+def names_for(product: str, dense: str = "MNK") -> str:
+    """Four sizes are a grouped shape's. They come in one order, so not under another heading."""
+    return "GMNK" if dense == "MNK" and len(_TIMES.split(tidy(product))) == 4 else dense
+
+
 def parse_product(text: str, names: Sequence[str] = "MNK") -> list[int]:
     """Reads sizes joined by x, one for each of `names`."""
     parts = _TIMES.split(tidy(text))

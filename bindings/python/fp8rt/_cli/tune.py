@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from threading import Event
 from typing import Literal
 
@@ -16,7 +17,7 @@ from .. import Context, Plan, TuneProgress, TuneResult, cache_entries
 from . import options as shared
 from .output import CommandError, check_cache_writable, count_of, one_line
 from .problems import ITEM_BYTES, Layout, Matmul, Quantize, pairings, plan_of
-from .shapes import resolve
+from .shapes import grouped_problems, resolve
 
 Space = Literal["default", "exhaustive"]
 _QUANTIZINGS = ("dynamic", "dynamic+T", "delayed", "delayed+T")
@@ -36,6 +37,7 @@ def add_to(commands: shared.Commands) -> None:
     shared.add_scales(parser, ["tensor", "row"])
     shared.add_modes(parser, ["default"])
     shared.add_epilogues(parser, ["plain"])
+    shared.add_grouped(parser)
     shared.add_formats(parser, [("e4m3fn", "e4m3fn")])
     shared.add_list(parser, "--out-dtypes", ITEM_BYTES, ["bfloat16"], "of the product")
     summary = "also tunes these ways to quantize both operands; +T adds the transposed output"
@@ -69,6 +71,10 @@ def _interruption() -> Iterator[Event]:
 
 def run(options: argparse.Namespace) -> None:
     shapes = resolve(options.shapes, options.seed, options.count)
+    pairs = pairings(options.scales, options.modes)
+    outputs = product(options.out_dtypes, options.epilogues)
+    grouped = grouped_problems(options, shapes, pairs, outputs, options.formats)
+    shapes = [shape for shape in shapes if not shape.experts]
     check_cache_writable(options.cache_dir)
     context = Context(options.device, cache_dir=options.cache_dir)
     plans = {
@@ -76,7 +82,7 @@ def run(options: argparse.Namespace) -> None:
             context, Matmul.of(shape, scales, mode, dtype, formats).with_epilogue(epilogue)
         )
         for shape in shapes
-        for scales, mode in pairings(options.scales, options.modes)
+        for scales, mode in pairs
         for formats in options.formats
         for dtype in options.out_dtypes
         for epilogue in options.epilogues
@@ -96,6 +102,11 @@ def run(options: argparse.Namespace) -> None:
         for rows, format in zip((shape.m, shape.n), formats, strict=True)
         for way in options.quantize
         for dtype in options.in_dtypes
+    }
+    plans |= {
+        f"{it.shape} {it.call} {it.scales} {it.mode} {':'.join(it.formats)} {it.dtype} "
+        f"{it.epilogue}": plan_of(context, it)
+        for it in grouped
     }
     if not any(plan.configs(options.space) for plan in plans.values()):
         raise CommandError(

@@ -19,6 +19,7 @@ from ..output import CommandError, check_output, first_line, warn
 from ..problems import Shape
 from ..shapes import over_batch_sizes, resolve
 from .backends import Backend, NumpyBackend, TorchBackend
+from .grouped import SKEW
 from .kinds import KINDS, add_kind
 from .reference import checked_rows
 from .report import Report
@@ -40,6 +41,12 @@ def add_to(commands: shared.Commands) -> None:
 
 def run(options: argparse.Namespace) -> None:
     shapes = _shapes(options, options.shapes)
+    for shape in shapes:
+        if bool(shape.experts) != (options.kind == "grouped"):
+            raise CommandError(
+                f"{shape} has {shape.experts or 'no'} groups, but bench grouped takes GxMxNxK, "
+                "moe or moe-random, and the other kinds do not"
+            )
     for path in options.output:
         check_output(path, (".csv", ".json"), options.shapes)
     if options.plot:
@@ -123,8 +130,9 @@ def _peers_and_backend(options: argparse.Namespace, device: str) -> tuple[list[s
         raise CommandError(f"--peers numpy is for the CPU, but the device is {device}")
     if options.bf16 and peers != "torch":
         raise CommandError(f"--bf16 times PyTorch, but --peers is {peers}")
+    has_bf16 = options.bf16 or options.kind in ("step", "grouped")
     names = {
-        "torch": ["torch", BF16] if options.bf16 or options.kind == "step" else ["torch"],
+        "torch": ["torch", BF16] if has_bf16 else ["torch"],
         "bf16": [BF16],
         "numpy": ["ml_dtypes"] if options.kind == "quantize" else ["numpy", "ml_dtypes"],
         "none": [],
@@ -180,6 +188,9 @@ def _about(runner: Runner) -> dict[str, Any]:
     }
     if kind == "update":
         method = {"data": "uniform", "seed": options.seed, "error": "none: states must be exact"}
+    if kind == "grouped":
+        method["data"] = f"normal; experts' shares of the rows are log-normal, with sigma {SKEW}"
+        method["error"] = "relative, against float64, on sampled rows of the worst group"
     if kind == "overlap":
         method["held_sms"] = options.sms
     if kind == "host":

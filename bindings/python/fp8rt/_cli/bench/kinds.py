@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .. import options as shared
 from ..problems import ITEM_BYTES, Shape
-from . import fused, host, matmul, overlap, quantize, scalers, startup, step
+from . import fused, grouped, host, matmul, overlap, quantize, scalers, startup, step
 from .recipes import CASES, FUSED_CASES, RECIPES
 from .results import Row
 from .runner import Runner
@@ -37,6 +37,13 @@ KINDS = {
         "models",
         "1024x1024",
         milliseconds=16,
+    ),
+    "grouped": Kind(
+        "a mixture of experts' grouped matmul and weight gradient; a shape is GxMxNxK",
+        grouped.run,
+        "moe",
+        "8x32x512x512 8x1024x512x512",
+        ("torch", "none"),
     ),
     "padding": Kind(
         "the cost of a ragged K, N or both", matmul.run_padding, "4096x4096x4096", "1024x1024x1024"
@@ -107,6 +114,11 @@ def add_kind(kinds: shared.Commands, name: str, run: Callable[[argparse.Namespac
     if name in ("matmul", "padding", "startup"):
         shared.add_scales(parser, ["tensor"])
         shared.add_modes(parser, ["default"])
+    if name == "grouped":
+        shared.add_scales(parser, ["block"])
+        shared.add_modes(parser, ["default"])
+        summary = "default: both, but forward alone where groups are as small as in decoding"
+        shared.add_list(parser, "--cases", ("forward", "wgrad"), None, summary)
     if name == "sweep":
         shared.add_scales(parser, ["tensor", "row", "block"])
         add("--batch-invariant", action="store_true", help="add a column with that context option")
@@ -120,7 +132,7 @@ def add_kind(kinds: shared.Commands, name: str, run: Callable[[argparse.Namespac
     if name != "startup":
         summary = f"timed work for each contender and row (default: {kind.milliseconds}; CPU: 500)"
         add("--time", type=shared.number(float, 0.0, 60000.0), metavar="MS", help=summary)
-    if name in ("matmul", "sweep", "quantize", "step"):
+    if name in ("matmul", "sweep", "grouped", "quantize", "step"):
         add("--tuned", action="store_true", help="add a column that heeds stored tuning results")
     if name == "matmul":
         add("--bf16", action="store_true", help="add a column for PyTorch's bfloat16 matmul")

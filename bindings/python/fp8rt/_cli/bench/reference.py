@@ -94,8 +94,9 @@ class Operand:
 class Product:
     """Sampled rows of a @ w.T."""
 
-    def __init__(self, backend: Backend, a: Operand, w: Operand) -> None:
-        rows, (n, k) = sample_rows(a.codes.shape[0], checked_rows(backend)), w.codes.shape
+    def __init__(self, backend: Backend, a: Operand, w: Operand, *, most_rows: int = 0) -> None:
+        rows = sample_rows(a.codes.shape[0], most_rows or checked_rows(backend))
+        n, k = w.codes.shape
         self._backend, self._rows = backend, backend.from_numpy(rows)
         self._exact = backend.full((len(rows), n), 0, "float64")
         left, step = a.values(backend, rows), max(1, _CHUNK_ELEMENTS // k)
