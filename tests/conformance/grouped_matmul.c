@@ -1,5 +1,6 @@
 // Matmuls over ragged rows, over ragged K and in batches, against a loop of dense products.
 #include <math.h>
+#include <string.h>
 
 #include "support/grouped.h"
 
@@ -13,6 +14,7 @@ typedef struct {
   fp8rt_dtype out_type;
   Data data;
   bool has_bias, accumulate, fast_accum, keep_unused_rows, random_layouts;
+  bool every_config;
 } Spec;
 
 static Layout layout_for(const Spec* spec) {
@@ -60,6 +62,23 @@ static fp8rt_matmul_options options_for(const Spec* spec, const Matrix* bias,
                .bias = bias ? bias->tensor : NULL, .ends = groups ? groups->ends->tensor : NULL,
                .counts = groups ? counts_of(groups) : NULL,
                .keep_unused_rows = spec->keep_unused_rows);
+}
+
+// The line of the default search space that follows `options->config`, or NULL after the last.
+static const char* next_config(const fp8rt_tensor* a, const fp8rt_tensor* weight, fp8rt_tensor* out,
+                               const fp8rt_matmul_options* options) {
+  char* rest = NULL;
+  const fp8rt_run* planned = new_plan();
+  OK(fp8rt_matmul, a, transposed_view(weight), out, options, planned);
+  uint64_t size = 0;
+  OK(fp8rt_plan_configs, planned->plan, FP8RT_SPACE_DEFAULT, NULL, 0, &size);
+  char* text = allocate((int64_t)size, 1);
+  OK(fp8rt_plan_configs, planned->plan, FP8RT_SPACE_DEFAULT, text, size, &size);
+  const char* line = strtok_r(text, "\n", &rest);
+  EXPECT((line != NULL) == on_gpu());
+  if (!options->config) return line;
+  while (strcmp(line, options->config) != 0) line = strtok_r(NULL, "\n", &rest);
+  return strtok_r(NULL, "\n", &rest);
 }
 
 // Runs in the workspace that a plan asks for.
@@ -197,6 +216,26 @@ TEST(grouped_matmul, a_nan_scale_stays_in_its_expert) {
   check_ragged_rows(&rows);
 }
 
+// The scales' product has few bits in float32, and the results are normal numbers.
+TEST(grouped_matmul, a_product_of_scales_may_leave_the_range) {
+  for (int i = 1; i < COUNT(kScaleKinds); ++i) {
+    const RaggedRows rows = new_ragged_rows(
+        (Spec){0, 72, 272, kScaleKinds[i].a, transposed_block(kScaleKinds[i].b), .data = kIntegers},
+        kOffsets[0]);
+    Matrix* const codes[] = {rows.a->codes, rows.weight->codes->whole};
+    Matrix* const scales[] = {rows.a->scales, rows.weight->scales->whole};
+    for (int side = 0; side < 2; ++side) {
+      FOR_EACH_ELEMENT(codes[side], row, col) set(codes[side], row, col, 128);
+      FOR_EACH_ELEMENT(scales[side], row, col) {
+        set(scales[side], row, col, ldexpf(1, (int)random_between(-74, -72)));
+      }
+      push(codes[side]);
+      push(scales[side]);
+    }
+    check_ragged_rows(&rows);
+  }
+}
+
 TEST(grouped_matmul, a_graph_replays_with_new_offsets) {
   RaggedRows rows = new_ragged_rows((Spec){0, 72, 144, FP8RT_BLOCK_ROW, FP8RT_BLOCK_ROW},
                                     (Offsets)ENDS(24, 8, 16, 24));
@@ -250,17 +289,22 @@ static void check_ragged_k(Spec spec, Offsets offsets) {
   fp8rt_matmul_options options = options_for(&spec, NULL, groups);
   options.ragged_k = true;
   options.total_rows = groups->rows;
-  multiply(a->tensor, b->tensor, out->tensor, &options);
-  pull(out->whole);
-  for (int64_t g = 0; g < groups->count; ++g) {
-    if (groups->sizes[g] == 0) {
-      expect_zero_or_as_before(&out->matrices[g], before[g]);
-    } else {
-      expect_layer_product(group_of_padded(a, groups, g, false),
-                           group_of_padded(b, groups, g, false), &out->matrices[g],
-                           addends_of(&spec, NULL, g, before[g]));
+  do {
+    if (options.config) fill_addend(out->whole);
+    multiply(a->tensor, b->tensor, out->tensor, &options);
+    pull(out->whole);
+    for (int64_t g = 0; g < groups->count; ++g) {
+      if (groups->sizes[g] == 0) {
+        expect_zero_or_as_before(&out->matrices[g], before[g]);
+      } else {
+        expect_layer_product(group_of_padded(a, groups, g, false),
+                             group_of_padded(b, groups, g, false), &out->matrices[g],
+                             addends_of(&spec, NULL, g, before[g]));
+      }
     }
-  }
+    if (spec.every_config)
+      options.config = next_config(a->tensor, b->tensor, out->tensor, &options);
+  } while (options.config);
   end_case();
 }
 
@@ -280,6 +324,50 @@ TEST(grouped_matmul, ragged_k_with_any_options_and_layouts) {
     spec.weight_block = one_in(3) ? PICK(kActivationBlocks) : spec.a_block;
     const int64_t count = random_size(sized(i % 4 ? 9 : 40, 4));
     check_ragged_k(spec, random_offsets(random_size(sized(900, 300)), count));
+  }
+}
+
+// ---- Configurations
+
+// More groups than a warp has lanes, which end anywhere in a tile, and some of whose ends fall.
+static Offsets many_groups(int64_t rows) {
+  enum { kCount = 70 };
+  int32_t* ends = allocate(kCount, sizeof *ends);
+  for (int g = 0; g < kCount; ++g) ends[g] = (int32_t)(g % 11 == 3 ? g * rows / kCount : g - 30);
+  return (Offsets){rows, kCount, ends, NULL};
+}
+
+// With few multiprocessors each takes several tiles.
+static void limit_multiprocessors(void) {
+  context = new_context(SIZED(fp8rt_context_options, .max_multiprocessors = 4));
+}
+
+TEST(grouped_matmul, ragged_rows_in_every_configuration) {
+  for (int i = 0; i < sized(4, 1); ++i) {
+    limit_multiprocessors();
+    const Pairing kind = kScaleKinds[i < 2 ? 2 : 1];
+    RaggedRows rows = new_ragged_rows(
+        (Spec){0, sized(392, 136), sized(656, 144), kind.a, transposed_block(kind.b),
+               FP8RT_BFLOAT16, kIntegers, .has_bias = i == 1, .fast_accum = i == 3},
+        i == 1 ? kOffsets[7] : many_groups(sized(1400, 300)));
+    do {
+      fill_addend(rows.out);
+      multiply(rows.a->tensor, rows.weight->tensor, rows.out->tensor, &rows.options);
+      expect_ragged_rows(&rows);
+      rows.options.config =
+          next_config(rows.a->tensor, rows.weight->tensor, rows.out->tensor, &rows.options);
+    } while (rows.options.config);
+    end_case();
+  }
+}
+
+TEST(grouped_matmul, ragged_k_in_every_configuration) {
+  for (int i = 0; i < sized(2, 1); ++i) {
+    limit_multiprocessors();
+    const fp8rt_block block = i ? FP8RT_BLOCK_ROW : FP8RT_BLOCK_1X128;
+    check_ragged_k((Spec){sized(328, 72), sized(392, 72), 0, block, block, FP8RT_BFLOAT16,
+                          kIntegers, .every_config = true},
+                   kOffsets[6 + i]);
   }
 }
 

@@ -217,6 +217,40 @@ TEST(tuning, a_search_times_every_candidate_and_later_contexts_use_its_winner) {
   EXPECT(!is_tuned(plan_of(new_ragged())));
 }
 
+// Over ragged rows, over ragged K, and in a batch.
+static const fp8rt_run* plan_grouped(int form) {
+  enum { kGroups = 3, kRows = 150, kPadded = 128 * (kRows / 128 + kGroups), kWidth = 48 };
+  const int64_t m = form == 0 ? kRows : 40;
+  const int64_t k = form == 1 ? kPadded : 144;
+  fp8rt_tensor* a =
+      placeholder(SIZED(fp8rt_tensor_desc, FP8RT_E4M3FN, m, k, .block = FP8RT_BLOCK_1X128,
+                        .matrices = form == 2 ? kGroups : 1));
+  fp8rt_tensor* b = placeholder(
+      SIZED(fp8rt_tensor_desc, FP8RT_E4M3FN, k, kWidth, .layout = FP8RT_LAYOUT_COLUMN_MAJOR,
+            .block = FP8RT_BLOCK_128X1, .matrices = form == 1 ? 1 : kGroups));
+  fp8rt_tensor* out = placeholder(
+      SIZED(fp8rt_tensor_desc, FP8RT_BFLOAT16, m, kWidth, .matrices = form == 0 ? 1 : kGroups));
+  const fp8rt_tensor* ends = placeholder(SIZED(fp8rt_tensor_desc, FP8RT_INT32, 1, kGroups));
+  const fp8rt_run* planned = new_plan();
+  OK(fp8rt_matmul, a, b, out,
+     &SIZED(fp8rt_matmul_options, .ends = form == 2 ? NULL : ends,
+            .total_rows = form == 1 ? kRows : 0, .ragged_k = form == 1),
+     planned);
+  return planned;
+}
+
+TEST(tuning, a_search_times_every_candidate_for_groups) {
+  start_untuned();
+  for (int form = 0; form < 3; ++form) {
+    const fp8rt_run* planned = plan_grouped(form);
+    EXPECT(!is_tuned(planned));
+    const int lines = count_lines(configs_of(planned, FP8RT_SPACE_DEFAULT));
+    EXPECT(lines > 1 && tune(planned, (Search){0}).result.timed == lines);
+    open_cache(false);
+    EXPECT(is_tuned(plan_grouped(form)));
+  }
+}
+
 static const fp8rt_run* plan_quantizing(fp8rt_scaler_desc desc, Scaler** scaler, Quantizing* call) {
   Matrix* x = new_matrix("x", FP8RT_BFLOAT16, sized(2100, 130), sized(4091, 251), (Layout){kDense});
   fill_normal(x, 1);

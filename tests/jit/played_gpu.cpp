@@ -1,6 +1,7 @@
 #include "played_gpu.hpp"
 
 #include <cmath>
+#include <utility>
 
 #include "tuning_support.hpp"
 
@@ -25,17 +26,19 @@ CUresult PlayedGpu::run(const std::string& image, const CUlaunchConfig& config,
                         const void* params) {
   const std::string kernel = line_in(image);
   const Grid grid{{config.gridDimX, config.gridDimY}, config.blockDimX};
+  const bool follows_reference = std::exchange(is_in_references_, kernel == "portable_matmul");
   if (kernel == "random") {
     last_fill_ = *static_cast<const portable::RandomParams*>(params);
     run_on_host(grid, last_fill_);
   } else if (kernel == "compare") {
     run_on_host(grid, *static_cast<const portable::CompareParams*>(params));
   } else if (kernel == "portable_matmul") {
-    reference_ = *static_cast<const portable::MatmulParams*>(params);
-    reference_grid_ = grid;
-    first_element_ = (reference_->out.address - last_fill_.address) / sizeof(float);
-    run_on_host(grid, *reference_);
-    typical_answer = root_mean_square(reference_->out);
+    const auto& reference = *static_cast<const portable::MatmulParams*>(params);
+    if (!follows_reference) references_.clear();
+    references_.push_back(
+        {reference, grid, (reference.out.address - last_fill_.address) / sizeof(float)});
+    run_on_host(grid, reference);
+    typical_answer = root_mean_square(reference.out);
   } else {
     return play(roles[kernel]);
   }
@@ -45,11 +48,12 @@ CUresult PlayedGpu::run(const std::string& image, const CUlaunchConfig& config,
 double PlayedGpu::seconds_of(const std::string& image) { return roles[line_in(image)].seconds; }
 
 CUresult PlayedGpu::play(const Role& role) const {
-  portable::MatmulParams params = reference_.value();
-  params.out_dtype = last_fill_.dtype;
-  params.out.address = last_fill_.address + first_element_ * size_of(last_fill_.dtype);
-  if (role.flaw) role.flaw(params);
-  if (role.launch == CUDA_SUCCESS) run_on_host(reference_grid_, params);
+  for (auto [params, grid, first_element] : references_) {
+    params.out_dtype = last_fill_.dtype;
+    params.out.address = last_fill_.address + first_element * size_of(last_fill_.dtype);
+    if (role.flaw) role.flaw(params);
+    if (role.launch == CUDA_SUCCESS) run_on_host(grid, params);
+  }
   return role.launch;
 }
 

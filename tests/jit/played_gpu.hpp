@@ -5,7 +5,7 @@
 #pragma once
 
 #include <functional>
-#include <optional>
+#include <vector>
 
 #include "fake_cuda.hpp"
 #include "host_kernels/kernels.hpp"
@@ -32,12 +32,17 @@ class PlayedGpu final : public FakeDevice {
   double typical_answer = 0;
 
  private:
+  struct Reference {
+    portable::MatmulParams params;
+    Grid grid;
+    u64 first_element;  ///< Where element (0, 0) of its output is, in what is filled.
+  };
+
   CUresult play(const Role& role) const;
 
   portable::RandomParams last_fill_{.dtype = DType::float32};
-  std::optional<portable::MatmulParams> reference_;
-  Grid reference_grid_;
-  u64 first_element_ = 0;  ///< Where element (0, 0) of an output is, in what is filled.
+  std::vector<Reference> references_;  ///< One for each group.
+  bool is_in_references_ = false;
 };
 
 }  // namespace fp8rt::test

@@ -143,6 +143,57 @@ void the_spaces_start_with_the_choice_and_name_listed_kernels(void** /*state*/) 
   }
 }
 
+void prepare_covers_any_rows_in_groups_with_four_kernels(void** /*state*/) {
+  for (const Ragged ragged : {Ragged::rows, Ragged::k, Ragged::none}) {
+    fs::remove_all(cache_folder());
+    const auto backend = open_stubbed();
+    const auto step_of = [&](i64 rows) {
+      return grouped_of(ragged, 16, rows, 1536, 2048, kLineScales, kLineScales);
+    };
+    prepare(*backend, step_of(50000));
+    const std::set<std::string> prepared = cached_kernels();
+    assert_in_range(prepared.size(), 2, 4);
+    for (i64 rows = 1; rows <= 50000; rows += 1 + rows / 8)
+      assert_true(prepared.contains(kernel_of(*backend, step_of(rows))));
+  }
+}
+
+void any_groups_get_a_listed_kernel_within_the_multiprocessors(void** /*state*/) {
+  Sizes sizes;
+  for (const int limit : {1, 7, 132}) {
+    const auto backend = open_stubbed({.max_multiprocessors = limit});
+    const std::vector<std::string> listed = backend->list_kernels(Space::standard);
+    for (size_t i = 0; i < 150; ++i) {
+      const Scaling& scaling = kScalings.at(i % kScalings.size());
+      GroupedMatmul step =
+          grouped_of(static_cast<Ragged>(i % 3), sizes.up_to(2e3), sizes.up_to(1e5),
+                     sizes.up_to(3e4), sizes.up_to(3e4), scaling.a, scaling.b);
+      step.product.accumulate = i % 4 == 0;
+      step.product.fast_accum = scaling.fast_accum;
+      const std::string text = explain(*backend, step);
+      assert_in_range(std::stoi(text.substr(text.find("grid ") + 5)), 1, limit);
+      assert_int_equal(std::ranges::count(listed, kernel_of(*backend, step)), 1);
+    }
+  }
+}
+
+void the_expected_rows_choose_the_tile(void** /*state*/) {
+  const auto backend = open_stubbed();
+  GroupedMatmul step = grouped_of(Ragged::rows, 64, 65536, 2048, 2048, kLineScales, kSquareScales);
+  assert_true(explain(*backend, step).find("tile=64x") == std::string::npos);
+  step.groups.expected_rows = 64;
+  assert_contains(explain(*backend, step), "tile=64x");
+}
+
+void groups_refuse_what_their_kernel_lacks(void** /*state*/) {
+  const auto backend = open_stubbed();
+  GroupedMatmul step = grouped_of(Ragged::rows, 4, 100, 4096, 4096);
+  for (const char* words : {"x128 split=2", "x128 swap=1", "x128 schedule=split", "x64"}) {
+    step.product.config = concat("tile=128x128", words);
+    assert_contains(failure_of([&] { explain(*backend, step); }).what(), "groups need");
+  }
+}
+
 void a_tile_that_would_not_assemble_is_refused(void** /*state*/) {
   const auto backend = open_stubbed();
   Matmul step = scaled({{}, {}, true}, 4096, 4096, 4096);
@@ -182,6 +233,10 @@ int main() {
       JIT_TEST(any_problem_gets_a_choice_that_can_run_and_can_fuse),
       JIT_TEST(a_limit_on_multiprocessors_bounds_the_grid),
       JIT_TEST(the_spaces_start_with_the_choice_and_name_listed_kernels),
+      JIT_TEST(prepare_covers_any_rows_in_groups_with_four_kernels),
+      JIT_TEST(any_groups_get_a_listed_kernel_within_the_multiprocessors),
+      JIT_TEST(the_expected_rows_choose_the_tile),
+      JIT_TEST(groups_refuse_what_their_kernel_lacks),
       JIT_TEST(a_tile_that_would_not_assemble_is_refused),
       JIT_TEST(a_call_from_a_destructor_does_not_use_a_memo_that_is_gone),
   };

@@ -20,6 +20,8 @@ void every_main_loop_compiles(void** /*state*/) {
                              "rows=128 cols=128 epilogue=scale_bias"}) {
       add("matmul_sm90", concat(tile, " schedule=cooperative out=bfloat16 transposed=0"));
     }
+    add("matmul_sm90_grouped",
+        "rows=192 cols=128 epilogue=scale_bias schedule=cooperative out=bfloat16 transposed=0");
   }
   const Session session;
   assert_ok(session.compile(lines));

@@ -221,7 +221,7 @@ void a_search_that_cannot_go_on_says_why_and_stores_nothing(void** /*state*/) {
 
 /// A problem's trials, without a search.
 struct Bench {
-  Bench(Backend& backend, const Matmul& step)
+  Bench(Backend& backend, gpu::matmul::AnyMatmul step)
       : trials(gpu::tuning::make_trials({backend, driver->device().traits, library},
                                         gpu::tuning::make_matmul_workload(backend, step))) {}
 
@@ -232,7 +232,9 @@ struct Bench {
 };
 
 /// The first configuration's check, as a right kernel and as one with each of `flaws`.
-void expect_check_to_notice(const Matmul& step, const std::vector<void (*)(MatmulParams&)>& flaws) {
+template <class MatmulStep>
+void expect_check_to_notice(const MatmulStep& step,
+                            const std::vector<void (*)(MatmulParams&)>& flaws) {
   const auto backend = open_gpu();
   const Bench bench(*backend, step);
   const std::string line = backend->configs(std::array<Step, 1>{step}, Space::standard).at(0);
@@ -283,13 +285,27 @@ void the_check_follows_any_layout(void** /*state*/) {
   }
 }
 
+void the_check_covers_every_group(void** /*state*/) {
+  for (const Ragged ragged : {Ragged::rows, Ragged::k, Ragged::none}) {
+    GroupedMatmul step =
+        grouped_of(ragged, 3, ragged == Ragged::k ? 300 : 30, 9, 20, kLineScales, kLineScales);
+    expect_check_to_notice(step, {skip_last_row, skip_last_of_k, repeat_a_scale});
+    Matrix& out = step.product.out;
+    out = Matrix::dense(out.address, out.dtype, out.cols, out.rows)
+              .stacked(out.matrices)
+              .transposed();
+    step.product.accumulate = true;
+    expect_check_to_notice(step, {skip_last_row, overwrite});
+  }
+}
+
 void timed_calls_take_turns_through_more_than_150_mb(void** /*state*/) {
   const auto backend = open_gpu();
   const gpu::tuning::MatmulData data(*backend, matmul_of(16, 4096, 4096));
   assert_true(data.copies() * (16 + 4096) * 4096 > 150'000'000);
   for (i64 copy = 1; copy < data.copies(); ++copy) {
-    assert_true(data.step(copy - 1).a.codes.extent().end <= data.step(copy).a.codes.address);
-    assert_true(data.step(copy - 1).b.codes.extent().end <= data.step(copy).b.codes.address);
+    assert_true(data.product(copy - 1).a.codes.extent().end <= data.product(copy).a.codes.address);
+    assert_true(data.product(copy - 1).b.codes.extent().end <= data.product(copy).b.codes.address);
   }
 
   played->roles[kernel_of(*backend, ragged())].seconds = 5e-6;  // A whole turn is under 10 ms.
@@ -372,7 +388,7 @@ void narrow_slices_are_copied_without_their_gaps(void** /*state*/) {
   step.a.scales.row_stride = 1;
   const auto backend = open_gpu();
   const gpu::tuning::MatmulData data(*backend, step);
-  const Quantized a = data.step(0).a;
+  const Quantized a = data.product(0).a;
   assert_true(a.codes.row_stride == 512 && a.scales.row_stride == 1 && a.scales.col_stride == 16);
 }
 
@@ -393,6 +409,7 @@ int main() {
       TUNER_TEST(a_search_that_cannot_go_on_says_why_and_stores_nothing),
       TUNER_TEST(the_check_notices_small_mistakes_in_every_kind_of_problem),
       TUNER_TEST(the_check_follows_any_layout),
+      TUNER_TEST(the_check_covers_every_group),
       TUNER_TEST(timed_calls_take_turns_through_more_than_150_mb),
       TUNER_TEST(slow_calls_are_repeated_less_often_and_timed_as_well),
       TUNER_TEST(the_quickest_candidate_sets_the_length_of_a_replay),

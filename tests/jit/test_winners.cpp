@@ -94,6 +94,12 @@ void a_key_tells_kinds_of_problem_apart_and_reads_back(void** /*state*/) {
     const Key key = Key::of(step, traits());
     assert_true(lines.insert(concat(key)).second && Key::parse(concat(key)) == key);
   }
+  for (const Ragged ragged : {Ragged::rows, Ragged::k, Ragged::none}) {
+    for (const auto& [groups, rows] : {std::pair{1, 100}, {8, 100}, {8, 129}}) {
+      const Key key = Key::of(grouped_of(ragged, groups, rows, 4096, 4096), traits());
+      assert_true(lines.insert(concat(key)).second && Key::parse(concat(key)) == key);
+    }
+  }
 
   const std::string line = concat(Key::of(layer(100), traits()));
   assert_string_equal(line.c_str(),
@@ -258,6 +264,22 @@ void prepare_covers_the_winners_of_every_smaller_m(void** /*state*/) {
   }
 }
 
+void prepare_covers_the_winners_of_smaller_groups(void** /*state*/) {
+  for (const Ragged ragged : {Ragged::rows, Ragged::k, Ragged::none}) {
+    const auto step = [&](i64 rows) { return grouped_of(ragged, 8, rows, 4096, 4096); };
+    fs::remove_all(cache_folder());
+    write({{concat(Key::of(step(200), traits())), traits().name, "matmul tuning 1"},
+           "",
+           "tile=64x64x128"});
+    const auto backend = open_stubbed();
+    prepare(*backend, step(2000));
+    const std::set<std::string> prepared = cached_kernels();
+    assert_contains(explain(*backend, step(150)), "(tuned)");
+    assert_contains(explain(*backend, step(300)), "(heuristic)");
+    assert_true(prepared.contains(kernel_of(*backend, step(150))));
+  }
+}
+
 void without_a_compiler_a_winner_counts_only_if_its_kernel_is_cached(void** /*state*/) {
   const Settings offline{.offline_architecture = "sm_90"};
   write(record_for(layer(500)));
@@ -325,6 +347,7 @@ int main() {
       JIT_TEST(processes_store_winners_at_once_and_lose_none),
       JIT_TEST(a_fused_output_takes_the_winner_of_float32),
       JIT_TEST(prepare_covers_the_winners_of_every_smaller_m),
+      JIT_TEST(prepare_covers_the_winners_of_smaller_groups),
       JIT_TEST(without_a_compiler_a_winner_counts_only_if_its_kernel_is_cached),
       JIT_TEST(a_baked_cache_prepares_despite_a_winner_that_it_lacks),
       JIT_TEST(every_m_at_one_n_and_k_needs_at_most_24_kernels),

@@ -24,6 +24,21 @@ Matmul matmul_of(i64 m, i64 n, i64 k, DType out, Block a_block, Block b_block) {
           .out = Matrix::dense(kNowhere, out, m, n)};
 }
 
+GroupedMatmul grouped_of(Ragged ragged, i64 groups, i64 rows, i64 n, i64 k, Block a_block,
+                         Block b_block) {
+  GroupedMatmul step{.groups = {groups, rows, kNowhere, 0, rows}, .ragged = ragged};
+  Matmul& product = step.product;
+  if (ragged == Ragged::k) {
+    product = matmul_of(n, k, step.groups.padded_rows(), DType::bfloat16, a_block, b_block);
+  } else {
+    product = matmul_of(rows, n, k, DType::bfloat16, a_block, b_block);
+    product.b = product.b.stacked(groups);
+  }
+  if (ragged == Ragged::none) step.groups = {.count = groups};
+  if (ragged != Ragged::rows) product.out = product.out.stacked(groups);
+  return step;
+}
+
 Matmul with_fused_output(Matmul step) {
   const Quantized out = placeholder(step.m(), step.n(), kLineScales);
   step.out = out.codes;

@@ -17,6 +17,10 @@ constexpr Block kSquareScales{Block::kLength, Block::kLength};
 Matmul matmul_of(i64 m, i64 n, i64 k, DType out = DType::bfloat16, Block a_block = {},
                  Block b_block = {});
 
+/// With `rows` in all groups together, or in a batch in each. The weights are [groups, n, k].
+GroupedMatmul grouped_of(Ragged ragged, i64 groups, i64 rows, i64 n, i64 k, Block a_block = {},
+                         Block b_block = {});
+
 /// The same product, with an FP8 output in blocks of 1x128.
 Matmul with_fused_output(Matmul step);
 

@@ -18,6 +18,7 @@ class MatmulData {
 
   /// Of the operands. Calls that take them in turn find none of them in the L2 cache.
   i64 copies() const { return copies_; }
+  Matmul product(i64 copy) const;
   Step step(i64 copy, const std::string& config) const;
   /// That of the step, which with ragged groups has only the rows that were expected.
   matmul::Problem problem() const;
@@ -31,7 +32,6 @@ class MatmulData {
   void reset_output(Sequence& sequence) const { reset(out_, sequence); }
 
  private:
-  Matmul product(i64 copy) const;
   GroupedMatmul with_groups(Matmul product) const;
   void reset(const Copies& output, Sequence& sequence) const;
 
