@@ -32,6 +32,8 @@ u16 convert_to_fp8x2(float low, float high) = delete;
 
 inline u32 bits_of(float value) { return std::bit_cast<u32>(value); }
 inline float float_of(u32 bits) { return std::bit_cast<float>(bits); }
+inline float approximate_exp2(float value) { return std::exp2(value); }
+inline float approximate_reciprocal(float value) { return 1 / value; }
 
 inline u32 funnel_shift(u32 low, u32 high, u32 shift) {
   return static_cast<u32>((u64{high} << 32 | low) >> shift);
