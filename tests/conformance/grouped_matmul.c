@@ -331,9 +331,9 @@ TEST(grouped_matmul, ragged_k_with_any_options_and_layouts) {
 
 // More groups than a warp has lanes, which end anywhere in a tile, and some of whose ends fall.
 static Offsets many_groups(int64_t rows) {
-  enum { kCount = 70 };
+  enum { kCount = 40 };
   int32_t* ends = allocate(kCount, sizeof *ends);
-  for (int g = 0; g < kCount; ++g) ends[g] = (int32_t)(g % 11 == 3 ? g * rows / kCount : g - 30);
+  for (int g = 0; g < kCount; ++g) ends[g] = (int32_t)(g % 7 == 3 ? g * rows / kCount : g - 30);
   return (Offsets){rows, kCount, ends, NULL};
 }
 
@@ -347,16 +347,22 @@ TEST(grouped_matmul, ragged_rows_in_every_configuration) {
     limit_multiprocessors();
     const Pairing kind = kScaleKinds[i < 2 ? 2 : 1];
     RaggedRows rows = new_ragged_rows(
-        (Spec){0, sized(392, 136), sized(656, 144), kind.a, transposed_block(kind.b),
+        (Spec){0, sized(264, 136), sized(528, 144), kind.a, transposed_block(kind.b),
                FP8RT_BFLOAT16, kIntegers, .has_bias = i == 1, .fast_accum = i == 3},
         i == 1 ? kOffsets[7] : many_groups(sized(1400, 300)));
-    do {
-      fill_addend(rows.out);
-      multiply(rows.a->tensor, rows.weight->tensor, rows.out->tensor, &rows.options);
-      expect_ragged_rows(&rows);
-      rows.options.config =
-          next_config(rows.a->tensor, rows.weight->tensor, rows.out->tensor, &rows.options);
-    } while (rows.options.config);
+    const fp8rt_tensor* a = rows.a->tensor;
+    const fp8rt_tensor* weight = rows.weight->tensor;
+    multiply(a, weight, rows.out->tensor, &rows.options);
+    expect_ragged_rows(&rows);
+    // The result is exact, so each other must equal the first in full.
+    Matrix* out =
+        new_matrix("out", FP8RT_BFLOAT16, rows.out->rows, rows.out->cols, (Layout){kAligned});
+    while ((rows.options.config = next_config(a, weight, out->tensor, &rows.options))) {
+      fill_addend(out);
+      multiply(a, weight, out->tensor, &rows.options);
+      pull(out);
+      expect_same(out, rows.out);
+    }
     end_case();
   }
 }

@@ -51,6 +51,11 @@ CUresult PlayedGpu::play(const Role& role) const {
   for (auto [params, grid, first_element] : references_) {
     params.out_dtype = last_fill_.dtype;
     params.out.address = last_fill_.address + first_element * size_of(last_fill_.dtype);
+    if (Residual& residual = params.epilogue.residual; residual.exists()) {
+      residual.address = params.out.address;
+      residual.row_bytes = params.out.row_stride * size_of(params.out_dtype);
+      residual.col_bytes = params.out.col_stride * size_of(params.out_dtype);
+    }
     if (role.flaw) role.flaw(params);
     if (role.launch == CUDA_SUCCESS) run_on_host(grid, params);
   }

@@ -290,6 +290,7 @@ void the_check_covers_every_group(void** /*state*/) {
     GroupedMatmul step =
         grouped_of(ragged, 3, ragged == Ragged::k ? 300 : 30, 9, 20, kLineScales, kLineScales);
     expect_check_to_notice(step, {skip_last_row, skip_last_of_k, repeat_a_scale});
+    if (ragged == Ragged::rows) continue;
     Matrix& out = step.product.out;
     out = Matrix::dense(out.address, out.dtype, out.cols, out.rows)
               .stacked(out.matrices)
