@@ -112,11 +112,12 @@ func (c *checkpoint) findLayer(name string) (string, error) {
 	case len(absent) == 0 && stacked != "":
 		return "", fmt.Errorf("%s holds a stack of experts, but each must be stored alone", stacked)
 	case len(absent) == 0:
-		return "", fmt.Errorf("there is no tensor like %s.mlp.experts.0.gate_proj.weight", cmp.Or(name, "model.layers.0"))
+		return "", fmt.Errorf("%s has no tensor like experts.0.gate_proj.weight", cmp.Or(name, "the checkpoint"))
 	}
-	// Shorter names come first, so that layer 2 is before layer 10.
+	// model.layers.2 comes before model.layers.10, and both before mtp.layers.0.
+	root := func(name string) string { return strings.Split(name, ".")[0] }
 	return slices.MinFunc(slices.Collect(maps.Keys(absent)), func(a, b string) int {
-		return cmp.Or(absent[a]-absent[b], len(a)-len(b), strings.Compare(a, b))
+		return cmp.Or(absent[a]-absent[b], strings.Compare(root(a), root(b)), len(a)-len(b), strings.Compare(a, b))
 	}), nil
 }
 
