@@ -50,56 +50,59 @@ func TestIntegersAndFloatsDoNotPassForEachOther(t *testing.T) {
 }
 
 func TestMatmulTakesStacksRaggedRowsAndRaggedK(t *testing.T) {
-	f := onDefaultDevice(t)
-	exact := f.scaler(ScalerDesc{Format: E4M3FN, PowerOfTwo: true})
-	for _, block := range []Block{BlockTensor, BlockRow, Block1x128} {
-		in := f.grouped()
-		w := must(f.NewTensor(TensorDesc{DType: E4M3FN, Matrices: 3, Rows: 1, Cols: 2, Block: block}))(t)
-		check(t, exact.Quantize(Run{}, in.weight, w, nil))
-		wT, squares := must(w.Transposed())(t), f.stack(3, 1, 1, 0, 0, 0)
-		check(t, Matmul(Run{}, w, wT, squares, nil))
-		wantSlice(t, "the batched product", f.values(squares), 5, 32, 5)
+	for name, block := range map[string]Block{"tensor": BlockTensor, "row": BlockRow, "block": Block1x128} {
+		t.Run(name, func(t *testing.T) {
+			f := onDefaultDevice(t)
+			in, exact := f.grouped(), f.scaler(ScalerDesc{Format: E4M3FN, PowerOfTwo: true})
+			w := must(f.NewTensor(TensorDesc{DType: E4M3FN, Matrices: 3, Rows: 1, Cols: 2, Block: block}))(t)
+			check(t, exact.Quantize(Run{}, in.weight, w, nil))
+			wT, squares := must(w.Transposed())(t), f.stack(3, 1, 1, 0, 0, 0)
+			check(t, Matmul(Run{}, w, wT, squares, nil))
+			wantSlice(t, "the batched product", f.values(squares), 5, 32, 5)
 
-		quantized := func(x *Tensor, cols int) (rows, transposed *Tensor) {
-			desc := TensorDesc{DType: E4M3FN, Rows: 5, Cols: cols, Block: block}
-			rows, transposed = must(f.NewTensor(desc))(t), must(f.NewTensor(desc.PaddedTranspose(3)))(t)
-			options := QuantizeOptions{OutTransposed: transposed, Ends: in.ends, Counts: in.counts}
-			check(t, exact.Quantize(Run{}, x, rows, &options))
-			return rows, transposed
-		}
-		q, xT := quantized(in.x, 2)
-		_, gradYT := quantized(in.gradY, 1)
+			quantized := func(x *Tensor, cols int) (rows, transposed *Tensor) {
+				desc := TensorDesc{DType: E4M3FN, Rows: 5, Cols: cols, Block: block}
+				rows, transposed = must(f.NewTensor(desc))(t), must(f.NewTensor(desc.PaddedTranspose(3)))(t)
+				options := QuantizeOptions{OutTransposed: transposed, Ends: in.ends, Counts: in.counts}
+				check(t, exact.Quantize(Run{}, x, rows, &options))
+				return rows, transposed
+			}
+			q, xT := quantized(in.x, 2)
+			_, gradYT := quantized(in.gradY, 1)
 
-		options := MatmulOptions{Ends: in.ends, Counts: in.counts, ExpectedRows: 4, KeepUnusedRows: true}
-		check(t, Matmul(Run{}, q, wT, in.y, &options))
-		wantSlice(t, "y, with its unused row kept", f.values(in.y), 5, 4, -4, 2, 7)
-		options.KeepUnusedRows = false
-		check(t, Matmul(Run{}, q, wT, in.y, &options))
-		wantSlice(t, "y", f.values(in.y), 5, 4, -4, 2, 0)
+			options := MatmulOptions{Ends: in.ends, Counts: in.counts, ExpectedRows: 4, KeepUnusedRows: true}
+			check(t, Matmul(Run{}, q, wT, in.y, &options))
+			wantSlice(t, "y, with its unused row kept", f.values(in.y), 5, 4, -4, 2, 7)
+			options.KeepUnusedRows = false
+			check(t, Matmul(Run{}, q, wT, in.y, &options))
+			wantSlice(t, "y", f.values(in.y), 5, 4, -4, 2, 0)
 
-		options.RaggedK, options.TotalRows = true, 5
-		check(t, Matmul(Run{}, gradYT, must(xT.Transposed())(t), in.gradWeight, &options))
-		wantSlice(t, "the weight's gradient", f.values(in.gradWeight), 9, 2, 0, 0, 9, 6)
+			options.RaggedK, options.TotalRows = true, 5
+			check(t, Matmul(Run{}, gradYT, must(xT.Transposed())(t), in.gradWeight, &options))
+			wantSlice(t, "the weight's gradient", f.values(in.gradWeight), 9, 2, 0, 0, 9, 6)
+		})
 	}
 }
 
 func TestGroupedLinear(t *testing.T) {
-	f := onDefaultDevice(t)
-	for _, recipe := range []Recipe{RecipeTensor, RecipeRow, RecipeBlock} {
-		in := f.grouped()
-		layer := Linear{Recipe: recipe, Ends: in.ends, Counts: in.counts, ExpectedRows: 4}
-		saved := Saved{
-			Input:  must(f.NewTensor(must(layer.DescribeSavedInput(in.x, in.weight))(t)))(t),
-			Weight: must(f.NewTensor(must(layer.DescribeSavedWeight(in.x, in.weight))(t)))(t),
-		}
-		check(t, layer.Forward(Run{}, in.x, in.weight, f.floats(3, 1, 10, 20, 30), in.y, saved))
-		wantNear(t, "y", f.values(in.y), []float32{15, 14, 26, 32, 0})
+	for name, recipe := range map[string]Recipe{"tensor": RecipeTensor, "row": RecipeRow, "block": RecipeBlock} {
+		t.Run(name, func(t *testing.T) {
+			f := onDefaultDevice(t)
+			in := f.grouped()
+			layer := Linear{Recipe: recipe, Ends: in.ends, Counts: in.counts, ExpectedRows: 4}
+			saved := Saved{
+				Input:  must(f.NewTensor(must(layer.DescribeSavedInput(in.x, in.weight))(t)))(t),
+				Weight: must(f.NewTensor(must(layer.DescribeSavedWeight(in.x, in.weight))(t)))(t),
+			}
+			check(t, layer.Forward(Run{}, in.x, in.weight, f.floats(3, 1, 10, 20, 30), in.y, saved))
+			wantNear(t, "y", f.values(in.y), []float32{15, 14, 26, 32, 0})
 
-		out := Gradients{Input: f.zeros(5, 2), Weight: in.gradWeight, Bias: f.zeros(3, 1)}
-		check(t, layer.Backward(Run{}, in.gradY, saved, out))
-		wantNear(t, "Input", f.values(out.Input), []float32{1, 2, 2, 4, -2, 1, 8, -4, 0, 0})
-		wantNear(t, "Weight", f.values(out.Weight), []float32{9, 2, 0, 0, 9, 6})
-		wantNear(t, "Bias", f.values(out.Bias), []float32{3, 0, 3})
+			out := Gradients{Input: f.zeros(5, 2), Weight: in.gradWeight, Bias: f.zeros(3, 1)}
+			check(t, layer.Backward(Run{}, in.gradY, saved, out))
+			wantNear(t, "Input", f.values(out.Input), []float32{1, 2, 2, 4, -2, 1, 8, -4, 0, 0})
+			wantNear(t, "Weight", f.values(out.Weight), []float32{9, 2, 0, 0, 9, 6})
+			wantNear(t, "Bias", f.values(out.Bias), []float32{3, 0, 3})
+		})
 	}
 }
 
