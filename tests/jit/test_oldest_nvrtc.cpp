@@ -23,6 +23,10 @@ void every_main_loop_compiles(void** /*state*/) {
     add("matmul_sm90_grouped",
         "rows=192 cols=128 epilogue=scale_bias schedule=cooperative out=bfloat16 transposed=0");
   }
+  lines +=
+      "matmul_sm90 lhs=e4m3fn rhs=e4m3fn k=128 sums=blocks rows=128 cols=128 epilogue=accumulate "
+      "schedule=cooperative out=bfloat16 transposed=0\n";
+  ++count;
   const Session session;
   assert_ok(session.compile(lines));
   assert_int_equal(session.info().kernels_compiled, count);
