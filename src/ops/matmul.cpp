@@ -52,7 +52,8 @@ bool is_zero(float value) { return std::bit_cast<u32>(value) << 1 == 0; }
 void check_epilogue(const MatmulOptions& options) {
   // GPUs multiply the unscaled sums by it, and those must stay in float32's range.
   const float magnitude = std::abs(options.alpha);
-  if (!is_zero(magnitude) && !(magnitude >= 0x1p-32F && magnitude <= 0x1p32F)) {
+  const bool is_moderate = magnitude >= 0x1p-32F && magnitude <= 0x1p32F;
+  if (!is_moderate && !is_zero(magnitude)) {
     invalid("alpha is ", double{options.alpha},
             ", but must be 0, or from 2^-32 to 2^32 in magnitude");
   }
