@@ -31,11 +31,15 @@ class Model(nn.Module):
             num_hidden_layers=2,
             num_attention_heads=HEADS,
             num_key_value_heads=HEADS,
-            initializer_range=WIDTH**-0.5,  # The default suits a width in the thousands.
             use_cache=False,
             **FAMILIES[family],
         )
         self.decoder = transformers.AutoModelForCausalLM.from_config(config)
+        # transformers' scales suit a width in the thousands. Here they would make runs diverge by
+        # more than FP8 does.
+        for module in self.modules():
+            if isinstance(module, (nn.Embedding, nn.Linear)):
+                module.reset_parameters()
 
     def forward(self, text: Tensor) -> Tensor:
         """The loss of predicting each character from those before it."""
