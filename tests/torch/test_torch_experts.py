@@ -185,6 +185,15 @@ def test_a_hook_on_the_activation_takes_effect():
     assert_close(*map(experts_results, models[::-1]), FP8)
 
 
+def test_a_subclass_of_parameter_is_multiplied_in_fp8():
+    class Tagged(torch.nn.Parameter):
+        pass
+
+    plain, tagged = experts_of("mixtral"), experts_of("mixtral")
+    tagged.down_proj = Tagged(tagged.down_proj.detach())
+    assert_same(experts_results(convert(tagged)), experts_results(convert(plain)))
+
+
 def test_fused_experts_save_one_result(device):
     experts = convert(experts_of("qwen3_moe", device, torch.bfloat16))
     x = sample(50, WIDTH, device=device, dtype=torch.bfloat16)

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import inspect
 import pickle
+import types
 
 import pytest
 import torch
@@ -312,6 +314,50 @@ def test_activation_checkpointing_changes_no_bit(device, is_reentrant):
     expected = step(copy.deepcopy(model))
     model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
     assert_same(step(model), expected)
+
+
+@pytest.mark.parametrize("is_added", [True, False])
+def test_a_hook_may_come_or_go_before_a_checkpoint_is_repeated(is_added):
+    model = convert(decoder("llama"))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    expected, part = step(model), model.layers[0].mlp.up_proj
+
+    def call(**given):
+        if is_added:
+            return model(**given), part.register_forward_hook(lambda *_: None)
+        with part.register_forward_hook(lambda *_: None):
+            return model(**given), None
+
+    assert_close(step(model, call=lambda **given: call(**given)[0]), expected, FUSING)
+
+
+def test_asking_for_hidden_states_unfuses_nothing(blocks):
+    model = convert(decoder("llama"))
+    step(model, call=functools.partial(model, output_hidden_states=True))
+    assert blocks == LLAMA
+
+
+def test_every_forward_keeps_its_signature():
+    original = decoder("qwen3")
+    for ours, theirs in zip(
+        convert(copy.deepcopy(original)).modules(), original.modules(), strict=True
+    ):
+        names = [list(inspect.signature(it.forward).parameters) for it in (ours, theirs)]
+        assert names[0] == names[1]
+
+
+def test_an_attention_that_reads_its_input_once_more_stays_unfused(monkeypatch, blocks):
+    def forward(self, hidden_states, **_):
+        q, k, v = self.q_proj(hidden_states), self.k_proj(hidden_states), self.v_proj(hidden_states)
+        return self.o_proj(q * torch.cat([k, v], -1)) + hidden_states.view(
+            hidden_states.shape
+        ), None
+
+    # As a later release of transformers might define it.
+    later = types.FunctionType(forward.__code__, vars(modeling_llama))
+    monkeypatch.setattr(modeling_llama.LlamaAttention, "forward", later)
+    assert_close(*map(step, both(decoder("llama"))), FUSING)
+    assert blocks == ["norm", *LLAMA[1:]]
 
 
 def test_recorded_outputs_are_those_of_the_unfused_model():

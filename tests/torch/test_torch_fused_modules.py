@@ -102,6 +102,45 @@ def test_a_norm_keeps_every_kind_of_derivative(kind):
     assert_within(batched[:1], batched[1:], 1e-5)
 
 
+def test_a_second_derivative_meets_each_use_and_each_hook_once():
+    fused, found = fused_norm(norm := nn.LayerNorm(40)), []
+    for module in (fused, norm):
+        x = sample(5, 40, device="cpu").requires_grad_()
+        (inner := 2 * x).register_hook(torch.neg)
+        loss = module(module(inner).sin()).pow(3).sum()
+        found.append(torch.autograd.grad(loss, [x, *module.parameters()], create_graph=True))
+    assert_within(*found, 1e-4)
+
+
+def test_a_norm_gives_the_layout_that_it_did():
+    x = sample(2, 5, 3, 40, device="cpu").transpose(1, 2)
+    assert fused_norm(nn.LayerNorm(40))(x).stride() == nn.LayerNorm(40)(x).stride()
+
+
+def test_kept_weights_and_all_biases_may_change_before_backward():
+    model, x = mlp("cpu", "row", keep_weight=True), sample(5, 40, device="cpu")
+    expected = results(model, x)
+
+    def call(x):
+        y = model(x)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter += 1
+        return y
+
+    assert_same(results(model, x, call), expected)
+
+
+def test_a_patched_activation_or_method_takes_effect(monkeypatch):
+    original = nn.TransformerEncoderLayer(40, 4, 72, 0.0, nn.GELU())
+    fused, unfused = (convert(copy.deepcopy(original), fuse=on) for on in (True, False))
+    x = sample(9, 2, 40, device="cpu")
+    for kind, name in ((nn.GELU, "forward"), (nn.TransformerEncoderLayer, "_ff_block")):
+        with monkeypatch.context() as patch:
+            patch.setattr(kind, name, lambda _, x: -3 * x)
+            assert_within(results(fused, x), results(unfused, x), 0.02)
+
+
 def test_a_wrong_width_is_refused_as_before():
     with pytest.raises(RuntimeError, match="normalized_shape"):
         fused_norm(nn.LayerNorm(40, elementwise_affine=False))(torch.ones(2, 41))

@@ -130,6 +130,7 @@ class Call:
         self._cells: list[tuple[ctypes.c_void_p, int]] = []
         self._steps: list[tuple[Any, tuple[Any, ...]]] = []
         self._handles: list[Handle] = []
+        self._by_matrix: dict[tuple[Any, ...], Handle] = {}
         self._run, self._error = _abi.Run(), _abi.ErrorRecord()
         self._error_pointer = ctypes.byref(self._error)
         self._point_tensor = unchecked("tensor_set_address", holds_gil=True)
@@ -245,6 +246,13 @@ class Call:
         return matrix.at(matrix.place, address, scales)
 
     def _wrap(self, matrix: Matrix) -> Handle:
+        # Each handle costs every run a call, so the steps share them.
+        key = matrix.address, matrix.scales, matrix.layout, matrix.stacking, matrix.place
+        if key not in self._by_matrix:
+            self._by_matrix[key] = self._new_handle(matrix)
+        return self._by_matrix[key]
+
+    def _new_handle(self, matrix: Matrix) -> Handle:
         sources = divmod(matrix.address, _SPAN), divmod(matrix.scales, _SPAN)
         address, scales = (self._addresses[index][1] + offset for index, offset in sources)
         self._handles.append(handle := matrix.at(matrix.place, address, scales).wrap(self.context))

@@ -12,138 +12,146 @@ from torch.utils.flop_counter import register_flop_formula
 
 from .._matrix import ALIGNMENT, round_up
 from . import _block_passes
-from ._block_passes import LAYERS, PARAMETERS, Design, is_by_column
+from ._block_passes import LAYERS, PARAMETERS, Backward, Design, Forward, weights_in
 from ._operators import PLAIN, define, dispatch_modes, library, second_derivative_error
-from ._passes import packed_bytes
+from ._passes import is_by_column, packed_bytes
 
-_TYPES = {str: "str", bool: "bool", float: "float"}
 _PARAMETERS = ", ".join(f"Tensor? {name}" for name in PARAMETERS)
 _TICKETS = "Tensor? ticket0, Tensor? ticket1, Tensor? ticket2, bool training"
-_DESIGN = ", ".join(f"{_TYPES[kind]} {name}" for name, kind in Design.__annotations__.items())
+_DESIGN = ", ".join(f"{kind.__name__} {name}" for name, kind in Design.__annotations__.items())
 _DIFFERENTIABLE = 1 + len(PARAMETERS)
 _block = define(
     f"block(Tensor x, {_PARAMETERS}, {_TICKETS}, ScalarType out_dtype, {_DESIGN})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
-    _block_passes.forward,
+    lambda *flat: _block_passes.forward(Forward.of(flat)),
 )
 _block_backward = define(
     f"block_backward(Tensor grad_y, Tensor? grad_y1, Tensor? grad_y2, Tensor? x, {_PARAMETERS}, "
     f"Tensor? gate, Tensor? up, Tensor? saved, {_TICKETS}, ScalarType x_dtype, bool[] wanted, "
     f"{_DESIGN}) -> ({', '.join(['Tensor'] * _DIFFERENTIABLE)})",
-    _block_passes.backward,
+    lambda *flat: _block_passes.backward(Backward.of(flat)),
 )
 
 
-def _weights(parameters: Sequence[Any]) -> list[Any]:
-    return [it for it in parameters[2 : len(PARAMETERS) : 2] if it is not None]
-
-
-def _design(arguments: Sequence[Any]) -> Design:
-    return Design._make(arguments[-len(Design._fields) :])
-
-
 @torch.library.register_fake(_block, lib=library)
-def _block_shapes(x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    design, weights, (*leading, k) = _design(rest), _weights(rest), x.shape
+def _block_shapes(*flat: Any) -> tuple[Tensor | None, ...]:
+    x, parameters, _, _, dtype, design = Forward.of(flat)
+    weights, (*leading, k) = weights_in(parameters), x.shape
     if not weights:
         return x.new_empty(x.shape), None, None, None
     size = packed_bytes(k, math.prod(leading), design.scales, False) if design.saves_input else 0
     for rows, cols in (weight.shape for weight in weights if design.saves_weights):
         size = round_up(size, ALIGNMENT) + packed_bytes(cols, rows, design.scales, True)
     has_saved = design.saves_input or design.saves_weights
-    dtype = rest[-len(design) - 1]
     outputs = [x.new_empty((*leading, weight.shape[0]), dtype=dtype) for weight in weights]
     saved = x.new_empty(size, dtype=torch.uint8) if has_saved else None
     return *outputs, *[None] * (LAYERS - len(outputs)), saved
 
 
 @torch.library.register_fake(_block_backward, lib=library)
-def _gradient_shapes(grad_y: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    x, *parameters = rest[2 : 2 + _DIFFERENTIABLE]
-    x_dtype, (for_x, *wanted) = rest[-len(Design._fields) - 2 :][:2]
-    shape = (*grad_y.shape[:-1], parameters[2].shape[1]) if x is None else x.shape
+def _gradient_shapes(*flat: Any) -> tuple[Tensor | None, ...]:
+    call = Backward.of(flat)
+    grad_y, (for_x, *wanted), weights = call.grads[0], call.wanted, weights_in(call.parameters)
+    shape = (*grad_y.shape[:-1], weights[0].shape[1]) if weights else grad_y.shape
 
     def gradient(parameter: Tensor) -> Tensor:
         if is_by_column(parameter.shape, parameter.stride()):
             return parameter.new_empty(parameter.shape[::-1]).t()
         return parameter.new_empty(parameter.shape)
 
-    found = (gradient(it) if on else None for it, on in zip(parameters, wanted, strict=True))
-    return grad_y.new_empty(shape, dtype=x_dtype) if for_x else None, *found
+    found = (gradient(it) if on else None for it, on in zip(call.parameters, wanted, strict=True))
+    return grad_y.new_empty(shape, dtype=call.x_dtype) if for_x else None, *found
 
 
 @register_flop_formula(torch.ops.fp8rt.block)
-def _block_flops(x: torch.Size, *rest: Any, **_: Any) -> Any:
-    return 2 * math.prod(x[:-1]) * sum(map(math.prod, _weights(rest)))
+def _block_flops(*flat: Any, **_: Any) -> Any:
+    x, parameters, *_rest = Forward.of(flat)
+    return 2 * math.prod(x[:-1]) * sum(map(math.prod, weights_in(parameters)))
 
 
 @register_flop_formula(torch.ops.fp8rt.block_backward)
-def _gradient_flops(grad_y: torch.Size, *rest: Any, **_: Any) -> Any:
-    wanted, sizes = rest[-len(Design._fields) - 1], [*map(math.prod, _weights(rest[3:]))]
-    total = sum(
-        size * (any(wanted[:3]) + on) for size, on in zip(sizes, wanted[3::2], strict=False)
-    )
-    if _design(rest).activation and not any(wanted[:3]):
-        total += sizes[-1] * any(wanted[: 1 + 2 * len(sizes)])
-    return 2 * math.prod(grad_y[:-1]) * total
+def _gradient_flops(*flat: Any, **_: Any) -> Any:
+    call, total = Backward.of(flat), 0
+    weights, (for_x, *wanted) = weights_in(call.parameters), call.wanted
+    for at, (weight, is_wanted) in enumerate(zip(weights, weights_in(wanted), strict=False)):
+        is_last = call.design.activation and at == len(weights) - 1
+        is_passed_on = for_x or any(wanted[: 2 + 2 * at if is_last else 2])
+        total += math.prod(weight) * (is_wanted + is_passed_on)
+    return 2 * math.prod(call.grads[0][:-1]) * total
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    x, design, count = inputs[0], _design(inputs), len(_weights(inputs[1:]))
-    hidden = (*output[: count - 1], None)[:2] if design.activation else (None, None)
-    ctx.save_for_backward(x if design.norm else None, *inputs[1:9], *hidden, output[-1])
-    ctx.design, ctx.options, ctx.input_count = design, (*inputs[9:13], x.dtype), len(inputs)
-    ctx.results = slice(count - 1, count) if design.activation else slice(max(count, 1))
+def _results(design: Design, layers: int) -> slice:
+    """Which of the operator's outputs are the block's."""
+    return slice(layers - 1, layers) if design.activation else slice(max(layers, 1))
+
+
+def _save(ctx: Any, call: Forward, output: tuple[Any, ...]) -> None:
+    x, (norm_weight, norm_bias, *of_layers), tickets, training, _, design = call
+    layers = len(weights_in(call.parameters))
+    gate, up, *_ = (*output[: layers - 1], None) if design.activation else (None, None)
+    weights = () if design.saves_weights else of_layers[::2]
+    normed = x if design.norm else None
+    ctx.save_for_backward(normed, norm_weight, norm_bias, gate, up, output[-1], *weights)
+    # Of the other parameters backward needs only the shapes, so they may change until then.
+    ctx.known = of_layers, tickets, training, x.dtype, design
+    ctx.results = _results(design, layers)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate_norm(design: Design, grad_y: Tensor, wanted: Any, *operands: Any) -> Any:
     """By PyTorch's own operators, which have a second derivative and take batched gradients."""
-    (x, weight, bias), create_graph = operands, is_grad_enabled()
+    create_graph = is_grad_enabled()
     normalize = functional.layer_norm if design.norm == "layer" else functional.rms_norm
     with torch.enable_grad():
+        # New views stop the search here, short of these tensors' hooks and their other uses.
+        x, weight, bias = views = [None if it is None else it.view_as(it) for it in operands]
+        assert x is not None
         y = normalize(x.float(), x.shape[-1:], eps=design.epsilon)
         y = y if weight is None else y * (weight.float() + (design.norm == "gemma"))
         y = y if bias is None else y + bias
-    inputs = [it for it, on in zip(operands, wanted, strict=False) if on]
+    inputs = [it for it, on in zip(views, wanted, strict=False) if on]
     found = iter(torch.autograd.grad(y, inputs, grad_y.float(), create_graph=create_graph))
     return [next(found) if on else None for on in wanted]
 
 
 def _backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
-    needed, design = ctx.needs_input_grad, ctx.design
-    # The operator has outputs that only its backward pass reads, and the function has not.
-    grads = [*given[ctx.results]] if len(given) > LAYERS else [*given]
-    wanted = [*needed[:_DIFFERENTIABLE]]
-    some = next((it for it in grads if it is not None), None)
+    needed, (of_layers, tickets, training, x_dtype, design) = ctx.needs_input_grad, ctx.known
+    wanted, some = [*needed[:_DIFFERENTIABLE]], next((it for it in given if it is not None), None)
     if some is None or True not in wanted:
         return (None,) * len(needed)
-    saved = ctx.saved_tensors
-    if saved[3] is None and (is_grad_enabled() or not torch._C._has_storage(some)):
-        found = _differentiate_norm(design, some, wanted, *saved[:3])
+    x, norm_weight, norm_bias, gate, up, saved, *weights = ctx.saved_tensors
+    of_layers, grads = [*of_layers], [*given, None, None][:LAYERS]
+    of_layers[::2] = weights or of_layers[::2]
+    if of_layers[0] is None and (is_grad_enabled() or not torch._C._has_storage(some)):
+        found = _differentiate_norm(design, some, wanted, x, norm_weight, norm_bias)
     elif is_grad_enabled():
         raise second_derivative_error()
     else:
-        for at, grad in enumerate(grads):
-            if grad is None:
-                grads[at] = some.new_zeros((*some.shape[:-1], saved[3 + 2 * at].shape[0]))
-                wanted[3 + 2 * at : 5 + 2 * at] = False, False
+        for at in (at for at, grad in enumerate(given) if grad is None):
+            grads[at] = some.new_zeros((*some.shape[:-1], of_layers[2 * at].shape[0]))
+            wanted[3 + 2 * at : 5 + 2 * at] = False, False
+        parameters, kept = (norm_weight, norm_bias, *of_layers), (gate, up, saved)
+        call = Backward(grads, x, parameters, kept, tickets, training, x_dtype, wanted, design)
         is_watched = is_dynamo_compiling() or type(some) not in PLAIN or dispatch_modes()
-        run = _block_backward if is_watched else _block_passes.backward
-        found = run(*(*grads, None, None)[:LAYERS], *saved, *ctx.options, wanted, *design)
+        found = _block_backward(*call.flat()) if is_watched else _block_passes.backward(call)
     return *found, *(None,) * (len(needed) - _DIFFERENTIABLE)
 
 
-torch.library.register_autograd(_block, _backward, setup_context=_save, lib=library)
+torch.library.register_autograd(
+    _block,
+    lambda ctx, *grads: _backward(ctx, *grads[ctx.results]),
+    setup_context=lambda ctx, inputs, output: _save(ctx, Forward.of(inputs), output),
+    lib=library,
+)
 
 
 class Fp8Block(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *given: Any) -> Any:
         # The states are kept for a backward pass that outlives their layers.
-        inputs, ctx.states = given[-1]
-        output = _block_passes.forward(*inputs)
-        _save(ctx, inputs, output)
+        call, ctx.states = given[-1]
+        output = _block_passes.forward(call)
+        _save(ctx, call, output)
         return output[ctx.results]
 
     backward = staticmethod(_backward)
@@ -159,7 +167,10 @@ class Norm(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     # Of its result.
-    dtype: torch.dtype
+    dtype: Any
+
+
+_NO_NORM = Norm("", 0.0, None, None, None)
 
 
 def block(
@@ -167,41 +178,37 @@ def block(
     dtype: torch.dtype,
     norm: Norm | None,
     layers: Sequence[Any] = (),
+    of_layers: Sequence[Any] = (),
     activation: str = "",
     packed: bool = False,
     adds_input: bool = False,
 ) -> Any:
     """The layers' outputs in `dtype`, only the last one's after an activation, or else the norm's.
 
-    The layers have one recipe. Only a block with a norm and an activation can add its input.
+    The layers have one recipe, and `of_layers` is each one's weight [N, K] and bias. Only a block
+    with a norm and an activation can add its input.
     """
-    tensors: list[Any] = [x, None, None] if norm is None else [x, norm.weight, norm.bias]
-    for layer in layers:
-        tensors += [layer._matrix(), layer.bias]
-    states, lacking = [layer._fp8 for layer in layers], [None] * (LAYERS - len(layers))
-    tensors += lacking * 2
-    first, learns = states[0] if states else None, is_grad_enabled()
-    weights = tensors[3 : 3 + 2 * (len(layers) - bool(activation)) : 2]
-    inputs = (
-        *tensors,
-        *[state.ticket for state in states],
-        *lacking,
-        first is not None and first.ticket is not None and layers[0].training,
-        dtype,
-        "" if first is None else first.scales,
-        first is not None and first.fast_accum,
-        "" if norm is None else norm.kind,
-        0.0 if norm is None else norm.epsilon,
+    kind, epsilon, norm_weight, norm_bias, _ = _NO_NORM if norm is None else norm
+    states, lacking = [layer._fp8 for layer in layers], (None,) * (LAYERS - len(layers))
+    parameters, learns = (norm_weight, norm_bias, *of_layers, *lacking, *lacking), is_grad_enabled()
+    read = of_layers[: -2 if activation else None : 2]
+    design = Design(
+        states[0].scales if states else "",
+        states[0].fast_accum if states else False,
+        kind,
+        epsilon,
         activation,
         packed,
         adds_input,
-        learns and norm is None and any(it.requires_grad for it in weights),
-        learns and first is not None and all(layer._keep_weight for layer in layers),
+        learns and norm is None and any(weight.requires_grad for weight in read),
+        learns and len(layers) > 0 and all(layer._keep_weight for layer in layers),
+    )
+    tickets = (*[state.ticket for state in states], *lacking)
+    call = Forward(
+        x, parameters, tickets, tickets[0] is not None and layers[0].training, dtype, design
     )
     if is_dynamo_compiling() or dispatch_modes():
-        output = _block(*inputs)
-    elif learns:
-        return _apply(*tensors, (inputs, states))
-    else:
-        output = _block_passes.forward(*inputs)
-    return output[len(layers) - 1 : len(layers)] if activation else output[: max(len(layers), 1)]
+        return _block(*call.flat())[_results(design, len(layers))]
+    if learns:
+        return _apply(x, *parameters, (call, states))
+    return _block_passes.forward(call)[_results(design, len(layers))]

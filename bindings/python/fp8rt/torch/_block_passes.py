@@ -17,7 +17,7 @@ from .._call import INPUT, OPTIONAL_INPUT, Call, Operation, run
 from .._linear import RECIPES, Encoding, LayerRecipe, check_weight, encodings, gradient_recipe
 from .._matrix import Matrix, matrix_shape
 from .._quantize import Recipe
-from ._passes import ANY_DTYPE, NO_SCALERS, saved_matrices, scalers_for
+from ._passes import ANY_DTYPE, NO_SCALERS, is_by_column, saved_matrices, scalers_for
 from ._state import Use, state_of
 
 # Enough for query, key and value, and for gate, up and down.
@@ -48,6 +48,51 @@ class Design(NamedTuple):
     adds_input: bool
     saves_input: bool
     saves_weights: bool
+
+
+class Forward(NamedTuple):
+    """The operator's arguments, which its schema has in this order."""
+
+    x: Any
+    parameters: Sequence[Any]
+    tickets: Sequence[Any]
+    training: bool
+    out_dtype: torch.dtype
+    design: Design
+
+    @classmethod
+    def of(cls, flat: Sequence[Any]) -> "Forward":
+        return cls(flat[0], flat[1:9], flat[9:12], flat[12], flat[13], Design._make(flat[14:]))
+
+    def flat(self) -> tuple[Any, ...]:
+        return self.x, *self.parameters, *self.tickets, self.training, self.out_dtype, *self.design
+
+
+class Backward(NamedTuple):
+    grads: Sequence[Any]
+    x: Any
+    parameters: Sequence[Any]
+    # Forward's gate, up and saved bytes.
+    kept: Sequence[Any]
+    tickets: Sequence[Any]
+    training: bool
+    x_dtype: torch.dtype
+    # Of x, and of each parameter.
+    wanted: Sequence[bool]
+    design: Design
+
+    @classmethod
+    def of(cls, flat: Sequence[Any]) -> "Backward":
+        tensors = flat[:3], flat[3], flat[4:12], flat[12:15], flat[15:18]
+        return cls(*tensors, flat[18], flat[19], flat[20], Design._make(flat[21:]))
+
+    def flat(self) -> tuple[Any, ...]:
+        tensors = *self.grads, self.x, *self.parameters, *self.kept, *self.tickets
+        return *tensors, self.training, self.x_dtype, self.wanted, *self.design
+
+
+def weights_in(parameters: Sequence[Any]) -> list[Any]:
+    return [it for it in parameters[2::2] if it is not None]
 
 
 class _Layer:
@@ -219,11 +264,6 @@ def _mlp_backward(
     return outputs
 
 
-def is_by_column(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Autograd would copy a gradient whose strides are not its parameter's."""
-    return len(shape) == 2 and min(shape) > 1 and strides[0] == 1
-
-
 def _backward(call: Call, *arguments: Any) -> Any:
     grads, (x, *parameters, gate, up, saved) = arguments[:LAYERS], arguments[LAYERS:-4]
     design, use, x_dtype, (for_x, *wanted) = arguments[-4:]
@@ -293,25 +333,24 @@ def _begin_pass(
     return scalers, use
 
 
-def forward(*arguments: Any) -> Any:
-    """Each layer's output, or else the norm's, and the bytes to save, as the schema has them."""
-    operands, tickets = arguments[:9], arguments[9:12]
-    training, out_dtype, *design = arguments[12:]
+def forward(call: Forward) -> Any:
+    """Each layer's output, or else the norm's, and the bytes to save."""
+    x, parameters, tickets, training, out_dtype, design = call
     scalers, use, first_amax = list[Any](), NO_SCALERS, None
     if tickets[0] is not None:
-        scalers, use = _begin_pass(tickets, operands[3].device, training, is_forward=True)
+        scalers, use = _begin_pass(tickets, x.device, training, is_forward=True)
         if use[0] == "delayed":
             first_amax = state_of(tickets[0]).input_amax()
-    return run(_FORWARD, (*operands, first_amax), (Design._make(design), use, out_dtype), scalers)
+    return run(_FORWARD, (x, *parameters, first_amax), (design, use, out_dtype), scalers)
 
 
-def backward(*arguments: Any) -> tuple[Tensor | None, ...]:
-    """The wanted gradients of x and of the parameters, as the schema has them."""
-    operands, tickets = arguments[:15], arguments[15:18]
-    training, x_dtype, wanted, *design = arguments[18:]
-    scalers, use = _begin_pass(tickets, operands[0].device, training, is_forward=False)
-    found = [*run(_BACKWARD, operands, (Design._make(design), use, x_dtype, (*wanted,)), scalers)]
-    for at in (3, 5, 7):
-        if wanted[at] and is_by_column(operands[3 + at].shape, operands[3 + at].stride()):
-            found[at] = found[at].t()
-    return tuple(found)
+def backward(call: Backward) -> tuple[Tensor | None, ...]:
+    """The wanted gradients of x and of the parameters."""
+    grads, x, parameters, kept, tickets, training, x_dtype, wanted, design = call
+    scalers, use = _begin_pass(tickets, grads[0].device, training, is_forward=False)
+    operands, options = (*grads, x, *parameters, *kept), (design, use, x_dtype, (*wanted,))
+    grad_x, *found = run(_BACKWARD, operands, options, scalers)
+    return grad_x, *(
+        grad.t() if grad is not None and is_by_column(it.shape, it.stride()) else grad
+        for grad, it in zip(found, parameters, strict=True)
+    )

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 from .._arguments import flag, refuse
 from .._errors import Error
 from ._attention import Fp8MultiheadAttention
-from ._experts import Fp8Experts, as_one_layer, has_registrys_forward, is_experts
+from ._experts import Fp8Experts, as_one_layer, has_registrys_forward, is_experts, is_wrapper
 from ._fuse import set_fusing
 from ._layers import Linear, TrainableLayer, TransposedLayer, subclass
 from ._report import Report, largest_left, report_on
@@ -166,6 +166,8 @@ def _obstacle(layer: torch.nn.Module) -> str | None:
     for parameter in layer.parameters():
         if torch.nn.parameter.is_lazy(parameter):
             return "it is lazy and has not run yet"
+        if base is None and is_wrapper(parameter):
+            return f"it holds a {type(parameter).__name__}"
         if parameter.dtype not in _DTYPES:
             return f"it holds {parameter.dtype}"
     return None
@@ -180,14 +182,15 @@ def _class_for(layer: torch.nn.Module) -> Any:
 
 
 @functools.cache
-def _fp8_class(original: type) -> Any:
+def _fp8_class(original: Any) -> Any:
     if issubclass(original, _IN_FP8):
         return original
     if original in _FP8_CLASSES:
         return _FP8_CLASSES[original]
     if (base := _known_base(original)) is None:
         # With its own name, by which transformers and wrapping policies find it.
-        return subclass(original.__name__, (Fp8Experts, original), _fp8_class, original)
+        members = {"_original": original, "_known_methods": {"forward": original.forward}}
+        return subclass(original.__name__, (Fp8Experts, original), _fp8_class, original, **members)
     known = _FP8_CLASSES.get(base)
     bases = (original, known) if known else (TransposedLayer, original)
     return subclass(f"Fp8{original.__name__}", bases, _fp8_class, original)

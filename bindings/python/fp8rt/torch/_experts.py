@@ -1,6 +1,6 @@
 """The experts of transformers' MoE models: stacks of weights behind its registry of forwards."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,13 @@ def has_registrys_forward(module: nn.Module) -> bool:
     return forward is Fp8Experts.forward or home_of(forward) == _REGISTRY
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it has operators of its own, as a DTensor has."""
+    return (
+        type(tensor) not in PLAIN and type(tensor).__torch_dispatch__ != Tensor.__torch_dispatch__
+    )
+
+
 def _names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
 
@@ -34,26 +41,28 @@ def stacks_of(module: Any) -> list[Any]:
 
 def as_one_layer(module: Any) -> nn.Linear:
     """What a filter, which expects a linear layer, is shown: all experts' first weights as one."""
-    stack = stacks_of(module)[0]
-    weight = (stack.mT if module.is_transposed else stack).detach()
-    (groups, n, k), layer = weight.shape, nn.Linear(1, 1, bias=False, device="meta")
-    layer.out_features, layer.in_features = groups * n, k
-    # A transposed stack would be copied, so that has only the shape and the dtype.
-    weight = torch.empty_like(weight, device="meta") if module.is_transposed else weight
-    layer.weight = nn.Parameter(weight.flatten(0, 1), stack.requires_grad)
+    stack, layer = stacks_of(module)[0], nn.Linear(1, 1, bias=False, device="meta")
+    weight = stack.detach().reshape(-1, stack.shape[1 if module.is_transposed else 2])
+    layer.out_features, layer.in_features = weight.shape
+    layer.weight = nn.Parameter(weight, stack.requires_grad)
     return layer
 
 
 class Fp8Experts(nn.Module):
     """Its scales are dynamic under every recipe, since an expert's share of the tokens varies."""
 
+    # The class that this one extends, and the `forward` that it had then.
+    _original: ClassVar[Any]
+    _known_methods: ClassVar[dict[str, Any]]
+
     def _adopt(self, template: Products, fuses: bool) -> None:
         self._scales, self._fast_accum, self._fuses = template.recipe, template.fast_accum, fuses
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         stacks = stacks_of(self)
-        if any(type(it) not in PLAIN for it in stacks) and not torch.compiler.is_exporting():
-            return super().forward(hidden_states, top_k_index, top_k_weights)  # As for a DTensor.
+        is_wrapped = any(is_wrapper(it) for it in stacks) and not torch.compiler.is_exporting()
+        if is_wrapped or self._original.forward is not self._known_methods["forward"]:
+            return super().forward(hidden_states, top_k_index, top_k_weights)
         check_transforms(hidden_states, top_k_weights, *stacks)
         stacks = [it.mT if self.is_transposed else it for it in stacks]
         biases = [getattr(self, f"{it}_bias") if self.has_bias else None for it in _names(self)]

@@ -5,7 +5,10 @@ one that a later release extends is left as it is. transformers itself is never 
 """
 
 import collections
+import dis
+import inspect
 import re
+import types
 from typing import Any
 
 from torch import nn
@@ -33,7 +36,10 @@ _MODULE = re.compile(rf"transformers\.models\.({_FAMILIES.replace(' ', '|')})\.m
 _Fusion = tuple[type[Fused], dict[str, Any]]
 
 _OF_PYTORCH: dict[type, _Fusion] = {
-    nn.LayerNorm: (FusedNorm, {"_kind": "layer", "_epsilon": "eps"}),
+    nn.LayerNorm: (
+        FusedNorm,
+        {"_kind": "layer", "_epsilon": "eps", "_parameter_names": ("weight", "bias")},
+    ),
     nn.RMSNorm: (FusedNorm, {"_kind": "rms", "_epsilon": "eps"}),
     nn.Sequential: (FusedSequential, {}),
     nn.TransformerEncoderLayer: (FusedTransformerLayer, {"_after": "dropout2"}),
@@ -60,7 +66,7 @@ _OF_TRANSFORMERS: dict[str, _Fusion] = {
     "_norm float weight type_as": (FusedNorm, {"_kind": "gemma", "_epsilon": "eps"}),
     "dtype F layer_norm to torch float32 normalized_shape": (
         FusedNorm,
-        {"_kind": "layer", "_epsilon": 1e-5},
+        {"_kind": "layer", "_epsilon": 1e-5, "_parameter_names": ()},
     ),
     "down_proj act_fn gate_proj up_proj": _mlp("act_fn", "gate_proj", "up_proj", "down_proj"),
     "gate_up_proj chunk activation_fn down_proj": _mlp(
@@ -87,8 +93,22 @@ _PROJECTIONS = (("q_proj", "k_proj", "v_proj"), ("qkv_proj",), ("c_attn",))
 _REST_OF_ATTENTION = re.compile(r"[oc]_proj|dense|[qk]_(layer)?norm|\w+_dropout")
 
 
+def _helpers_of(kind: type) -> dict[str, Any]:
+    """The methods besides `forward` whose work a fused module does."""
+    return {name: getattr(kind, name) for name in ("_norm", "_ff_block") if name in vars(kind)}
+
+
+def _count_reads(function: Any, variable: str) -> int:
+    loads = (it for it in dis.get_instructions(function) if "LOAD_FAST" in it.opname)
+    return sum(
+        (it.argval if type(it.argval) is tuple else (it.argval,)).count(variable) for it in loads
+    )
+
+
 def _fusion_of(module: nn.Module, kind: Any) -> _Fusion | None:
     forward = kind.forward
+    if any(home_of(it) != kind.__module__ for it in _helpers_of(kind).values()):
+        return None
     if kind in _OF_PYTORCH:
         has_no_mlp = kind is nn.Sequential and not any(
             leading_mlp([*module][at : at + 4])[0] for at in range(len(module))
@@ -105,7 +125,9 @@ def _fusion_of(module: nn.Module, kind: Any) -> _Fusion | None:
     if kind.__name__.endswith("Attention"):
         layers = tuple(it for it in module._modules if not _REST_OF_ATTENTION.fullmatch(it))
         known = next((it for it in _PROJECTIONS if set(it) == set(layers)), None)
-        return (FusedAttention, {"_layers": known}) if known else None
+        # One use for each of those layers, and one for the shape or for GPT-2's cross-attention.
+        is_known = known and _count_reads(forward, "hidden_states") == len(known) + 1
+        return (FusedAttention, {"_layers": known}) if is_known else None
     fusion = _OF_TRANSFORMERS.get(" ".join(forward.__code__.co_names))
     if fusion and kind.__name__ in _KEEP_DTYPE:
         return fusion[0], fusion[1] | {"_promotes": False}
@@ -116,9 +138,17 @@ _classes: dict[tuple[Any, ...], type[Fused]] = {}
 
 
 def fused_class(original: Any, mixin: type[Fused], variables: dict[str, Any]) -> type[Fused]:
-    key = original, original.forward, repr(variables)
+    methods = {"forward": original.forward, **_helpers_of(original)}
+    key = original, *methods.values(), repr(variables)
     if key not in _classes:
-        known = {"_original": original, "_known_forward": staticmethod(original.forward)}
+        known = {"_original": original, "_known_methods": methods}
+        if (shared := vars(mixin).get("forward")) is not None:
+            # A copy, since callers choose their keywords by the signature.
+            own: Any = types.FunctionType(
+                shared.__code__, shared.__globals__, closure=shared.__closure__
+            )
+            own.__signature__ = inspect.signature(original.forward)
+            known |= {"forward": own, "_own_forward": staticmethod(own)}
         # FSDP's and accelerate's policies, and transformers' initializers, go by the name.
         name, bases = original.__name__, (mixin, original)
         recipe = fused_class, original, mixin, variables
@@ -143,13 +173,15 @@ def set_fusing(model: nn.Module, fuses: bool) -> None:
 
 def _find_siblings(parent: nn.Module, fuses: bool) -> None:
     """Marks the layers that may read one input, since they have one parent and one width."""
-    names = getattr(parent, "_layers", None) if isinstance(parent, FusedAttention) else None
+    names = parent._layers if isinstance(parent, FusedAttention) else None
     by_width = collections.defaultdict(list)
     for name, layer in parent.named_children():
         if isinstance(layer, (Linear, TransposedLayer)):
             layer._has_siblings = False
             if fuses and not isinstance(parent, nn.Sequential) and name in (names or (name,)):
-                by_width[layer._sizes()[1]].append(layer)
+                by_width[
+                    layer.nx if isinstance(layer, TransposedLayer) else layer.in_features
+                ].append(layer)
     for layers in by_width.values():
         for layer in layers:
             layer._has_siblings = len(layers) > 1 and layer._fp8.can_share_input

@@ -4,17 +4,20 @@ Each is a mixin before a class that `_fuse.py` knows. It looks at its parts in e
 its original `forward` if one has been replaced, wrapped or hooked, or if the input is unusual.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.nn.modules.module import _has_any_global_hook
 
 from ._block import Norm, block
 from ._layers import Linear, Projected, TransposedLayer
 from ._operators import PLAIN, autocast_dtype, is_transformed
+from ._state import is_checkpointed
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SMALLEST_EPSILON = torch.finfo(torch.float32).tiny
@@ -38,17 +41,40 @@ def home_of(function: object) -> str:
     return str(getattr(function, "__globals__", {}).get("__name__"))
 
 
-def _is_unwatched(module: Any) -> bool:
-    """Whether a call of it would do nothing but run its class's `forward`."""
-    return not (
-        module._forward_hooks
+def _has_own_forward(kind: Any) -> bool:
+    return bool(home_of(kind.forward) == kind.__module__)
+
+
+# `assume_constant_result`, which would load the compiler for everyone.
+_has_own_forward._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_as_checkpointed: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()
+
+
+def _is_recorder(hook: Any) -> bool:
+    """transformers leaves one on each attention once it has been asked for any hidden state."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def _is_unwatched(module: Any, is_called: bool = False) -> bool:
+    """Whether a call of it would only run its class's `forward`, or if it `is_called`, that
+    nothing else would look at the arguments."""
+    hooks = module._forward_hooks
+    is_unwatched = not (
+        (hooks and not (is_called and all(_is_recorder(it) for it in hooks.values())))
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
+        or module._compiled_call_impl is not None
         or type(module).__call__ is not nn.Module.__call__
         or _has_any_global_hook()
     )
+    if is_dynamo_compiling() or not is_checkpointed():
+        return is_unwatched
+    # A checkpoint must save the same tensors again in backward, even if a hook has come or gone.
+    if torch._C._current_graph_task_id() < 0:
+        _as_checkpointed[module] = is_unwatched
+    return _as_checkpointed.get(module, is_unwatched)
 
 
 def _is_plain(tensor: Any, device: torch.device) -> bool:
@@ -66,7 +92,7 @@ def activation_of(function: Any) -> str:
     if not isinstance(function, nn.Module):
         return next((name for it, name in _ACTIVATIONS.items() if it is function), "")
     kind = type(function)
-    if not _is_unwatched(function):
+    if not (_is_unwatched(function) and _has_own_forward(kind)):
         return ""
     if kind is nn.GELU:
         return {"none": "gelu", "tanh": "gelu_tanh"}.get(function.approximate, "")
@@ -85,26 +111,33 @@ def _is_layer(module: Any) -> bool:
     return forward is Linear.forward or forward is TransposedLayer.forward
 
 
-def _fit_together(x: Tensor, layers: Sequence[Any], readers: int, packed: bool) -> bool:
-    """Whether they are FP8 layers of one recipe, with sizes that cause no error or broadcast."""
-    if not all(_is_layer(layer) and _is_unwatched(layer) for layer in layers):
-        return False
-    first, device = layers[0], x.device
+def _parameters_of(x: Tensor, layers: Sequence[Any], readers: int, packed: bool) -> Any:
+    """Each weight [N, K] and bias, if these are FP8 layers of one recipe whose sizes fit."""
+    found: list[Any] = []
+    first, device, width = layers[0], x.device, x.shape[-1]
     for at, layer in enumerate(layers):
-        weight = layer._parameters.get("weight")  # None if it is computed.
-        if layer._fp8.kind != first._fp8.kind or not _is_plain(weight, device):
-            return False
-        if first._fp8.ticket is not None and layer.training != first.training:
-            return False
-        if layer.bias is not None and not _is_plain(layer.bias, device):
-            return False
-        features = layer._sizes()[1]
+        if not (_is_layer(layer) and _is_unwatched(layer)):
+            return None
+        # Straight from the table, which is quicker, and lacks what a parametrization computes.
+        state, table = layer._fp8, layer._parameters
+        weight, bias = table.get("weight"), table.get("bias", False)
+        if not _is_plain(weight, device) or not (bias is None or _is_plain(bias, device)):
+            return None
+        if state.kind != first._fp8.kind or weight.dim() != 2:
+            return None
+        if state.ticket is not None and layer.training != first.training:
+            return None
+        if 0 < at < readers and (state is first._fp8 or not state.can_share_input):
+            return None
+        weight = weight.t() if isinstance(layer, TransposedLayer) else weight
         if at < readers:
-            if features != x.shape[-1] or (at and layer._fp8 is first._fp8):
-                return False
-        elif any(it._sizes()[0] != features * (1 + packed) for it in layers[:readers]):
-            return False
-    return readers == 1 or first._fp8.can_share_input
+            fits = weight.shape[1] == width
+        else:
+            fits = all(it.shape[0] == weight.shape[1] * (1 + packed) for it in found[::2])
+        if not fits:
+            return None
+        found += [weight, bias]
+    return found
 
 
 class Normed:
@@ -130,29 +163,36 @@ def _run(
 ) -> Any:
     """The block's outputs for a tensor or a `Normed`, or None if the layers must run one by one."""
     x, norm = (given.x, given.norm) if type(given) is Normed else (given, None)
-    if not _is_usual(x) or not _fit_together(x, layers, len(layers) - bool(activation), packed):
+    if norm is None and not _is_usual(x):
         return None
+    parameters = _parameters_of(x, layers, len(layers) - bool(activation), packed)
     dtype = autocast_dtype(x) or (x.dtype if norm is None else norm.dtype)
-    if adds and (dtype != x.dtype or layers[-1]._sizes()[0] != x.shape[-1]):
+    if parameters is None or (
+        adds and (dtype != x.dtype or parameters[-2].shape[0] != x.shape[-1])
+    ):
         return None
-    return block(x, dtype, norm, layers, activation, packed, adds)
+    return block(x, dtype, norm, layers, parameters, activation, packed, adds)
 
 
 class Fused(nn.Module):
-    # The class that this one extends, and the `forward` that it had when it was recognized.
+    # The class that this one extends, and the methods that it had when it was recognized.
     _original: ClassVar[Any]
-    _known_forward: ClassVar[Any]
+    _known_methods: ClassVar[dict[str, Any]]
+    # The mixin's `forward`, under the original's signature.
+    _own_forward: ClassVar[Any]
 
     def _is_known(self) -> bool:
-        return self._original.forward is type(self)._known_forward
+        original = self._original
+        return all(getattr(original, name) is it for name, it in self._known_methods.items())
 
     def _get_name(self) -> str:
         return f"Fused{type(self).__name__}"
 
 
-def _is_fused(module: Any, kind: type[Fused]) -> bool:
-    is_own = getattr(type(module), "forward", None) is kind.forward
-    return is_own and _is_unwatched(module) and module._is_known()
+def _is_fused(module: Any, *mixins: type[Fused]) -> bool:
+    if not isinstance(module, mixins) or type(module).forward is not type(module)._own_forward:
+        return False
+    return _is_unwatched(module, isinstance(module, FusedAttention)) and module._is_known()
 
 
 class FusedNorm(Fused):
@@ -161,14 +201,16 @@ class FusedNorm(Fused):
     _epsilon: ClassVar[str | float]
     # The result has the wider of the input's dtype and the weight's.
     _promotes: ClassVar[bool] = False
+    _parameter_names: ClassVar[tuple[str, ...]] = ("weight",)
 
     def forward(self, *given: Any, **named: Any) -> Any:
         norm = self._norm_for(given[0]) if len(given) == 1 and not named else None
         if norm is None:
             return super().forward(*given, **named)
         (x,) = given
-        if x.dim() == 4 and not x.is_contiguous() and x.transpose(1, 2).is_contiguous():
-            # Attention's heads, whose rows would otherwise be copied into order.
+        is_turned = x.dim() == 4 and not x.is_contiguous() and x.transpose(1, 2).is_contiguous()
+        if is_turned and not hasattr(self, "normalized_shape"):
+            # Attention's heads. The norms of transformers keep their strides, and PyTorch's do not.
             y = block(x.transpose(1, 2), x.dtype, norm)[0].transpose(1, 2)
         else:
             y = block(x, x.dtype, norm)[0]
@@ -181,14 +223,17 @@ class FusedNorm(Fused):
     def _norm_for(self, x: Any) -> Norm | None:
         if not (_is_usual(x) and self._is_known()):
             return None
-        weight, bias = getattr(self, "weight", None), getattr(self, "bias", None)
+        table = self._parameters
+        if any(name not in table for name in self._parameter_names):
+            return None
+        weight, bias = table.get("weight"), table.get("bias")
         features, epsilon, dtype = (x.shape[-1],), self._epsilon, x.dtype
         for parameter in (weight, bias):
             if parameter is not None:
                 if not _is_plain(parameter, x.device) or tuple(parameter.shape) != features:
                     return None
                 dtype = torch.promote_types(dtype, parameter.dtype)
-        if tuple(getattr(self, "normalized_shape", features)) != features:
+        if tuple(self.__dict__.get("normalized_shape", features)) != features:
             return None
         # What PyTorch's norms make of autocast and mixed dtypes depends on the device and release.
         is_narrow = isinstance(self, (nn.LayerNorm, nn.RMSNorm)) and x.dtype != torch.float32
@@ -218,10 +263,11 @@ class FusedMlp(Fused):
         return getattr(self, self._after)(y) if self._after else y
 
     def _run(self, x: Any, adds_input: bool = False) -> Any:
-        activation = activation_of(getattr(self, self._activation))
+        modules = self._modules
+        activation = activation_of(modules.get(self._activation))
         if not (activation and self._is_known()):
             return None
-        layers = [getattr(self, name) for name in self._layers]
+        layers = [modules.get(name) for name in self._layers]
         outputs = _run(x, layers, activation, self._packed, adds_input)
         return None if outputs is None else outputs[0]
 
@@ -248,7 +294,7 @@ class FusedAttention(Fused):
     _layers: ClassVar[tuple[str, ...]]
 
     def forward(self, hidden_states: Any, *given: Any, **named: Any) -> Any:
-        layers = [getattr(self, name) for name in self._layers]
+        layers = [self._modules.get(name) for name in self._layers]
         is_alone = len(layers) == 1 and type(hidden_states) is not Normed
         outputs = None if is_alone or not self._is_known() else _run(hidden_states, layers)
         if outputs is None:
@@ -279,14 +325,13 @@ class FusedDecoderLayer(Fused):
     _adds_mlp: ClassVar[bool] = False
 
     def forward(self, *given: Any, **named: Any) -> Any:
-        stand_ins = {}
+        stand_ins, modules = {}, self._modules
         for name, readers in self._readers.items() if self._is_known() else ():
-            norm, modules = getattr(self, name), [getattr(self, it) for it in readers]
-            are_fused = [_is_fused(it, FusedAttention) or _is_fused(it, FusedMlp) for it in modules]
-            if _is_fused(norm, FusedNorm) and all(are_fused):
-                stand_ins[name] = norm._defer
+            are_fused = all(_is_fused(modules.get(it), FusedAttention, FusedMlp) for it in readers)
+            if are_fused and _is_fused(modules.get(name), FusedNorm):
+                stand_ins[name] = modules[name]._defer
                 if self._adds_mlp and readers == ("mlp",):
-                    stand_ins["mlp"] = self.mlp._defer
+                    stand_ins["mlp"] = modules["mlp"]._defer
         module = _WithStandIns(self, stand_ins) if stand_ins else self
         return self._original.forward(module, *given, **named)
 
@@ -298,7 +343,8 @@ class FusedTransformerLayer(Fused):
     _after: ClassVar[str]
 
     def _ff_block(self, x: Tensor) -> Any:
-        activation = activation_of(self.activation) if _is_idle_dropout(self.dropout) else ""
+        is_known = self._is_known() and _is_idle_dropout(self.dropout)
+        activation = activation_of(self.activation) if is_known else ""
         outputs = _run(x, [self.linear1, self.linear2], activation) if activation else None
         if outputs is None:
             return super()._ff_block(x)

@@ -59,9 +59,7 @@ class TrainableLayer(torch.nn.Module):
         """Those that the recipe names, under "input", "weight" and "gradient"."""
         return self._fp8.scalers
 
-    def _multiply(self, x: Any, weight: torch.Tensor, bias: Any) -> Any:
-        if type(x) is Projected:
-            return x.output_of(self)
+    def _multiply(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
         state, keep = self._fp8, self._keep_weight
         if keep is None:
             # FSDP frees a gathered weight after forward, and a whole FP8 copy would defeat that.
@@ -147,15 +145,10 @@ class Linear(TrainableLayer, torch.nn.Linear):
         super().__init__(in_features, out_features, bias, device, dtype)
         self._adopt(LayerState(template, self.weight.device), keep_weight)
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: Any) -> torch.Tensor:
+        if type(input) is Projected:
+            return input.output_of(self)
         return self._multiply(input, self.weight, self.bias)
-
-    def _matrix(self) -> torch.Tensor:
-        """The weight as [N, K]."""
-        return self.weight
-
-    def _sizes(self) -> tuple[int, int]:
-        return self.out_features, self.in_features
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -170,14 +163,10 @@ class Linear(TrainableLayer, torch.nn.Linear):
 class TransposedLayer(TrainableLayer):
     """For the Conv1D of transformers, a linear layer whose weight is [K, N]."""
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: Any) -> torch.Tensor:
+        if type(x) is Projected:
+            return x.output_of(self)
         return self._multiply(x, self.weight.t(), self.bias)
-
-    def _matrix(self) -> torch.Tensor:
-        return self.weight.t()
-
-    def _sizes(self) -> tuple[int, int]:
-        return self.nf, self.nx
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(nf={self.nf}, nx={self.nx}, {self._fp8})"

@@ -148,8 +148,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
         x.dtype if for_x else None,
         weight.dtype if for_weight else None,
         bias.dtype if for_bias else None,
-        # Autograd would copy a gradient whose strides are not its parameter's.
-        for_weight and not weight.is_contiguous() and weight.stride(0) == 1,
+        for_weight and _passes.is_by_column(weight.shape, weight.stride()),
     )
     # Otherwise the operator's saved outputs would each get a gradient of zeros.
     ctx.set_materialize_grads(False)

@@ -4,6 +4,7 @@ What forward saves is one tensor of bytes, which autograd can free, offload or r
 other. It holds x.T, weight.T or both in that order, each as padded codes and then scales.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -71,6 +72,11 @@ def saved_matrices(call: Call, data: Matrix | None, *parts: Any) -> list[Any]:
         matrix.address += data.address
         matrix.scales += data.address
     return [data, *matrices]
+
+
+def is_by_column(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Autograd would copy a gradient whose strides are not its parameter's."""
+    return len(shape) == 2 and strides[0] == 1 and min(shape) > 1
 
 
 def packed_bytes(rows: int, cols: int, scales: str, is_weight: bool) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._state import LayerState, is_capturing
+from ._state import LayerState, is_capturing, is_checkpointed
 
 _thread = threading.local()
 
@@ -32,9 +32,10 @@ class SavedInput:
 
 def saved_input_for(x: Tensor, state: LayerState) -> SavedInput | None:
     """The last one if it serves this layer too, and else a new one, whose `saved` is None."""
-    if x.is_inference() or is_capturing(x):  # Two graphs would write one buffer.
+    # Two CUDA graphs would write one buffer, and a checkpoint keeps none.
+    if x.is_inference() or is_capturing(x) or is_checkpointed():
         return None
-    # A checkpoint must save the same tensors when it repeats its layers without their neighbours.
+    # Other checkpoints must save the same tensors when they repeat layers without their neighbours.
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     stream = x.is_cuda and torch._C._cuda_getCurrentRawStream(x.get_device())
     key = x._version, x.data_ptr(), x.shape, state.kind, hooks, stream

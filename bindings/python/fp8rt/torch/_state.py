@@ -108,6 +108,12 @@ def _is_inference() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is None
 
 
+def is_checkpointed() -> bool:
+    """Whether PyTorch's non-reentrant checkpoint is recording this call, or repeating it."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
 def template_of(recipe: Recipe) -> Products:
     if isinstance(recipe, Products):
         return recipe
