@@ -1,5 +1,6 @@
 #include "tour.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <cstring>
@@ -12,6 +13,8 @@ namespace {
 constexpr int64_t kM = 70;
 constexpr int64_t kN = 200;
 constexpr int64_t kK = 600;
+constexpr int64_t kExperts = 2;
+constexpr int64_t kInner = 8;
 
 /// Those up to kScalersState own their memory.
 enum TensorName : uint8_t {
@@ -31,11 +34,17 @@ enum TensorName : uint8_t {
   kRowAmax,
   kSavedX,
   kSavedWeight,
+  kIds,
+  kIdWeights,
+  kUp,
+  kDown,
+  kProjected,
   kScalersState,
   kB,
   kRows,
   kScales,
   kWrapped,
+  kFirstUp,
   kTensorCount
 };
 
@@ -86,7 +95,8 @@ fp8rt_tensor_desc desc_of(const fp8rt_tensor* tensor) {
 
 uint64_t bytes_of(const fp8rt_tensor* tensor) {
   const fp8rt_tensor_desc desc = desc_of(tensor);
-  return desc.rows * desc.cols * (desc.dtype == FP8RT_FLOAT32 ? sizeof(float) : 1);
+  const int64_t elements = std::max<int64_t>(desc.matrices, 1) * desc.rows * desc.cols;
+  return elements * (desc.dtype >= FP8RT_E4M3FN ? 1 : sizeof(float));
 }
 
 TourStep create(TensorName name, fp8rt_dtype dtype, int64_t rows, int64_t cols,
@@ -97,6 +107,15 @@ TourStep create(TensorName name, fp8rt_dtype dtype, int64_t rows, int64_t cols,
                                .cols = cols,
                                .layout = layout,
                                .block = block};
+  return STEP(fp8rt_tensor_create, own.context, &desc, &t[name]);
+}
+
+TourStep create_stack(TensorName name, int64_t rows, int64_t cols) {
+  const fp8rt_tensor_desc desc{.struct_size = sizeof desc,
+                               .dtype = FP8RT_FLOAT32,
+                               .rows = rows,
+                               .cols = cols,
+                               .matrices = kExperts};
   return STEP(fp8rt_tensor_create, own.context, &desc, &t[name]);
 }
 
@@ -140,6 +159,12 @@ void add_handles(std::vector<TourStep>& steps, const char* device) {
                 create(kFp8Out, kFp8, kM, kN),
                 create(kSavedX, kFp8, kK, kM),
                 create(kSavedWeight, kFp8, kK, kN),
+                create(kIds, FP8RT_INT32, kM, 1),
+                create(kIdWeights, kReal, kM, 1),
+                create_stack(kUp, kInner, kK),
+                create_stack(kDown, kK, kInner),
+                create(kProjected, kReal, kM, kInner),
+                STEP(fp8rt_tensor_view_matrices, t[kUp], 0, 1, &t[kFirstUp]),
                 scaler(kInput, kDelayed),
                 scaler(kOfWeight, kDelayed),
                 scaler(kGradient, kDelayed),
@@ -222,6 +247,12 @@ fp8rt_status activation_backward() {
                                    &own.run, &error);
 }
 
+fp8rt_status experts_backward() {
+  const fp8rt_experts_gradients gradients{.struct_size = sizeof gradients, .x = t[kGradX]};
+  return fp8rt_experts_backward(t[kX], t[kX], t[kIds], t[kIdWeights], t[kUp], t[kDown],
+                                t[kProjected], &gradients, nullptr, &own.run, &error);
+}
+
 /// A recording whose end has failed cannot go on, so the whole of it is one step.
 fp8rt_status record_forward() {
   fp8rt_status status = fp8rt_graph_begin(own.context, own.run.stream, &own.graph, &error);
@@ -233,6 +264,7 @@ fp8rt_status record_forward() {
 
 void add_operations(std::vector<TourStep>& steps) {
   const fp8rt_run* run = &own.run;
+  static constexpr std::array<int32_t, kM> kSomeIds{1, 0, 1};
   static double seconds = 0;
   static fp8rt_tensor_desc desc{sizeof desc};
   steps.push_back({"naming the stream", [] {
@@ -240,7 +272,7 @@ void add_operations(std::vector<TourStep>& steps) {
                      own.planned.plan = own.plan;
                      return FP8RT_OK;
                    }});
-  for (const TensorName name : {kX, kWeight, kBias, kGradX}) {
+  for (const TensorName name : {kX, kWeight, kBias, kGradX, kIdWeights, kUp, kDown}) {
     steps.push_back(STEP(fp8rt_tensor_upload, t[name], host.data(), bytes_of(t[name]), run));
   }
   steps.insert(
@@ -261,6 +293,10 @@ void add_operations(std::vector<TourStep>& steps) {
        {"fp8rt_norm_backward", norm_backward},
        {"fp8rt_activation_forward", activation_forward},
        {"fp8rt_activation_backward", activation_backward},
+       STEP(fp8rt_tensor_upload, t[kIds], kSomeIds.data(), sizeof kSomeIds, run),
+       STEP(fp8rt_experts_forward, t[kX], t[kIds], t[kIdWeights], t[kUp], t[kDown], t[kGradX],
+            t[kProjected], nullptr, run),
+       {"fp8rt_experts_backward", experts_backward},
        STEP(fp8rt_group_gather, own.group, t[kAmaxes], run),
        STEP(fp8rt_scaler_save, s[kInput], saved.data(), saved.size(), &saved_size, run),
        STEP(fp8rt_scaler_update, s[kInput], nullptr, run),

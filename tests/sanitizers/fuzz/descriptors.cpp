@@ -1,7 +1,6 @@
 // Descriptions of tensors, scalers and calls. Small calls run on the CPU. Calls of any size are
 // planned for it and for GPUs, whose launches must be within their vendor's limits.
 #include <array>
-#include <sstream>
 
 #include "operands.hpp"
 
@@ -88,56 +87,15 @@ struct Call {
   }
 };
 
-void require_launchable(const std::string& explanation, bool is_amd) {
-  std::istringstream lines(explanation);
-  for (std::string line; std::getline(lines, line);) {
-    const size_t at = line.find("| grid ");
-    if (at == std::string::npos) continue;
-    std::istringstream numbers(line.substr(at + sizeof "| grid"));
-    std::array<int64_t, 3> grid{1, 1, 1};
-    char separator = 'x';
-    for (size_t i = 0; separator == 'x'; ++i) numbers >> grid.at(i) >> separator;
-    int64_t threads = 0;
-    numbers >> threads;
-    require(threads > 0 && threads <= 1024, line);
-    // HIP counts a dimension's threads in 32 bits.
-    require(grid[0] > 0 && grid[0] <= (is_amd ? UINT32_MAX / threads : INT32_MAX), line);
-    require(grid[1] > 0 && grid[1] <= 65535 && grid[2] > 0 && grid[2] <= 65535, line);
-  }
-}
-
-const Context& context_for(int place) {
-  const auto offline = [](const char* architecture) {
-    return Context({.offline_architecture = architecture, .cache_dir = cache_dir()});
-  };
-  static const std::array kGpus{offline("sm_90"), offline("sm_89"), offline("sm_80"),
-                                offline("gfx942"), offline("gfx1201")};
-  return place < 2 ? cpu() : kGpus.at(static_cast<size_t>(place) - 2);
-}
-
 }  // namespace
 
 void test_input(std::string_view bytes) {
   constexpr std::array kCalls{&Call::quantize, &Call::dequantize, &Call::amax,
                               &Call::copy,     &Call::matmul,     &Call::layer};
-  Choices choose(bytes);
-  const int place = choose.below(7);
-  const bool runs = place == 0;
-  const Context& context = context_for(place);
-  const auto function = kCalls.at(static_cast<size_t>(choose.below(kCalls.size())));
-  Operands make(context, choose, runs);
-  Plan plan(context);
-  const Call call{choose,
-                  make,
-                  {.plan = runs ? PlanRef() : plan},
-                  choose.size(runs),
-                  choose.size(runs),
-                  choose.size(runs)};
-  is_accepted([&] {
+  try_calls(bytes, [&](Choices& choose, Operands& make, const Run& run, bool runs) {
+    const auto function = kCalls.at(static_cast<size_t>(choose.below(kCalls.size())));
+    const Call call{choose, make, run, choose.size(runs), choose.size(runs), choose.size(runs)};
     (call.*function)();
-    if (runs) return;
-    require_launchable(plan.explain(), context.info().architecture.starts_with("gfx"));
-    require(plan.workspace_bytes() < uint64_t{1} << 62);
   });
 }
 

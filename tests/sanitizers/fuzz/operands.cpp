@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstring>
+#include <sstream>
 
 namespace fp8rt::fuzz {
 namespace {
@@ -42,6 +44,33 @@ void test_lay_out(const TensorDesc& desc) {
   require(bytes_of(laid.desc) <= laid.bytes);
   const Tensor tensor = Tensor::wrap(cpu(), laid.desc);
   if (laid.scales_bytes != 0) require(bytes_of(tensor.scales().desc()) <= laid.scales_bytes);
+}
+
+void require_launchable(const std::string& explanation, bool is_amd) {
+  std::istringstream lines(explanation);
+  for (std::string line; std::getline(lines, line);) {
+    const size_t at = line.find("| grid ");
+    if (at == std::string::npos) continue;
+    std::istringstream numbers(line.substr(at + sizeof "| grid"));
+    std::array<int64_t, 3> grid{1, 1, 1};
+    char separator = 'x';
+    for (size_t i = 0; separator == 'x'; ++i) numbers >> grid.at(i) >> separator;
+    int64_t threads = 0;
+    numbers >> threads;
+    require(threads > 0 && threads <= 1024, line);
+    // HIP counts a dimension's threads in 32 bits.
+    require(grid[0] > 0 && grid[0] <= (is_amd ? UINT32_MAX / threads : INT32_MAX), line);
+    require(grid[1] > 0 && grid[1] <= 65535 && grid[2] > 0 && grid[2] <= 65535, line);
+  }
+}
+
+const Context& context_for(int place) {
+  const auto offline = [](const char* architecture) {
+    return Context({.offline_architecture = architecture, .cache_dir = cache_dir()});
+  };
+  static const std::array kGpus{offline("sm_90"), offline("sm_89"), offline("sm_80"),
+                                offline("gfx942"), offline("gfx1201")};
+  return place < 2 ? cpu() : kGpus.at(static_cast<size_t>(place) - 2);
 }
 
 }  // namespace
@@ -125,6 +154,47 @@ Tensor& Operands::tensor(DType dtype, int64_t rows, int64_t cols, Block block) {
   return tensor;
 }
 
+Tensor& Operands::stack(DType dtype, int64_t matrices, int64_t rows, int64_t cols, Block block,
+                        int64_t scales_groups) {
+  const bool is_wild = !with_memory_ && choices_.rarely();
+  LaidOut laid =
+      lay_out({.dtype = dtype,
+               .rows = rows,
+               .cols = cols,
+               .layout = choices_.one_of(2, Layout::row_major),
+               .block = block,
+               .matrices = is_wild && choices_.below(2) == 0 ? -choices_.below(256) : matrices,
+               .scales_groups = is_wild ? choices_.wild() : scales_groups});
+  const bool has_scales = dtype >= DType::e4m3fn;
+  if (with_memory_) {
+    const auto memory = [&](uint64_t bytes) {
+      return memory_.emplace_back(std::max<uint64_t>(bytes, 1), std::byte{0x3C}).data();
+    };
+    laid.desc.address = memory(laid.bytes);
+    if (has_scales) laid.desc.scales_address = memory(laid.scales_bytes);
+  } else if (choices_.rarely()) {
+    laid.desc.matrix_stride = choices_.wild();
+    if (has_scales) laid.desc.scales_matrix_stride = choices_.wild();
+  }
+  return tensors_.emplace_back(Tensor::wrap(context_, laid.desc));
+}
+
+Tensor& Operands::indices(DType dtype, int64_t rows, int64_t cols, int64_t largest) {
+  TensorDesc desc{.dtype = dtype, .rows = rows, .cols = cols, .layout = Layout::row_major};
+  if (with_memory_) {
+    const size_t width = size_of(dtype);
+    auto& bytes = memory_.emplace_back(std::max<int64_t>(rows * cols, 1) * width);
+    for (size_t i = 0; i < bytes.size() / width; ++i) {
+      int64_t value = static_cast<int64_t>(i) % (largest + 1);
+      // More would use up the input.
+      if (i < 16) value = choices_.rarely() ? choices_.wild() : choices_.below(256) * largest / 240;
+      std::memcpy(&bytes[i * width], &value, width);
+    }
+    desc.address = bytes.data();
+  }
+  return tensors_.emplace_back(Tensor::wrap(context_, desc));
+}
+
 Tensor& Operands::amaxes(int64_t rows, int64_t cols, Block block) {
   const TensorDesc codes{.dtype = DType::e5m2,
                          .rows = rows,
@@ -145,6 +215,22 @@ Scaler& Operands::scaler(DType format) {
   if (choices_.rarely()) desc.scale = std::bit_cast<float>(static_cast<uint32_t>(choices_.wild()));
   return scalers_.emplace_back(with_memory_ ? Scaler(context_, desc)
                                             : Scaler::wrap(context_, desc));
+}
+
+void try_calls(std::string_view bytes,
+               const std::function<void(Choices&, Operands&, const Run&, bool runs)>& calls) {
+  Choices choose(bytes);
+  const int place = choose.below(7);
+  const bool runs = place == 0;
+  const Context& context = context_for(place);
+  Operands make(context, choose, runs);
+  Plan plan(context);
+  is_accepted([&] {
+    calls(choose, make, {.plan = runs ? PlanRef() : plan}, runs);
+    if (runs) return;
+    require_launchable(plan.explain(), context.info().architecture.starts_with("gfx"));
+    require(plan.workspace_bytes() < uint64_t{1} << 62);
+  });
 }
 
 }  // namespace fp8rt::fuzz

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -48,6 +49,10 @@ class Operands {
   /// Shaped like the scales of that block.
   Tensor& amaxes(int64_t rows, int64_t cols, Block block);
   Scaler& scaler(DType format);
+  Tensor& stack(DType dtype, int64_t matrices, int64_t rows, int64_t cols,
+                Block block = Block::tensor, int64_t scales_groups = 0);
+  /// Mostly from 0 to `largest`.
+  Tensor& indices(DType dtype, int64_t rows, int64_t cols, int64_t largest);
 
  private:
   int64_t stride(int64_t across);
@@ -60,5 +65,9 @@ class Operands {
   std::deque<Tensor> tensors_;
   std::deque<Scaler> scalers_;
 };
+
+/// Has `calls` run on the CPU, or plan for some device, whose launches must be within its limits.
+void try_calls(std::string_view bytes,
+               const std::function<void(Choices&, Operands&, const Run&, bool runs)>& calls);
 
 }  // namespace fp8rt::fuzz
