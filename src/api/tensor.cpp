@@ -36,9 +36,8 @@ Matrix with_layout(Matrix matrix, fp8rt_layout layout, const char* prefix) {
 /// A stride that was left zero by mistake must not repeat an element.
 void check_strides_given(const Matrix& matrix, fp8rt_layout layout, const char* prefix) {
   if (layout == FP8RT_LAYOUT_BROADCAST || !matrix.broadcasts()) return;
-  const char* field = matrix.row_stride == 0 && matrix.rows > 1   ? "row"
-                      : matrix.col_stride == 0 && matrix.cols > 1 ? "col"
-                                                                  : "matrix";
+  const char* field = matrix.col_stride == 0 && matrix.cols > 1 ? "col" : "matrix";
+  if (matrix.row_stride == 0 && matrix.rows > 1) field = "row";
   invalid(prefix, field, "_stride is 0 for a ", matrix, " matrix; give every stride, or set ",
           prefix, "layout to FP8RT_LAYOUT_ROW_MAJOR or FP8RT_LAYOUT_COLUMN_MAJOR, or to ",
           "FP8RT_LAYOUT_BROADCAST if elements are to repeat");

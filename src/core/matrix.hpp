@@ -157,7 +157,8 @@ struct Quantized {
   /// How many scales each row or column has under row or column blocks: one, or in a padded
   /// transpose one for each group.
   i64 scale_groups() const {
-    return block == kRowBlock ? scales.cols : block == kColumnBlock ? scales.rows : 1;
+    if (block == kRowBlock) return scales.cols;
+    return block == kColumnBlock ? scales.rows : 1;
   }
 };
 

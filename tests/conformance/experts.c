@@ -42,24 +42,24 @@ static Layout layout_for(const Spec* spec) {
   return spec->random_layouts ? random_output_layout() : (Layout){kAligned};
 }
 
-static Projection new_projection(const Spec* spec, const char* name, int64_t rows, int64_t cols) {
-  const int64_t count = spec->experts;
+static Projection new_projection(const Spec* spec, const char* name, int64_t n, int64_t k) {
+  const int64_t experts = spec->experts;
   Projection projection = {
-      new_stack(name, spec->dtype, count, rows, cols, layout_for(spec)),
-      new_stack("a stack's gradient", FP8RT_FLOAT32, count, rows, cols, layout_for(spec))};
-  fill_stack(projection.values, 1 / sqrtf((float)cols));
+      new_stack(name, spec->dtype, experts, n, k, layout_for(spec)),
+      new_stack("a stack's gradient", FP8RT_FLOAT32, experts, n, k, layout_for(spec))};
+  fill_stack(projection.values, 1 / sqrtf((float)k));
   projection.tensor = projection.values->tensor;
   if (spec->accumulate) fill_stack(projection.gradient, 0.1F);
   if (spec->has_biases) {
-    projection.bias = new_matrix("a bias", spec->dtype, count, rows, layout_for(spec));
+    projection.bias = new_matrix("a bias", spec->dtype, experts, n, layout_for(spec));
     projection.grad_bias =
-        new_matrix("a bias's gradient", FP8RT_FLOAT32, count, rows, layout_for(spec));
+        new_matrix("a bias's gradient", FP8RT_FLOAT32, experts, n, layout_for(spec));
     fill_normal(projection.bias, 0.5F);
     if (spec->accumulate) fill_normal(projection.grad_bias, 0.1F);
   }
   if (spec->frozen) {
     const fp8rt_dtype format = native_formats().e4m3;
-    projection.frozen = new_quantized_stack(name, format, count, rows, cols,
+    projection.frozen = new_quantized_stack(name, format, experts, n, k,
                                             kWeightBlocks[spec->recipe], layout_for(spec));
     projection.tensor = projection.frozen->tensor;
     OK(fp8rt_quantize, new_scaler(dynamic_desc(format))->handle, projection.values->tensor,
@@ -100,8 +100,8 @@ static void choose_routing(Experts* layer) {
 }
 
 static Experts* new_experts(Spec spec) {
-  note("experts: top %" PRId64 " of %" PRId64 ", recipe %d, frozen %d, accumulate %d", spec.top_k,
-       spec.experts, spec.recipe, spec.frozen, spec.accumulate);
+  note("experts: top %" PRId64 " of %" PRId64 ", recipe %d, frozen %d, accumulate %d, clamp %g",
+       spec.top_k, spec.experts, spec.recipe, spec.frozen, spec.accumulate, spec.clamp);
   if (!spec.dtype) spec.dtype = FP8RT_BFLOAT16;
   const int64_t m = spec.tokens;
   const int64_t wide = spec.ungated_relu_squared ? spec.inner : 2 * spec.inner;
@@ -112,7 +112,10 @@ static Experts* new_experts(Spec spec) {
   layer->grad_y = new_matrix("grad_y", spec.dtype, m, spec.hidden, layout_for(&spec));
   layer->grad_x = new_matrix("grad_x", spec.dtype, m, spec.hidden, layout_for(&spec));
   layer->saved = new_matrix("saved", spec.dtype, m * spec.top_k, wide, layout_for(&spec));
-  layer->weights = new_matrix("weights", PICK(kFloatTypes), m, spec.top_k, layout_for(&spec));
+  // Clamped values are all alike, and 16-bit weights would put many of them on a tie between codes.
+  const fp8rt_dtype weights_type = PICK(kFloatTypes);
+  layer->weights = new_matrix("weights", spec.clamp > 0 ? FP8RT_FLOAT32 : weights_type, m,
+                              spec.top_k, layout_for(&spec));
   layer->grad_weights =
       new_matrix("grad_weights", layer->weights->dtype, m, spec.top_k, layout_for(&spec));
   layer->id_words = new_matrix("ids", FP8RT_INT32, m, spec.top_k << spec.wide_ids,

@@ -1,6 +1,5 @@
 // The grouped steps, mostly as a dense step for each group. Offsets and ids are read only in `run`,
 // since a graph replays with new ones.
-#include <functional>
 #include <numeric>
 
 #include "cpu/steps/arena.hpp"
@@ -149,8 +148,7 @@ double dot_product(const Kernels& kernels, const Matrix& left, const Matrix& rig
     const i64 cols = std::min(kPieceCols, left.cols - col);
     read_row(kernels, left.col_range(col, cols), first.data());
     read_row(kernels, right.col_range(col, cols), second.data());
-    sum = std::transform_reduce(first.begin(), first.begin() + cols, second.begin(), sum,
-                                std::plus(), std::multiplies<double>());
+    for (i64 i = 0; i < cols; ++i) sum += double{first[i]} * second[i];
   }
   return sum;
 }
