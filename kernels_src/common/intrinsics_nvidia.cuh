@@ -6,6 +6,8 @@
 #define FP8RT_DEVICE __device__ __forceinline__
 /// Lets a kernel index its argument at run time, which would otherwise copy it to the stack.
 #define FP8RT_GRID_CONSTANT __grid_constant__
+/// For a call of a long lambda. Unless that is inlined, all that it captures goes to the stack.
+#define FP8RT_INLINED
 
 namespace fp8rt {
 

@@ -12,6 +12,7 @@
 #endif
 
 #define FP8RT_GRID_CONSTANT
+#define FP8RT_INLINED [[clang::always_inline]]
 #define FP8RT_DEVICE __device__ __forceinline__
 
 // The second bound, of blocks to a multiprocessor, suits NVIDIA's registers and shared memory. Here

@@ -21,7 +21,7 @@ FP8RT_DEVICE void compute_tile(InputFragment& held, const ActivationParams& para
                     [&](Inputs& vectors, const View& view) { load_down(vectors, view, place); });
 #pragma unroll
     for (int index = 0; index < kResults; ++index) {
-      const ResultParams& result = params.results[index];
+      const ResultParams& result = read_late(params.results[index]);
       if (result.values.cols != 0) {
         for_each_vector<Input::kSize, kVectorsPerThread>(
             result.values, place,
@@ -62,13 +62,14 @@ FP8RT_DEVICE void quantize_tile(InputFragment& fragment, const ResultParams& res
     multipliers.of_line[threadIdx.x] = multiplier_of(result, tile, amax);
     sync_block();
   }
-  write_tile(result.by_rows, result.by_columns, tile, [&](bool of_columns, Fragment<1>& codes) {
-    if (result.is_e5m2) {
-      encode<kInput, kE5m2>(fragment, multipliers, of_columns, codes);
-    } else {
-      encode<kInput, kE4m3>(fragment, multipliers, of_columns, codes);
-    }
-  });
+  write_tile(read_late(result.by_rows), read_late(result.by_columns), tile,
+             [&](bool of_columns, Fragment<1>& codes) {
+               if (result.is_e5m2) {
+                 encode<kInput, kE5m2>(fragment, multipliers, of_columns, codes);
+               } else {
+                 encode<kInput, kE4m3>(fragment, multipliers, of_columns, codes);
+               }
+             });
 }
 
 /// With two, backward would spill in float16, or where it converts to FP8 in software.

@@ -13,7 +13,8 @@ FP8RT_DEVICE float choose_multiplier(const CastTilesParams& params, const Tile& 
   if (params.scaler.source == ScaleSource::blocks) {
     float amax = line_amax<kInput>(fragment);
     if (is_square(params.by_rows) || is_square(params.by_columns)) amax = block_max(amax);
-    return line_multiplier(params.scaler, params.by_rows, params.by_columns, tile, amax);
+    return line_multiplier(params.scaler, read_late(params.by_rows), read_late(params.by_columns),
+                           tile, amax);
   }
   if (tile.is_first() && threadIdx.x == 0) {
     scale.write(params.by_rows.scales);
@@ -31,20 +32,22 @@ FP8RT_DEVICE void cast_tile(const CastTilesParams& params, const Tile& tile) {
   load_vectors(fragment, params.x, place_in_tile(tile));
   TensorScale scale(params.scaler, state);
   scale.settle();
-  if (params.sums.rows != 0)
-    sum_columns<kInput, kFragments>(fragment, place_in_tile(tile), params.sums);
+  if (const View& sums = read_late(params.sums); sums.rows != 0) {
+    sum_columns<kInput, kFragments>(fragment, place_in_tile(tile), sums);
+  }
   infinities_to_nan<kInput>(fragment);
   multipliers.of_line[threadIdx.x] = choose_multiplier(params, tile, fragment, scale);
   sync_block();
   if (params.scaler.overflow_to_nan)
     overflows_to_nan<kInput, kFormat>(fragment, scale.multiplier());
-  write_tile(params.by_rows, params.by_columns, tile, [&](bool of_columns, Fragment<1>& codes) {
-    encode<kInput, kFormat>(fragment, multipliers, of_columns, codes);
-  });
+  write_tile(read_late(params.by_rows), read_late(params.by_columns), tile,
+             [&](bool of_columns, Fragment<1>& codes) {
+               encode<kInput, kFormat>(fragment, multipliers, of_columns, codes);
+             });
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
-    fp8rt_cast_tiles(const CastTilesParams params) {
+    fp8rt_cast_tiles(const FP8RT_GRID_CONSTANT CastTilesParams params) {
   prefetch_vectors<Values<kInput>, kVectorLength>(params.x,
                                                   place_in_tile({blockIdx.y, blockIdx.x}));
   follow_previous_kernel();

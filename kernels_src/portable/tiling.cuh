@@ -12,6 +12,13 @@ FP8RT_DEVICE void follow_previous_kernel() {
   allow_next_kernel();
 }
 
+/// A part of the kernel's argument, which is then read where it is used and holds no registers
+/// until then.
+template <class T>
+FP8RT_DEVICE const T& read_late(const T& part) {
+  return (&part)[unhoisted_uniform(0)];
+}
+
 struct Tile {
   i64 down;
   i64 across;
@@ -31,7 +38,7 @@ template <class Work>
 FP8RT_DEVICE void for_each_tile(const Tiling& tiles, Work work) {
   Tile tile{blockIdx.y, blockIdx.x};
   do {
-    work(tile);
+    FP8RT_INLINED work(tile);
     tile.across += gridDim.x;
     if (tile.across >= tiles.across) tile = {tile.down + gridDim.y, blockIdx.x};
   } while (tile.down < tiles.down);
