@@ -1,11 +1,13 @@
-// RMSNorm and LayerNorm, forward and backward. A row of one segment stays in registers. A longer
+// RMSNorm and LayerNorm, forward and backward. A short row stays in registers. A longer
 // one is cached in shared memory by forward if it fits, and otherwise read again from L2.
 #include "portable/result.cuh"
 
 namespace fp8rt::portable {
 
-/// Calls `work(vector, values)` with the weights or biases of each vector, which are zero if
-/// there are none. Only backward adds their offset here.
+using SegmentValues = Floats[kVectorsPerThread];
+
+/// Calls `work(vector, values)` with the weights or biases of each vector, which are zero if there
+/// are none. Forward adds their offset later, where that costs no instruction.
 template <DType Type, class Work>
 FP8RT_DEVICE void load_each_as(const ColumnValues& source, Segment segment, Work work) {
   if (source.address == 0) segment.left = 0;
@@ -48,14 +50,13 @@ class Coefficients {
   /// Before a barrier.
   FP8RT_DEVICE void stage() const {
     if (!kShortRows || threadIdx.x >= teams_.size) return;
-    load_each({teams_, 0, 0}, [&](int vector, const Floats& values) {
+    SegmentValues values;
+    load(values, {teams_, 0, 0});
 #pragma unroll
-      for (int first = 0; first < kVectorLength; first += 4) {
-        const float* four = values + first;
-        quad(2 * vector + first / 4) = {
-            {bits_of(four[0]), bits_of(four[1]), bits_of(four[2]), bits_of(four[3])}};
-      }
-    });
+    for (int i = 0; i < kQuads; ++i) {
+      const float* four = values[i / 2] + i % 2 * 4;
+      quad(i) = {{bits_of(four[0]), bits_of(four[1]), bits_of(four[2]), bits_of(four[3])}};
+    }
   }
 
   /// Calls `work(vector, values)` for each of the thread's vectors.
@@ -70,8 +71,14 @@ class Coefficients {
         for (int i = 0; i < kVectorLength; ++i) values[i] = float_of(quads[i / 4].words[i % 4]);
         work(vector, values);
       }
-    } else {
+    } else if constexpr (!kBackward) {
       load_each(segment, work);
+    } else {
+      // Backward's work, repeated for each dtype, would not fit the registers.
+      SegmentValues values;
+      load(values, segment);
+#pragma unroll
+      for (int vector = 0; vector < kVectorsPerThread; ++vector) work(vector, values[vector]);
     }
   }
 
@@ -85,6 +92,13 @@ class Coefficients {
     } else {
       load_each_as<DType::float16>(source_, segment, work);
     }
+  }
+
+  FP8RT_DEVICE void load(SegmentValues& all, const Segment& segment) const {
+    load_each(segment, [&](int vector, const Floats& values) {
+#pragma unroll
+      for (int i = 0; i < kVectorLength; ++i) all[vector][i] = values[i];
+    });
   }
 
   FP8RT_DEVICE Bytes16& quad(int index) const {
@@ -101,8 +115,6 @@ FP8RT_DEVICE void center(Floats& values, const Segment& segment, int vector, flo
 #pragma unroll
   for (int i = 0; i < kVectorLength; ++i) values[i] -= segment.has(vector, i) ? mean : 0;
 }
-
-using SegmentValues = Floats[kVectorsPerThread];
 
 /// Sums `term(sum, value)` over the vectors, in a chain for each.
 template <class Term>
@@ -316,21 +328,25 @@ FP8RT_DEVICE void backward_row(const NormParams& params, i64 row, RowWriter& wri
                                const ColumnSums& of_weight, const ColumnSums& of_bias) {
   const RowTeams& teams = params.teams;
   const Coefficients weight(params.weight, teams, 0);
-  const bool rereads = segments_of(teams) > 1;
+  constexpr bool kRereads = !kShortRows;
   Inputs x;
   Inputs grad;
   Inputs addend = {};
   const auto load = [&](const Segment& segment, bool all) {
-    segment.stream(x, params.x);
-    segment.stream(grad, params.grad_y);
-    if (all && params.addend.cols != 0) segment.stream(addend, params.addend);
+    segment.load(x, params.x);
+    segment.load(grad, params.grad_y);
+    if (all && params.addend.cols != 0) segment.load(addend, params.addend);
+    if (!kShortRows) return;
+    segment.prefetch_ahead(params.x);
+    segment.prefetch_ahead(params.grad_y);
+    segment.prefetch_ahead(params.addend);
   };
-  if (!rereads) load({teams, row, 0}, true);
+  if (!kRereads) load({teams, row, 0}, true);
 
   float mean = 0;
   if (Centers && params.centers) {
     for_each_segment(teams, row, [&](const Segment& segment, int /*index*/) {
-      if (rereads) segment.load(x, params.x);
+      if (kRereads) segment.load(x, params.x);
       SegmentValues values;
       unpack_all(x, values);
       mean += sum_of_values(values);
@@ -341,7 +357,7 @@ FP8RT_DEVICE void backward_row(const NormParams& params, i64 row, RowWriter& wri
   // Of the centered x's squares, and of the weighted gradient with it and alone.
   float sums[Centers ? 3 : 2] = {};
   for_each_segment(teams, row, [&](const Segment& segment, int /*index*/) {
-    if (rereads) load(segment, false);
+    if (kRereads) load(segment, false);
     weight.for_each(segment, [&](int vector, const Floats& weights) {
       Floats values;
       unpack<kInput>(x[vector], values);
@@ -362,7 +378,7 @@ FP8RT_DEVICE void backward_row(const NormParams& params, i64 row, RowWriter& wri
   if constexpr (Centers) offset = params.centers ? sums[2] * params.per_column : 0;
 
   for_each_segment(teams, row, [&](const Segment& segment, int index) {
-    if (rereads) load(segment, true);
+    if (kRereads) load(segment, true);
     weight.for_each(segment, [&](int vector, const Floats& weights) {
       Floats values;
       Floats grads;
@@ -385,13 +401,13 @@ FP8RT_DEVICE void backward_row(const NormParams& params, i64 row, RowWriter& wri
 }
 
 /// As many as leave each thread the registers that it needs.
-constexpr int kResidentBlocks = !kAligned ? 1
-                                          : (kBackward    ? 2
-                                             : kShortRows ? 4
-                                                          : 3) /
-                                                (size_of(kInput) / 2);
+constexpr int resident_blocks() {
+  if (!kAligned) return 1;
+  const int of_forward = kShortRows ? 4 : (kInput == DType::bfloat16 ? 3 : 2);
+  return (kBackward ? 2 : of_forward) / (size_of(kInput) / 2);
+}
 
-extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
+extern "C" __global__ void __launch_bounds__(kThreads, resident_blocks())
     fp8rt_norm(const NormParams params) {
   const RowTeams& teams = params.teams;
   Segment(teams, row_in_group(teams, blockIdx.x), 0).prefetch_first(params.x);

@@ -114,11 +114,15 @@ struct Segment {
     }
   }
 
-  /// Loads from a matrix that comes from memory. Teams spend much of their time on arithmetic and
-  /// at barriers, so their own loads alone would leave the memory idle.
+  /// Teams spend much of their time on arithmetic and at barriers, so their own loads alone would
+  /// leave the memory idle.
+  FP8RT_DEVICE void prefetch_ahead(const View& view) const {
+    if (row < view.rows - ahead) prefetch_from(view, ahead);
+  }
+
   FP8RT_DEVICE void stream(Inputs& vectors, const View& view) const {
     load(vectors, view);
-    if (row < view.rows - ahead) prefetch_from(view, ahead);
+    prefetch_ahead(view);
   }
 
   /// For the start of a launch, in rows that no other team prefetches.

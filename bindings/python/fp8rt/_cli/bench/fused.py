@@ -80,7 +80,7 @@ class _Inputs:
             return relative_error(found, exact, ROUNDOFF["e4m3fn"])
 
         def poison() -> None:
-            outputs[:] = [quantize.all_nan(backend, *self._x.shape, case.block)]
+            outputs[:] = [quantize.all_nan(backend, self._shape.m, self._shape.k, case.block)]
 
         def check() -> float:
             codes, scales = map(backend.download, outputs[0].arrays())
