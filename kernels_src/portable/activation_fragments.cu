@@ -9,6 +9,8 @@
 namespace fp8rt::portable {
 
 using Codes = Vector<1>[kVectorsPerThread];
+/// In shared memory, for each thread: a word of each column of its fragment.
+using Upper = Bytes16[2][kThreads];
 
 /// Of this thread's fragment in the tile. 32 threads lie 8 across and 4 down, and so fill whole
 /// sectors of both outputs.
@@ -72,8 +74,7 @@ FP8RT_DEVICE void store_columns(const Fragment<1>& columns, const View& out, i64
 /// Takes the upper or the lower half of a fragment. The upper one's transposed codes wait in
 /// `upper`.
 FP8RT_DEVICE void write_half(Inputs& vectors, const ResultParams& result, const Place& place,
-                             int half, const Multipliers& multipliers, float& amax,
-                             u32 (&upper)[kVectorLength]) {
+                             int half, const Multipliers& multipliers, float& amax, Upper& upper) {
   const float* of_row = multipliers.of_line + own_row() + half * kVectorsPerThread;
   const float* of_column = multipliers.of_line + kTileSide + own_col();
   const bool has_lines = result.scaler.source == ScaleSource::blocks;
@@ -97,28 +98,32 @@ FP8RT_DEVICE void write_half(Inputs& vectors, const ResultParams& result, const 
   Fragment<1> columns;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
+    Vector<1>* four = columns + 4 * i;
     transpose_words(codes[0].words[i], codes[1].words[i], codes[2].words[i], codes[3].words[i],
-                    columns + 4 * i, 1);
+                    four, 1);
+    if (half == 0) {
+      upper[i][threadIdx.x] = {
+          {four[0].words[1], four[1].words[1], four[2].words[1], four[3].words[1]}};
+    }
   }
+  if (half == 0) return;
+  const Bytes16 kept[] = {upper[0][threadIdx.x], upper[1][threadIdx.x]};
 #pragma unroll
-  for (int i = 0; i < kVectorLength; ++i) {
-    columns[i].words[0] = upper[i];
-    upper[i] = columns[i].words[1];
-  }
-  if (half == 1)
-    store_columns(columns, result.by_columns.codes, place.row - kVectorsPerThread, place.col);
+  for (int i = 0; i < kVectorLength; ++i) columns[i].words[0] = kept[i / 4].words[i % 4];
+  store_columns(columns, result.by_columns.codes, place.row - kVectorsPerThread, place.col);
 }
 
 FP8RT_DEVICE void activate_tile(const ActivationParams& params, const Tile& tile,
                                 Multipliers (&multipliers)[kResults],
                                 ResultScale (&scales)[kResults]) {
-  // Until the first half is computed, which hides their round trip, it holds the amaxes of lines.
-  u32 upper[kResults][kVectorLength] = {};
+  __shared__ Upper upper[kResults];
+  // Of this thread's line. Computing the first half hides their round trip.
+  u32 amaxes[kResults] = {};
 #pragma unroll
   for (int i = 0; i < kResults; ++i) {
     const ResultParams& result = params.results[unhoisted_uniform(i)];
     const Address entry = entry_of(Line(tile), result.by_rows.amaxes, result.by_columns.amaxes);
-    if (entry != 0) load_now(upper[i][0], entry);
+    if (entry != 0) load_now(amaxes[i], entry);
   }
 
   Place place{tile.down * kTileSide + own_row(), tile.across * kTileSide + own_col()};
@@ -132,7 +137,7 @@ FP8RT_DEVICE void activate_tile(const ActivationParams& params, const Tile& tile
       for (int i = 0; i < kResults; ++i) {
         const ResultParams& result = params.results[unhoisted_uniform(i)];
         if (result.scaler.source != ScaleSource::blocks) continue;
-        multipliers[i].of_line[threadIdx.x] = multiplier_of(result, tile, upper[i][0]);
+        multipliers[i].of_line[threadIdx.x] = multiplier_of(result, tile, amaxes[i]);
       }
       sync_block();
     }

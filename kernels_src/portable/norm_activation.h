@@ -102,7 +102,8 @@ constexpr int kAmaxLanes = 32;
 
 /// The blocks of `activation_amax` that an SM has registers for.
 constexpr int resident_amax_blocks(DType input, bool backward) {
-  return size_of(input) == 4 ? 1 : (backward ? 2 : 3);
+  if (backward) return input == DType::bfloat16 ? 2 : 1;
+  return size_of(input) == 2 ? 3 : 1;
 }
 
 }  // namespace fp8rt::portable
