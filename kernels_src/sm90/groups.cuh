@@ -74,7 +74,7 @@ class GroupScan {
   };
 
   FP8RT_DEVICE Place place_in_batch(u32 index) const {
-    const u32 tiles = tiles_down(out_rows()) * raster_.tiles_across;
+    const u32 tiles = tiles_for(out_rows());
     return {static_cast<int>(index / tiles), 0, 0, index % tiles};
   }
 
@@ -85,7 +85,7 @@ class GroupScan {
     while (true) {
       own = read_groups(groups_, first_, start_);
       const int rows = groups_.ragged == Ragged::k && own.size > 0 ? out_rows() : own.size;
-      tiles = tiles_down(rows) * raster_.tiles_across;
+      tiles = tiles_for(rows);
       const u32 next = tiles_before_ + __reduce_add_sync(~0U, tiles);
       if (index < next || first_ + kWarpSize >= groups_.count) break;
       first_ += kWarpSize;
@@ -114,21 +114,36 @@ class GroupScan {
     return raster_.height.quotient(rows + raster_.height.value - 1);
   }
 
-  /// Within a group the order is a dense matmul's, in bands of nearly equal height.
+  FP8RT_DEVICE u32 tiles_for(int rows) const {
+    const u32 down = tiles_down(rows);
+    const u32 across = raster_.tiles_across;
+    return (down >> raster_.pairs) * across + (down & raster_.pairs) * ceil_div(across, 2);
+  }
+
+  /// Within a group the order is a dense matmul's, in bands of nearly equal height. A tile for
+  /// blocks side by side goes with the last band's two columns that use the same weights.
   FP8RT_DEVICE GroupTile tile_at(Place place) const {
     const auto [group, start, size, index] = place;
     if (group >= groups_.count) return {GroupTile::kNone};
     const bool by_rows = groups_.ragged == Ragged::rows;
     const int first_row = by_rows ? start : 0;
     const int rows = by_rows ? size : out_rows();
-    const u32 down = tiles_down(rows);
-    const u32 full_height = ceil_div(down, raster_.band.quotient(down + raster_.band.value - 1));
-    const u32 band = index / (full_height * raster_.tiles_across);
-    const u32 within = index - band * full_height * raster_.tiles_across;
+    const u32 down = tiles_down(rows) >> raster_.pairs;
+    const u32 bands = max(raster_.band.quotient(down + raster_.band.value - 1), 1);
+    const u32 full_height = ceil_div(down, bands);
+    const u32 band = min(index / max(full_height * raster_.tiles_across, 1), bands - 1);
     const u32 height = min(full_height, down - band * full_height);
-    const u32 across = within / height;
-    const u32 row = (band * full_height + within - across * height) * raster_.height.value;
-    const u32 col = (band % 2 == 0 ? across : raster_.tiles_across - 1 - across) * raster_.width;
+    const u32 left_over = band == bands - 1 ? tiles_down(rows) & raster_.pairs : 0;
+
+    const u32 in_band = index - band * full_height * raster_.tiles_across;
+    const u32 in_columns = in_band % (2 * height + left_over);
+    const u32 second = in_columns >= height + left_over ? 1 : 0;
+    const u32 across = in_band / (2 * height + left_over) * 2 + second;
+    const u32 lower = in_columns < left_over ? height : in_columns - left_over - second * height;
+    const u32 row = ((band * full_height + lower) << raster_.pairs) * raster_.height.value;
+    const bool forwards = (bands - band) % 2 == 1;
+    const u32 col =
+        (forwards ? across : raster_.tiles_across - 1 - across) * params_.lhs().multicast * kCols;
 
     const bool by_k = groups_.ragged == Ragged::k;
     const int first_step = by_k ? start / kScaleBlock + group : 0;

@@ -38,8 +38,10 @@ struct Raster {
 
 /// The same for each group, whose height only the device knows.
 struct GroupRaster {
-  Divisor height;  ///< Of a cluster's tile, in rows of the output.
-  u32 width;
+  /// 1 in a cluster of two blocks, one above the other. Where a group has rows left for only one,
+  /// they stand side by side instead, and share nothing.
+  u32 pairs;
+  Divisor height;  ///< Of a cluster's tile, or with `pairs` of a block's.
   u32 tiles_across;
   Divisor band;
 };

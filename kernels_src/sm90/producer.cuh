@@ -61,8 +61,7 @@ struct Part {
   int matrix = 0;
 };
 
-FP8RT_DEVICE Part part_of(const MatmulParams& params, Side side, Origin origin) {
-  const ClusterCoordinates own = cluster_coordinates(params);
+FP8RT_DEVICE Part part_of(Side side, Origin origin, ClusterCoordinates own) {
   const int half_rows = side.pick(half_box_rows(kRows), half_box_rows(kCols));
   const int box_rows = side.is_shared() ? half_rows : side.tile_rows();
   const int half = side.pick(own.across, own.down);
@@ -123,7 +122,8 @@ FP8RT_DEVICE void prefetch_residual(const MatmulParams& params, Origin origin) {
 FP8RT_DEVICE void load_codes(const MatmulParams& params, Side side) {
   StageWriter writer(params);
   for_each_tile(params, side.index == 0, [&](WorkTile tile, u32 count) {
-    const Part part = part_of(params, side, tile.origin());
+    const Origin origin = tile.origin();
+    const Part part = part_of(side, origin, cluster_coordinates(params));
     const SharedAddress first = shared_base() + (side.first_in_stage() + part.offset) * kDepth;
     // Each kind of copy gets its own loop, which need not choose among them.
     const auto run = [&](auto copy) {
@@ -146,7 +146,15 @@ FP8RT_DEVICE void load_codes(const MatmulParams& params, Side side) {
         });
       }
     };
-    if (part.is_inside) {
+    if (origin.side_by_side && side.is_shared()) {
+      const Part other = part_of(side, origin, {1 - cluster_coordinates(params).down, 0});
+      run([&](SharedAddress to, Box box, SharedAddress full) {
+        if (part.is_inside) load_box(to, box, full, KeepAsUsual{});
+        if (!other.is_inside) return;
+        load_box(to + (other.offset - part.offset) * kDepth,
+                 {other.map, box.col, other.row, box.matrix}, full, KeepAsUsual{});
+      });
+    } else if (part.is_inside) {
       with_eviction(side.operand.read_once, run_with);
     } else {
       run([](SharedAddress, Box, SharedAddress) {});
@@ -213,7 +221,7 @@ FP8RT_DEVICE void load_stage_scales(const MatmulParams& params, FixedSide<Index>
 FP8RT_DEVICE void prefetch_codes(const MatmulParams& params, Side side) {
   const Operand& operand = side.operand;
   const Origin origin = first_tile(params).origin();
-  const Part part = part_of(params, side, origin);
+  const Part part = part_of(side, origin, cluster_coordinates(params));
   const StepRange steps = first_tile(params).steps();
   // The clusters that start on this same tile take its steps in turn.
   const u32 turn = side.pick(origin.col / kCols, origin.row / kRows) >> side.is_shared();

@@ -19,7 +19,8 @@ struct Origin {
   int col;
   // In a grouped kernel.
   int group = 0;
-  int end_row = 0;  ///< Of the group.
+  int end_row = 0;            ///< Of the group.
+  bool side_by_side = false;  ///< As `GroupRaster` explains.
 };
 
 FP8RT_DEVICE int lhs_end(const MatmulParams& params, Origin origin) {
@@ -169,9 +170,12 @@ struct GroupedWorkTile {
   FP8RT_DEVICE Origin origin() const {
     const TileQueue entry(params, count);
     const ClusterCoordinates own = cluster_coordinates(params);
-    return {entry.read(GroupTile::kRow) + own.down * kRows,
-            entry.read(GroupTile::kCol) + own.across * kCols, entry.read(GroupTile::kGroup),
-            entry.read(GroupTile::kEndRow)};
+    const int row = entry.read(GroupTile::kRow);
+    const int end_row = entry.read(GroupTile::kEndRow);
+    const bool side_by_side = params.grouped.raster.pairs != 0 && end_row - row <= kRows;
+    return {row + (side_by_side ? 0 : own.down) * kRows,
+            entry.read(GroupTile::kCol) + (side_by_side ? own.down : own.across) * kCols,
+            entry.read(GroupTile::kGroup), end_row, side_by_side};
   }
 
   FP8RT_DEVICE StepRange steps() const {

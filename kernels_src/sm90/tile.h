@@ -123,7 +123,7 @@ struct Tile {
   }
   /// A second block on the multiprocessor lets the next kernel start while this one runs.
   constexpr int resident_blocks() const {
-    return assembles(2) && registers_needed() + 8 <= consumer_registers(2) ? 2 : 1;
+    return !grouped && assembles(2) && registers_needed() + 8 <= consumer_registers(2) ? 2 : 1;
   }
   /// Whether a finished tile can wait in registers, narrowed, while the next one is summed.
   constexpr bool holds_last_tile(int out_bytes) const {
@@ -132,14 +132,14 @@ struct Tile {
   }
   constexpr bool moves_registers(int out_bytes) const {
     const int entry = entry_registers(resident_blocks());
-    return registers_needed() + kOtherRegisters > entry ||
+    return (grouped && consumers() > 1) || registers_needed() + kOtherRegisters > entry ||
            (holds_last_tile(out_bytes) && registers_with_last_tile() > entry);
   }
 
   /// Those that can hold a residual beside the totals.
   constexpr int residual_registers() const {
-    const int spare =
-        consumer_registers(resident_blocks()) - fragments() * cols / 2 - kOtherRegisters;
+    const int spare = consumer_registers(resident_blocks()) - fragments() * cols / 2 -
+                      kOtherRegisters - (grouped ? 8 : 0);
     return spare > 64 ? 64 : spare;
   }
 

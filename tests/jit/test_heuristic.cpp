@@ -143,7 +143,7 @@ void the_spaces_start_with_the_choice_and_name_listed_kernels(void** /*state*/) 
   }
 }
 
-void prepare_covers_any_rows_in_groups_with_four_kernels(void** /*state*/) {
+void prepare_covers_any_rows_in_groups_with_five_kernels(void** /*state*/) {
   for (const Ragged ragged : {Ragged::rows, Ragged::k, Ragged::none}) {
     fs::remove_all(cache_folder());
     const auto backend = open_stubbed();
@@ -152,7 +152,7 @@ void prepare_covers_any_rows_in_groups_with_four_kernels(void** /*state*/) {
     };
     prepare(*backend, step_of(50000));
     const std::set<std::string> prepared = cached_kernels();
-    assert_in_range(prepared.size(), 2, 4);
+    assert_in_range(prepared.size(), 2, 5);
     for (i64 rows = 1; rows <= 50000; rows += 1 + rows / 8)
       assert_true(prepared.contains(kernel_of(*backend, step_of(rows))));
   }
@@ -233,7 +233,7 @@ int main() {
       JIT_TEST(any_problem_gets_a_choice_that_can_run_and_can_fuse),
       JIT_TEST(a_limit_on_multiprocessors_bounds_the_grid),
       JIT_TEST(the_spaces_start_with_the_choice_and_name_listed_kernels),
-      JIT_TEST(prepare_covers_any_rows_in_groups_with_four_kernels),
+      JIT_TEST(prepare_covers_any_rows_in_groups_with_five_kernels),
       JIT_TEST(any_groups_get_a_listed_kernel_within_the_multiprocessors),
       JIT_TEST(the_expected_rows_choose_the_tile),
       JIT_TEST(groups_refuse_what_their_kernel_lacks),

@@ -73,20 +73,6 @@ constexpr double kCrowding = 0.0351;
 /// Idle SMs leave their power to the others, which then run faster.
 constexpr double kIdleRefund = 0.205;
 
-/// With groups: what is left of a tile's time when its consumers sit it out, and the waves that are
-/// lost at the end, since the tiles are unequal.
-constexpr double kIdleTileShare = 0.4;
-constexpr double kRaggedTail = 0.5;
-/// Blocks that share tiles also wait for each other at each one.
-constexpr double kGroupedClusterLoss = 0.03;
-
-/// The longest of times that overlap, and a little more where they are close.
-template <class... Times>
-double overlapped(Times... times) {
-  const auto eighth_power = [](double x) { return x * x * x * x * x * x * x * x; };
-  return std::sqrt(std::sqrt(std::sqrt((eighth_power(times) + ...))));
-}
-
 double real(i64 number) { return static_cast<double>(number); }
 
 class Estimate {
@@ -111,55 +97,7 @@ class Estimate {
     return start() + overlapped(work, memory()) * (crowds ? 1 + kCrowding : 1) + finish();
   }
 
-  double total_with_groups() const {
-    const double across = real(grid_.across * config_.cluster());
-    const double tiles = across * tiles_with_row(0);
-    double busy_tiles = 0;
-    const int parts = config_.cluster_down * tile_.team();
-    for (int part = 0; part < parts; ++part)
-      busy_tiles += across * tiles_with_row(part * config_.rows / tile_.team()) / parts;
-    const double waves = std::max(1.0, tiles / real(reach_) + kRaggedTail);
-    const double share = kIdleTileShare + (1 - kIdleTileShare) * busy_tiles / tiles;
-    const double steps = problem_.ragged == Ragged::k ? covering(config_.k, 0) / covering_groups()
-                                                      : real(ceil_div(problem_.k, config_.k));
-    const double work =
-        waves * (steps * overlapped(share * multiplying(), loading()) + between_tiles());
-    const double loss = config_.cluster() > 1 ? 1 + kGroupedClusterLoss : 1;
-    return start() + overlapped(work * loss, memory_with_groups());
-  }
-
  private:
-  /// How many ragged groups have any rows, if those fall at random.
-  double covering_groups() const {
-    const double groups = real(problem_.groups);
-    return -groups * std::expm1(-real(problem_.expected_rows) / groups);
-  }
-
-  /// The pieces of `length` that cover the ragged groups, and reach past `offset` in their own
-  /// rows. Sizes are taken to be exponentially distributed, which is about as uneven as routing is.
-  double covering(int length, int offset) const {
-    const double mean = real(problem_.expected_rows) / covering_groups();
-    return covering_groups() * std::exp(-offset / mean) / -std::expm1(-length / mean);
-  }
-
-  /// Of the cluster tiles down all the outputs, those whose row of this number is in use.
-  double tiles_with_row(int row) const {
-    const int height = config_.rows * config_.cluster_down;
-    if (problem_.ragged == Ragged::rows) return covering(height, row);
-    const double matrices =
-        problem_.ragged == Ragged::k ? covering_groups() : real(problem_.groups);
-    return matrices * real(ceil_div(problem_.m - row, height));
-  }
-
-  double memory_with_groups() const {
-    const double n = real(problem_.n);
-    const bool by_rows = problem_.ragged == Ragged::rows;
-    const double rows = real(by_rows ? problem_.expected_rows : problem_.m * problem_.groups);
-    const double weights = by_rows ? covering_groups() : real(problem_.groups);
-    return ((rows + weights * n) * real(problem_.typical_k()) + rows * n * size_of(problem_.out)) /
-           kMemoryRate;
-  }
-
   double start() const {
     const bool early = grid_.blocks <= (leaves_room_ ? reach_ : multiprocessors_ / 2);
     const bool shares = config_.cluster() > config_.split;
@@ -185,9 +123,7 @@ class Estimate {
     return time;
   }
 
-  double step() const { return overlapped(multiplying(), loading()); }
-
-  double loading() const {
+  double step() const {
     const double lhs = real(std::min<i64>(config_.rows, grid_.lhs_rows) * config_.k);
     const double rhs = real(std::min<i64>(config_.cols, grid_.rhs_rows) * config_.k);
     // Neighbours share the weight's tile, whichever side it is on.
@@ -195,7 +131,7 @@ class Estimate {
     const double weight_share = merges ? kUnmergedShare : 1;
     const double from_l2 = lhs / config_.cluster_across * (config_.swap ? weight_share : 1) +
                            rhs / config_.cluster_down * (config_.swap ? 1 : weight_share);
-    return overlapped((lhs + rhs) / kRateOfOneFromL2,
+    return overlapped(multiplying(), (lhs + rhs) / kRateOfOneFromL2,
                       from_l2 * real(std::min(grid_.blocks, reach_)) / kL2Rate,
                       kLoadLatency / config_.stages);
   }
@@ -259,8 +195,7 @@ class Estimate {
 }  // namespace
 
 double estimated_time(const HopperConfig& config, const Problem& problem, const Traits& traits) {
-  const Estimate estimate(config, problem, traits);
-  return problem.is_grouped() ? estimate.total_with_groups() : estimate.total();
+  return Estimate(config, problem, traits).total();
 }
 
 bool is_memory_bound(const Problem& problem) {

@@ -1,6 +1,8 @@
 // What follows from a configuration and a problem: the tile, the grid, shared memory and the time.
 #pragma once
 
+#include <cmath>
+
 #include "gpu/matmul/hopper/config.hpp"
 #include "sm90/matmul.h"
 
@@ -34,9 +36,18 @@ SharedMemory lay_out(const HopperConfig& config, const Problem& problem, const T
 bool leaves_room_for_another(const HopperConfig& config, const Problem& problem,
                              const Traits& traits);
 
+/// The longest of times that overlap, and a little more where they are close.
+template <class... Times>
+double overlapped(Times... times) {
+  const auto eighth_power = [](double x) { return x * x * x * x * x * x * x * x; };
+  return std::sqrt(std::sqrt(std::sqrt((eighth_power(times) + ...))));
+}
+
 /// In microseconds, well enough to rank it among the others. Nothing stands in the configuration's
 /// way, and its stages are spelled out.
 double estimated_time(const HopperConfig& config, const Problem& problem, const Traits& traits);
+double estimated_grouped_time(const HopperConfig& config, const Problem& problem,
+                              const Traits& traits);
 
 /// Whether reading the operands once takes longer than multiplying them.
 bool is_memory_bound(const Problem& problem);
@@ -47,6 +58,6 @@ bool is_likely_kernel(const HopperConfig& shape, const Problem& problem);
 /// The kernels that a space draws on, as configurations whose arguments are left at their defaults.
 /// Some cannot work for a given problem.
 std::span<const HopperConfig> kernel_shapes(Space space);
-std::span<const HopperConfig> grouped_shapes(Space space);
+std::vector<HopperConfig> grouped_shapes(const Problem& problem, Space space);
 
 }  // namespace fp8rt::gpu::matmul

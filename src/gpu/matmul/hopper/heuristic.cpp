@@ -316,13 +316,13 @@ constexpr std::array kGroupedShapes{
     HopperConfig{192, 128}, HopperConfig{64, 128},
     HopperConfig{128, 128}, HopperConfig{64, 256},
     HopperConfig{64, 64},   HopperConfig{128, 128, 128, sm90::Schedule::pingpong}};
-constexpr size_t kDefaultGroupedShapes = 4;
+constexpr size_t kDefaultGroupedShapes = 5;
 
 Candidates<HopperConfig> grouped_candidates(const Problem& problem, const Traits& traits,
                                             Space space) {
   constexpr int kBandRows = 2048;
   Candidates<HopperConfig> found;
-  for (HopperConfig config : grouped_shapes(space)) {
+  for (HopperConfig config : grouped_shapes(problem, space)) {
     for (const auto& [down, across] : {std::pair{1, 1}, {1, 2}, {2, 1}}) {
       config.cluster_down = down;
       config.cluster_across = across;
@@ -333,20 +333,26 @@ Candidates<HopperConfig> grouped_candidates(const Problem& problem, const Traits
   }
   if (found.valid.empty()) invalid("out has too many tiles for one launch");
 
-  const std::span<const HopperConfig> likely = grouped_shapes(Space::standard);
+  const std::vector<HopperConfig> likely = grouped_shapes(problem, Space::standard);
   std::ranges::stable_sort(found.valid, {}, [&](const HopperConfig& config) {
     const HopperConfig shape{config.rows, config.cols, config.k, config.schedule};
     return std::pair(std::ranges::find(likely, shape) == likely.end(),
-                     estimated_time(config, problem, traits));
+                     estimated_grouped_time(config, problem, traits));
   });
   return found;
 }
 
 }  // namespace
 
-std::span<const HopperConfig> grouped_shapes(Space space) {
-  const std::span<const HopperConfig> all(kGroupedShapes);
-  return space == Space::exhaustive ? all : all.first(kDefaultGroupedShapes);
+std::vector<HopperConfig> grouped_shapes(const Problem& problem, Space space) {
+  std::vector shapes(kGroupedShapes.begin(), kGroupedShapes.end());
+  if (space != Space::exhaustive) shapes.resize(kDefaultGroupedShapes);
+  // With a scale for each column, the widest tile has neither the registers nor the stages it
+  // needs.
+  std::erase_if(shapes, [&](const HopperConfig& shape) {
+    return shape.cols == sm90::kLongestBox && tile_of(shape, problem).sums == sm90::Sums::rows;
+  });
+  return shapes;
 }
 
 bool is_likely_kernel(const HopperConfig& shape, const Problem& problem) {
@@ -367,10 +373,7 @@ std::span<const HopperConfig> kernel_shapes(Space space) {
 /// It depends on neither M nor the GPU, so that a cache baked for a problem holds all that it
 /// needs.
 std::vector<HopperConfig> HopperConfig::shortlist(const Problem& problem, const Traits& traits) {
-  if (problem.is_grouped()) {
-    const std::span<const HopperConfig> shapes = grouped_shapes(Space::standard);
-    return {shapes.begin(), shapes.end()};
-  }
+  if (problem.is_grouped()) return grouped_shapes(problem, Space::standard);
   Problem weight = problem;
   weight.set_callers_m(0);
   // K is the batch in a weight's gradient, and so may change as often as M.

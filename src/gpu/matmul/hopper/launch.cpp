@@ -86,7 +86,7 @@ std::vector<Kernel> list_grouped_kernels(const Traits& traits, Space space) {
   if (!HopperConfig::supports({}, traits)) return kernels;
   for (Problem problem : kinds_of_problem()) {
     problem.groups = 1;
-    for (const HopperConfig& shape : grouped_shapes(space)) {
+    for (const HopperConfig& shape : grouped_shapes(problem, space)) {
       if (!is_fp8(problem.out) && !shape.kernel_obstacle(problem, traits))
         kernels.push_back(shape.kernel(problem));
     }
@@ -302,9 +302,8 @@ std::span<const KernelFamily* const> HopperConfig::kernel_families() {
 }
 
 Kernel HopperConfig::kernel(const Problem& problem) const {
-  Kernel kernel{is_split()             ? &kSplit
-                : problem.is_grouped() ? &kGrouped
-                                       : &kPersistent,
+  const KernelFamily* persistent = problem.is_grouped() ? &kGrouped : &kPersistent;
+  Kernel kernel{is_split() ? &kSplit : persistent,
                 {static_cast<i32>(swap ? problem.b : problem.a),
                  static_cast<i32>(swap ? problem.a : problem.b),
                  static_cast<i32>(tile_of(*this, problem).sums), rows, cols, k}};
@@ -347,10 +346,12 @@ void HopperConfig::launch(const GroupedMatmul& step, Sequence& sequence) const {
   sm90::GroupedParams& grouped = params.grouped;
   const Grid grid = grid_of(*this, problem);
   grouped.groups = groups_params(step);
-  grouped.raster = {.height = sm90::Divisor::of(static_cast<u32>(rows * cluster_down)),
-                    .width = static_cast<u32>(cols * cluster_across),
-                    .tiles_across = static_cast<u32>(grid.across),
-                    .band = sm90::Divisor::of(static_cast<u32>(band))};
+  const bool pairs = cluster_down == 2 && cluster_across == 1;
+  grouped.raster = {
+      .pairs = pairs ? 1U : 0U,
+      .height = sm90::Divisor::of(static_cast<u32>(pairs ? rows : rows * cluster_down)),
+      .tiles_across = static_cast<u32>(grid.across),
+      .band = sm90::Divisor::of(static_cast<u32>(band))};
   for (size_t side = 0; side < writer.sides.size(); ++side) {
     grouped.operands[side].code_bytes = writer.sides.at(side)->codes.matrix_bytes();
     grouped.operands[side].scale_bytes = scale_group_bytes(step, *writer.sides.at(side));
