@@ -40,62 +40,41 @@ FP8RT_DEVICE float differentiate(Input& x_to_y, Input& up_to_grad_up, Input& gra
 
 /// The vectors of the thread's fragment from `first` on. The results are grad_x, grad_up and y.
 FP8RT_DEVICE void compute_half(Inputs (&results)[kResults], const ActivateGroupsParams& params,
-                               const SlotTile& tile, const float* weights, int first) {
-  auto& [grad, up, x] = results;
-  const auto load = [&](Inputs& vectors, const View& view) {
-    gather_vectors(vectors, view, params.is_aligned, tile.col + fragment_col(),
-                   [&](int i) { return tile.row_of(first + i); });
-  };
-  const bool is_gated = params.up.cols != 0;
-  load(x, params.x);
-  load(grad, params.grad_y);
-  if (is_gated) {
-    load(up, params.up);
-  } else {
-#pragma unroll
-    for (int i = 0; i < kVectorsPerThread; ++i)
-      up[i] = round_values<kInput>([](int) { return 1.0F; });
-  }
-
-  u32 x_clamped = 0;
-  u32 up_clamped = 0;
-  if (params.clamp != 0) {
-    x_clamped = clamp_vectors<false>(x, params.clamp);
-    if (is_gated) up_clamped = clamp_vectors<true>(up, params.clamp);
-  }
+                               const SlotTile& tile, const SlotRows& rows, int first) {
   float dots[kVectorsPerThread];
-#pragma unroll
-  for (int i = 0; i < kVectorsPerThread; ++i) {
-    with_activation(params.kind, [&](auto tag) {
-      dots[i] = differentiate<decltype(tag)::kKind>(x[i], up[i], grad[i], weights[first + i]);
-    });
-  }
-  if (params.clamp != 0) {
-    zero_where(x_clamped, grad);
-    zero_where(up_clamped, up);
-  }
+  compute_results(
+      results, params,
+      [&](Inputs& vectors, const View& view) {
+        rows.load(vectors, view, params.is_aligned, tile, first);
+      },
+      [&](auto tag, int i, Input& x, Input& up, Input& grad_y) {
+        const float weight = rows.weights[fragment_row() + first + i];
+        dots[i] = differentiate<decltype(tag)::kKind>(x, up, grad_y, weight);
+      });
 
   if (params.dots.rows == 0) return;
 #pragma unroll
   for (int mask = kFragments / 2; mask > 0; mask /= 2) add_across_lanes(dots, mask);
+  // Each of a row's first threads writes the sum of one vector.
+  const int own = threadIdx.x % kFragments;
+  float dot = dots[0];
 #pragma unroll
-  for (int i = 0; i < kVectorsPerThread; ++i) {
-    if (const i32 row = tile.row_of(first + i); row >= 0 && fragment_col() == 0) {
-      global<float>(params.dots.at<sizeof(float)>(row, tile.col / kTileSide)) = dots[i];
-    }
+  for (int i = 1; i < kVectorsPerThread; ++i) dot = own == i ? dots[i] : dot;
+  if (own >= kVectorsPerThread) return;
+  if (const i32 row = rows.sources[fragment_row() + first + own]; row >= 0) {
+    global<float>(params.dots.at<sizeof(float)>(row, static_cast<u64>(tile.col) / kTileSide)) = dot;
   }
 }
 
 /// Leaves the first result in `held`, and the others in the cache if there is one.
 FP8RT_DEVICE void compute_tile(InputFragment& held, const ActivateGroupsParams& params,
-                               const SlotTile& tile) {
+                               const SlotTile& tile, const SlotRows& rows) {
   const RowRange& range = tile.slot.rows;
-  const float* weights = load_weights(params.routes, params.weights, tile);
 #pragma unroll 1
   for (int half = 0; half < kHalves; ++half) {
     const int first = half * kVectorsPerThread;
     Inputs results[kResults];
-    compute_half(results, params, tile, weights, first);
+    compute_half(results, params, tile, rows, first);
 #pragma unroll
     for (int index = 0; index < kResults; ++index) {
       if (params.caches && index > 0) {
@@ -116,35 +95,26 @@ FP8RT_DEVICE void compute_tile(InputFragment& held, const ActivateGroupsParams& 
   sync_block();
 }
 
-/// Each thread asks for one cache line of the tile.
-FP8RT_DEVICE void prefetch_tile(const View& view, const SlotTile& tile) {
-  constexpr int kElementsOfLine = 128 / Input::kSize;
-  const int row = threadIdx.x / 2;
-#pragma unroll
-  for (int first = 0; first < kTileSide; first += 2 * kElementsOfLine) {
-    const i64 col = tile.col + first + threadIdx.x % 2 * kElementsOfLine;
-    if (row < tile.slot.rows.count && col < view.cols) {
-      prefetch(view.at<Input::kSize>(tile.slot.rows.first + row, col));
-    }
-  }
-}
-
-constexpr int kResidentBlocks = kInput == DType::bfloat16 && kConvertsNatively ? 2 : 1;
+constexpr int kResidentBlocks = kInput == DType::bfloat16 && has_native_conversion(kE4m3) ? 2 : 1;
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     fp8rt_activate_groups(const FP8RT_GRID_CONSTANT ActivateGroupsParams params) {
   follow_previous_kernel();
-  for_each_slot_tile(params.tiling, params.x.cols, [&](const SlotTile& tile) {
-    prefetch_tile(params.x, tile);
-    prefetch_tile(params.up, tile);
-    prefetch_tile(params.grad_y, tile);
+  __shared__ SlotRows rows;
+  const auto begin = [&](const Slot& slot) {
+    rows.find(slot.rows, params.routes, false, params.weights);
+  };
+  for_each_slot_tile(params.tiling, params.x.cols, begin, [&](const SlotTile& tile) {
+    rows.prefetch_tile<Input::kSize>(params.x, tile.col);
+    rows.prefetch_tile<Input::kSize>(params.up, tile.col);
+    rows.prefetch_tile<Input::kSize>(params.grad_y, tile.col);
     InputFragment fragment = {};
-    compute_tile(fragment, params, tile);
+    compute_tile(fragment, params, tile, rows);
     // A loop, so that the code to quantize is compiled once.
 #pragma unroll 1
     for (int index = 0; params.caches && index < kResults; ++index) {
       const SlotResult& result = params.results[unhoisted_uniform(index / 2)];
-      if ((result.outs[0].codes.address | result.outs[1].codes.address) == 0) continue;
+      if ((result.outs[0].scales.address | result.outs[1].scales.address) == 0) continue;
       SlotTile written = tile;
       if (index == 1) {
         if (params.up.cols == 0) continue;

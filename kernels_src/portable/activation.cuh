@@ -59,10 +59,10 @@ FP8RT_DEVICE void activate_in_place(Input& x_to_y, Input& up_to_grad_up, Input& 
 }
 
 /// `load(vectors, view)` reads the thread's part of an input. The results are in the order of
-/// `params.results`.
-template <class Load>
-FP8RT_DEVICE void compute_results(Inputs (&results)[kResults], const ActivationParams& params,
-                                  Load load) {
+/// `params.results`. `compute(tag, i, x, up, grad_y)` turns each vector of inputs into them.
+template <class Params, class Load, class Compute>
+FP8RT_DEVICE void compute_results(Inputs (&results)[kResults], const Params& params, Load load,
+                                  Compute compute) {
   const bool is_gated = params.up.cols != 0;
   Inputs& x = results[kResults - 1];
   Inputs& grad = results[0];
@@ -88,14 +88,20 @@ FP8RT_DEVICE void compute_results(Inputs (&results)[kResults], const ActivationP
   // A choice for each vector. With one for all, inputs and results would be live together.
 #pragma unroll
   for (int i = 0; i < kVectorsPerThread; ++i) {
-    with_activation(params.kind, [&](auto tag) {
-      activate_in_place<decltype(tag)::kKind>(x[i], up[i], grad[i]);
-    });
+    with_activation(params.kind, [&](auto tag) { compute(tag, i, x[i], up[i], grad[i]); });
   }
   if (kBackward && params.clamp != 0) {
     zero_where(x_clamped, grad);
     zero_where(up_clamped, up);
   }
+}
+
+template <class Load>
+FP8RT_DEVICE void compute_results(Inputs (&results)[kResults], const ActivationParams& params,
+                                  Load load) {
+  compute_results(results, params, load, [](auto tag, int, Input& x, Input& up, Input& grad_y) {
+    activate_in_place<decltype(tag)::kKind>(x, up, grad_y);
+  });
 }
 
 /// `ResultScale::begin` for each result, whose scalers are read in one round trip.

@@ -9,7 +9,7 @@ constexpr DType kInput = DType{FP8RT_INPUT};
 using Input = Fragment<size_of(kInput)>;
 
 /// Float32 needs more registers, and so does converting in software.
-constexpr int kResidentBlocks = size_of(kInput) == 2 && kConvertsNatively ? 3 : 2;
+constexpr int kResidentBlocks = size_of(kInput) == 2 && has_native_conversion(kE4m3) ? 3 : 2;
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     fp8rt_cast_groups(const FP8RT_GRID_CONSTANT CastGroupsParams params) {
@@ -23,9 +23,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   if (params.measures && !scale.needs_amax()) return;
   if (!params.measures) scale.settle();
 
-  for_each_slot_tile(params.tiling, params.input.x.cols, [&](const SlotTile& tile) {
+  __shared__ SlotRows rows;
+  const SlotInput& input = params.input;
+  const auto begin = [&](const Slot& slot) { rows.find(slot.rows, input.routes, true); };
+  for_each_slot_tile(params.tiling, input.x.cols, begin, [&](const SlotTile& tile) {
+    View x = input.x;
+    x.address += tile.slot.group * input.matrix_stride * size_of(kInput);
     Input fragment;
-    load_tile(fragment, params.input, tile);
+    rows.load(fragment, x, input.is_aligned, tile);
     infinities_to_nan<kInput>(fragment);
     const SlotWriter<kInput> writer(result, tile);
     if (params.measures) return writer.measure(fragment);

@@ -5,20 +5,20 @@
 
 namespace fp8rt::portable {
 
-template <DType Ocp, DType Fnuz>
-struct FormatTag {
-  static constexpr DType kFormat = FP8RT_FNUZ ? Fnuz : Ocp;
-};
+constexpr DType kE4m3 = FP8RT_FNUZ ? DType::e4m3fnuz : DType::e4m3fn;
+constexpr DType kE5m2 = FP8RT_FNUZ ? DType::e5m2fnuz : DType::e5m2;
 
-constexpr bool kConvertsNatively =
-    has_native_conversion(FP8RT_FNUZ ? DType::e4m3fnuz : DType::e4m3fn);
+template <DType Format>
+struct FormatTag {
+  static constexpr DType kFormat = Format;
+};
 
 template <class Work>
 FP8RT_DEVICE void with_format(bool is_e5m2, Work work) {
   if (is_e5m2) {
-    work(FormatTag<DType::e5m2, DType::e5m2fnuz>{});
+    work(FormatTag<kE5m2>{});
   } else {
-    work(FormatTag<DType::e4m3fn, DType::e4m3fnuz>{});
+    work(FormatTag<kE4m3>{});
   }
 }
 

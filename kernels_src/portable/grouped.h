@@ -39,19 +39,21 @@ struct FindSlotsParams {
 // ---- Quantizing them, and stacks
 
 /// The slots of ragged groups, or without a table those of a stack. A tile is kTileSide columns of
-/// a slot. Blocks take the tiles of all slots in one band of columns before those of the next.
+/// a slot, and a block takes `depth` of them, `blocks.across` apart. So blocks that lie side by
+/// side cover a band of columns, and all slots of one band come before the next.
 struct SlotTiling {
-  Tiling tiles;  ///< A band across, and every slot of every band down.
+  Tiling blocks;
   Address table;
   u32 slots;
+  u32 depth;
   u32 slots_of_matrix;
   i32 rows_of_matrix;
 };
 
-/// A matrix in which each slot has a part. Strides count elements, and a stride of 0 makes rows,
-/// columns, slots or groups share one.
+/// A matrix in which each slot has a part. Strides count elements, and one of 0 makes rows,
+/// columns, slots or groups share an element.
 struct SlotView {
-  Address address;  ///< 0 if it is absent.
+  Address address;
   i64 group_stride;
   i64 slot_stride;
   i64 first_row_stride;
@@ -60,10 +62,12 @@ struct SlotView {
 };
 
 /// A column of the scales or the amaxes stands for a tile's width, unless blocks run down columns.
+/// The scales of an output that is absent are at address 0.
 struct SlotOutput {
   SlotView codes;
   SlotView scales;
   SlotView amaxes;  ///< Of blocks that are larger than a tile.
+  i32 is_aligned;   ///< The codes' rows are whole, aligned vectors.
   i32 is_column_major;
   i32 is_padded;  ///< Zeros fill the slot after its rows.
 };
@@ -73,6 +77,7 @@ struct SlotResult {
   /// a whole tile has one scale.
   SlotOutput outs[2];
   i32 has_lines;
+  i32 is_measured;  ///< The outputs have amaxes.
   i32 is_e5m2;
   CastScaler scaler;
 };
@@ -145,8 +150,8 @@ constexpr int kSlotsStaticBytes = 35 << 10;
 // ---- Routing
 
 /// Sorting few pairs takes one launch, in which this many threads place a pair or end an expert.
-constexpr int kFewPairs = 4096;
-constexpr int kLanesOfPair = 8;
+constexpr int kFewPairs = 2048;
+constexpr int kLanesOfPair = 32;
 
 /// Sorting many takes three, a counting sort over chunks of pairs.
 enum class RoutePass : i32 { few = 1, count = 2, scan = 4, place = 8 };

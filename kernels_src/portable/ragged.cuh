@@ -16,17 +16,22 @@ struct GroupBounds {
   i32 end;
 };
 
-/// Clamps the ends to rise and to stay within the rows. The whole warp calls it.
+/// Clamps its end to rise and to stay within the rows.
+FP8RT_DEVICE GroupBounds bounds_from(const RaggedGroups& groups, i32 group, i32 start) {
+  const i32 end = min(max(start, entry_of(groups.ends, group)), groups.rows);
+  if (groups.counts == 0) return {start, end, end};
+  return {start, start + min(max(entry_of(groups.counts, group), 0), end - start), end};
+}
+
+/// The whole warp calls it, and reads all the ends before the group.
 FP8RT_DEVICE GroupBounds bounds_of(const RaggedGroups& groups, i32 group) {
   i32 start = 0;
   for (u32 before = threadIdx.x % kWarpSize; before < group; before += kWarpSize) {
     start = max(start, entry_of(groups.ends, before));
   }
   // Magnitudes are compared by their bits.
-  start = min(static_cast<i32>(bits_of(warp_max(float_of(start)))), groups.rows);
-  const i32 end = min(max(start, entry_of(groups.ends, group)), groups.rows);
-  if (groups.counts == 0) return {start, end, end};
-  return {start, start + min(max(entry_of(groups.counts, group), 0), end - start), end};
+  start = bits_of(warp_max(float_of(start)));
+  return bounds_from(groups, group, min(start, groups.rows));
 }
 
 FP8RT_DEVICE Address address_of(const RealView& reals, i64 row, i64 col) {
@@ -58,10 +63,11 @@ FP8RT_DEVICE void gather_vectors(R (&vectors)[Count], const View& view, bool is_
   if (col >= view.cols) return;
   if (is_aligned) {
     const Address first = view.address + col * R::kSize;
-    const i64 pitch = view.row_stride * R::kSize;
+    const u64 pitch = view.row_stride * R::kSize;
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      if (const i32 row = row_of(i); row >= 0) vectors[i] = global<R>(first + row * pitch);
+      if (const i32 row = row_of(i); row >= 0)
+        vectors[i] = global<R>(first + static_cast<u32>(row) * pitch);
     }
     return;
   }

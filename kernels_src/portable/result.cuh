@@ -4,14 +4,11 @@
 // the result too, and only `measures`. It ends at once if a delayed scaler has a multiplier.
 #pragma once
 
+#include "portable/formats.cuh"
 #include "portable/row_team.cuh"
 #include "portable/scaling.cuh"
 
 namespace fp8rt::portable {
-
-/// One launch may write both, so only their family is fixed.
-constexpr DType kE4m3 = FP8RT_FNUZ ? DType::e4m3fnuz : DType::e4m3fn;
-constexpr DType kE5m2 = FP8RT_FNUZ ? DType::e5m2fnuz : DType::e5m2;
 
 template <int Count>
 FP8RT_DEVICE void mark_overflows(const ResultParams& result, Input (&vectors)[Count],

@@ -11,86 +11,96 @@ struct SlotTile {
   i64 col;
   int width;
 
-  /// Its rows of a view, from column 0 on.
+  /// Of the element in one of its rows, and in a column of the whole view.
   template <int Size>
-  FP8RT_DEVICE View part_of(const SlotView& view) const {
-    const i64 offset = slot.group * view.group_stride + slot.number * view.slot_stride +
-                       slot.rows.first * view.first_row_stride;
-    return {view.address + offset * Size, slot.rows.count, col + width, view.row_stride,
-            view.col_stride};
-  }
-
-  /// Of the thread's vector of that index, or -1 past the slot's rows.
-  FP8RT_DEVICE i32 row_of(int vector) const {
-    const int row = fragment_row() + vector;
-    return row < slot.rows.count ? slot.rows.first + row : -1;
+  FP8RT_DEVICE Address at(const SlotView& view, u32 row, u64 column) const {
+    // Unsigned factors spare a product an instruction.
+    const auto times = [](u32 index, u64 stride) { return index * stride; };
+    return view.address +
+           Size * (times(slot.group, view.group_stride) + times(slot.number, view.slot_stride) +
+                   times(slot.rows.first, view.first_row_stride) + times(row, view.row_stride) +
+                   column * view.col_stride);
   }
 };
 
-/// Calls `work` for each of this block's tiles in a matrix of so many columns.
-template <class Work>
-FP8RT_DEVICE void for_each_slot_tile(const SlotTiling& tiling, i64 cols, Work work) {
-  for_each_tile(tiling.tiles, [&](const Tile& tile) {
-    const u32 band = static_cast<u32>(tile.down) / tiling.slots;
-    const u32 index = static_cast<u32>(tile.down) % tiling.slots;
+/// Calls `begin(slot)` for each of this block's slots, and then `work(tile)` for its tiles of that
+/// slot, in a matrix of so many columns.
+template <class Begin, class Work>
+FP8RT_DEVICE void for_each_slot_tile(const SlotTiling& tiling, i64 cols, Begin begin, Work work) {
+  for_each_tile(tiling.blocks, [&](const Tile& block) {
+    const u32 band = static_cast<u32>(block.down) / tiling.slots;
+    const u32 index = static_cast<u32>(block.down) % tiling.slots;
     Slot slot;
     if (tiling.table != 0) {
       slot = (&global<Slot>(tiling.table))[index];
+      if (slot.group < 0) return;
     } else {
       slot.group = index / tiling.slots_of_matrix;
       slot.number = index % tiling.slots_of_matrix;
       slot.rows.first = slot.number * kTileSide;
       slot.rows.count = min(tiling.rows_of_matrix - slot.rows.first, kTileSide);
     }
-    const i64 col = (band * tiling.tiles.across + tile.across) * kTileSide;
+    begin(slot);
+    const i64 step = tiling.blocks.across * kTileSide;
+    i64 col = band * tiling.depth * step + block.across * kTileSide;
     // Rows without columns still have scales.
-    if (slot.group >= 0 && (col < cols || col == 0)) {
-      work(SlotTile{slot, col, static_cast<int>(min(cols - col, i64{kTileSide}))});
+#pragma unroll 1
+    for (u32 i = 0; i < tiling.depth && (col < cols || col == 0); ++i, col += step) {
+      FP8RT_INLINED work(SlotTile{slot, col, static_cast<int>(min(cols - col, i64{kTileSide}))});
     }
   });
 }
 
-/// Loads the thread's fragment of a tile of x, whose rows are the tokens' if `routes` has pairs.
-/// The block passes a barrier between two calls.
-template <class R>
-FP8RT_DEVICE void load_tile(R (&fragment)[kVectorLength], const SlotInput& input,
-                            const SlotTile& tile) {
-  alignas(kAccessBytes) __shared__ i32 tokens[kTileSide];
-  const Routes& routes = input.routes;
-  const RowRange& range = tile.slot.rows;
-  if (routes.pairs != 0) {
+/// Lives in shared memory, and tells where each row of a slot is read from.
+struct alignas(kAccessBytes) SlotRows {
+  i32 sources[kTileSide];    ///< -1 past the slot's rows.
+  float weights[kTileSide];  ///< 0 past the slot's rows.
+
+  /// Rows are their tokens' if `gathers`. It comes between two barriers, of which it makes the
+  /// second.
+  FP8RT_DEVICE void find(const RowRange& range, const Routes& routes, bool gathers,
+                         const RealView& of_pairs = {}) {
     if (const int row = threadIdx.x; row < kTileSide) {
-      tokens[row] =
-          row < range.count ? entry_of(routes.pairs, range.first + row) / routes.top_k : -1;
+      i32 source = -1;
+      float weight = 0;
+      if (row < range.count) {
+        source = range.first + row;
+        weight = 1;
+      }
+      if (row < range.count && routes.pairs != 0) {
+        const u32 pair = entry_of(routes.pairs, source);
+        const u32 token = pair / routes.top_k;
+        weight = weight_of(of_pairs, token, pair - token * routes.top_k);
+        if (gathers) source = token;
+      }
+      sources[row] = source;
+      weights[row] = weight;
     }
     sync_block();
   }
-  i32 rows[kVectorLength];
-#pragma unroll
-  for (int i = 0; i < kVectorLength; ++i) {
-    rows[i] = routes.pairs != 0 ? tokens[fragment_row() + i] : tile.row_of(i);
-  }
-  View x = input.x;
-  x.address += tile.slot.group * input.matrix_stride * R::kSize;
-  gather_vectors(fragment, x, input.is_aligned, tile.col + fragment_col(),
-                 [&](int i) { return rows[i]; });
-}
 
-/// Gives the routing weights of the thread's fragment, and 0 past the slot's rows. The block passes
-/// a barrier between their last use and the next call.
-FP8RT_DEVICE const float* load_weights(const Routes& routes, const RealView& weights,
-                                       const SlotTile& tile) {
-  __shared__ float of_rows[kTileSide];
-  if (const int row = threadIdx.x; row < kTileSide) {
-    float weight = 0;
-    if (row < tile.slot.rows.count) {
-      const u32 pair = entry_of(routes.pairs, tile.slot.rows.first + row);
-      weight = weight_of(weights, pair / routes.top_k, pair % routes.top_k);
-    }
-    of_rows[row] = weight;
+  /// The vectors of the thread's fragment, from the `first` on.
+  template <class R, int Count>
+  FP8RT_DEVICE void load(R (&vectors)[Count], const View& view, bool is_aligned,
+                         const SlotTile& tile, int first = 0) const {
+    i32 own[Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) own[i] = sources[fragment_row() + first + i];
+    gather_vectors(vectors, view, is_aligned, tile.col + fragment_col(),
+                   [&](int i) { return own[i]; });
   }
-  sync_block();
-  return of_rows + fragment_row();
-}
+
+  /// Each thread asks for one cache line of the tile that begins at `first_col`.
+  template <int Size>
+  FP8RT_DEVICE void prefetch_tile(const View& view, i64 first_col) const {
+    constexpr int kElementsOfLine = 128 / Size;
+    const i32 row = sources[threadIdx.x / 2];
+#pragma unroll
+    for (int first = 0; first < kTileSide; first += 2 * kElementsOfLine) {
+      const i64 col = first_col + first + threadIdx.x % 2 * kElementsOfLine;
+      if (row >= 0 && col < view.cols) prefetch(view.at<Size>(static_cast<u32>(row), col));
+    }
+  }
+};
 
 }  // namespace fp8rt::portable

@@ -64,23 +64,20 @@ struct Line {
   FP8RT_DEVICE bool lies_along(BlockShape block) const { return is_column == (block.across == 1); }
 };
 
-/// The amax of this thread's line. The block passes a barrier between two calls.
+/// The amax of this thread's line, if it is of a kind that is asked for. The block passes a barrier
+/// between two calls.
 template <DType Type>
-FP8RT_DEVICE float line_amax(const Fragment<size_of(Type)>& fragment) {
+FP8RT_DEVICE float line_amax(const Fragment<size_of(Type)>& fragment, bool of_rows = true,
+                             bool of_columns = true) {
   // The padding spreads the writes over the banks.
-  alignas(kAccessBytes) __shared__ float parts[kFragments][2 * kTileSide + 4];
-  const Values<Type> of_columns = amax_down<Type>(fragment);
-#pragma unroll
-  for (int i = 0; i < kVectorLength; ++i) {
-    parts[fragment_col() / kVectorLength][fragment_row() + i] = amax_of<Type>(&fragment[i]);
-    parts[fragment_row() / kVectorLength][kTileSide + fragment_col() + i] =
-        value_of<Type>(of_columns, i);
-  }
+  __shared__ Values<Type> parts[kFragments][2 * kFragments + 1];
+  const int down = fragment_row() / kVectorLength;
+  const int across = fragment_col() / kVectorLength;
+  if (of_rows) parts[across][down] = amax_across<Type>(fragment);
+  if (of_columns) parts[down][kFragments + across] = amax_down<Type>(fragment);
   sync_block();
-  float amax = 0;
-#pragma unroll
-  for (int i = 0; i < kFragments; ++i) amax = fmaxf(amax, parts[i][threadIdx.x]);
-  return amax;
+  return (threadIdx.x < kTileSide ? of_rows : of_columns) ? column_max<Type>(parts, threadIdx.x)
+                                                          : 0;
 }
 
 /// Lives in shared memory, where it turns fragments into whole, aligned lines of an output.

@@ -36,6 +36,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) fp8rt_sum_dots(const SumD
     const i32 row = entry_of(routes.rows, pair);
     float sum = 0;
     if (row >= 0) {
+#pragma unroll 8
       for (i64 part = 0; part < params.dots.cols; ++part) {
         sum += global<float>(params.dots.at<sizeof(float)>(row, part));
       }

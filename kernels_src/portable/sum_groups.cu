@@ -8,18 +8,17 @@ constexpr DType kInput = DType{FP8RT_INPUT};
 
 FP8RT_DEVICE void sum_tile(const SumGroupsParams& params, const SlotTile& tile) {
   __shared__ float of_fragments[kFragments][kTileSide];
-  const bool is_weighted = params.weights.view.rows != 0;
+  __shared__ SlotRows rows;
+  const SlotInput& input = params.input;
   float sums[kVectorLength] = {};
-  SlotTile rest = tile;
-  for (RowRange& rows = rest.slot.rows; rows.count > 0;
-       rows.first += kTileSide, rows.count -= kTileSide) {
+  for (RowRange rest = tile.slot.rows; rest.count > 0;
+       rest.first += kTileSide, rest.count -= kTileSide) {
+    rows.find(rest, input.routes, true, params.weights);
     Fragment<size_of(kInput)> fragment;
-    load_tile(fragment, params.input, rest);
-    const float* weights =
-        is_weighted ? load_weights(params.input.routes, params.weights, rest) : nullptr;
+    rows.load(fragment, input.x, input.is_aligned, tile);
 #pragma unroll
     for (int row = 0; row < kVectorLength; ++row) {
-      const float weight = is_weighted ? weights[row] : 1;
+      const float weight = rows.weights[fragment_row() + row];
 #pragma unroll
       for (int i = 0; i < kVectorLength; ++i) {
         sums[i] = fmaf(weight, value_of<kInput>(fragment[row], i), sums[i]);
@@ -46,8 +45,9 @@ FP8RT_DEVICE void sum_tile(const SumGroupsParams& params, const SlotTile& tile) 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
     fp8rt_sum_groups(const SumGroupsParams params) {
   follow_previous_kernel();
-  for_each_slot_tile(params.tiling, params.input.x.cols,
-                     [&](const SlotTile& tile) { sum_tile(params, tile); });
+  for_each_slot_tile(
+      params.tiling, params.input.x.cols, [](const Slot&) {},
+      [&](const SlotTile& tile) { sum_tile(params, tile); });
 }
 
 }  // namespace fp8rt::portable

@@ -113,6 +113,30 @@ FP8RT_DEVICE Values<Type> amax_down(const Values<Type> (&vectors)[Count],
   return largest;
 }
 
+/// The amax of each vector.
+template <DType Type>
+FP8RT_DEVICE Values<Type> amax_across(const Values<Type> (&vectors)[kVectorLength]) {
+  u32 of_words[kVectorLength] = {};
+#pragma unroll
+  for (int i = 0; i < kVectorLength; ++i) {
+#pragma unroll
+    for (const u32 word : vectors[i].words) of_words[i] = raise<Type>(of_words[i], word);
+  }
+  Values<Type> largest;
+#pragma unroll
+  for (int i = 0; i < Values<Type>::kWords; ++i) {
+    if constexpr (Type == DType::float32) {
+      largest.words[i] = of_words[i];
+    } else {
+      const u32 even = of_words[2 * i];
+      const u32 odd = of_words[2 * i + 1];
+      largest.words[i] =
+          raise<Type>(pick_bytes<0, 1, 4, 5>(even, odd), pick_bytes<2, 3, 6, 7>(even, odd));
+    }
+  }
+  return largest;
+}
+
 /// The largest in one column of a matrix of magnitudes, which lies in shared memory.
 template <DType Type, int Rows, int Vectors>
 FP8RT_DEVICE float column_max(const Values<Type> (&matrix)[Rows][Vectors], u32 col) {

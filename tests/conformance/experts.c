@@ -436,6 +436,49 @@ TEST(experts, many_experts_and_many_pairs) {
   check_experts((Spec){sized(1500, 40), 8, sized(300, 40), 16, 8, FP8RT_RECIPE_ROW});
 }
 
+// The ids fill several chunks of the sort, and the experts are more than a block's threads.
+TEST(experts, more_pairs_than_one_launch_sorts) {
+  const Experts* layer = new_experts((Spec){sized(4400, 270), 8, 260, 8, 8, FP8RT_RECIPE_BLOCK});
+  check_passes(layer, SIZED(fp8rt_experts_gradients, .weights = layer->grad_weights->tensor));
+}
+
+// Only then can a GPU quantize the gate's gradient and up's in the kernel that computes them.
+TEST(experts, whole_blocks_of_128_in_each_half) {
+  check_experts((Spec){sized(200, 70), 2, 2, 40, 256, FP8RT_RECIPE_BLOCK, .clamp = 0.75F});
+  check_experts((Spec){40, 2, 3, 264, 128, FP8RT_RECIPE_BLOCK, PICK(kFloatTypes),
+                       .has_biases = true, .random_layouts = true});
+}
+
+TEST(experts, more_choices_than_a_thread_loads_at_once) {
+  check_experts((Spec){9, 19, 4, 520, 8, FP8RT_RECIPE_ROW, PICK(kFloatTypes)});
+}
+
+TEST(experts, so_many_tiles_that_a_block_gathers_several) {
+  const Experts* layer = new_experts((Spec){30, 2, 70, 264, 8, FP8RT_RECIPE_BLOCK});
+  check_passes(layer, SIZED(fp8rt_experts_gradients, .up = layer->up.gradient->tensor));
+}
+
+TEST(experts, a_plan_prepares_and_sizes_every_smaller_batch) {
+  for (int recipe = 0; recipe < sized(3, 1); ++recipe) {
+    context = new_context(SIZED(fp8rt_context_options));
+    Spec spec = {300, 8, 3, 16, 16, 2 - recipe};
+    const Experts* largest = new_experts(spec);
+    const fp8rt_run* planned = new_plan();
+    run_passes(largest, all_gradients(largest), planned);
+    OK(fp8rt_plan_prepare, planned->plan);
+    const fp8rt_context_info prepared = context_info();
+    fp8rt_run run = SIZED(fp8rt_run);
+    Matrix* workspace = add_workspace(&run, planned);
+    for (spec.tokens = 1; spec.tokens < 300; spec.tokens *= 17) {
+      const Experts* layer = new_experts(spec);
+      run_passes(layer, all_gradients(layer), &run);
+    }
+    pull(workspace);
+    EXPECT(context_info().kernels_compiled == prepared.kernels_compiled);
+    EXPECT(context_info().kernels_from_cache == prepared.kernels_from_cache);
+  }
+}
+
 TEST(experts, biases) {
   for (int i = 0; i < sized(3, 2); ++i) {
     check_experts((Spec){40, 3, 4, 72, 40, 2 - i, .has_biases = true, .accumulate = i == 1,

@@ -47,6 +47,17 @@ TEST(grouped_quantize, any_routing_shape_and_layout) {
   }
 }
 
+TEST(grouped_quantize, so_many_groups_that_a_warp_clamps_several) {
+  enum { kGroups = 1100 };
+  int32_t* ends = allocate(kGroups, sizeof *ends);
+  for (int g = 0; g < kGroups; ++g) ends[g] = g / 2 - (int32_t)random_between(0, 9);
+  const Groups* groups = new_groups((Offsets){500, kGroups, ends});
+  Matrix* x = new_matrix("x", FP8RT_BFLOAT16, groups->rows, 2, (Layout){kAligned});
+  fill_groups(x, groups, 1);
+  check_groups(new_scaler(dynamic_desc(native_formats().e4m3)), x, groups, FP8RT_BLOCK_1X128, 2,
+               (Layout){kAligned});
+}
+
 TEST(grouped_quantize, a_delayed_scaler_records_only_the_used_rows) {
   const Groups* groups = new_groups(kOffsets[7]);
   Matrix* x = new_matrix("x", FP8RT_BFLOAT16, groups->rows, 40, (Layout){kAligned});

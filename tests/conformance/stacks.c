@@ -108,6 +108,12 @@ TEST(stack_quantize, each_matrix_gets_the_blocks_that_it_would_get_alone) {
   }
 }
 
+TEST(stack_quantize, so_many_tiles_that_a_block_takes_several) {
+  Stack* x = new_stack("x", FP8RT_BFLOAT16, sized(1400, 50), 2, 520, (Layout){kAligned});
+  fill_stack(x, 1);
+  check_stack(new_scaler(dynamic_desc(native_formats().e4m3)), x, FP8RT_BLOCK_128X128, 1, true);
+}
+
 TEST(stack_quantize, any_shape_and_layout) {
   for (int i = 0; i < sized(36, 6); ++i) {
     Stack* x =

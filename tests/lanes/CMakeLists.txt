@@ -76,12 +76,13 @@ add_test(NAME lanes.gfx942_tuning
 # Every kernel runs in waves of 32 too. The groups left out combine the same kernels.
 add_conformance_on(gfx1201 -tuning -layer -layer_fp8_weight -graphs -streams -threads -plans
                    -layer_fp8_input -activation.any_* -activation.blocks_* -activation.over_*
-                   -norm.any_* -norm.blocks_* -norm.long_*
+                   -norm.any_* -norm.blocks_* -norm.long_* -experts.a_plan_*
                    -matmul_fp8_output.with_several_tiles_for_each_multiprocessor)
 # Their waves are gfx942's. What differs is how they convert and multiply.
 # Only gfx950 has the LDS to quantize all of an activation's gradients in tiles.
 add_conformance_on(gfx950 codes matmul_numerics matmul_options
-                   activation.several_tiles_each_way_under_every_scale)
+                   activation.several_tiles_each_way_under_every_scale
+                   experts.every_recipe experts.whole_blocks_of_128_in_each_half)
 add_conformance_on(gfx90a codes matmul_numerics matmul_options)
 
 # Another stream may change a scaler's state while a launch reads it. Here every other block takes a

@@ -34,8 +34,10 @@ i32 flag(bool value) { return value ? 1 : 0; }
 
 /// Whether every row is made of whole, aligned vectors.
 bool is_aligned(const Matrix& x) {
-  return x.cols % kVectorLength == 0 && x.has_aligned_rows(portable::kAccessBytes) &&
-         x.matrix_stride * size_of(x.dtype) % portable::kAccessBytes == 0;
+  const int size = size_of(x.dtype);
+  const int bytes = std::min(kVectorLength * size, portable::kAccessBytes);
+  return x.cols % kVectorLength == 0 && x.has_aligned_rows(bytes) &&
+         x.matrix_stride * size % bytes == 0;
 }
 
 portable::RealView real_view(const std::optional<Matrix>& matrix) {
@@ -54,19 +56,21 @@ portable::SlotInput slot_input(const Matrix& x, const std::optional<Routing>& ro
   return {view_of(x), x.matrix_stride, routes_of(routing), flag(is_aligned(x))};
 }
 
-SlotTiling tiling_of(i64 slots, Address table, const Matrix& x) {
-  return {{slots, tiles_of(x).across}, table, static_cast<u32>(slots)};
-}
-
-/// Each token is read once for each of its experts. A band of all tokens' columns that fits L2 is
-/// then fetched only once.
-SlotTiling in_bands(SlotTiling tiling, const Matrix& tokens, const Traits& traits) {
-  constexpr i64 kNarrowest = 2;
-  const i64 bytes_of_tiles = std::max<i64>(tokens.rows, 1) * kTileSide * size_of(tokens.dtype);
-  const i64 widest = std::max(static_cast<i64>(traits.l2_bytes / 3) / bytes_of_tiles, kNarrowest);
-  const i64 bands = ceil_div(tiling.tiles.across, widest);
-  tiling.tiles = {tiling.tiles.down * bands, ceil_div(tiling.tiles.across, bands)};
-  return tiling;
+/// Where there is work to spare, a block takes several tiles of its slot, and finds the rows once.
+///
+/// A token is gathered once for each of its experts. Going down all slots before moving across then
+/// leaves the same few columns of every token in L2.
+SlotTiling tiling_of(i64 slots, Address table, const portable::SlotInput& input,
+                     const Traits& traits) {
+  constexpr i64 kBlocksOfMultiprocessor = 24;
+  const bool gathers = input.routes.pairs != 0;
+  const i64 tiles = std::max<i64>(1, ceil_div(input.x.cols, kTileSide));
+  const i64 spare = slots * tiles / (traits.multiprocessors * kBlocksOfMultiprocessor);
+  const i64 parts = ceil_div(tiles, std::clamp<i64>(spare, 1, gathers ? 4 : 2));
+  return {.blocks = gathers ? portable::Tiling{slots * parts, 1} : portable::Tiling{slots, parts},
+          .table = table,
+          .slots = static_cast<u32>(slots),
+          .depth = static_cast<u32>(ceil_div(tiles, parts))};
 }
 
 /// Scratch that `find_slots` fills.
@@ -82,23 +86,16 @@ SlotTable find_slots(const Groups& groups, i64 amax_count, Sequence& sequence) {
   const Address first =
       sequence.scratch().take(tables + static_cast<u64>(amax_count) * sizeof(float));
   const SlotTable table{first, first + bytes_of(groups.slots()), first + tables};
+  const portable::RaggedGroups ragged{groups.ends, groups.counts, static_cast<i32>(groups.count),
+                                      static_cast<i32>(groups.rows)};
+  // Each warp reads all the ends before its own, so a warp for each of very many groups is slow.
+  constexpr i64 kMostThreads = 1 << 15;
   const i64 threads = std::max(groups.count * sequence.traits().warp_size, amax_count);
-  sequence.launch(
-      find_slots_kernel(), thread_for_each(threads),
-      portable::FindSlotsParams{{groups.ends, groups.counts, static_cast<i32>(groups.count),
-                                 static_cast<i32>(groups.rows)},
-                                table.slots,
-                                table.slots_of_groups,
-                                table.amaxes,
-                                amax_count});
+  sequence.launch(find_slots_kernel(), thread_for_each(std::min(threads, kMostThreads)),
+                  portable::FindSlotsParams{ragged, table.slots, table.slots_of_groups,
+                                            table.amaxes, amax_count});
   sequence.note("divides ", groups.count, " groups into slots of ", kTileSide, " rows");
   return table;
-}
-
-SlotTiling slot_tiling(const Groups& groups, const SlotTable& table, const Matrix& x, bool gathers,
-                       const Traits& traits) {
-  const SlotTiling tiling = tiling_of(groups.slots(), table.slots, x);
-  return gathers ? in_bands(tiling, x, traits) : tiling;
 }
 
 // ---- Quantizing in slots
@@ -135,6 +132,7 @@ class SlotOutputs {
   /// `amaxes` has room for `amax_count` floats.
   SlotResult result(Address amaxes) const {
     SlotResult result{.has_lines = flag(has_lines()),
+                      .is_measured = flag(is_measured()),
                       .is_e5m2 = flag(is_e5m2(scaler_.recipe.format)),
                       .scaler = cast_scaler({.scaler = scaler_, .outs = outs_})};
     if (is_dynamic()) result.scaler.source = ScaleSource::blocks;
@@ -148,13 +146,14 @@ class SlotOutputs {
       portable::SlotOutput& output = result.outs[has_lines() ? flag(out.block.across == 1) : i];
       const portable::View codes = view_of(out.codes);
       const bool is_padded = is_ragged_ && i == 1;
-      output = {.codes = {.address = out.codes.empty() ? 0 : codes.address,
+      output = {.codes = {.address = codes.address,
                           .group_stride = out.codes.matrix_stride,
                           .slot_stride = is_padded ? kTileSide * codes.row_stride : 0,
                           .first_row_stride = is_padded ? 0 : codes.row_stride,
                           .row_stride = codes.row_stride,
                           .col_stride = codes.col_stride},
                 .scales = block_view(out.scales, out.block),
+                .is_aligned = flag(is_aligned(out.codes)),
                 .is_column_major = flag(is_column_major(out.codes)),
                 .is_padded = flag(is_padded)};
       if (!is_measured()) continue;
@@ -196,17 +195,17 @@ class SlotOutputs {
 };
 
 void cast_slots(const Matrix& x, const ScalerView& scaler, portable::CastGroupsParams params,
-                bool measures, Sequence& sequence) {
+                Sequence& sequence) {
   const Kernel kernel = cast_groups_kernel(x.dtype, is_fnuz(scaler.recipe.format));
-  if (measures) {
+  if (params.result.is_measured != 0) {
     params.measures = 1;
-    sequence.launch(kernel, grid_for(params.tiling.tiles), params);
+    sequence.launch(kernel, grid_for(params.tiling.blocks), params);
     sequence.note("finds each group's amaxes", scaler.recipe.scaling == Scaling::delayed
                                                    ? ", or ends at once if the scaler is seeded"
                                                    : "");
     params.measures = 0;
   }
-  sequence.launch(kernel, grid_for(params.tiling.tiles), params);
+  sequence.launch(kernel, grid_for(params.tiling.blocks), params);
   sequence.note(params.input.routes.pairs != 0 ? "gathers and quantizes " : "quantizes ", x,
                 " group by group");
 }
@@ -244,11 +243,10 @@ void quantize_stack(const QuantizeStack& step, Sequence& sequence) {
     amaxes = sequence.scratch().take_matrix(DType::float32, 1, outputs.amax_count());
     clear_amaxes(amaxes, sequence);
   }
-  SlotTiling tiling = tiling_of(slots_of_matrix * x.matrices, 0, x);
+  SlotTiling tiling = tiling_of(slots_of_matrix * x.matrices, 0, slot_input(x), sequence.traits());
   tiling.slots_of_matrix = static_cast<u32>(slots_of_matrix);
   tiling.rows_of_matrix = static_cast<i32>(x.rows);
-  cast_slots(x, step.scaler, {tiling, slot_input(x), 0, outputs.result(amaxes.address)},
-             !amaxes.empty(), sequence);
+  cast_slots(x, step.scaler, {tiling, slot_input(x), 0, outputs.result(amaxes.address)}, sequence);
 }
 
 /// Returns false, having done nothing, if a row under one scale is too long for the kernel.
@@ -325,7 +323,7 @@ void differentiate(const ActivateGroups& step, const Activate& activate, const M
   const Matrix& x = activate.x;
   const bool caches = grad.has_fp8() || y.has_fp8();
   portable::ActivateGroupsParams params{
-      .tiling = tiling_of(step.groups.slots(), table.slots, x),
+      .tiling = tiling_of(step.groups.slots(), table.slots, slot_input(x), sequence.traits()),
       .x = view_of(x),
       .up = activate.up ? view_of(*activate.up) : portable::View{},
       .grad_y = view_of(*activate.grad_y),
@@ -340,7 +338,7 @@ void differentiate(const ActivateGroups& step, const Activate& activate, const M
           of_grad.result(table.amaxes),
           of_y.result(table.amaxes + static_cast<u64>(of_grad.amax_count()) * sizeof(float))}};
   const Kernel kernel = activate_groups_kernel(x.dtype, is_fnuz(grad.scaler.recipe.format));
-  Geometry geometry = grid_for(params.tiling.tiles);
+  Geometry geometry = grid_for(params.tiling.blocks);
   geometry.shared_bytes = caches ? static_cast<u32>(cached_bytes(activate)) : 0;
   if (amax_count != 0) {
     params.measures = 1;
@@ -430,10 +428,9 @@ void lower(const QuantizeGroups& step, Sequence& sequence) {
   const SlotOutputs outputs(step.scaler, step.outs, true);
   if (!outputs.has_any() && step.scaler.recipe.scaling != Scaling::delayed) return;
   const SlotTable table = find_slots(step.groups, outputs.amax_count(), sequence);
-  cast_slots(step.x, step.scaler,
-             {slot_tiling(step.groups, table, step.x, step.routing.has_value(), sequence.traits()),
-              slot_input(step.x, step.routing), 0, outputs.result(table.amaxes)},
-             outputs.amax_count() != 0, sequence);
+  const portable::SlotInput input = slot_input(step.x, step.routing);
+  const SlotTiling tiling = tiling_of(step.groups.slots(), table.slots, input, sequence.traits());
+  cast_slots(step.x, step.scaler, {tiling, input, 0, outputs.result(table.amaxes)}, sequence);
 }
 
 void lower(const SumGroups& step, Sequence& sequence) {
@@ -444,14 +441,15 @@ void lower(const SumGroups& step, Sequence& sequence) {
   const SlotTable table = find_slots(groups, 0, sequence);
   const Matrix partials =
       sequence.scratch().take_matrix(DType::float32, groups.slots(), step.x.cols);
-  const SlotTiling slots =
-      slot_tiling(groups, table, step.x, step.routing.has_value(), sequence.traits());
-  sequence.launch(sum_groups_kernel(step.x.dtype), grid_for(slots.tiles),
-                  portable::SumGroupsParams{slots, slot_input(step.x, step.routing),
-                                            real_view(step.weights), real_view(partials)});
+  const portable::SlotInput input = slot_input(step.x, step.routing);
+  const SlotTiling slots = tiling_of(groups.slots(), table.slots, input, sequence.traits());
+  sequence.launch(
+      sum_groups_kernel(step.x.dtype), grid_for(slots.blocks),
+      portable::SumGroupsParams{slots, input, real_view(step.weights), real_view(partials)});
   sequence.note("sums the rows of each slot of ", step.x);
-  const SlotTiling whole = tiling_of(groups.count, table.slots_of_groups, partials);
-  sequence.launch(sum_groups_kernel(DType::float32), grid_for(whole.tiles),
+  const SlotTiling whole =
+      tiling_of(groups.count, table.slots_of_groups, slot_input(partials), sequence.traits());
+  sequence.launch(sum_groups_kernel(DType::float32), grid_for(whole.blocks),
                   portable::SumGroupsParams{
                       whole, slot_input(partials), {}, real_view(step.out), flag(step.accumulate)});
   sequence.note("sums each group's slots into ", step.out);
@@ -461,11 +459,12 @@ void lower(const ScaleGroups& step, Sequence& sequence) {
   using namespace elementwise;
   using namespace grouped;
   if (step.out.empty()) return;
-  const SlotTiling tiling = slot_tiling(step.groups, find_slots(step.groups, 0, sequence), step.x,
-                                        step.routing.has_value(), sequence.traits());
-  sequence.launch(scale_groups_kernel(step.x.dtype), grid_for(tiling.tiles),
-                  portable::ScaleGroupsParams{tiling, slot_input(step.x, step.routing),
-                                              view_of(step.factors), view_of(step.out)});
+  const SlotTable table = find_slots(step.groups, 0, sequence);
+  const portable::SlotInput input = slot_input(step.x, step.routing);
+  const SlotTiling tiling = tiling_of(step.groups.slots(), table.slots, input, sequence.traits());
+  sequence.launch(
+      scale_groups_kernel(step.x.dtype), grid_for(tiling.blocks),
+      portable::ScaleGroupsParams{tiling, input, view_of(step.factors), view_of(step.out)});
   sequence.note("folds each weight's row scales into its group of ", step.x);
 }
 
