@@ -449,6 +449,11 @@ TEST(experts, whole_blocks_of_128_in_each_half) {
                        .has_biases = true, .random_layouts = true});
 }
 
+// A GPU faults if it stores whole vectors of codes from where the second half begins.
+TEST(experts, halves_that_share_an_aligned_vector) {
+  check_experts((Spec){40, 2, 2, 16, 12, FP8RT_RECIPE_ROW});
+}
+
 TEST(experts, more_choices_than_a_thread_loads_at_once) {
   check_experts((Spec){9, 19, 4, 520, 8, FP8RT_RECIPE_ROW, PICK(kFloatTypes)});
 }

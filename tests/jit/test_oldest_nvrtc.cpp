@@ -1,6 +1,6 @@
 // PyTorch's wheels bring NVRTC 13.0, which never returns from some sources that later versions
-// compile. A harmless edit can bring that on, so each of Hopper's main loops is compiled with it,
-// and CTest's time limit catches a hang.
+// compile. A harmless edit can bring that on, so Hopper's main loops and the kernels that quantize
+// groups are compiled with it, and CTest's time limit catches a hang.
 #include "core/text.hpp"
 #include "support.hpp"
 
@@ -32,11 +32,17 @@ void every_main_loop_compiles(void** /*state*/) {
   assert_int_equal(session.info().kernels_compiled, count);
 }
 
+void grouped_quantizing_compiles(void** /*state*/) {
+  assert_ok(Session().compile(
+      "cast_groups input=bfloat16 fnuz=0\nactivate_groups input=bfloat16 fnuz=0\n"));
+}
+
 }  // namespace
 }  // namespace fp8rt::test
 
 int main() {
   using namespace fp8rt::test;
-  const CMUnitTest tests[] = {JIT_TEST(every_main_loop_compiles)};
+  const CMUnitTest tests[] = {JIT_TEST(every_main_loop_compiles),
+                              JIT_TEST(grouped_quantizing_compiles)};
   return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

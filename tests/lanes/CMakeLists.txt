@@ -82,7 +82,7 @@ add_conformance_on(gfx1201 -tuning -layer -layer_fp8_weight -graphs -streams -th
 # Only gfx950 has the LDS to quantize all of an activation's gradients in tiles.
 add_conformance_on(gfx950 codes matmul_numerics matmul_options
                    activation.several_tiles_each_way_under_every_scale
-                   experts.every_recipe experts.whole_blocks_of_128_in_each_half)
+                   experts.every_recipe experts.whole_blocks_* experts.halves_*)
 add_conformance_on(gfx90a codes matmul_numerics matmul_options)
 
 # Another stream may change a scaler's state while a launch reads it. Here every other block takes a

@@ -337,6 +337,8 @@ void differentiate(const ActivateGroups& step, const Activate& activate, const M
       .results = {
           of_grad.result(table.amaxes),
           of_y.result(table.amaxes + static_cast<u64>(of_grad.amax_count()) * sizeof(float))}};
+  // A packed gradient's halves may be ragged even if its rows are not.
+  if (x.cols % kVectorLength != 0) params.results[0].outs[0].is_aligned = 0;
   const Kernel kernel = activate_groups_kernel(x.dtype, is_fnuz(grad.scaler.recipe.format));
   Geometry geometry = grid_for(params.tiling.blocks);
   geometry.shared_bytes = caches ? static_cast<u32>(cached_bytes(activate)) : 0;
