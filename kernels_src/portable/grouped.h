@@ -157,7 +157,7 @@ constexpr int kLanesOfPair = 32;
 enum class RoutePass : i32 { few = 1, count = 2, scan = 4, place = 8 };
 
 struct RouteParams {
-  RoutePass pass;
+  RoutePass pass = RoutePass::few;
   View ids;
   i32 ids_are_wide;  ///< int64, and not int32.
   i32 experts;
