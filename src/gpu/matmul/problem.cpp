@@ -17,17 +17,9 @@ Oriented::Oriented(const Matmul& step)
       b(exchanged ? step.a : step.b),
       out(exchanged ? step.out.transposed() : step.out) {}
 
-Problem Problem::of(AnyMatmul any) {
-  const Matmul& step = any.product;
-  if (const GroupedMatmul* grouped = any.grouped) {
-    Matmul product = step;
-    if (needs_staged_output(*grouped)) product.out.col_stride = 1;
-    Problem problem = of(product);
-    problem.groups = grouped->groups.count;
-    problem.ragged = grouped->ragged;
-    problem.expected_rows = std::max<i64>(grouped->groups.expected_rows, 1);
-    return problem;
-  }
+namespace {
+
+Problem dense_problem(const Matmul& step) {
   const Oriented view(step);
   Problem problem{.m = view.out.rows,
                   .n = view.out.cols,
@@ -43,6 +35,19 @@ Problem Problem::of(AnyMatmul any) {
                   .exchanged = view.exchanged,
                   .batch_is_k = step.batch_is_k};
   problem.fast_accum = step.fast_accum && !problem.scales_along_k();
+  return problem;
+}
+
+}  // namespace
+
+Problem Problem::of(AnyMatmul any) {
+  if (any.grouped == nullptr) return dense_problem(any.product);
+  Matmul product = any.product;
+  if (needs_staged_output(*any.grouped)) product.out.col_stride = 1;
+  Problem problem = dense_problem(product);
+  problem.groups = any.grouped->groups.count;
+  problem.ragged = any.grouped->ragged;
+  problem.expected_rows = std::max<i64>(any.grouped->groups.expected_rows, 1);
   return problem;
 }
 

@@ -118,6 +118,7 @@ MatmulData::MatmulData(Backend& backend, matmul::AnyMatmul planned)
   if (planned_.product.bias) bias_.emplace(backend, *planned_.product.bias);
   if (planned_.ragged == Ragged::none) return;
   std::vector<i32> ends;
+  ends.reserve(groups_.size());
   for (const RowGroup& group : groups_) ends.push_back(static_cast<i32>(group.start + group.size));
   const Buffer& buffer = ends_.emplace(backend, std::span(ends).size_bytes());
   backend.upload(buffer.address(), ends.data(), buffer.bytes(), OwnedStream(backend).value());
