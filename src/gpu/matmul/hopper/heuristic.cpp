@@ -312,10 +312,8 @@ void vary(const HopperConfig& config, const Problem& problem, const Traits& trai
 
 /// The default space comes first.
 constexpr std::array kGroupedShapes{
-    HopperConfig{128, 256}, HopperConfig{128, 192},
-    HopperConfig{192, 128}, HopperConfig{64, 128},
-    HopperConfig{128, 128}, HopperConfig{64, 256},
-    HopperConfig{64, 64},   HopperConfig{128, 128, 128, sm90::Schedule::pingpong}};
+    HopperConfig{128, 256}, HopperConfig{128, 192}, HopperConfig{192, 128}, HopperConfig{64, 128},
+    HopperConfig{128, 128}, HopperConfig{64, 256},  HopperConfig{64, 64}};
 constexpr size_t kDefaultGroupedShapes = 5;
 
 Candidates<HopperConfig> grouped_candidates(const Problem& problem, const Traits& traits,
@@ -335,7 +333,7 @@ Candidates<HopperConfig> grouped_candidates(const Problem& problem, const Traits
 
   const std::vector<HopperConfig> likely = grouped_shapes(problem, Space::standard);
   std::ranges::stable_sort(found.valid, {}, [&](const HopperConfig& config) {
-    const HopperConfig shape{config.rows, config.cols, config.k, config.schedule};
+    const HopperConfig shape{config.rows, config.cols};
     return std::pair(std::ranges::find(likely, shape) == likely.end(),
                      estimated_grouped_time(config, problem, traits));
   });
