@@ -160,7 +160,7 @@ def test_a_sharded_llama_with_a_tied_head_loads_into_meta_weights(device, tmp_pa
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert sum(isinstance(each, QuantizedLinear) for each in model.modules()) == 7
     # The file holds just what the row recipe makes of the same weights.
-    convert(reference.to(device), "row", lambda _, name: name != "lm_head")
+    convert(reference.to(device), "row", lambda _, name: name != "lm_head", fuse=False)
     tokens = torch.arange(20, device=device)[None]
     assert_same(model(tokens).logits, reference(tokens).logits)
 

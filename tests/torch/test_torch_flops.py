@@ -102,9 +102,15 @@ def test_experts_count_by_the_tokens_that_they_get(family, options):
     config = getattr(transformers, f"{family}Config")(**sizes, **heads, **options)
     with torch.device("meta"):
         model = getattr(transformers, f"{family}ForCausalLM")(config)
-    with pytest.warns(UserWarning, match=r"experts\.gate_up_proj .*it is a stack of experts"):
-        report = report_of(model)
-    assert sum(it.flops for it in report.left if ".experts." in it.name) == 2 * 2 * 3 * 16 * 256
+    flops = [it.flops for it in report_of(model).taken if it.name.endswith(".experts")]
+    assert flops == [2 * 2 * 3 * 16 * 256]
+
+
+def test_a_stack_that_its_model_multiplies_is_reported_as_left():
+    block = nn.ModuleDict({"router": nn.Linear(8, 4), "experts": nn.Module()})
+    block.top_k, block.experts.stack = 2, nn.Parameter(torch.ones(4, 8, 8))
+    with pytest.warns(UserWarning, match=r"experts\.stack .*multiplies these experts itself"):
+        assert [it.flops for it in report_of(block).left] == [2 * 2 * 8 * 8]
 
 
 def test_experts_in_a_list_count_likewise():
