@@ -36,18 +36,26 @@ FP8RT_DEVICE float multiplier_of(const ResultParams& result, const Tile& tile, u
   return multiplier;
 }
 
-template <class Multiplier>
-FP8RT_DEVICE void encode_half(const Inputs& vectors, bool is_e5m2, Codes& codes,
-                              Multiplier multiplier) {
-  const auto scaled = [&](int row) {
-    return [&, row](int col) { return value_of<kInput>(vectors[row], col) * multiplier(row, col); };
-  };
+/// `multipliers` are those of the thread's rows, or of its columns.
+template <DType Format, bool OfColumns>
+FP8RT_DEVICE void encode_as(const Inputs& vectors, const float* multipliers, Codes& codes) {
+#pragma unroll
+  for (int row = 0; row < kVectorsPerThread; ++row) {
+    Floats scaled;
+    unpack<kInput>(vectors[row], scaled);
+#pragma unroll
+    for (int col = 0; col < kVectorLength; ++col) scaled[col] *= multipliers[OfColumns ? col : row];
+    codes[row] = round_vector<Format>([&](int col) { return scaled[col]; });
+  }
+}
+
+template <bool OfColumns>
+FP8RT_DEVICE void encode_half(const Inputs& vectors, bool is_e5m2, const float* multipliers,
+                              Codes& codes) {
   if (is_e5m2) {
-#pragma unroll
-    for (int row = 0; row < kVectorsPerThread; ++row) codes[row] = round_vector<kE5m2>(scaled(row));
+    encode_as<kE5m2, OfColumns>(vectors, multipliers, codes);
   } else {
-#pragma unroll
-    for (int row = 0; row < kVectorsPerThread; ++row) codes[row] = round_vector<kE4m3>(scaled(row));
+    encode_as<kE4m3, OfColumns>(vectors, multipliers, codes);
   }
 }
 
@@ -65,8 +73,8 @@ FP8RT_DEVICE void store_columns(const Fragment<1>& columns, const View& out, i64
   for (int down = 0; row + down < out.rows; ++down, ++address) {
 #pragma unroll
     for (int i = 0; i < kVectorLength; ++i) {
-      const u32 word = down < 4 ? columns[i].words[0] : columns[i].words[1];
-      global<u8>(address + i * out.col_stride) = static_cast<u8>(word >> down % 4 * 8);
+      const u64 codes = u64{columns[i].words[1]} << 32 | columns[i].words[0];
+      global<u8>(address + i * out.col_stride) = static_cast<u8>(codes >> down * 8);
     }
   }
 }
@@ -75,6 +83,11 @@ FP8RT_DEVICE void store_columns(const Fragment<1>& columns, const View& out, i64
 /// `upper`.
 FP8RT_DEVICE void write_half(Inputs& vectors, const ResultParams& result, const Place& place,
                              int half, const Multipliers& multipliers, float& amax, Upper& upper) {
+  if (result.values.cols != 0) {
+    for_each_vector<Input::kSize, kVectorsPerThread>(
+        result.values, place, [&](int i, Address address) { global<Input>(address) = vectors[i]; });
+  }
+  if (!result.has_fp8) return;
   const float* of_row = multipliers.of_line + own_row() + half * kVectorsPerThread;
   const float* of_column = multipliers.of_line + kTileSide + own_col();
   const bool has_lines = result.scaler.source == ScaleSource::blocks;
@@ -85,16 +98,13 @@ FP8RT_DEVICE void write_half(Inputs& vectors, const ResultParams& result, const 
   }
   Codes codes = {};
   if (!has_lines || result.by_rows.codes.cols != 0) {
-    encode_half(vectors, result.is_e5m2, codes, [&](int row, int /*col*/) { return of_row[row]; });
-    for_each_vector<1, kVectorsPerThread>(result.by_rows.codes, place, [&](int i, Address address) {
-      global<Vector<1>>(address) = codes[i];
-    });
+    encode_half<false>(vectors, result.is_e5m2, of_row, codes);
+    for_each_vector<1, kVectorsPerThread>(
+        read_late(result.by_rows.codes), place,
+        [&](int i, Address address) { global<Vector<1>>(address) = codes[i]; });
   }
   if (result.by_columns.codes.cols == 0) return;
-  if (has_lines) {
-    encode_half(vectors, result.is_e5m2, codes,
-                [&](int /*row*/, int col) { return of_column[col]; });
-  }
+  if (has_lines) encode_half<true>(vectors, result.is_e5m2, of_column, codes);
   Fragment<1> columns;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -110,7 +120,8 @@ FP8RT_DEVICE void write_half(Inputs& vectors, const ResultParams& result, const 
   const Bytes16 kept[] = {upper[0][threadIdx.x], upper[1][threadIdx.x]};
 #pragma unroll
   for (int i = 0; i < kVectorLength; ++i) columns[i].words[0] = kept[i / 4].words[i % 4];
-  store_columns(columns, result.by_columns.codes, place.row - kVectorsPerThread, place.col);
+  store_columns(columns, read_late(result.by_columns.codes), place.row - kVectorsPerThread,
+                place.col);
 }
 
 FP8RT_DEVICE void activate_tile(const ActivationParams& params, const Tile& tile,
@@ -130,8 +141,9 @@ FP8RT_DEVICE void activate_tile(const ActivationParams& params, const Tile& tile
 #pragma unroll 1
   for (int half = 0; half < 2; ++half, place.row += kVectorsPerThread) {
     Inputs results[kResults];
-    compute_results(results, params,
-                    [&](Inputs& vectors, const View& view) { load_down(vectors, view, place); });
+    compute_results(results, params, [&](Inputs& vectors, const View& view) {
+      load_down(vectors, read_late(view), place);
+    });
     if (half == 0) {
 #pragma unroll
       for (int i = 0; i < kResults; ++i) {
@@ -141,16 +153,16 @@ FP8RT_DEVICE void activate_tile(const ActivationParams& params, const Tile& tile
       }
       sync_block();
     }
-#pragma unroll
-    for (int i = 0; i < kResults; ++i) {
-      const ResultParams& result = params.results[unhoisted_uniform(i)];
-      if (result.values.cols != 0) {
-        for_each_vector<Input::kSize, kVectorsPerThread>(
-            result.values, place,
-            [&](int row, Address address) { global<Input>(address) = results[i][row]; });
-      }
-      if (result.has_fp8)
-        write_half(results[i], result, place, half, multipliers[i], scales[i].amax, upper[i]);
+    // Not a loop, which LLVM unrolls too late to keep the results in registers.
+    write_half(results[0], read_late(params.results[0]), place, half, multipliers[0],
+               scales[0].amax, upper[0]);
+    if constexpr (kBackward) {
+      constexpr int kUp = kResults / 2;
+      constexpr int kY = kResults - 1;
+      write_half(results[kUp], read_late(params.results[kUp]), place, half, multipliers[kUp],
+                 scales[kUp].amax, upper[kUp]);
+      write_half(results[kY], read_late(params.results[kY]), place, half, multipliers[kY],
+                 scales[kY].amax, upper[kY]);
     }
   }
   sync_block();

@@ -17,8 +17,9 @@ FP8RT_DEVICE void compute_tile(InputFragment& held, const ActivationParams& para
 #pragma unroll 1
   for (int half = 0; half < kHalves; ++half, place.row += kVectorsPerThread) {
     Inputs results[kResults];
-    compute_results(results, params,
-                    [&](Inputs& vectors, const View& view) { load_down(vectors, view, place); });
+    compute_results(results, params, [&](Inputs& vectors, const View& view) {
+      load_down(vectors, read_late(view), place);
+    });
 #pragma unroll
     for (int index = 0; index < kResults; ++index) {
       const ResultParams& result = read_late(params.results[index]);
@@ -46,7 +47,8 @@ FP8RT_DEVICE bool is_measured(const ResultParams& result) {
 
 /// Of this thread's line. It writes the scales.
 FP8RT_DEVICE float multiplier_of(const ResultParams& result, const Tile& tile, float amax) {
-  return line_multiplier(result.scaler, result.by_rows, result.by_columns, tile, amax);
+  return line_multiplier(result.scaler, read_late(result.by_rows), read_late(result.by_columns),
+                         tile, amax);
 }
 
 FP8RT_DEVICE void quantize_tile(InputFragment& fragment, const ResultParams& result,
