@@ -86,7 +86,7 @@ void cast_tiles(const Matrix& x, const portable::CastScaler& scaler,
   sequence.launch(cast_tiles_kernel(x.dtype, targets[0].out.codes.dtype), grid_for(params.tiles),
                   params);
   sequence.note("writes ", targets.size() == 2 ? "both outputs'" : "an output's",
-                " codes and scales, through shared memory", params.sums.rows != 0 ? kSumsNote : "");
+                " codes and scales, through shared memory", note_of_sums(params.sums));
 }
 
 bool cast_long_rows(const Matrix& x, const portable::CastScaler& scaler, const CastTarget& target,

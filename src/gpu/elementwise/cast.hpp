@@ -19,7 +19,9 @@ struct PartialSums {
   portable::View take(const Matrix& x, int across, Sequence& sequence);
 };
 
-constexpr const char* kSumsNote = ", and sums x's rows in parts";
+inline const char* note_of_sums(const portable::View& sums) {
+  return sums.rows != 0 ? ", and sums x's rows in parts" : "";
+}
 
 struct CastTarget {
   Quantized out;

@@ -180,7 +180,7 @@ void Fragments::cast(const portable::CastScaler& scaler, Sequence& sequence) con
       .scope = Scope::none, .block_per_tile = 1, .blocks = tiles, .tiles = tiles};
   sequence.launch(kernel(are_aligned(sequence.traits()), 1),
                   {.grid = {tiles, 1, 1}, .threads = kThreads, .dependent = true}, params);
-  sequence.note("writes the codes and the scale", params.jobs[0].sums.rows != 0 ? kSumsNote : "");
+  sequence.note("writes the codes and the scale", note_of_sums(params.jobs[0].sums));
 }
 
 void Fragments::launch(std::span<const Fragments> tensors, const Strategy& strategy,
@@ -250,7 +250,7 @@ void Fragments::launch(std::span<const Fragments> tensors, const Strategy& strat
   } else {
     sequence.note("writes the codes and scales",
                   first.have_aligned_outputs() ? "" : ", a byte at a time",
-                  params.jobs[0].sums.rows != 0 ? kSumsNote : "");
+                  note_of_sums(params.jobs[0].sums));
   }
 }
 

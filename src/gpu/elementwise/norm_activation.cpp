@@ -174,7 +174,7 @@ struct NormLaunch {
 void launch_rows(const Kernel& kernel, const Geometry& geometry, portable::NormParams params,
                  Sequence& sequence) {
   RowTeams& teams = params.teams;
-  if (geometry.grid[0] < teams.groups) {
+  if (i64{geometry.grid[0]} < teams.groups) {
     teams.ahead = static_cast<i32>(geometry.grid[0]) * teams.per_block;
   }
   sequence.launch(kernel, geometry, params);
@@ -242,6 +242,8 @@ void write_empty(Destination result, const Matrix& like, Sequence& sequence) {
 // ---- Activations
 
 enum class Walk : u8 { rows, fragments, tiles, unfused };
+
+bool is_tiled(Walk walk) { return walk == Walk::fragments || walk == Walk::tiles; }
 
 bool suits_fragments(const Destination& result) {
   if (!result.has_fp8()) return true;
@@ -350,7 +352,7 @@ void measure_activation(portable::ActivationParams params, const Kernel& kernel,
 Geometry activation_geometry(const Activate& step, const portable::ActivationParams& params,
                              Walk walk, const Traits& traits) {
   const RowTeams& teams = params.teams;
-  const bool in_tiles = walk == Walk::fragments || walk == Walk::tiles;
+  const bool in_tiles = is_tiled(walk);
   i64 cached = in_tiles ? 0 : rows_cache_bytes(step, teams);
   if (walk == Walk::tiles) cached = tiles_cache_bytes(step);
   const portable::Tiling parts =
@@ -371,7 +373,7 @@ Geometry activation_geometry(const Activate& step, const portable::ActivationPar
 
 void launch_activation(const Activate& step, const RowTeams& teams, const Kernel& kernel, Walk walk,
                        Sequence& sequence) {
-  const bool in_tiles = walk == Walk::fragments || walk == Walk::tiles;
+  const bool in_tiles = is_tiled(walk);
   portable::ActivationParams params{.teams = teams,
                                     .tiles = tiles_of(step.x),
                                     .x = view_of(step.x),
@@ -442,7 +444,7 @@ void lower(const NormForward& step, Sequence& sequence) {
                .short_rows = staged != 0,
                .can_fuse = caches || !caches_row(step.y, params.teams),
                .most_blocks = forward_blocks(step, params.teams, staged, sequence.traits()),
-               .shared_bytes = caches && !(aligned && staged != 0) ? bytes : staged},
+               .shared_bytes = caches && (!aligned || staged == 0) ? bytes : staged},
               params, step.y, sequence);
 }
 
@@ -512,9 +514,8 @@ void lower(const Activate& step, Sequence& sequence) {
   const Kernel tiles = activation_tiles_kernel(x.dtype, backward, fnuz);
   const Kernel fragments = activation_fragments_kernel(x.dtype, backward, fnuz);
   const Kernel rows = activation_rows_kernel(x.dtype, backward, aligned, fnuz);
-  launch_activation(fused, teams,
-                    walk == Walk::fragments ? fragments : (walk == Walk::tiles ? tiles : rows),
-                    walk, sequence);
+  const Kernel& transposing = walk == Walk::fragments ? fragments : tiles;
+  launch_activation(fused, teams, is_tiled(walk) ? transposing : rows, walk, sequence);
   for (const auto& quantizing : quantizings) {
     if (quantizing) lower(*quantizing, sequence);
   }
