@@ -669,19 +669,22 @@ fp8rt_status fp8rt_linear_backward(const fp8rt_tensor* grad_y, const fp8rt_tenso
  * s lies in it from column 128 * (s / 128 + g), with zero codes after it up to a multiple of 128.
  *
  * fp8rt_matmul then has three more forms, whose `bias` may be G x N. One matrix can stand in for an
- * input stack.
+ * input stack. They refuse a residual, alpha, beta and an activation.
  *
  *     strided batched   no `ends`        out[G, M, N] = a[G, M, K] @ b[G, K, N]
  *     ragged rows       `ends`           out[T, N] = a[T, K] @ b[G, K, N]
  *     ragged K          and `ragged_k`   out[G, M, N] = a[M, T] @ b[T, N]
  *
  * Over ragged rows, unused rows of `out` become 0, unless `accumulate` or `keep_unused_rows` is
- * set. Ragged K is the weight gradient. It takes no bias, `a` is a padded transpose, `b` is the
- * transposed view of another, and `total_rows` gives their T. An empty group's sum is 0.
+ * set, and an FP8 `out` has the blocks of grouped rows. Ragged K is the weight gradient. It takes
+ * no bias, `a` is a padded transpose, and `b` is the transposed view of another. An empty group's
+ * sum is 0. `total_rows` gives their T, and 0 means the largest that their shape allows: then no
+ * end may lie past the true T.
  *
  * With `ends`, a linear layer's weight and grad_weight are stacks [G, N, K], its bias and grad_bias
  * are G x N, and `saved_input` and `grad_y_transposed` are padded transposes. Unused rows of y and
- * grad_x become 0, or stay as they are when accumulating. Give both passes the same offsets. */
+ * grad_x become 0, or stay as they are when accumulating. Give both passes the same offsets, and no
+ * residual. */
 
 /* ---- Norms and activations ------------------------------------------------------------------- */
 
@@ -801,7 +804,8 @@ typedef struct fp8rt_experts_options {
   const fp8rt_tensor* down_bias;
 } fp8rt_experts_options;
 
-/* `saved`, [M * k, up's rows], gets the one result that backward needs. It may be NULL. */
+/* `saved`, [M * k, up's rows], gets the one result that backward needs. It may be NULL. As many of
+ * its rows as there are ids outside [0, G) are unspecified. */
 fp8rt_status fp8rt_experts_forward(const fp8rt_tensor* x, const fp8rt_tensor* ids,
                                    const fp8rt_tensor* weights, const fp8rt_tensor* up,
                                    const fp8rt_tensor* down, fp8rt_tensor* y, fp8rt_tensor* saved,

@@ -42,6 +42,11 @@ void check_serves_each(const char* name, const Matrix& operand, i64 count, const
   }
 }
 
+/// The largest T whose padded transpose has so many columns.
+i64 most_rows_within(i64 padded_rows, i64 groups) {
+  return std::max<i64>((padded_rows / Groups::kSlot - groups + 1) * Groups::kSlot - 1, 0);
+}
+
 /// Checks and declares a and b.
 GroupedMatmul use_factors(Call& call, const Tensor& a, const Tensor& b, const Matrix& out,
                           const MatmulGrouping& grouping) {
@@ -54,7 +59,8 @@ GroupedMatmul use_factors(Call& call, const Tensor& a, const Tensor& b, const Ma
   if (grouping.ragged_k) {
     if (grouping.ends == nullptr) invalid("ragged_k is set, but ends is NULL");
     step.ragged = Ragged::k;
-    step.groups = use_groups(call, grouping, grouping.total_rows);
+    const i64 most = most_rows_within(product.k(), grouping.ends->matrix().cols);
+    step.groups = use_groups(call, grouping, grouping.total_rows != 0 ? grouping.total_rows : most);
     use_padded_transpose(call, "a", a, product.m(), step.groups, Access::read);
     use_padded_transpose(call, "b's transpose", b.transposed(), product.n(), step.groups,
                          Access::read);
@@ -214,6 +220,7 @@ void grouped_matmul(const Tensor& a, const Tensor& b, const Tensor& out,
     return;
   }
   if (grouping.keep_unused_rows) unsupported("keep_unused_rows is set, but out is FP8");
+  if (has_ragged_rows) check_grouped_block("out", out.quantized().block);
   const ScalerView scaler = call.use("out_scaler", *options.out_scaler);
   Matrix exact = padded_matrix(DType::float32, shape.rows, shape.cols).stacked(shape.matrices);
   exact.address = call.scratch().take(allocation_bytes(exact));

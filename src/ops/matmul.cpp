@@ -104,7 +104,8 @@ void check_matmul(const Quantized& a, const Quantized& b, const Quantized& out,
 void use_residual(Call& call, const Tensor& residual, const char* out_name, Matmul& step) {
   const Matrix& matrix = residual.matrix();
   check_real("residual", matrix);
-  check_size("residual", matrix, step.out.rows, step.out.cols, "the shape of the result");
+  check_shape_is("residual", matrix, {.rows = step.out.rows, .cols = step.out.cols},
+                 "the shape of the result");
   if (is_real(step.out.dtype) && matrix.dtype != step.out.dtype) {
     invalid("residual is ", matrix.dtype, " and ", out_name, " is ", step.out.dtype,
             ", but they must be the same");

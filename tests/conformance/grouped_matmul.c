@@ -288,7 +288,10 @@ static void check_ragged_k(Spec spec, Offsets offsets) {
   }
   fp8rt_matmul_options options = options_for(&spec, NULL, groups);
   options.ragged_k = true;
-  options.total_rows = groups->rows;
+  // It may be left 0 unless an end needs clamping.
+  bool needs_total = spec.accumulate;
+  for (int64_t g = 0; g < offsets.count; ++g) needs_total |= offsets.ends[g] > offsets.rows;
+  options.total_rows = needs_total ? groups->rows : 0;
   do {
     if (options.config) fill_addend(out->whole);
     multiply(a->tensor, b->tensor, out->tensor, &options);
@@ -451,6 +454,9 @@ TEST(grouped_matmul, bad_calls_are_refused_and_change_nothing) {
   MATMUL(FP8RT_UNSUPPORTED, "a has 128x128|grouped rows",
          create_tensor(SIZED(fp8rt_tensor_desc, format, 9, 7, .block = FP8RT_BLOCK_128X128)), b,
          out, .ends = ends);
+  MATMUL(FP8RT_UNSUPPORTED, "out has column|grouped rows", a, b,
+         create_tensor(SIZED(fp8rt_tensor_desc, FP8RT_E4M3FN, 9, 6, .block = FP8RT_BLOCK_COLUMN)),
+         .out_scaler = new_scaler(dynamic_desc(FP8RT_E4M3FN))->handle, .ends = ends);
 
   const fp8rt_tensor* padded =
       new_padded("padded", format, 6, FP8RT_BLOCK_ROW, rows.groups, (Layout){kAligned})->tensor;

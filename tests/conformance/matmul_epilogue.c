@@ -131,6 +131,11 @@ TEST(matmul_epilogue, mistakes_are_refused) {
   INVALID(words, fp8rt_matmul, product->a->tensor, product->b->tensor, out, \
           &SIZED(fp8rt_matmul_options, __VA_ARGS__), NULL)
   MATMUL("residual is 19x20|20x20", .residual = rows_view(residual, 0, 19));
+  const fp8rt_tensor* stack =
+      create_tensor(SIZED(fp8rt_tensor_desc, FP8RT_FLOAT32, 20, 20, .matrices = 3));
+  MATMUL("residual is 3x20x20|must be 20x20", .residual = stack);
+  INVALID("residual is 3x20x20|must be 20x20", fp8rt_linear_forward, residual, residual, NULL, out,
+          NULL, NULL, &SIZED(fp8rt_linear_options, .residual = stack), NULL);
   MATMUL("residual is e4m3fn", .residual = product->a->tensor);
   MATMUL("residual is float16|out is float32",
          .residual = new_matrix("half", FP8RT_FLOAT16, 20, 20, (Layout){kDense})->tensor);
