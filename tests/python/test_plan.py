@@ -202,3 +202,39 @@ def test_a_pinned_strategy_gives_the_same_bytes():
     assert pinned.codes().tobytes() == fp8rt.quantize(x).codes().tobytes()
     with pytest.raises(fp8rt.Error, match="nonsense"):
         fp8rt.Scaler.delayed().quantize(x, config="strategy=nonsense")
+
+
+def test_the_workspace_serves_a_ragged_matmul_pinned_to_another_family():
+    def plan_for(architecture, config=None):
+        plan = fp8rt.Plan(fp8rt.Context(offline=architecture))
+        a, w = placeholder((8192, 512), "e4m3fn"), placeholder((64, 256, 512), "e4m3fn", stack=True)
+        plan.grouped_matmul(a, w, placeholder((64,), "int32"), config=config)
+        return plan
+
+    pinned = plan_for("sm_90", plan_for("sm_89").configs()[0])
+    assert plan_for("sm_90").workspace_bytes == pinned.workspace_bytes > 0
+
+
+@pytest.mark.parametrize("tile", ["256x144x128", "256x192x128", "128x192x128"])
+def test_a_tile_whose_epilogue_spills_can_be_pinned_but_is_not_offered(tile):
+    def plan_for(config):
+        plan, a = fp8rt.Plan(fp8rt.Context(offline="sm_90")), placeholder((4096, 4096), "e4m3fn")
+        out = placeholder((4096, 4096), "bfloat16")
+        plan.matmul(a, a.T, out=out, accumulate=True, fast_accum=True, config=config)
+        return plan
+
+    shape = f"tile={tile} schedule={'pingpong' if tile.startswith('128') else 'cooperative'}"
+    assert (
+        shape
+        in plan_for(f"{shape} swap=0 stages=3 cluster=1x1 band=8 split=1 prefetch=0").explain()
+    )
+    assert not any(f"{shape} swap=0" in line for line in plan_for(None).configs("exhaustive"))
+
+
+@pytest.mark.parametrize("block", ["row", "column"])
+def test_a_plan_covers_fewer_rows_of_a_column_major_x(block, tmp_path):
+    context = fp8rt.Context(offline="sm_90", cache_dir=tmp_path)
+    most, fewer = fp8rt.Plan(context), fp8rt.Plan(context)
+    for plan, rows in ((most, 8191), (fewer, 8184)):
+        plan.quantize(placeholder((rows, 4096), "bfloat16", order="column_major"), block=block)
+    assert most.workspace_bytes >= fewer.workspace_bytes

@@ -89,15 +89,31 @@ void cast_tiles(const Matrix& x, const portable::CastScaler& scaler,
                 " codes and scales, through shared memory", note_of_sums(params.sums));
 }
 
+bool has_long_rows(const Matrix& x, const Traits& traits) {
+  return x.cols > portable::kBlockLength && x.rows >= traits.multiprocessors &&
+         x.elements() >= kFewestElementsOfLongRows * traits.multiprocessors;
+}
+
+/// A smaller x stays on chip in `cast_fragments`, which needs no launch to clear its table.
+bool has_long_columns(const Matrix& x, const Traits& traits) {
+  return x.elements() * size_of(x.dtype) > static_cast<i64>(traits.l2_bytes) / 4 * 3 &&
+         std::min(x.rows, x.cols) > portable::kTileSide;
+}
+
+/// Takes the table of `cast_columns`, and gives the step that clears it.
+Fill take_progress(const Matrix& x, Sequence& sequence) {
+  const i64 floats = 2 * (1 + x.cols);
+  return {sequence.scratch().take(static_cast<u64>(floats) * sizeof(float)), floats, 0};
+}
+
 bool cast_long_rows(const Matrix& x, const portable::CastScaler& scaler, const CastTarget& target,
                     Sequence& sequence) {
   const Traits& traits = sequence.traits();
   const Matrix& codes = target.out.codes;
   const portable::RowTeams teams = streaming_teams(x, 1, traits);
   const i64 shared_bytes = teams.segments > 1 ? cache_bytes(teams, x.dtype) : 0;
-  if (x.cols <= portable::kBlockLength || x.rows < traits.multiprocessors ||
-      x.elements() < kFewestElementsOfLongRows * traits.multiprocessors ||
-      !codes.has_aligned_rows(kVectorLength) || !fits_shared(shared_bytes, traits)) {
+  if (!has_long_rows(x, traits) || !codes.has_aligned_rows(kVectorLength) ||
+      !fits_shared(shared_bytes, traits)) {
     return false;
   }
   Geometry geometry = grid_for({1, teams.groups}, threads_of(teams));
@@ -120,20 +136,17 @@ bool cast_columns(const Matrix& x, const portable::CastScaler& scaler, const Cas
   const i64 count = strip * ceil_div(tiles.across, i64{1} << kLog2StripTiles);
   // The reductions that are still running get a tile for each SM to finish in.
   const i64 lag = std::min(count, strip + traits.multiprocessors);
-  // A smaller x stays on chip in `cast_fragments`, which needs no launch to clear its table.
-  if (x.elements() * size_of(x.dtype) <= static_cast<i64>(traits.l2_bytes) / 4 * 3 ||
-      std::min(x.rows, x.cols) <= portable::kTileSide || count + lag > kMostBlocks ||
-      target.sums != nullptr || !is_column_major(target.out.codes)) {
+  if (!has_long_columns(x, traits) || count + lag > kMostBlocks || target.sums != nullptr ||
+      !is_column_major(target.out.codes)) {
     return false;
   }
-  const i64 floats = 2 * (1 + x.cols);
-  const Address progress = sequence.scratch().take(static_cast<u64>(floats) * sizeof(float));
-  lower(Fill{progress, floats, 0}, sequence);
+  const Fill progress = take_progress(x, sequence);
+  lower(progress, sequence);
   sequence.launch(cast_columns_kernel(x.dtype, target.out.codes.dtype), grid_for({1, count + lag}),
                   portable::CastColumnsParams{.x = view_of(x),
                                               .out = output_of(target),
                                               .scaler = scaler,
-                                              .progress = progress,
+                                              .progress = progress.address,
                                               .tiles_down = static_cast<u32>(tiles.down),
                                               .tiles = static_cast<u32>(count),
                                               .log2_width = kLog2StripTiles,
@@ -218,6 +231,21 @@ bool cast_whole_lines(const Matrix& x, const portable::CastScaler& scaler,
   const Block block = targets[0].out.block;
   return (block == kRowBlock && cast_long_rows(x, scaler, targets[0], sequence)) ||
          (block == kColumnBlock && cast_columns(x, scaler, targets[0], sequence));
+}
+
+void provide_for_whole_lines(const Matrix& x, std::span<const CastTarget> targets,
+                             Sequence& sequence) {
+  if (targets.size() != 1 || targets[0].amaxes) return;
+  const Quantized& out = targets[0].out;
+  const bool prepares = sequence.purpose() == Purpose::prepare;
+  if (out.block == kRowBlock && prepares && has_long_rows(x, sequence.traits())) {
+    sequence.also_prepare(cast_long_rows_kernel(x.dtype, is_fnuz(out.codes.dtype)));
+  }
+  if (out.block != kColumnBlock || !has_long_columns(x, sequence.traits())) return;
+  if (sequence.purpose() == Purpose::explain) take_progress(x, sequence);
+  if (!prepares) return;
+  lower(take_progress(x, sequence), sequence);
+  sequence.also_prepare(cast_columns_kernel(x.dtype, out.codes.dtype));
 }
 
 void cast(const Matrix& x, const portable::CastScaler& scaler, std::span<const CastTarget> targets,

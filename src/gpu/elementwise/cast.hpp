@@ -51,6 +51,11 @@ bool cast_delayed_rows(const Matrix& x, const portable::CastScaler& scaler,
 bool cast_whole_lines(const Matrix& x, const portable::CastScaler& scaler,
                       std::span<const CastTarget> targets, Sequence& sequence);
 
+/// Where that declines, it may still take fewer of x's columns. A plan counts its workspace and
+/// prepares its kernels.
+void provide_for_whole_lines(const Matrix& x, std::span<const CastTarget> targets,
+                             Sequence& sequence);
+
 void cast(const Matrix& x, const portable::CastScaler& scaler, std::span<const CastTarget> targets,
           Sequence& sequence);
 

@@ -158,7 +158,8 @@ bool gains_from_a_grid(const Quantize& step, const Fragments& fragments) {
          (x.rows > kTileSide || (x.cols > kTileSide && fragments.are_written_by_rows()));
 }
 
-void quantize_blocks(const Quantize& step, std::span<CastTarget> targets, Sequence& sequence) {
+void quantize_blocks(const Quantize& step, bool flipped, std::span<CastTarget> targets,
+                     Sequence& sequence) {
   // Fewer rows go on below, so their kernels are prepared and their workspace is counted.
   if (step.config.empty() && cast_whole_lines(step.x, cast_scaler(step), targets, sequence) &&
       sequence.purpose() != Purpose::prepare) {
@@ -167,6 +168,7 @@ void quantize_blocks(const Quantize& step, std::span<CastTarget> targets, Sequen
     }
     return;
   }
+  if (flipped) provide_for_whole_lines(step.x, targets, sequence);
   const Fragments fragments(step, targets.empty() ? nullptr : targets[0].sums);
   const bool is_chosen =
       gains_from_a_grid(step, fragments) || (fragments.are_rowwise() && !step.config.empty());
@@ -225,7 +227,7 @@ void quantize(const Quantize& step, bool flipped, Sequence& sequence, PartialSum
   if (sequence.purpose() == Purpose::prepare)
     prepare_for_fewer_rows(step, flipped, targets, sequence);
   if (!is_tensor) {
-    quantize_blocks(step, targets, sequence);
+    quantize_blocks(step, flipped, targets, sequence);
   } else if (targets.empty()) {
     observe(step, sequence);
   } else {

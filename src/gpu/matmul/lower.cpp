@@ -178,8 +178,14 @@ void lower(const GroupedMatmul& step, Sequence& sequence) {
     const bool keeps_rows = step.ragged == Ragged::rows && !step.zeroes_unused_rows;
     if (product.accumulate || keeps_rows) lower_stack_copy(out, product.out, sequence);
   }
+  const u64 taken = sequence.scratch().taken_bytes();
   if (choose_and_launch(regular, sequence) && sequence.purpose() == Purpose::prepare) {
     prepare_for_smaller_groups(regular, sequence);
+  }
+  // Hopper's kernels need no table, but the workspace must serve a line that is pinned later.
+  if (sequence.purpose() == Purpose::explain && step.ragged != Ragged::none &&
+      sequence.scratch().taken_bytes() == taken) {
+    sequence.scratch().take(share_table_bytes(regular));
   }
   if (!is_staged) return;
   lower_stack_copy(product.out, out, sequence);

@@ -167,9 +167,6 @@ std::optional<Obstacle> HopperConfig::kernel_obstacle(const Problem& problem,
   if (tile.registers_needed() > tile.consumer_registers(1) || !tile.assembles(1)) {
     return Obstacle{Kind::registers, "the tile's sums do not fit in registers"};
   }
-  if (problem.full_epilogue && tile.fragments() * cols > kWidestWithFullEpilogue) {
-    return Obstacle{Kind::registers, "the tile's sums leave no registers for its epilogue"};
-  }
   // Unequal halves would do, but ptxas serializes them.
   if (tile.piece_cols() < cols && cols % 32 != 0) {
     return Obstacle{Kind::registers,
@@ -193,6 +190,11 @@ std::optional<Obstacle> HopperConfig::obstacle(const Problem& problem, const Tra
     return Obstacle{Kind::shared_memory, "the stages do not fit in shared memory"};
   }
   return std::nullopt;
+}
+
+bool spills_in_epilogue(const HopperConfig& config, const Problem& problem) {
+  return problem.full_epilogue &&
+         tile_of(config, problem).fragments() * config.cols > kWidestWithFullEpilogue;
 }
 
 SharedMemory lay_out(const HopperConfig& config, const Problem& problem, const Traits& traits,

@@ -22,6 +22,9 @@ struct Grid {
 
 Grid grid_of(const HopperConfig& config, const Problem& problem);
 
+/// Such a kernel is right but slow: it runs if it is pinned or stored, and is never offered.
+bool spills_in_epilogue(const HopperConfig& config, const Problem& problem);
+
 struct SharedMemory {
   sm90::Layout layout;
   int bytes;

@@ -59,7 +59,11 @@ enum class Breadth : u8 { likely, every };
 /// Adds the configuration with its stages spelled out, or what stands in its way.
 void admit(HopperConfig config, const Problem& problem, const Traits& traits,
            Candidates<HopperConfig>& found) {
-  if (const auto stopped = config.obstacle(problem, traits)) {
+  auto stopped = config.obstacle(problem, traits);
+  if (!stopped && spills_in_epilogue(config, problem)) {
+    stopped = {Obstacle::Kind::registers, "the tile's sums leave no registers for its epilogue"};
+  }
+  if (stopped) {
     found.dropped.push_back(*stopped);
     return;
   }

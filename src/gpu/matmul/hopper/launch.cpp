@@ -73,7 +73,8 @@ std::vector<Kernel> list_kernels(const Traits& traits, Space space) {
     for (const HopperConfig& shape : kernel_shapes(space)) {
       if (space == Space::standard && !is_likely_kernel(shape, problem)) continue;
       const HopperConfig config = is_fp8(problem.out) ? shape.with_fp8_output() : shape;
-      if (config.is_split() == Split && !config.kernel_obstacle(problem, traits)) {
+      if (config.is_split() == Split && !config.kernel_obstacle(problem, traits) &&
+          !spills_in_epilogue(config, problem)) {
         kernels.push_back(config.kernel(problem));
       }
     }

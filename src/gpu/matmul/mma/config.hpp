@@ -58,6 +58,9 @@ struct MmaConfig {
   void launch(const GroupedMatmul& step, Sequence& sequence) const;
 };
 
+/// The scratch that any configuration takes over ragged groups.
+u64 share_table_bytes(const GroupedMatmul& step);
+
 /// Prints the configuration's line.
 void append(std::string& text, const MmaConfig& config);
 

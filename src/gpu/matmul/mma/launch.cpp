@@ -144,12 +144,8 @@ void launch_tiles(const MmaConfig& config, const Problem& problem, const mma::Ma
 }
 
 mma::ShareTable list_shares(const GroupedMatmul& step, int tile_rows, Sequence& sequence) {
-  // Room for the lowest tiles, so that one workspace serves every configuration.
-  constexpr i64 kLowestTile = 16;
   const Groups& groups = step.groups;
-  const i64 shares = groups.count + (step.ragged == Ragged::rows ? groups.rows / kLowestTile : 0);
-  const mma::ShareTable table{
-      sequence.scratch().take(mma::ShareTable{}.at(static_cast<u64>(shares)))};
+  const mma::ShareTable table{sequence.scratch().take(share_table_bytes(step))};
 
   const Matrix out = Oriented(step.product).out;
   const MatmulGroups params = groups_params(step);
@@ -177,6 +173,14 @@ mma::ShareTable list_shares(const GroupedMatmul& step, int tile_rows, Sequence& 
 }
 
 }  // namespace
+
+u64 share_table_bytes(const GroupedMatmul& step) {
+  // Room for the lowest tiles, so that one workspace serves every configuration.
+  constexpr i64 kLowestTile = 16;
+  const Groups& groups = step.groups;
+  const i64 shares = groups.count + (step.ragged == Ragged::rows ? groups.rows / kLowestTile : 0);
+  return mma::ShareTable{}.at(static_cast<u64>(shares));
+}
 
 std::span<const KernelFamily* const> MmaConfig::kernel_families() {
   static constexpr std::array kFamilies{&kMmaSyncMatmul, &kAmdMatmul, &kListShares};
