@@ -8,6 +8,7 @@ import pytest
 
 import fp8rt
 import oracle
+from fp8rt._array import upload
 from frameworks import MUTABLE, STRIDED, only
 from oracle import assert_holds, exact, relative_error, sample
 
@@ -200,6 +201,53 @@ def test_a_grouped_layer_is_a_loop_of_dense_ones(kind, recipe, form):
     np.testing.assert_array_equal(np.hstack(found[:2])[154:], 0)
 
 
+@only(*STRIDED)
+def test_offsets_may_be_overwritten_before_backward(kind):
+    layer, x, w = fp8rt.Linear(), kind.put(sample(160, 40)), kind.put(stack_of(5, 24, 40))
+    ends, counts = kind.put(ENDS.copy()), kind.put(ENDS // 2)
+    y, saved = layer.forward(x, w, ends=ends, counts=counts)
+    expected = kind.get(layer.backward(y, saved).weight)
+    for reuse in (None, saved):
+        ends, counts = kind.put(ENDS.copy()), kind.put(ENDS // 2)
+        _, saved = layer.forward(x, w, ends=ends, counts=counts, reuse=reuse)
+        ends[:] = counts[:] = 160
+        np.testing.assert_array_equal(kind.get(layer.backward(y, saved).weight), expected)
+
+
+def test_reuse_overwrites_the_saved_offsets(kind):
+    layer, x, w = fp8rt.Linear(), kind.put(sample(160, 40)), kind.put(stack_of(5, 24, 40))
+    _, old = layer.forward(x, w, ends=ENDS.tolist())
+    y, new = layer.forward(x, w, ends=(ENDS + 3).tolist(), reuse=old)
+    np.testing.assert_array_equal(*(kind.get(layer.backward(y, it).weight) for it in (old, new)))
+
+
+@pytest.mark.parametrize("block", ["tensor", "row", (1, 128)], ids=str)
+def test_ragged_k_of_no_rows_clamps_every_end(block):
+    _, padded = fp8rt.quantize(sample(0, 8), block=block, ends=[0, 0], transposed=True)
+    upload(padded._matrix.codes_view(), np.full(padded.shape, 0x7F, np.uint8))
+    np.testing.assert_array_equal(fp8rt.grouped_matmul(padded, padded, [3, 9]), np.zeros((2, 8, 8)))
+
+
+def test_only_grouped_calls_read_a_padded_transpose():
+    padded = fp8rt.quantize(sample(6, 8), ends=[2, 6], transposed=True)[1]
+    plain, layer = fp8rt.quantize(sample(*padded.shape)), fp8rt.Linear("tensor")
+    fp8rt.matmul(plain, plain.T)  # The cached call must not serve the others.
+    y, saved = layer.forward(plain.T, sample(8, 8))
+    for mistake in (
+        padded.dequantize,
+        padded.T.dequantize,
+        lambda: fp8rt.matmul(padded, plain.T),
+        lambda: fp8rt.matmul(plain, padded.T),
+        lambda: layer.forward(padded, plain),
+        lambda: layer.forward(plain, padded),
+        lambda: layer.backward(padded.T, saved, wanted="x"),
+        lambda: layer.backward(y, saved, x_transposed=padded),
+        lambda: layer.backward(y, saved, x_transposed=plain, grad_y_transposed=padded),
+    ):
+        with pytest.raises(fp8rt.Error, match=r"padded transpose.*grouped_matmul"):
+            mistake()
+
+
 def test_a_plan_takes_placeholders_of_stacks_and_offsets():
     plan, layer = fp8rt.Plan(fp8rt.Context("cpu")), fp8rt.Linear("block")
     ends, x = fp8rt.placeholder((4,), "int32"), fp8rt.placeholder((300, 256), "bfloat16")
@@ -226,6 +274,9 @@ def refusals():
         "counts is given, but ends is not": lambda: fp8rt.grouped_matmul(a, w, counts=[1, 1]),
         "both be padded transposes": lambda: fp8rt.grouped_matmul(padded, w, [2, 6]),
         "quantize it with stack=True": lambda: fp8rt.grouped_matmul(a, spanning, [2, 6]),
+        "a stack or grouped rows take neither": lambda: fp8rt.quantize(
+            stack, stack=True, amax=[1, 1]
+        ),
         "use mT": lambda: w.T,
         "has no ranges": lambda: padded[:1],
         "not a stack": lambda: fp8rt.quantize(stack, stack=True, ends=[2, 6]),

@@ -362,6 +362,16 @@ def check_shapes(shape: tuple[int, ...], **inputs: Matrix | None) -> None:
             raise Error(f"{name} has shape {list(matrix.shape)}, but must have {list(shape)}")
 
 
+def check_unpadded(**inputs: Matrix | None) -> None:
+    """The library cannot tell a padded transpose from a plain matrix."""
+    for name, matrix in inputs.items():
+        if matrix and matrix.stacking.total_rows is not None:
+            raise Error(
+                f"{name} is a padded transpose, with slots that were never written; give it to "
+                "grouped_matmul, with its ends"
+            )
+
+
 def _memory_of(value: object) -> Memory | None:
     owner = value._matrix.owner if isinstance(value, Wrapper) else None
     return owner if isinstance(owner, Memory) else None

@@ -7,7 +7,7 @@ from ._arguments import AnyArray, DTypeLike, flag, text
 from ._call import OPTIONAL_INPUT, QUANTIZED, STACK_OUTPUT, Call, Operation, run
 from ._errors import Error
 from ._matrix import Matrix
-from ._offsets import OFFSET_ROLES, checked_offsets
+from ._offsets import OFFSET_ROLES, Offsets, checked_offsets
 from ._quantized import Quantized
 
 
@@ -48,6 +48,10 @@ def _grouped_matmul(call: Call, a: Matrix, w: Matrix, *arguments: Any) -> Matrix
         )
     else:
         a, y = _in_equal_groups("a", a, w.shape[0]), _in_equal_groups("out", product, w.shape[0])
+    if total_rows == 0:  # To the library 0 means as many as fit, so this becomes an empty sum.
+        a, b = (it.view((it.shape[0], 0), it.layout._replace(cols=0)) for it in (a, w))
+        b, offsets, total_rows = b.transposed(), Offsets(None, None), None
+        expected_rows = None
     call.invoke(
         "matmul",
         a,

@@ -8,6 +8,7 @@ from ._arguments import AnyArray, DTypeLike, choice, flag, instance, refuse, som
 from ._array import NOWHERE
 from ._call import (
     INPUT,
+    OPTIONAL_INDICES,
     OPTIONAL_INPUT,
     OUTPUT,
     QUANTIZED,
@@ -17,6 +18,7 @@ from ._call import (
     Call,
     Operation,
     check_shapes,
+    check_unpadded,
     run,
 )
 from ._context import Context, context_of
@@ -112,7 +114,7 @@ class Saved:
         """Internal: use `Linear.forward`."""
         self.input, self.weight, self._outline = input, weight, outline
         self._version: int | None = None  # of a weight that is the caller's
-        self._grouping = None, None, None  # ends, counts and expected_rows
+        self._grouping: tuple[Any, Any, Any] = None, None, None  # ends, counts and expected_rows
 
     @property
     def wanted(self) -> tuple[str, ...]:
@@ -154,9 +156,17 @@ def _quantize_weight(call: Call, weight: Matrix, out: Any, out_t: Any, recipe: L
     return Quantized(out), Quantized(out_t)
 
 
+def _copy(call: Call, name: str, offsets: Matrix | None, old: Matrix | None) -> Matrix | None:
+    if offsets is None:
+        return None
+    call.invoke("copy", offsets, copy := call.output(name, old, offsets.shape, _abi.INT32))
+    return copy
+
+
 def _forward(call: Call, x: Matrix, weight: Matrix, bias: Matrix | None, *arguments: Any) -> Any:
-    residual, out, old_input, old_weight, ends, counts, *choices = arguments
-    recipe, is_frozen, out_dtype, wanted, expected_rows = choices
+    residual, out, old_input, old_weight, old_ends, old_counts, ends, counts = arguments[:8]
+    recipe, is_frozen, out_dtype, wanted, expected_rows = arguments[8:]
+    check_unpadded(x=x, weight=weight)
     offsets = checked_offsets(call, ends, counts)
     check_weight(weight, x, is_grouped=ends is not None)
     weight = weight.stacked("weight")
@@ -186,12 +196,18 @@ def _forward(call: Call, x: Matrix, weight: Matrix, bias: Matrix | None, *argume
         (weight.shape[:-1], dtype) if bias is None else (bias.shape, bias.layout.dtype),
     )
     saved = (each and Quantized(each) for each in (input_t, weight_t))
-    return y, *saved, Outline(names, y.shape, likes)
+    # The caller may overwrite its offsets before backward, as the next microbatch's router does.
+    ends = _copy(call, "reuse.ends", ends, old_ends) if names else None
+    counts = _copy(call, "reuse.counts", counts, old_counts) if names else None
+    return y, *saved, Outline(names, y.shape, likes), ends, counts
 
 
 def _backward(call: Call, grad_y: Matrix, input_t: Any, weight_t: Any, *arguments: Any) -> Any:
     grad_y_t, ends, counts, *outs = arguments[:6]
     recipe, outline, expected_rows, accumulate, wanted, grad_weight_dtype, adds_to_x = arguments[6:]
+    check_unpadded(grad_y=grad_y, weight=weight_t)
+    if ends is None:
+        check_unpadded(x_transposed=input_t, grad_y_transposed=grad_y_t)
     if grad_y.shape != outline.y_shape:
         raise Error(f"grad_y has shape {list(grad_y.shape)}, but y had {list(outline.y_shape)}")
     accumulate, adds_to_x = flag("accumulate", accumulate), flag("accumulate_grad_x", adds_to_x)
@@ -234,6 +250,8 @@ _FORWARD = Operation(
     {"x": _REAL_OR_FP8, "weight": STACK}
     | {"bias": OPTIONAL_INPUT, "residual": OPTIONAL_INPUT, "out": OUTPUT}
     | dict.fromkeys(["reuse.input", "reuse.weight"], QUANTIZED_OUTPUT)
+    # Only `Saved` holds these, so they can be written even where arrays are immutable.
+    | dict.fromkeys(["reuse.ends", "reuse.counts"], OPTIONAL_INDICES)
     | OFFSET_ROLES,
 )
 _BACKWARD = Operation(
@@ -349,7 +367,7 @@ class Linear:
         A `residual` is added to y, which then has its dtype. It may be `out`. Its gradient is y's.
 
         With `ends`, rows are grouped as for `grouped_matmul`, the weight is [G, N, K] and the bias
-        [G, N]. `Saved` then borrows the offsets, which must stay as they are until backward.
+        [G, N]. `Saved` then keeps a copy of the offsets.
         """
         arrays, grouping = (x, weight, bias, residual, out), (ends, counts, expected_rows)
         return self._forward(run, arrays, grouping, out_dtype, wanted, reuse)
@@ -399,19 +417,20 @@ class Linear:
     ) -> tuple[Any, Saved]:
         x, weight, bias, residual, out = arrays
         (ends, counts, expected_rows), (out_dtype, wanted, reuse) = grouping, arguments
-        transpose, old = None, (None, None)
+        transpose = None
+        old: tuple[Any, ...] = (None,) * 4
         if is_frozen := isinstance(weight, Quantized):
             transpose = weight.mT
         elif isinstance(weight, (tuple, list)) and Quantized in map(type, weight):
             weight, transpose = _split_pair(weight)
         if reuse is not None:
             is_own = instance("reuse", reuse, Saved)._version is None
-            old = reuse.input, reuse.weight if is_own else None
+            old = reuse.input, reuse.weight if is_own else None, *reuse._grouping[:2]
         options = self._recipe, is_frozen, out_dtype, wanted, expected_rows
         operands = x, weight, bias, residual, out, *old, ends, counts
-        y, *parts = runner(_FORWARD, operands, options, self._state)
+        y, *parts, ends, counts = runner(_FORWARD, operands, options, self._state)
         saved = Saved(*parts)
-        saved._grouping = grouping
+        saved._grouping = ends, counts, expected_rows
         if transpose is not None and "x" in saved.wanted:
             saved.weight, saved._version = transpose, transpose._matrix.owner.version()
             if reuse is not None and reuse.weight is transpose:

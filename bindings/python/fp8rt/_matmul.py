@@ -17,7 +17,16 @@ from ._arguments import (
     real,
     text,
 )
-from ._call import OPTIONAL_INPUT, OUTPUT, QUANTIZED, Call, Operation, check_shapes, run
+from ._call import (
+    OPTIONAL_INPUT,
+    OUTPUT,
+    QUANTIZED,
+    Call,
+    Operation,
+    check_shapes,
+    check_unpadded,
+    run,
+)
 from ._dtypes import DTYPE_NAMES, FORMATS, RESULTS, Block
 from ._errors import Error, Status
 from ._matrix import Matrix, Stacking, folded_layout
@@ -37,6 +46,7 @@ def _epilogue_fields(alpha: Any, beta: Any, activation: Any) -> dict[str, Any]:
 
 def _matmul(call: Call, a: Matrix, b: Matrix, bias: Matrix | None, *arguments: Any) -> Any:
     residual, out, out_dtype, out_block, accumulate, fast_accum, config, *epilogue = arguments
+    check_unpadded(a=a, b=b)
     if len(b.shape) not in (1, 2):
         raise Error(
             f"b has shape {list(b.shape)}, but must have one dimension or two; grouped_matmul "

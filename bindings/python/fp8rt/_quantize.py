@@ -9,6 +9,7 @@ from ._arguments import AnyArray, DTypeLike, block_code, dtype_code, flag, integ
 from ._call import INPUT, OPTIONAL_FLOAT32, OUTPUT, QUANTIZED_OUTPUT, STACK, Call, Operation, run
 from ._context import Context
 from ._dtypes import FORMATS, Block, scales_shape
+from ._errors import Error, Status
 from ._library import Handle, lib
 from ._matrix import Matrix, Stacking
 from ._offsets import OFFSET_ROLES, checked_offsets
@@ -69,6 +70,10 @@ def _quantize(call: Call, x: Matrix, *arguments: Any) -> Any:
     offsets = checked_offsets(call, ends, counts)
     if is_stack := _is_stack(x, out, None if amax or config else code, stack):
         x = x.stacked("x")
+    if (x.is_stack or ends) and (amax or amax_t or config):
+        raise Error(
+            "amax or config is given, but a stack or grouped rows take neither", Status.UNSUPPORTED
+        )
     like = Stacking(x.stacking.matrices)
     out = call.quantized_output("out", out, x.shape, format, code, like)
     _, rows, cols, _, _, code, _, _ = out.layout

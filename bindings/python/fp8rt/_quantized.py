@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from . import _abi
 from ._arguments import ORDERS, AnyArray, DTypeLike, block_code, choice, dtype_code, flag
 from ._array import download, upload
-from ._call import OUTPUT, QUANTIZED, Call, Operation, check_device, run
+from ._call import OUTPUT, QUANTIZED, Call, Operation, check_device, check_unpadded, run
 from ._context import Context, DeviceLike
 from ._dtypes import BLOCKS, DTYPE_NAMES, FORMATS, Block, scales_shape
 from ._errors import Error
@@ -138,6 +138,7 @@ def _split(call: Call, x: Matrix) -> tuple[Matrix, ...]:
 
 
 def _dequantize(call: Call, x: Matrix, out: Matrix | None, dtype: DTypeLike) -> Matrix:
+    check_unpadded(x=x)
     y = call.output("out", out, x.shape, dtype=dtype, dtype_name="dtype")
     call.invoke("dequantize", x, y.stacked_like(x))
     return y
