@@ -14,6 +14,7 @@
 #define __shared__ static
 // NOLINTEND(bugprone-reserved-identifier)
 #define FP8RT_DEVICE inline
+#define FP8RT_INLINED
 
 // NOLINTBEGIN(misc-use-internal-linkage): clang-tidy does not take a .cuh for a header.
 namespace fp8rt {
@@ -38,6 +39,8 @@ inline float approximate_reciprocal(float value) { return 1 / value; }
 inline u32 funnel_shift(u32 low, u32 high, u32 shift) {
   return static_cast<u32>((u64{high} << 32 | low) >> shift);
 }
+
+inline int unhoisted_uniform(int value) { return value; }
 
 inline void prefetch(Address /*address*/) {}
 
