@@ -6,6 +6,7 @@ import inspect
 import pickle
 import types
 
+import accelerate
 import pytest
 import torch
 from decoders import FAMILIES, HIDDEN, MOE_FAMILIES, WIDTH, assert_close, decoder, inputs, step
@@ -443,3 +444,18 @@ def test_a_step_replays_in_a_cuda_graph(cuda, recipe):
             x.data.copy_(inputs(eager, seed)[0])
             graph.replay()
             assert_same(found, run(eager, theirs))
+
+
+@pytest.mark.parametrize("is_unhooked", [False, True])
+def test_a_model_with_a_device_map_and_offloading_is_converted_whole(tmp_path, is_unhooked):
+    model, reports = decoder("mixtral", layers=2).eval(), []
+    x = inputs(model)[0].detach()
+    expected = convert(copy.deepcopy(model))(inputs_embeds=x).last_hidden_state
+    places = {"embed_tokens": "cpu", "layers.0": "cpu", "layers.1": "disk", "norm": "disk"}
+    accelerate.dispatch_model(model, places | {"rotary_emb": "cpu"}, "cpu", offload_dir=tmp_path)
+    assert model.layers[1].self_attn.q_proj.weight.is_meta
+    if is_unhooked:
+        accelerate.hooks.remove_hook_from_module(model, recurse=True)
+    convert(model, report=reports.append)
+    assert reports[0].share > 0.99
+    assert_close({"y": model(inputs_embeds=x).last_hidden_state}, {"y": expected}, FUSING / 10)

@@ -279,7 +279,7 @@ def test_a_checkpoint_may_hold_only_some_of_the_readers():
 def test_the_shared_copy_does_not_outlive_its_use(ending):
     model, x = convert(Readers()), sample(32, 40, device="cpu")
     y = model.q(x)
-    saved = weakref.ref(y.grad_fn.saved_tensors[0])
+    saved = weakref.ref(y.grad_fn.saved_tensors[1])
     y = y + model.k(x)
     assert saved() is not None
     if ending == "backward":

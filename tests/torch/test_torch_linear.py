@@ -1,5 +1,7 @@
 """One layer against the oracle."""
 
+import copy
+
 import pytest
 import torch
 from torch_support import (
@@ -9,6 +11,7 @@ from torch_support import (
     check_layer,
     expected_products,
     misaligned,
+    mlp,
     peak,
     pending,
     sample,
@@ -155,3 +158,21 @@ def test_a_bad_option_is_named():
         Linear(40, 24, recipe="rowwise")
     with pytest.raises(fp8rt.Error, match="keep_weight is 'no'"):
         Linear(40, 24, keep_weight="no")
+
+
+@pytest.mark.parametrize("recipe", ["row", "delayed"])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_weights_gradient_can_stay_in_16_bits(device, recipe, is_compiled):
+    torch.compiler.reset()
+    models = [mlp(device, recipe, fp8_grad_weight=on).bfloat16() for on in (False, True)]
+    x, found = sample(3, 8, 40, device=device, dtype=torch.bfloat16).requires_grad_(), []
+    grad_y = sample(3, 8, 40, device=device, dtype=torch.bfloat16, seed=1)
+    for model in models:
+        call = torch.compile(model, fullgraph=True, backend="aot_eager") if is_compiled else model
+        y = call(x)
+        found.append([y, *torch.autograd.grad(y, [x, model[2].weight], grad_y)])
+    assert_same(found[0][:2], found[1][:2])
+    hidden = models[0][:2](x).detach()
+    assert_same(found[0][2], grad_y.flatten(0, 1).T @ hidden.flatten(0, 1))
+    assert not torch.equal(found[0][2], found[1][2])
+    assert "fp8_grad_weight=False" in repr(copy.deepcopy(models[0]))

@@ -59,7 +59,7 @@ def _inputs(x: Matrix, ids: Matrix, weights: Matrix, up: Matrix, down: Matrix) -
     return x, ids, weights, _stack("up", up), _stack("down", down)
 
 
-def _forward(call: Call, *arguments: Any) -> Any:
+def describe_forward(call: Call, *arguments: Any) -> Any:
     x, ids, weights, up, down, up_bias, down_bias, out, fields, saves = arguments
     inputs, dtype = _inputs(x, ids, weights, up, down), x.layout.dtype
     y = call.output("out", out, x.shape, dtype)
@@ -70,7 +70,7 @@ def _forward(call: Call, *arguments: Any) -> Any:
     return y, saved
 
 
-def _backward(call: Call, grad_y: Matrix, saved: Matrix, *arguments: Any) -> Any:
+def describe_backward(call: Call, grad_y: Matrix, saved: Matrix, *arguments: Any) -> Any:
     x, ids, weights, up, down, up_bias, down_bias, *outs, fields, wanted, accumulate, dtype = (
         arguments
     )
@@ -107,15 +107,13 @@ def _backward(call: Call, grad_y: Matrix, saved: Matrix, *arguments: Any) -> Any
 
 _INPUTS = {"x": INPUT, "ids": INDICES, "weights": INPUT, "up": STACK, "down": STACK}
 _INPUTS |= {"up_bias": OPTIONAL_INPUT, "down_bias": OPTIONAL_INPUT}
-_FORWARD = Operation(_forward, _INPUTS | {"out": OUTPUT})
+_FORWARD = Operation(describe_forward, _INPUTS | {"out": OUTPUT})
+GRADIENT_ROLES = {
+    f"into.{name}": STACK_OUTPUT if name in ("up", "down") else OUTPUT
+    for name in ExpertsGradients._fields
+}
 _BACKWARD = Operation(
-    _backward,
-    {"grad_y": INPUT, "saved": INPUT}
-    | _INPUTS
-    | {
-        f"into.{name}": STACK_OUTPUT if name in ("up", "down") else OUTPUT
-        for name in ExpertsGradients._fields
-    },
+    describe_backward, {"grad_y": INPUT, "saved": INPUT} | _INPUTS | GRADIENT_ROLES
 )
 
 

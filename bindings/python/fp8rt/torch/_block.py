@@ -12,11 +12,11 @@ from torch.utils.flop_counter import register_flop_formula
 
 from .._matrix import ALIGNMENT, round_up
 from . import _block_passes
-from ._block_passes import LAYERS, PARAMETERS, Backward, Design, Forward, weights_in
+from ._block_passes import FROZEN_SCALES, LAYERS, PARAMETERS, Backward, Design, Forward, weights_in
 from ._operators import PLAIN, define, dispatch_modes, library, second_derivative_error
 from ._passes import is_by_column, packed_bytes
 
-_PARAMETERS = ", ".join(f"Tensor? {name}" for name in PARAMETERS)
+_PARAMETERS = ", ".join(f"Tensor? {name}" for name in (*PARAMETERS, *FROZEN_SCALES))
 _TICKETS = "Tensor? ticket0, Tensor? ticket1, Tensor? ticket2, bool training"
 _DESIGN = ", ".join(f"{kind.__name__} {name}" for name, kind in Design.__annotations__.items())
 _DIFFERENTIABLE = 1 + len(PARAMETERS)
@@ -35,7 +35,7 @@ _block_backward = define(
 
 @torch.library.register_fake(_block, lib=library)
 def _block_shapes(*flat: Any) -> tuple[Tensor | None, ...]:
-    x, parameters, _, _, dtype, design = Forward.of(flat)
+    x, parameters, _, _, _, dtype, design = Forward.of(flat)
     weights, (*leading, k) = weights_in(parameters), x.shape
     if not weights:
         return x.new_empty(x.shape), None, None, None
@@ -86,12 +86,14 @@ def _results(design: Design, layers: int) -> slice:
 
 
 def _save(ctx: Any, call: Forward, output: tuple[Any, ...]) -> None:
-    x, (norm_weight, norm_bias, *of_layers), tickets, training, _, design = call
+    x, (norm_weight, norm_bias, *of_layers), scales, tickets, training, _, design = call
     layers = len(weights_in(call.parameters))
     gate, up, *_ = (*output[: layers - 1], None) if design.activation else (None, None)
     weights = () if design.saves_weights else of_layers[::2]
     normed = x if design.norm else None
-    ctx.save_for_backward(normed, norm_weight, norm_bias, gate, up, output[-1], *weights)
+    ctx.save_for_backward(
+        normed, norm_weight, norm_bias, gate, up, output[-1], *scales[::2], *weights
+    )
     # Of the other parameters backward needs only the shapes, so they may change until then.
     ctx.known = of_layers, tickets, training, x.dtype, design
     ctx.results = _results(design, layers)
@@ -119,7 +121,8 @@ def _backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
     wanted, some = [*needed[:_DIFFERENTIABLE]], next((it for it in given if it is not None), None)
     if some is None or True not in wanted:
         return (None,) * len(needed)
-    x, norm_weight, norm_bias, gate, up, saved, *weights = ctx.saved_tensors
+    x, norm_weight, norm_bias, gate, up, saved, *rest = ctx.saved_tensors
+    scales, weights = [it for scale in rest[:LAYERS] for it in (scale, None)], rest[LAYERS:]
     of_layers, grads = [*of_layers], [*given, None, None][:LAYERS]
     of_layers[::2] = weights or of_layers[::2]
     if of_layers[0] is None and (is_grad_enabled() or not torch._C._has_storage(some)):
@@ -131,7 +134,9 @@ def _backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
             grads[at] = some.new_zeros((*some.shape[:-1], of_layers[2 * at].shape[0]))
             wanted[3 + 2 * at : 5 + 2 * at] = False, False
         parameters, kept = (norm_weight, norm_bias, *of_layers), (gate, up, saved)
-        call = Backward(grads, x, parameters, kept, tickets, training, x_dtype, wanted, design)
+        call = Backward(
+            grads, x, parameters, scales, kept, tickets, training, x_dtype, wanted, design
+        )
         is_watched = is_dynamo_compiling() or type(some) not in PLAIN or dispatch_modes()
         found = _block_backward(*call.flat()) if is_watched else _block_passes.backward(call)
     return *found, *(None,) * (len(needed) - _DIFFERENTIABLE)
@@ -173,42 +178,49 @@ class Norm(NamedTuple):
 _NO_NORM = Norm("", 0.0, None, None, None)
 
 
+class Layers(NamedTuple):
+    """Layers of one recipe."""
+
+    # For each, its weight [N, K] and its bias; and its scales for a frozen weight and the input.
+    parameters: Sequence[Any] = ()
+    frozen_scales: Sequence[Any] = ()
+    # The `LayerState` of each, unless they are frozen.
+    states: Sequence[Any] = ()
+    scales: str = ""
+    training: bool = False
+    keep_weights: bool = False
+
+
+NO_LAYERS = Layers()
+_NONES = (None,) * 2 * LAYERS
+
+
 def block(
     x: Tensor,
     dtype: torch.dtype,
     norm: Norm | None,
-    layers: Sequence[Any] = (),
-    of_layers: Sequence[Any] = (),
+    layers: Layers = NO_LAYERS,
     activation: str = "",
     packed: bool = False,
     adds_input: bool = False,
 ) -> Any:
     """The layers' outputs in `dtype`, only the last one's after an activation, or else the norm's.
 
-    The layers have one recipe, and `of_layers` is each one's weight [N, K] and bias. Only a block
-    with a norm and an activation can add its input.
+    Only a block with a norm and an activation can add its input.
     """
     kind, epsilon, norm_weight, norm_bias, _ = _NO_NORM if norm is None else norm
-    states, lacking = [layer._fp8 for layer in layers], (None,) * (LAYERS - len(layers))
-    parameters, learns = (norm_weight, norm_bias, *of_layers, *lacking, *lacking), is_grad_enabled()
-    read = of_layers[: -2 if activation else None : 2]
-    design = Design(
-        states[0].scales if states else "",
-        states[0].fast_accum if states else False,
-        kind,
-        epsilon,
-        activation,
-        packed,
-        adds_input,
-        learns and norm is None and any(weight.requires_grad for weight in read),
-        learns and len(layers) > 0 and all(layer._keep_weight for layer in layers),
-    )
-    tickets = (*[state.ticket for state in states], *lacking)
-    call = Forward(
-        x, parameters, tickets, tickets[0] is not None and layers[0].training, dtype, design
-    )
+    of_layers, frozen_scales, states, scales, training, keeps = layers
+    learns, read = is_grad_enabled(), of_layers[: -2 if activation else None : 2]
+    saves_input = learns and norm is None and any(weight.requires_grad for weight in read)
+    fast_accum = states[0].fast_accum if states else False
+    of_parts = kind, epsilon, activation, packed, adds_input
+    design = Design(scales, fast_accum, *of_parts, saves_input, learns and keeps)
+    parameters = norm_weight, norm_bias, *of_layers, *_NONES[len(of_layers) :]
+    tickets = (*[state.ticket for state in states], *_NONES)[:LAYERS]
+    frozen_scales = *frozen_scales, *_NONES[len(frozen_scales) :]
+    call = Forward(x, parameters, frozen_scales, tickets, training, dtype, design)
     if is_dynamo_compiling() or dispatch_modes():
-        return _block(*call.flat())[_results(design, len(layers))]
+        return _block(*call.flat())[_results(design, len(of_layers) // 2)]
     if learns:
         return _apply(x, *parameters, (call, states))
-    return _block_passes.forward(call)[_results(design, len(layers))]
+    return _block_passes.forward(call)[_results(design, len(of_layers) // 2)]

@@ -14,10 +14,22 @@ from torch import Tensor
 from .. import _abi
 from .._activation import ACTIVATIONS
 from .._call import INPUT, OPTIONAL_INPUT, Call, Operation, run
-from .._linear import RECIPES, Encoding, LayerRecipe, check_weight, encodings, gradient_recipe
+from .._linear import Encoding, LayerRecipe, check_weight, encodings, gradient_recipe
 from .._matrix import Matrix, matrix_shape
 from .._quantize import Recipe
-from ._passes import ANY_DTYPE, NO_SCALERS, is_by_column, saved_matrices, scalers_for
+from ._passes import (
+    ANY_DTYPE,
+    NO_SCALERS,
+    SCALES,
+    WEIGHT_ONLY,
+    as_static_state,
+    is_by_column,
+    multiply_unquantized,
+    saved_matrices,
+    scaled,
+    scalers_for,
+    static_scaler,
+)
 from ._state import Use, state_of
 
 # Enough for query, key and value, and for gate, up and down.
@@ -26,6 +38,10 @@ PARAMETERS = (
     "norm_weight",
     "norm_bias",
     *(f"{name}{index}" for index in range(LAYERS) for name in ("weight", "bias")),
+)
+# Of weights that exist only in FP8.
+FROZEN_SCALES = tuple(
+    f"{name}_scale{index}" for index in range(LAYERS) for name in ("weight", "input")
 )
 # With a norm's `zero_centered`.
 NORMS = {
@@ -55,6 +71,7 @@ class Forward(NamedTuple):
 
     x: Any
     parameters: Sequence[Any]
+    frozen_scales: Sequence[Any]
     tickets: Sequence[Any]
     training: bool
     out_dtype: torch.dtype
@@ -62,16 +79,19 @@ class Forward(NamedTuple):
 
     @classmethod
     def of(cls, flat: Sequence[Any]) -> "Forward":
-        return cls(flat[0], flat[1:9], flat[9:12], flat[12], flat[13], Design._make(flat[14:]))
+        tensors = flat[0], flat[1:9], flat[9:15], flat[15:18]
+        return cls(*tensors, flat[18], flat[19], Design._make(flat[20:]))
 
     def flat(self) -> tuple[Any, ...]:
-        return self.x, *self.parameters, *self.tickets, self.training, self.out_dtype, *self.design
+        tensors = self.x, *self.parameters, *self.frozen_scales, *self.tickets
+        return *tensors, self.training, self.out_dtype, *self.design
 
 
 class Backward(NamedTuple):
     grads: Sequence[Any]
     x: Any
     parameters: Sequence[Any]
+    frozen_scales: Sequence[Any]
     # Forward's gate, up and saved bytes.
     kept: Sequence[Any]
     tickets: Sequence[Any]
@@ -83,12 +103,12 @@ class Backward(NamedTuple):
 
     @classmethod
     def of(cls, flat: Sequence[Any]) -> "Backward":
-        tensors = flat[:3], flat[3], flat[4:12], flat[12:15], flat[15:18]
-        return cls(*tensors, flat[18], flat[19], flat[20], Design._make(flat[21:]))
+        tensors = flat[:3], flat[3], flat[4:12], flat[12:18], flat[18:21], flat[21:24]
+        return cls(*tensors, flat[24], flat[25], flat[26], Design._make(flat[27:]))
 
     def flat(self) -> tuple[Any, ...]:
-        tensors = *self.grads, self.x, *self.parameters, *self.kept, *self.tickets
-        return *tensors, self.training, self.x_dtype, self.wanted, *self.design
+        tensors = *self.grads, self.x, *self.parameters, *self.frozen_scales, *self.kept
+        return *tensors, *self.tickets, self.training, self.x_dtype, self.wanted, *self.design
 
 
 def weights_in(parameters: Sequence[Any]) -> list[Any]:
@@ -100,11 +120,18 @@ class _Layer:
 
     def __init__(self, call: Call, design: Design, use: Use, index: int, *parameters: Any) -> None:
         self.call, self.use, self.index = call, use, index
-        self.weight, self.bias = parameters
+        self.weight, self.bias, weight_scale, self.input_scale = parameters
         self.scalers = scalers_for(call, use, (None, None, None), index)
+        self.is_weight_only = design.scales == WEIGHT_ONLY
+        if weight_scale:
+            self.weight = scaled(self.weight, weight_scale)
+        if self.input_scale:
+            self.scalers[0] = static_scaler(call, self.input_scale, self.weight)
         recipes = tuple(it and it.recipe for it in self.scalers)
-        self.recipe = LayerRecipe(RECIPES[design.scales], design.fast_accum, recipes)
-        self.of_input, self.of_weight = encodings(call.context, self.recipe)
+        self.recipe = LayerRecipe(SCALES[design.scales], design.fast_accum, recipes)
+        self.of_input, self.of_weight = encodings(
+            call.context, self.recipe, self.weight.layout.dtype
+        )
         self.saved_weight: Matrix | None = None
 
     def record(self, x: Any = None, weight: Any = None, grad_y: Any = None) -> None:
@@ -123,13 +150,19 @@ class _Layer:
         check_weight(self.weight, x)
         self.record(weight=self.weight)
         y = self.call.output("y", None, (*x.shape[:-1], self.weight.shape[0]), dtype=dtype)
-        tensors = x, self.weight, self.bias, y, None, self.saved_weight
-        self.call.invoke("linear_forward", *tensors, **self.recipe.options(self.scalers), **options)
+        if self.is_weight_only:
+            multiply_unquantized(self.call, x, self.weight, y, bias=self.bias, **options)
+        else:
+            options |= self.recipe.options(self.scalers)
+            tensors = x, self.weight, self.bias, y, None, self.saved_weight
+            self.call.invoke("linear_forward", *tensors, **options)
         return y
 
     def gradient_output(self, y: Matrix, for_weight: bool, for_bias: bool) -> dict[str, Any]:
         """Where an activation writes the gradient of this layer's output."""
-        if for_bias or self.use[0] == "recording":
+        # A frozen weight's row scales are multiplied into the gradient before that is quantized.
+        has_row_scales = self.weight.layout.block == _abi.BLOCK_ROW
+        if for_bias or has_row_scales or self.use[0] == "recording":
             return {"values": self.call.dense(y.shape, y.layout.dtype)}
         recipe = gradient_recipe(self.recipe, self.of_input)
         how = Encoding(recipe.format, self.of_input.block)
@@ -144,7 +177,9 @@ class _Layer:
         if not any(gradients):
             return
         call, (grad_x, grad_weight, _), weight_t = self.call, gradients, self.saved_weight
-        if grad_x and not weight_t:
+        if self.weight.layout.is_fp8:
+            weight_t = self.weight.transposed()
+        elif grad_x and not weight_t:
             dynamic = Recipe(_abi.SCALING_DYNAMIC, self.of_weight.format)
             scaler = self.scalers[1] or call.scaler(dynamic)
             weight_t = self.new_transpose(self.weight.shape, self.of_weight)
@@ -156,16 +191,23 @@ class _Layer:
         call.invoke("linear_backward", grad_y, *needed, *gradients, **options)
 
 
+def _can_share(readers: list[_Layer]) -> bool:
+    has_own_scales = len(readers) > 1 and any(layer.input_scale for layer in readers)
+    return not (readers[0].is_weight_only or has_own_scales)
+
+
 class _Block:
     """What both descriptions start from."""
 
-    def __init__(self, call: Call, parameters: Sequence[Any], design: Design, use: Use) -> None:
+    def __init__(self, call: Call, operands: Sequence[Any], design: Design, use: Use) -> None:
         self.call, self.design = call, design
-        self.layers = [
-            _Layer(call, design, use, index, *parameters[2 + 2 * index : 4 + 2 * index])
-            for index in range(LAYERS)
-            if parameters[2 + 2 * index]
-        ]
+        parameters, scales = operands[: len(PARAMETERS)], operands[len(PARAMETERS) :]
+        self.parameters, own = (
+            parameters,
+            (parameters[2::2], parameters[3::2], scales[::2], scales[1::2]),
+        )
+        layers = enumerate(zip(*own, strict=True))
+        self.layers = [_Layer(call, design, use, index, *it) for index, it in layers if it[0]]
         self.readers = self.layers[:-1] if design.activation else self.layers
         kind, zero_centered = NORMS.get(design.norm, (0, False))
         self.norm = {"norm": kind, "epsilon": design.epsilon, "zero_centered": zero_centered}
@@ -192,8 +234,11 @@ class _Block:
     def feed(
         self, readers: list[_Layer], shape: Any, dtype: int, write: Callable[[Any], None]
     ) -> Matrix:
-        """What `write` puts into an `fp8rt_output`, quantized once for all of `readers`."""
+        """What `write` puts into an `fp8rt_output`, quantized once if `readers` can share that."""
         first = readers[0]
+        if not _can_share(readers):
+            write({"values": (real := self.call.dense(shape, dtype))})
+            return real
         quantized = self.call.quantized(shape, *first.of_input)
         values = self.call.dense(shape, dtype) if first.use[0] == "recording" else None
         write(first.input_output(values=values, quantized=quantized))
@@ -203,8 +248,8 @@ class _Block:
 
 
 def _forward(call: Call, x: Matrix, *arguments: Any) -> Any:
-    *parameters, first_amax, design, use, out_dtype = arguments
-    block, dtype = _Block(call, parameters, design, use), x.layout.dtype
+    *operands, first_amax, design, use, out_dtype = arguments
+    block, dtype = _Block(call, operands, design, use), x.layout.dtype
 
     def normalize(y: dict[str, Any]) -> None:
         call.invoke("norm_forward", x, None, None, y, **block.norm)
@@ -214,17 +259,19 @@ def _forward(call: Call, x: Matrix, *arguments: Any) -> Any:
         return y, None, None, None
     (saved, input_t), readers = block.lay_out_saved(None, x.shape), block.readers
     if design.norm:
-        quantized = block.feed(readers, x.shape, dtype, normalize)
+        shared = block.feed(readers, x.shape, dtype, normalize)
+    elif not _can_share(readers):
+        shared = x
     else:
-        quantized = call.quantized(x.shape, *readers[0].of_input)
+        shared = call.quantized(x.shape, *readers[0].of_input)
         scaler = readers[0].input_output()["scaler"]
-        call.invoke("quantize", scaler, x, quantized, input_t, config=None)
+        call.invoke("quantize", scaler, x, shared, input_t, config=None)
         for layer in readers:
             layer.record(x=x)
     # The others' scalers keep in step with the first one's, for when they run alone.
     for layer in readers[1:] if first_amax else ():
         call.invoke("quantize", layer.scalers[0], first_amax, None, None, config=None)
-    outputs: list[Any] = [layer.forward(quantized, out_dtype) for layer in readers]
+    outputs: list[Any] = [layer.forward(shared, out_dtype) for layer in readers]
 
     if design.activation:
         gate, up, *_ = *outputs, None
@@ -265,9 +312,10 @@ def _mlp_backward(
 
 
 def _backward(call: Call, *arguments: Any) -> Any:
-    grads, (x, *parameters, gate, up, saved) = arguments[:LAYERS], arguments[LAYERS:-4]
+    grads, (x, *operands, gate, up, saved) = arguments[:LAYERS], arguments[LAYERS:-4]
     design, use, x_dtype, (for_x, *wanted) = arguments[-4:]
-    block, grad_y = _Block(call, parameters, design, use), grads[0]
+    block, grad_y = _Block(call, operands, design, use), grads[0]
+    parameters = block.parameters
     shape = x.shape if x else (*grad_y.shape[:-1], parameters[2].shape[1])
 
     def new_gradient(parameter: Matrix) -> Matrix:
@@ -308,13 +356,14 @@ def _backward(call: Call, *arguments: Any) -> Any:
     return grad_x if for_x else None, *gradients
 
 
-_FORWARD = Operation(
-    _forward, {"x": INPUT} | dict.fromkeys([*PARAMETERS, "first_amax"], OPTIONAL_INPUT)
-)
+_ROLES = dict.fromkeys([*PARAMETERS, *FROZEN_SCALES], ANY_DTYPE)
+_FORWARD = Operation(_forward, {"x": INPUT} | _ROLES | {"first_amax": OPTIONAL_INPUT})
 _BACKWARD = Operation(
     _backward,
     {"grad_y": INPUT}
-    | dict.fromkeys(["grad_y1", "grad_y2", "x", *PARAMETERS, "gate", "up"], OPTIONAL_INPUT)
+    | dict.fromkeys(["grad_y1", "grad_y2", "x"], OPTIONAL_INPUT)
+    | _ROLES
+    | dict.fromkeys(["gate", "up"], OPTIONAL_INPUT)
     | {"saved": ANY_DTYPE},
 )
 
@@ -335,20 +384,24 @@ def _begin_pass(
 
 def forward(call: Forward) -> Any:
     """Each layer's output, or else the norm's, and the bytes to save."""
-    x, parameters, tickets, training, out_dtype, design = call
+    x, parameters, scales, tickets, training, out_dtype, design = call
     scalers, use, first_amax = list[Any](), NO_SCALERS, None
+    if any(it is not None for it in scales[1::2]):
+        scales = [
+            as_static_state(it) if at % 2 and it is not None else it for at, it in enumerate(scales)
+        ]
     if tickets[0] is not None:
         scalers, use = _begin_pass(tickets, x.device, training, is_forward=True)
         if use[0] == "delayed":
             first_amax = state_of(tickets[0]).input_amax()
-    return run(_FORWARD, (x, *parameters, first_amax), (design, use, out_dtype), scalers)
+    return run(_FORWARD, (x, *parameters, *scales, first_amax), (design, use, out_dtype), scalers)
 
 
 def backward(call: Backward) -> tuple[Tensor | None, ...]:
     """The wanted gradients of x and of the parameters."""
-    grads, x, parameters, kept, tickets, training, x_dtype, wanted, design = call
+    grads, x, parameters, scales, kept, tickets, training, x_dtype, wanted, design = call
     scalers, use = _begin_pass(tickets, grads[0].device, training, is_forward=False)
-    operands, options = (*grads, x, *parameters, *kept), (design, use, x_dtype, (*wanted,))
+    operands, options = (*grads, x, *parameters, *scales, *kept), (design, use, x_dtype, (*wanted,))
     grad_x, *found = run(_BACKWARD, operands, options, scalers)
     return grad_x, *(
         grad.t() if grad is not None and is_by_column(it.shape, it.stride()) else grad

@@ -13,7 +13,7 @@ from .._errors import Error
 from ._attention import Fp8MultiheadAttention
 from ._experts import Fp8Experts, as_one_layer, has_registrys_forward, is_experts, is_wrapper
 from ._fuse import set_fusing
-from ._layers import Linear, TrainableLayer, TransposedLayer, subclass
+from ._layers import Linear, TrainableLayer, TransposedLayer, change_class, own_forward, subclass
 from ._report import Report, largest_left, report_on
 from ._state import Recipe, template_of
 
@@ -38,6 +38,7 @@ def convert(
     fuse: bool = True,
     *,
     keep_weight: bool | None = None,
+    fp8_grad_weight: bool = True,
     report: Callable[[Report], object] | None = None,
 ) -> Model:
     """Makes the linear layers for which `filter(layer, name)` holds multiply in FP8.
@@ -60,13 +61,18 @@ def convert(
     # All that can fail comes first, so that an error leaves the model as it was.
     names = {module: name for name, module in model.named_modules()}
     reasons = _reasons_to_leave(names, filter)
+    if not flag("fp8_grad_weight", fp8_grad_weight):
+        for experts in (it for it in reasons if is_experts(it)):
+            reasons[experts] = reasons[experts] or "experts cannot do without fp8_grad_weight"
     changes: list[tuple[Any, Any, Any]] = []
     for layer in (layer for layer, reason in reasons.items() if reason is None):
         fp8_class = _class_for(layer)
         if issubclass(fp8_class, Fp8Experts):
             changes.append((layer, fp8_class, (template, fuse)))
         else:
-            state = fp8_class._state_type(template, next(layer.parameters()).device)
+            state = fp8_class._state_type(
+                template, next(layer.parameters()).device, fp8_grad_weight
+            )
             changes.append((layer, fp8_class, (state, keep_weight)))
     # One that an earlier call took stays in FP8.
     outcome = report_on(
@@ -78,7 +84,7 @@ def convert(
         report(outcome)
 
     for layer, fp8_class, options in changes:
-        layer.__class__ = fp8_class
+        change_class(layer, fp8_class)
         layer._adopt(*options)
     disable_fused_paths(model, {layer for layer, _, _ in changes})
     set_fusing(model, fuse)
@@ -161,7 +167,7 @@ def _known_base(kind: type) -> Any:
 def _obstacle(layer: torch.nn.Module) -> str | None:
     base = _known_base(type(layer))
     is_known = type(layer).forward is base.forward if base else has_registrys_forward(layer)
-    if not is_known or "forward" in vars(layer):
+    if not is_known or own_forward(layer) is not type(layer).forward:
         return f"this {type(layer).__name__} has a forward of its own"
     for parameter in layer.parameters():
         if torch.nn.parameter.is_lazy(parameter):

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from .._linear import Linear as Products
 from ._fused import activation_of, home_of
-from ._grouped import experts, grouped_linear
+from ._grouped import experts, multiply_groups
 from ._operators import PLAIN, autocast_dtype, check_transforms
+from ._passes import WEIGHT_ONLY
 
 _REGISTRY = "transformers.integrations.moe"
 
@@ -56,18 +57,17 @@ class Fp8Experts(nn.Module):
     _known_methods: ClassVar[dict[str, Any]]
 
     def _adopt(self, template: Products, fuses: bool) -> None:
-        self._scales, self._fast_accum, self._fuses = template.recipe, template.fast_accum, fuses
+        self._scales: str = template.recipe
+        self._fast_accum, self._fuses = template.fast_accum, fuses
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
-        stacks = stacks_of(self)
-        is_wrapped = any(is_wrapper(it) for it in stacks) and not torch.compiler.is_exporting()
-        if is_wrapped or self._original.forward is not self._known_methods["forward"]:
+        if (operands := self._stacks()) is None:
             return super().forward(hidden_states, top_k_index, top_k_weights)
+        stacks, scales = operands
         check_transforms(hidden_states, top_k_weights, *stacks)
-        stacks = [it.mT if self.is_transposed else it for it in stacks]
         biases = [getattr(self, f"{it}_bias") if self.has_bias else None for it in _names(self)]
         x = hidden_states.to(autocast_dtype(hidden_states) or hidden_states.dtype)
-        inputs = x, top_k_index, top_k_weights, *stacks, *biases
+        inputs = x, top_k_index, top_k_weights, *stacks, *biases, *scales
         if activation := self._fused_activation():
             learns = any(it is not None and it.requires_grad for it in inputs)
             options = self._scales, activation, self._fast_accum
@@ -76,30 +76,41 @@ class Fp8Experts(nn.Module):
             y = self._step_by_step(*inputs)
         return y.to(hidden_states.dtype)
 
+    def _stacks(self) -> Any:
+        """Both stacks as [G, N, K], and their scales if they are FP8; or None to step aside."""
+        stacks = stacks_of(self)
+        is_wrapped = any(is_wrapper(it) for it in stacks) and not torch.compiler.is_exporting()
+        if is_wrapped or self._original.forward is not self._known_methods["forward"]:
+            return None
+        return [it.mT if self.is_transposed else it for it in stacks], (None, None)
+
     def _fused_activation(self) -> str:
         gate = type(self)._apply_gate
         is_usual = home_of(gate) == _REGISTRY and "_apply_gate" not in self.__dict__
-        if not (self._fuses and is_usual) or getattr(self, "has_post_expert_norm", False):
+        is_usual = is_usual and not getattr(self, "has_post_expert_norm", False)
+        if not (self._fuses and is_usual) or self._scales == WEIGHT_ONLY:
             return ""
         return activation_of(self.act_fn)
 
     def _step_by_step(self, x: Tensor, ids: Tensor, weights: Tensor, *parameters: Any) -> Tensor:
         """For a gate of the model's own. As in the fused layer, an id out of range adds nothing."""
-        (up, down, *biases), (tokens, top_k) = parameters, ids.shape
+        (up, down, up_bias, down_bias, up_scale, down_scale), (tokens, top_k) = (
+            parameters,
+            ids.shape,
+        )
         is_kept = (ids >= 0) & (ids < len(up))
         sorted_ids, pairs = ids.where(is_kept, len(up)).flatten().sort(stable=True)
         every_id = torch.arange(len(up), device=ids.device, dtype=ids.dtype)
         ends = torch.searchsorted(sorted_ids, every_id, right=True, out_int32=True)
 
-        def multiply(rows: Tensor, stack: Tensor, bias: Tensor | None) -> Tensor:
-            scales, fast_accum = self._scales, self._fast_accum
-            return grouped_linear(rows, stack, ends, scales, bias=bias, fast_accum=fast_accum)
+        def multiply(rows: Tensor, stack: Tensor, bias: Any, scale: Any) -> Tensor:
+            return multiply_groups(rows, stack, bias, ends, scale, self._scales, self._fast_accum)
 
         # Each row is gathered once, so that its gradient needs no sum in an order left to chance.
         rows = x[:, None].expand(-1, top_k, -1).flatten(0, 1).index_select(0, pairs)
-        hidden = multiply(rows, up, biases[0])
+        hidden = multiply(rows, up, up_bias, up_scale)
         hidden = self._apply_gate(hidden) if _names(self)[0] != "up_proj" else self.act_fn(hidden)
-        rows = multiply(hidden, down, biases[1])
+        rows = multiply(hidden, down, down_bias, down_scale)
         if getattr(self, "has_post_expert_norm", False):
             rows = self._apply_post_expert_norm(rows, sorted_ids.clamp(max=len(up) - 1))
         rows = torch.empty_like(rows).index_copy(0, pairs, rows).unflatten(0, (tokens, top_k))

@@ -25,13 +25,15 @@ from ._fused import (
     home_of,
     leading_mlp,
 )
-from ._layers import Linear, TrainableLayer, TransposedLayer, subclass
+from ._layers import Linear, TrainableLayer, TransposedLayer, change_class, subclass
+from ._quantized_linear import QuantizedLinear
 
 _FAMILIES = (
     "llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe gemma gemma2 gemma3 phi phi3 olmo olmo2 "
     "olmo3 olmoe gpt2 deepseek_v3 gpt_oss"
 )
 _MODULE = re.compile(rf"transformers\.models\.({_FAMILIES.replace(' ', '|')})\.modeling_\1")
+_IN_FP8 = (TrainableLayer, Fp8Experts, QuantizedLinear)
 # A mixin, and the values of its class variables.
 _Fusion = tuple[type[Fused], dict[str, Any]]
 
@@ -160,14 +162,14 @@ def set_fusing(model: nn.Module, fuses: bool) -> None:
     """Fuses the known modules that hold an FP8 layer or stand beside one, and no others."""
     near: set[nn.Module] = set()
     for module in model.modules():
-        if fuses and any(isinstance(it, (TrainableLayer, Fp8Experts)) for it in module.modules()):
+        if fuses and any(isinstance(it, _IN_FP8) for it in module.modules()):
             near.update((module, *module.children()))
     for module in model.modules():
         kind: type = type(module)
         if "_original" in vars(kind) and isinstance(module, Fused):
-            kind = module.__class__ = module._original
+            change_class(module, kind := module._original)
         if module in near and (fusion := _fusion_of(module, kind)):
-            module.__class__ = fused_class(kind, *fusion)
+            change_class(module, fused_class(kind, *fusion))
         _find_siblings(module, fuses)
 
 

@@ -14,9 +14,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.nn.modules.module import _has_any_global_hook
 
-from ._block import Norm, block
+from ._block import Layers, Norm, block
 from ._layers import Linear, Projected, TransposedLayer
 from ._operators import PLAIN, autocast_dtype, is_transformed
+from ._quantized_linear import QuantizedLinear
 from ._state import is_checkpointed
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -106,38 +107,63 @@ def _is_idle_dropout(module: Any) -> bool:
     return is_dropout and (not module.training or module.p == 0)
 
 
-def _is_layer(module: Any) -> bool:
+def _is_trainable(module: Any) -> bool:
     forward = getattr(type(module), "forward", None)
     return forward is Linear.forward or forward is TransposedLayer.forward
 
 
-def _parameters_of(x: Tensor, layers: Sequence[Any], readers: int, packed: bool) -> Any:
-    """Each weight [N, K] and bias, if these are FP8 layers of one recipe whose sizes fit."""
-    found: list[Any] = []
-    first, device, width = layers[0], x.device, x.shape[-1]
-    for at, layer in enumerate(layers):
-        if not (_is_layer(layer) and _is_unwatched(layer)):
+def _is_frozen(module: Any) -> bool:
+    return getattr(type(module), "forward", None) is QuantizedLinear.forward
+
+
+def _is_layer(module: Any) -> bool:
+    return _is_trainable(module) or _is_frozen(module)
+
+
+def _trainable_layers(modules: Sequence[Any], readers: int, device: Any) -> Layers | None:
+    parameters: list[Any] = []
+    first = modules[0]
+    for at, layer in enumerate(modules):
+        if not (_is_trainable(layer) and _is_unwatched(layer)):
             return None
         # Straight from the table, which is quicker, and lacks what a parametrization computes.
         state, table = layer._fp8, layer._parameters
         weight, bias = table.get("weight"), table.get("bias", False)
         if not _is_plain(weight, device) or not (bias is None or _is_plain(bias, device)):
             return None
-        if state.kind != first._fp8.kind or weight.dim() != 2:
+        if state.kind != first._fp8.kind or not state.fp8_grad_weight or weight.dim() != 2:
             return None
         if state.ticket is not None and layer.training != first.training:
             return None
         if 0 < at < readers and (state is first._fp8 or not state.can_share_input):
             return None
-        weight = weight.t() if isinstance(layer, TransposedLayer) else weight
-        if at < readers:
-            fits = weight.shape[1] == width
-        else:
-            fits = all(it.shape[0] == weight.shape[1] * (1 + packed) for it in found[::2])
-        if not fits:
+        parameters += [weight.t() if isinstance(layer, TransposedLayer) else weight, bias]
+    # Only scalers depend on the mode, and reading it would cost others a second compile.
+    training = first._fp8.ticket is not None and first.training
+    states, keeps = [it._fp8 for it in modules], all(it._keep_weight for it in modules)
+    return Layers(parameters, (), states, first._fp8.scales, training, keeps)
+
+
+def _frozen_layers(modules: Sequence[Any], device: Any) -> Layers | None:
+    parameters: list[Any] = []
+    scales: list[Any] = []
+    recipe = ""
+    for layer in modules:
+        operands = layer._operands() if _is_frozen(layer) and _is_unwatched(layer) else None
+        if operands is None or operands[0].device != device or recipe not in ("", operands[4]):
             return None
-        found += [weight, bias]
-    return found
+        weight, bias, weight_scale, input_scale, recipe = operands
+        parameters += [weight, bias]
+        scales += [weight_scale, input_scale]
+    return Layers(parameters, scales, (), recipe)
+
+
+def _sizes_fit(weights: Sequence[Any], width: int, readers: int, packed: bool) -> bool:
+    """Others would cause an error or a broadcast, which is for the module's own code to make."""
+    if any(weight.shape[1] != width for weight in weights[:readers]):
+        return False
+    hidden = weights[-1].shape[1] * (1 + packed)
+    return readers == len(weights) or all(it.shape[0] == hidden for it in weights[:readers])
 
 
 class Normed:
@@ -156,7 +182,7 @@ def _values(x: Any) -> Any:
 
 def _run(
     given: Any,
-    layers: Sequence[Any],
+    modules: Sequence[Any],
     activation: str = "",
     packed: bool = False,
     adds: bool = False,
@@ -165,13 +191,17 @@ def _run(
     x, norm = (given.x, given.norm) if type(given) is Normed else (given, None)
     if norm is None and not _is_usual(x):
         return None
-    parameters = _parameters_of(x, layers, len(layers) - bool(activation), packed)
-    dtype = autocast_dtype(x) or (x.dtype if norm is None else norm.dtype)
-    if parameters is None or (
-        adds and (dtype != x.dtype or parameters[-2].shape[0] != x.shape[-1])
-    ):
+    readers, width = len(modules) - bool(activation), x.shape[-1]
+    if _is_frozen(modules[0]):
+        layers = _frozen_layers(modules, x.device)
+    else:
+        layers = _trainable_layers(modules, readers, x.device)
+    if layers is None or not _sizes_fit(layers.parameters[::2], width, readers, packed):
         return None
-    return block(x, dtype, norm, layers, parameters, activation, packed, adds)
+    dtype = autocast_dtype(x) or (x.dtype if norm is None else norm.dtype)
+    if adds and (dtype != x.dtype or layers.parameters[-2].shape[0] != width):
+        return None
+    return block(x, dtype, norm, layers, activation, packed, adds)
 
 
 class Fused(nn.Module):

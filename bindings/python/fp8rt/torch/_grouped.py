@@ -4,24 +4,33 @@ Neither has scalers, and the host reads no offset or id, so both compile and rep
 """
 
 import functools
+import itertools
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.utils.flop_counter import register_flop_formula
 
-from .. import _abi
+from .. import _abi, _experts
 from .._arguments import choice
-from .._call import INDICES, INPUT, OPTIONAL_INPUT, STACK, STACK_OUTPUT, Call, Operation, run
+from .._call import INDICES, INPUT, OPTIONAL_INPUT, OUTPUT, STACK_OUTPUT, Call, Operation, run
 from .._errors import Error
-from .._experts import Experts, ExpertsGradients
 from .._linear import RECIPES, LayerRecipe, encodings
 from .._matrix import Matrix, Stacking, aligned_stack
 from .._offsets import Offsets, checked_offsets
 from .._quantize import Recipe
 from ._operators import autocast_dtype, check_transforms, define, library, second_derivative_error
-from ._passes import ANY_DTYPE, packed_bytes
+from ._passes import (
+    ANY_DTYPE,
+    ANY_STACK,
+    SCALES,
+    WEIGHT_ONLY,
+    multiply_unquantized,
+    packed_bytes,
+    scaled_stack,
+)
 
 
 def _padded_input(call: Call, x: Matrix, offsets: Offsets, scales: str, saved: Any) -> Any:
@@ -40,8 +49,12 @@ def _padded_input(call: Call, x: Matrix, offsets: Offsets, scales: str, saved: A
 
 
 def _forward(call: Call, x: Matrix, weight: Matrix, bias: Any, ends: Matrix, *rest: Any) -> Any:
-    (scales, fast_accum, dtype, saves), offsets = rest, checked_offsets(call, ends, None)
+    (scale, scales, fast_accum, dtype, saves), offsets = rest, checked_offsets(call, ends, None)
+    weight = scaled_stack("weight", weight, scale)
     y = call.output("y", None, (x.shape[0], weight.shape[1]), x.layout.dtype, dtype)
+    if scales == WEIGHT_ONLY:
+        multiply_unquantized(call, x, weight, y, bias=bias, **offsets.options())
+        return y, None
     saved, input_t = _padded_input(call, x, offsets, scales, None) if saves else (None, None)
     options = {"recipe": RECIPES[scales], "fast_accum": fast_accum, **offsets.options()}
     call.invoke("linear_forward", x, weight.stacked("weight"), bias, y, input_t, None, **options)
@@ -49,56 +62,69 @@ def _forward(call: Call, x: Matrix, weight: Matrix, bias: Any, ends: Matrix, *re
 
 
 def _backward(call: Call, grad_y: Matrix, saved: Any, weight: Matrix, ends: Any, *rest: Any) -> Any:
-    (grad_weight, scales, x_dtype, bias_dtype), offsets = rest, checked_offsets(call, ends, None)
+    scale, grad_weight, scales, x_dtype, bias_dtype = rest
+    offsets, weight = checked_offsets(call, ends, None), scaled_stack("weight", weight, scale)
     (groups, n, k), weight_t, input_t = weight.shape, None, None
     if grad_weight:
         x = grad_y.view((grad_y.shape[0], k), grad_y.layout._replace(cols=k))  # For its shape.
         _, input_t = _padded_input(call, x, offsets, scales, saved)
     grad_x = x_dtype and call.output("grad_x", None, (grad_y.shape[0], k), dtype=x_dtype)
     grad_bias = bias_dtype and call.output("grad_bias", None, (groups, n), dtype=bias_dtype)
-    if grad_x:
+    if scale:
+        weight_t = weight.each_transposed("weight")
+    elif grad_x:
         _, how = encodings(call.context, LayerRecipe(RECIPES[scales], False, ()))
         weight_t = call.quantized((groups, k, n), *how, like=Stacking(groups))
         scaler = call.scaler(Recipe(_abi.SCALING_DYNAMIC, how.format))
         call.invoke("quantize", scaler, weight.stacked("weight"), None, weight_t, config=None)
     gradients = grad_x, grad_weight and grad_weight.stacked("grad_weight"), grad_bias
-    options = {"recipe": RECIPES[scales], **offsets.options()}
+    options = {"recipe": SCALES[scales], **offsets.options()}
     call.invoke("linear_backward", grad_y, input_t, weight_t, *gradients, **options)
     return grad_x, grad_bias
 
 
 _FORWARD = Operation(
-    _forward, {"x": INPUT, "weight": STACK, "bias": OPTIONAL_INPUT, "ends": INDICES}
+    _forward,
+    {
+        "x": INPUT,
+        "weight": ANY_STACK,
+        "bias": OPTIONAL_INPUT,
+        "ends": INDICES,
+        "weight_scale": ANY_STACK,
+    },
 )
 _BACKWARD = Operation(
     _backward,
-    {"grad_y": INPUT, "saved": ANY_DTYPE, "weight": STACK, "ends": INDICES}
-    | {"grad_weight": STACK_OUTPUT},
+    {"grad_y": INPUT, "saved": ANY_DTYPE, "weight": ANY_STACK, "ends": INDICES}
+    | {"weight_scale": ANY_STACK, "grad_weight": STACK_OUTPUT},
 )
 
 
-def _run_backward(grad_y: Tensor, saved: Any, weight: Tensor, ends: Tensor, *options: Any) -> Any:
+def _run_backward(grad_y: Tensor, saved: Any, weight: Tensor, ends: Tensor, *rest: Any) -> Any:
     # With its parameter's strides, which autograd would otherwise copy it into.
     grad_weight = None if saved is None else torch.empty_like(weight)
-    grad_x, grad_bias = run(_BACKWARD, (grad_y, saved, weight, ends, grad_weight), options)
+    grad_x, grad_bias = run(
+        _BACKWARD, (grad_y, saved, weight, ends, rest[0], grad_weight), rest[1:]
+    )
     return grad_x, grad_weight, grad_bias
 
 
 _grouped_linear = define(
-    "grouped_linear(Tensor x, Tensor weight, Tensor? bias, Tensor ends, str scales, "
-    "bool fast_accum, ScalarType? out_dtype, bool save_input) -> (Tensor, Tensor)",
-    lambda *given: run(_FORWARD, given[:4], given[4:]),
+    "grouped_linear(Tensor x, Tensor weight, Tensor? bias, Tensor ends, Tensor? weight_scale, "
+    "str scales, bool fast_accum, ScalarType? out_dtype, bool save_input) -> (Tensor, Tensor)",
+    lambda *given: run(_FORWARD, given[:5], given[5:]),
 )
 _grouped_linear_backward = define(
-    "grouped_linear_backward(Tensor grad_y, Tensor? saved, Tensor weight, Tensor ends, str scales, "
-    "ScalarType? x_dtype, ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor)",
+    "grouped_linear_backward(Tensor grad_y, Tensor? saved, Tensor weight, Tensor ends, "
+    "Tensor? weight_scale, str scales, ScalarType? x_dtype, ScalarType? bias_dtype)"
+    " -> (Tensor, Tensor, Tensor)",
     _run_backward,
 )
 
 
 @torch.library.register_fake(_grouped_linear, lib=library)
 def _grouped_shapes(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    (_, _, scales, _, dtype, saves), (tokens, k), (groups, n, _) = rest, x.shape, weight.shape
+    (*_, scales, _, dtype, saves), (tokens, k), (groups, n, _) = rest, x.shape, weight.shape
     size = packed_bytes(k, 128 * (tokens // 128 + groups), scales, False)
     size += 4 * k * (groups - 1) if scales == "row" else 0
     saved = x.new_empty(size, dtype=torch.uint8) if saves else None
@@ -122,22 +148,25 @@ def _grouped_flops(x: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> Any
 
 @register_flop_formula(torch.ops.fp8rt.grouped_linear_backward)
 def _grouped_gradient_flops(grad_y: Any, saved: Any, weight: Any, *rest: Any, **_: Any) -> Any:
-    return 2 * math.prod(grad_y) * weight[2] * ((saved is not None) + (rest[2] is not None))
+    return 2 * math.prod(grad_y) * weight[2] * ((saved is not None) + (rest[-2] is not None))
 
 
 def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    (x, weight, bias, ends, scales, *_), (for_x, _, for_bias, *_) = inputs, ctx.needs_input_grad
-    ctx.save_for_backward(output[1], weight, ends)
+    (x, weight, bias, ends, scale, scales, *_), (for_x, _, for_bias, *_) = (
+        inputs,
+        ctx.needs_input_grad,
+    )
+    ctx.save_for_backward(output[1], weight, ends, scale)
     ctx.options = scales, x.dtype if for_x else None, bias.dtype if for_bias else None
     ctx.set_materialize_grads(False)
 
 
 def _differentiate_grouped(ctx: Any, grad_y: Tensor | None, _: object) -> tuple[Any, ...]:
     if grad_y is None:
-        return (None,) * 8
+        return (None,) * 9
     if is_grad_enabled():
         raise second_derivative_error()
-    return *_grouped_linear_backward(grad_y, *ctx.saved_tensors, *ctx.options), *(None,) * 5
+    return *_grouped_linear_backward(grad_y, *ctx.saved_tensors, *ctx.options), *(None,) * 6
 
 
 torch.library.register_autograd(
@@ -170,32 +199,57 @@ def grouped_linear(
             "must be [T, K], [G, N, K] and [G]"
         )
     check_transforms(x, weight, bias)
+    return multiply_groups(x, weight, bias, ends, None, recipe, fast_accum)
+
+
+def multiply_groups(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    """The rest are the bias, the ends, a frozen weight's scales, the recipe and `fast_accum`."""
     saves = is_grad_enabled() and weight.requires_grad
-    return _grouped_linear(x, weight, bias, ends, recipe, fast_accum, autocast_dtype(x), saves)[0]
+    return _grouped_linear(x, weight, *rest, autocast_dtype(x), saves)[0]
+
+
+def _described(describe: Callable[..., Any], leading: int) -> Callable[..., Any]:
+    """One of the package's descriptions, for stacks that come apart from their scales."""
+
+    def with_scales(call: Call, *given: Any) -> Any:
+        x, ids, weights, up, down, up_bias, down_bias, up_scale, down_scale, *rest = given[leading:]
+        stacks = scaled_stack("up", up, up_scale), scaled_stack("down", down, down_scale)
+        return describe(call, *given[:leading], x, ids, weights, *stacks, up_bias, down_bias, *rest)
+
+    return with_scales
+
+
+_ROLES = {"x": INPUT, "ids": INDICES, "weights": INPUT, "up": ANY_STACK, "down": ANY_STACK}
+_ROLES |= dict.fromkeys(["up_bias", "down_bias"], OPTIONAL_INPUT)
+_ROLES |= dict.fromkeys(["up_scale", "down_scale"], ANY_STACK)
+_EXPERTS = Operation(_described(_experts.describe_forward, 0), _ROLES | {"out": OUTPUT})
+_EXPERTS_BACKWARD = Operation(
+    _described(_experts.describe_backward, 2),
+    {"grad_y": INPUT, "saved": INPUT} | _ROLES | _experts.GRADIENT_ROLES,
+)
 
 
 @functools.cache
-def _layer(scales: Any, activation: Any, fast_accum: bool = False) -> Experts:
-    return Experts(scales, activation, fast_accum=fast_accum)
+def _fields(scales: Any, activation: Any, fast_accum: bool = False) -> Any:
+    return _experts.Experts(scales, activation, fast_accum=fast_accum)._fields
 
 
 def _run_experts(*given: Any) -> Any:
-    return _layer(*given[7:10])._forward(run, given[:7], None, given[10])
+    *inputs, scales, activation, fast_accum, saves = given
+    return run(_EXPERTS, (*inputs, None), (_fields(scales, activation, fast_accum), saves))
 
 
 def _run_experts_backward(grad_y: Tensor, saved: Tensor, *given: Any) -> Any:
-    inputs, (*options, wanted) = given[:7], given[7:]
-    names = tuple(it for it, on in zip(ExpertsGradients._fields, wanted, strict=True) if on)
-    stacks = {
-        it: torch.empty_like(inputs[at]) for at, it in ((3, "up"), (4, "down")) if it in names
-    }
-    into = ExpertsGradients(**stacks)
-    return tuple(_layer(*options)._backward(run, grad_y, saved, inputs, into, names, False, None))
+    (*inputs, scales, activation, wanted), (up, down) = given, given[3:5]
+    names = tuple(itertools.compress(_experts.ExpertsGradients._fields, wanted))
+    stacks = {key: torch.empty_like(it) for key, it in (("up", up), ("down", down)) if key in names}
+    operands = grad_y, saved, *inputs, *_experts.ExpertsGradients(**stacks)
+    return run(_EXPERTS_BACKWARD, operands, (_fields(scales, activation), names, False, None))
 
 
 _INPUTS = (
     "Tensor x, Tensor ids, Tensor weights, Tensor up, Tensor down, Tensor? up_bias, "
-    "Tensor? down_bias, str scales, str activation"
+    "Tensor? down_bias, Tensor? up_scale, Tensor? down_scale, str scales, str activation"
 )
 experts = define(
     f"experts({_INPUTS}, bool fast_accum, bool save) -> (Tensor, Tensor)", _run_experts
@@ -238,19 +292,19 @@ def _experts_gradient_flops(*given: Any, **_: Any) -> Any:
 
 
 def _save_experts(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    ctx.save_for_backward(output[1], *inputs[:7])
-    ctx.options = inputs[7:9]
+    ctx.save_for_backward(output[1], *inputs[:9])
+    ctx.options = inputs[9:11]
     ctx.set_materialize_grads(False)
 
 
 def _differentiate_experts(ctx: Any, grad_y: Tensor | None, _: object) -> tuple[Any, ...]:
     if grad_y is None:
-        return (None,) * 11
+        return (None,) * 13
     if is_grad_enabled():
         raise second_derivative_error()
     wanted = [ctx.needs_input_grad[0], *ctx.needs_input_grad[2:7]]
     grad_x, *others = _experts_backward(grad_y, *ctx.saved_tensors, *ctx.options, wanted)
-    return grad_x, None, *others, *(None,) * 4
+    return grad_x, None, *others, *(None,) * 6
 
 
 torch.library.register_autograd(

@@ -1,5 +1,6 @@
 """Layers that keep a real-valued weight and multiply in FP8."""
 
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,24 @@ def subclass(name: str, bases: tuple[type, ...], *recipe: Any, **members: Any) -
 
 def _blank(make: Callable[..., type], *arguments: Any) -> Any:
     return object.__new__(make(*arguments))
+
+
+def own_forward(module: torch.nn.Module) -> Any:
+    """The function that a call ends in, past any hook of accelerate."""
+    bound = vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward")
+    if bound is None:
+        return type(module).forward
+    return bound.__func__ if getattr(bound, "__self__", None) is module else bound
+
+
+def change_class(module: torch.nn.Module, kind: type[torch.nn.Module]) -> None:
+    """accelerate's hooks hold the old class's `forward`, and leave it behind when they go."""
+    is_its_class = own_forward(module) is type(module).forward
+    module.__class__ = kind
+    if is_its_class and "_hf_hook" in vars(module):
+        module._old_forward = types.MethodType(kind.forward, module)
+    elif is_its_class:
+        vars(module).pop("forward", None)
 
 
 class Projected:
@@ -126,7 +145,7 @@ class Linear(TrainableLayer, torch.nn.Linear):
     `recipe` is "row", "tensor", "block", "delayed", or an `fp8rt.Linear` whose options and scalers
     this layer copies. With `keep_weight`, forward saves the weight in FP8; without, backward
     quantizes it again. By default it is kept, unless it is frozen, under FSDP or in a fused
-    module.
+    module. Without `fp8_grad_weight`, the weight's gradient is a product of real values.
     """
 
     def __init__(
@@ -139,11 +158,13 @@ class Linear(TrainableLayer, torch.nn.Linear):
         *,
         recipe: Recipe = "row",
         keep_weight: bool | None = None,
+        fp8_grad_weight: bool = True,
     ) -> None:
         template = template_of(recipe)
         keep_weight = None if keep_weight is None else flag("keep_weight", keep_weight)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._adopt(LayerState(template, self.weight.device), keep_weight)
+        state = LayerState(template, self.weight.device, flag("fp8_grad_weight", fp8_grad_weight))
+        self._adopt(state, keep_weight)
 
     def forward(self, input: Any) -> torch.Tensor:
         if type(input) is Projected:

@@ -129,15 +129,16 @@ def _gradient_flops(grad_y: torch.Size, *rest: Any, **_: Any) -> Any:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    x, weight, bias, weight_scale, ticket, training, scales, _, _, has_input, has_weight = inputs[
-        :11
-    ]
-    shared = inputs[12]
-    for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
-    if for_x and not has_weight:
-        ctx.save_for_backward(output[1], shared, weight, weight_scale)
-    else:
-        ctx.save_for_backward(output[1], shared, None, None)
+    x, weight, bias, weight_scale, ticket, training, scales, *options, shared, _ = inputs
+    (_, _, has_input, has_weight, _), (for_x, for_weight, for_bias, *_) = (
+        options,
+        ctx.needs_input_grad,
+    )
+    # Without an FP8 copy of x, the weight's gradient is made from x itself.
+    real_x = x if for_weight and not has_input and shared is None else None
+    for_weight = for_weight and real_x is None
+    weights = (weight, weight_scale) if for_x and not has_weight else (None, None)
+    ctx.save_for_backward(real_x, output[1], shared, *weights)
     ctx.options = (
         ticket,
         training,
@@ -170,7 +171,13 @@ def _backward(ctx: Any, grad_y: Tensor | None, *_: object) -> tuple[Tensor | Non
         raise second_derivative_error()
     is_watched = is_dynamo_compiling() or type(grad_y) not in PLAIN or dispatch_modes()
     run = _linear_backward if is_watched or grad_y.is_meta else _passes.backward
-    return (*run(grad_y, *ctx.saved_tensors, *ctx.options), *(None,) * (len(needed) - 3))
+    x, *saved = ctx.saved_tensors
+    grad_x, grad_weight, grad_bias = run(grad_y, *saved, *ctx.options)
+    if x is not None:
+        rows = math.prod(x.shape[:-1])
+        grad_y, x = grad_y.reshape(rows, grad_y.shape[-1]), x.reshape(rows, x.shape[-1])
+        grad_weight = grad_y.t() @ x.to(grad_y.dtype)
+    return grad_x, grad_weight, grad_bias, *(None,) * (len(needed) - 3)
 
 
 torch.library.register_autograd(_linear, _backward, setup_context=_save, lib=library)
@@ -252,6 +259,7 @@ def linear(
         is_watched = is_watched or type(weight) not in PLAIN or x.is_meta or dispatch_modes()
     dtype, learns = autocast_dtype(x), is_grad_enabled()
     saves_input, sharing, shared, quantized = learns and weight.requires_grad, None, None, None
+    saves_input = saves_input and (state is None or state.fp8_grad_weight)
     if may_share and saves_input:
         if not is_watched:
             sharing = saved_input_for(x, state)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import _abi
 from .._call import INPUT, OPTIONAL_INPUT, Call, Operation, Role, run
-from .._dtypes import BLOCKS, scales_shape
+from .._dtypes import BLOCKS, DTYPE_NAMES, scales_shape
 from .._errors import Error
 from .._frameworks import as_floats, as_matrix
 from .._linear import RECIPES, LayerRecipe, check_weight, encodings
@@ -22,7 +22,11 @@ from ._formats import is_fp8
 from ._state import Use, state_of
 
 ANY_DTYPE = Role(lambda name, tensor, _: as_matrix(name, tensor), is_optional=True)
+ANY_STACK = Role(lambda name, tensor, _: as_matrix(name, tensor, None, True), is_optional=True)
 NO_SCALERS: Use = ("dynamic", (None, None, None))
+# In place of a recipe. Its backward pass has row scales.
+WEIGHT_ONLY = "none"
+SCALES = {**RECIPES, WEIGHT_ONLY: _abi.RECIPE_ROW}
 _WEIGHT_BLOCKS = (_abi.BLOCK_TENSOR, _abi.BLOCK_ROW, _abi.BLOCK_128X128)
 
 
@@ -43,7 +47,7 @@ def weight_block(weight_shape: tuple[int, ...], scale_shape: tuple[int, ...]) ->
     return next((each for each in _WEIGHT_BLOCKS if scales_shape(rows, cols, each) == shape), None)
 
 
-def _scaled(weight: Matrix, scale: Matrix) -> Matrix:
+def scaled(weight: Matrix, scale: Matrix) -> Matrix:
     block = weight_block(weight.shape, scale.shape)
     if block is None or scale.layout.dtype != BLOCKS[block].scale_dtype or not weight.layout.is_fp8:
         raise Error(
@@ -52,6 +56,24 @@ def _scaled(weight: Matrix, scale: Matrix) -> Matrix:
         )
     grid = scale.shaped("weight_scale", scales_shape(weight.layout.rows, weight.layout.cols, block))
     return weight.scaled_by(grid, weight.layout.dtype, block)
+
+
+def scaled_stack(name: str, stack: Matrix, scale: Matrix | None) -> Matrix:
+    """The same for a stack [G, N, K], which is real if it has no scales [G, down, across]."""
+    if scale is None:
+        if stack.layout.is_fp8:
+            raise Error(f"{name} is FP8, but has no scales")
+        return stack
+    is_stack = len(stack.shape) == len(scale.shape) == 3 and stack.shape[0] == scale.shape[0]
+    block = weight_block(stack.shape[1:], scale.shape[1:]) if is_stack else None
+    if block is None or scale.layout.dtype != BLOCKS[block].scale_dtype or not stack.layout.is_fp8:
+        raise Error(
+            f"{name} has shape {list(stack.shape)} and its scales have {list(scale.shape)}, but "
+            "they must be stacks of FP8 codes and of their float32 scales"
+        )
+    return (
+        stack.codes_view().stacked(name).scaled_by(scale.stacked(name), stack.layout.dtype, block)
+    )
 
 
 def saved_matrices(call: Call, data: Matrix | None, *parts: Any) -> list[Any]:
@@ -105,6 +127,21 @@ def scalers_for(
     return scalers
 
 
+def multiply_unquantized(call: Call, x: Matrix, weight: Matrix, y: Matrix, **options: Any) -> None:
+    """A weight-only layer's product, which takes x in 16 bits."""
+    if x.layout.dtype == _abi.FLOAT32:
+        dtype = _abi.FLOAT16 if y.layout.dtype == _abi.FLOAT16 else _abi.BFLOAT16
+        call.invoke("copy", x, x := call.dense(x.shape, dtype))
+    call.invoke("matmul", x, weight.each_transposed("weight"), y, **options)
+
+
+def static_scaler(call: Call, input_scale: Matrix, weight: Matrix) -> Any:
+    """It is e4m3, as checkpoints mean it, in the family of the FP8 weight."""
+    is_fnuz = DTYPE_NAMES[weight.layout.dtype].endswith("fnuz")
+    static = Recipe(_abi.SCALING_STATIC, _abi.E4M3FNUZ if is_fnuz else _abi.E4M3FN, scale=1)
+    return call.scaler(static, state=input_scale)
+
+
 def _forward(call: Call, x: Matrix, weight: Matrix, bias: Matrix | None, *arguments: Any) -> Any:
     weight_scale, input_scale, shared, quantized, scales, fast_accum, use, *options = arguments
     out_dtype, saves_x, saves_weight = options
@@ -112,15 +149,17 @@ def _forward(call: Call, x: Matrix, weight: Matrix, bias: Matrix | None, *argume
         raise Error("the input is a scalar, but must be [..., in_features]")
     check_weight(weight, x)
     if weight_scale:
-        weight = _scaled(weight, weight_scale)
-    scalers = scalers_for(call, use, (x, weight, None))
-    if input_scale:
-        static = Recipe(_abi.SCALING_STATIC, weight.layout.dtype, scale=1)
-        scalers[0] = call.scaler(static, state=input_scale)
-    recipe = LayerRecipe(RECIPES[scales], fast_accum, tuple(it and it.recipe for it in scalers))
-    of_input, of_weight = encodings(call.context, recipe, weight.layout.dtype)
+        weight = scaled(weight, weight_scale)
     n, k = weight.shape
     y = call.output("y", None, (*x.shape[:-1], n), x.layout.dtype, out_dtype)
+    if scales == WEIGHT_ONLY:
+        multiply_unquantized(call, x, weight, y, bias=bias)
+        return y, None
+    scalers = scalers_for(call, use, (x, weight, None))
+    if input_scale:
+        scalers[0] = static_scaler(call, input_scale, weight)
+    recipe = LayerRecipe(RECIPES[scales], fast_accum, tuple(it and it.recipe for it in scalers))
+    of_input, of_weight = encodings(call.context, recipe, weight.layout.dtype)
     parts = saves_x and ((k, x.layout.rows), of_input), saves_weight and ((k, n), of_weight)
     saved, input_t, weight_t = saved_matrices(call, None, *parts)
     if quantized:
@@ -145,7 +184,7 @@ def _backward(call: Call, grad_y: Matrix, saved: Any, shared: Any, *arguments: A
     weight, weight_scale, scales, use, has_input, has_weight, k, *gradient_options = arguments
     x_dtype, weight_dtype, bias_dtype, by_column = gradient_options
     scalers = scalers_for(call, use, (None, None, grad_y))
-    recipe = LayerRecipe(RECIPES[scales], False, tuple(it and it.recipe for it in scalers))
+    recipe = LayerRecipe(SCALES[scales], False, tuple(it and it.recipe for it in scalers))
     of_input, of_weight = encodings(call.context, recipe)
     _, tokens, n, *_ = grad_y.layout
     if saved is None and (has_input or has_weight):
@@ -155,7 +194,7 @@ def _backward(call: Call, grad_y: Matrix, saved: Any, shared: Any, *arguments: A
     if shared:
         _, input_t = saved_matrices(call, shared, ((k, tokens), of_input))
     if weight_scale:
-        weight_t = _scaled(weight, weight_scale).transposed()
+        weight_t = scaled(weight, weight_scale).transposed()
     elif weight:
         scaler = scalers[1] or call.scaler(Recipe(_abi.SCALING_DYNAMIC, of_weight.format))
         weight_t = call.quantized((k, n), *of_weight)

@@ -161,9 +161,11 @@ class LayerState:
     # Rises whenever any model may have gained or lost a scaler.
     changes = 0
 
-    def __init__(self, template: Products, device: torch.device) -> None:
+    def __init__(
+        self, template: Products, device: torch.device, fp8_grad_weight: bool = True
+    ) -> None:
         self.scales, self.fast_accum = template.recipe, template.fast_accum
-        self.products = template
+        self.products, self.fp8_grad_weight = template, fp8_grad_weight
         self.device: torch.device | None = None
         self.ticket: torch.Tensor | None = None
         # What was loaded since the last pass: "", "weights", "scalers" or "both".
@@ -292,11 +294,15 @@ class LayerState:
         home = None if self.ticket is None else self.ticket.new_zeros(1)
         is_stale = self._has_delayed and self._is_stale_at(self._look())
         known = {"_is_stale": is_stale, "_passes_per_step": self._passes_per_step}
+        known["fp8_grad_weight"] = self.fp8_grad_weight
         return _unpickle, (template, home, type(self)), known
 
     def __str__(self) -> str:
         scalings = [f"{role}={scaler.scaling}" for role, scaler in self.scalers.items()]
-        return ", ".join([f"recipe={self.scales}", *scalings, *["fast_accum"] * self.fast_accum])
+        flags = ["fast_accum"] * self.fast_accum + ["fp8_grad_weight=False"] * (
+            not self.fp8_grad_weight
+        )
+        return ", ".join([f"recipe={self.scales}", *scalings, *flags])
 
 
 def is_sharded(layer: torch.nn.Module) -> bool:
