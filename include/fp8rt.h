@@ -560,6 +560,9 @@ typedef struct fp8rt_matmul_options {
  * a and b are FP8, both OCP or both fnuz. Along K a scale is constant or changes every 128: a's
  * block is tensor, row, 1x128 or 128x128, and b's is tensor, column, 128x1 or 128x128.
  *
+ * a may also be float16 or bfloat16, except over ragged K. That is a weight-only matmul: b's codes,
+ * of any format, are widened exactly, sums are float32, and `fast_accum` has no effect.
+ *
  * GPUs read an operand in place when K is its contiguous dimension and its address and pitch are
  * multiples of 16, and repack it on every call otherwise. So make b the transposed view of a
  * weight [N, K] from fp8rt_tensor_create. */

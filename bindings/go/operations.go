@@ -107,7 +107,7 @@ type MatmulOptions struct {
 
 // Matmul writes the product of the FP8 tensors a[M, K] and b[K, N] into out[M, N]. Along K, each
 // operand's scale is constant or changes every 128. Stacks make it a batched matmul, and Ends a
-// grouped one.
+// grouped one. For a weight-only matmul, a is Float16 or BFloat16.
 //
 // A GPU repacks an operand on every call unless K is its contiguous dimension, so make b the
 // transposed view of a weight [N, K] from [Context.NewTensor].

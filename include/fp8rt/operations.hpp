@@ -115,7 +115,7 @@ inline void copy(TensorIn x, TensorOut out, const Run& run = {}) {
 }
 
 /// out[M, N] = a[M, K] @ b[K, N] + bias. It is fastest if b is the transposed view of an [N, K].
-/// Stacks make it a batched matmul, and `ends` a grouped one.
+/// Stacks make it a batched matmul, `ends` a grouped one, and a 16-bit `a` a weight-only one.
 inline void matmul(TensorIn a, TensorIn b, TensorOut out, const MatmulOptions& options = {},
                    const Run& run = {}) {
   detail::call(fp8rt_matmul, a.get(), b.get(), out.get(), detail::to_c(options), detail::to_c(run));

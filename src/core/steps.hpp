@@ -113,7 +113,7 @@ struct FusedOutput {
 /// out[M, N] = activation(alpha * a[M, K] @ b[N, K]^T + bias + beta * residual): both operands have
 /// K across, so each block is tensor, row, 1x128 or 128x128. M and N are positive, and K may be 0.
 struct Matmul {
-  Quantized a;
+  Quantized a;  ///< If weight-only, its codes are 16-bit values, and it has no scales.
   Quantized b;
   Matrix out;
   std::optional<Matrix> bias;  ///< 1 x N.
@@ -130,6 +130,7 @@ struct Matmul {
   /// The residual, wherever it lies.
   std::optional<Matrix> addend() const { return accumulate ? out : residual; }
   bool has_alpha_or_activation() const { return alpha != 1 || activation; }
+  bool is_weight_only() const { return is_real(a.codes.dtype); }
   i64 m() const { return a.codes.rows; }
   i64 n() const { return b.codes.rows; }
   i64 k() const { return a.codes.cols; }

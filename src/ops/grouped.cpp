@@ -58,6 +58,7 @@ GroupedMatmul use_factors(Call& call, const Tensor& a, const Tensor& b, const Ma
   }
   if (grouping.ragged_k) {
     if (grouping.ends == nullptr) invalid("ragged_k is set, but ends is NULL");
+    if (!is_fp8(a.dtype())) unsupported("a is ", a.dtype(), ", but over ragged K it must be FP8");
     step.ragged = Ragged::k;
     const i64 most = most_rows_within(product.k(), grouping.ends->matrix().cols);
     step.groups = use_groups(call, grouping, grouping.total_rows != 0 ? grouping.total_rows : most);

@@ -7,14 +7,17 @@ namespace fp8rt::ops {
 namespace {
 
 void check_operands(const Quantized& a, const Quantized& b) {
-  check_fp8("a", a.codes);
+  const DType dtype = a.codes.dtype;
+  if (!is_fp8(dtype) && dtype != DType::float16 && dtype != DType::bfloat16) {
+    invalid("a is ", dtype, ", but must be FP8, float16 or bfloat16");
+  }
   check_fp8("b", b.codes);
   if (a.codes.cols != b.codes.rows) {
     invalid("a is ", a.codes, " and b is ", b.codes, ", but a's columns must equal b's rows");
   }
   check_product_sizes("a", a.codes, "b", b.codes);
-  if (is_fnuz(a.codes.dtype) != is_fnuz(b.codes.dtype)) {
-    unsupported("a is ", a.codes.dtype, " and b is ", b.codes.dtype,
+  if (is_fp8(dtype) && is_fnuz(dtype) != is_fnuz(b.codes.dtype)) {
+    unsupported("a is ", dtype, " and b is ", b.codes.dtype,
                 ", but both must be OCP formats or both fnuz; quantize them to one family");
   }
   if (a.block.across == 1) {

@@ -29,7 +29,8 @@ TEST(bad_calls, matmul_shapes_and_types) {
   fp8rt_tensor* out = product->out->tensor;
   INVALID("32x100|128x64", fp8rt_matmul, a, plain(FP8RT_E4M3FN, 128, 64), out, NULL, NULL);
   INVALID("out|64x32|32x64", fp8rt_matmul, a, b, transposed_view(out), NULL, NULL);
-  INVALID("a is|bfloat16", fp8rt_matmul, plain(FP8RT_BFLOAT16, 32, 100), b, out, NULL, NULL);
+  INVALID("a is float32", fp8rt_matmul, plain(FP8RT_FLOAT32, 32, 100), b, out, NULL, NULL);
+  INVALID("b is bfloat16", fp8rt_matmul, a, plain(FP8RT_BFLOAT16, 100, 64), out, NULL, NULL);
   INVALID("b is|uint8", fp8rt_matmul, a, plain(FP8RT_UINT8, 100, 64), out, NULL, NULL);
   INVALID("out|uint8", fp8rt_matmul, a, b, plain(FP8RT_UINT8, 32, 64), NULL, NULL);
   INVALID("bias|1x63", fp8rt_matmul, a, b, out, MATMUL(.bias = plain(FP8RT_FLOAT32, 1, 63)), NULL);

@@ -25,6 +25,25 @@ def test_each_recipe_with_a_bias(kind, blocks):
     assert relative_error(y, exact(a) @ exact(b) + bias) < kind.limit
 
 
+@pytest.mark.parametrize("block", ["tensor", "row", (1, 128), (128, 128)], ids=str)
+def test_16_bit_activations_need_no_quantizing(kind, block):
+    x = sample(2, 3, 300).astype(np.float16)
+    b = fp8rt.quantize(kind.put(sample(131, 300, seed=1)), "e4m3fn", block).T
+    y = kind.get(fp8rt.matmul(kind.put(x), b, out_dtype="float32"))
+    assert relative_error(y, x.astype(np.float64) @ exact(b)) < 1e-5
+    assert np.array_equal(kind.get(fp8rt.matmul(kind.put(x), b)), y.astype(np.float16))
+
+
+def test_16_bit_activations_in_groups(kind):
+    x = sample(9, 40).astype(np.float16)
+    w = fp8rt.quantize(kind.put(sample(2, 24, 40, seed=1)), "e4m3fn", "row", stack=True)
+    y = kind.get(fp8rt.grouped_matmul(kind.put(x), w, [4, 9]))
+    assert y.dtype == np.float16
+    values = kind.get(w.dequantize()).astype(np.float64)
+    expected = np.concatenate([x[:4] @ values[0].T, x[4:] @ values[1].T])
+    assert relative_error(y, expected) < 1e-3
+
+
 @pytest.mark.parametrize("lead", [(), (1,), (2, 3), (2, 1, 3)])
 def test_leading_dimensions_come_back(kind, lead):
     a, b = operands(kind, lead, blocks=("row", "row"))

@@ -6,6 +6,7 @@ from typing import Any
 from ._arguments import AnyArray, DTypeLike, flag, text
 from ._call import OPTIONAL_INPUT, QUANTIZED, STACK_OUTPUT, Call, Operation, run
 from ._errors import Error
+from ._matmul import LEFT_FACTOR, result_dtype
 from ._matrix import Matrix
 from ._offsets import OFFSET_ROLES, Offsets, checked_offsets
 from ._quantized import Quantized
@@ -37,7 +38,7 @@ def _grouped_matmul(call: Call, a: Matrix, w: Matrix, *arguments: Any) -> Matrix
         if flag(name, value) and out is None:
             raise Error(f"{name} is True, but there is no out")
     shape = *[offsets.groups or 1] * (total_rows is not None), *a.shape[:-1], w.shape[-2]
-    b, product = w.each_transposed("w"), call.output("out", out, shape, dtype=out_dtype)
+    b, product = w.each_transposed("w"), call.output("out", out, shape, result_dtype(a), out_dtype)
     if total_rows is not None:
         y = product.stacked("out")
     elif offsets.ends:
@@ -71,12 +72,14 @@ def _grouped_matmul(call: Call, a: Matrix, w: Matrix, *arguments: Any) -> Matrix
 
 GROUPED_MATMUL = Operation(
     _grouped_matmul,
-    {"a": QUANTIZED, "w": QUANTIZED} | OFFSET_ROLES | {"bias": OPTIONAL_INPUT, "out": STACK_OUTPUT},
+    {"a": LEFT_FACTOR, "w": QUANTIZED}
+    | OFFSET_ROLES
+    | {"bias": OPTIONAL_INPUT, "out": STACK_OUTPUT},
 )
 
 
 def grouped_matmul(
-    a: Quantized,
+    a: Quantized | AnyArray,
     w: Quantized,
     ends: AnyArray = None,
     bias: AnyArray = None,

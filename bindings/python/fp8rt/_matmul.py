@@ -23,16 +23,25 @@ from ._call import (
     QUANTIZED,
     Call,
     Operation,
+    Role,
     check_shapes,
     check_unpadded,
     run,
 )
 from ._dtypes import DTYPE_NAMES, FORMATS, RESULTS, Block
 from ._errors import Error, Status
+from ._frameworks import as_floats_or_quantized
 from ._matrix import Matrix, Stacking, folded_layout
 from ._quantize import dynamic_recipe
 from ._quantized import Quantized
 from ._scaler import Scaler
+
+LEFT_FACTOR = Role(as_floats_or_quantized)
+
+
+def result_dtype(a: Matrix) -> int:
+    """That of a product with nothing else to go by."""
+    return _abi.FLOAT32 if a.layout.dtype in FORMATS.values() else a.layout.dtype
 
 
 def _epilogue_fields(alpha: Any, beta: Any, activation: Any) -> dict[str, Any]:
@@ -94,7 +103,7 @@ def _matmul(call: Call, a: Matrix, b: Matrix, bias: Matrix | None, *arguments: A
         return Quantized(y)
     if out_block is not None:
         raise Error(f"out_block is {out_block!r}, but neither out_dtype nor out_scaler is FP8")
-    default = residual.layout.dtype if residual else _abi.FLOAT32
+    default = residual.layout.dtype if residual else result_dtype(a)
     y = call.output("out", out, shape[:-1] if is_vector else shape, default, out_dtype)
     if column := _as_column(y) if is_vector else y:
         multiply(column)
@@ -126,7 +135,7 @@ def factors(alpha: object, beta: object) -> tuple[float, float]:
 MATMUL = Operation(
     _matmul,
     {
-        "a": QUANTIZED,
+        "a": LEFT_FACTOR,
         "b": QUANTIZED,
         "bias": OPTIONAL_INPUT,
         "residual": OPTIONAL_INPUT,
@@ -136,7 +145,7 @@ MATMUL = Operation(
 
 
 def matmul(
-    a: Quantized,
+    a: Quantized | AnyArray,
     b: Quantized,
     bias: AnyArray = None,
     *,
@@ -154,8 +163,9 @@ def matmul(
 ) -> AnyArray:
     """`activation(alpha * a[..., K] @ b[K, N] + bias[N] + beta * residual)`, in a's framework.
 
-    The result has the residual's dtype, or without one `out_dtype`, which defaults to float32. The
-    residual may be `out`, which is what `accumulate` means. With `out_scaler`, or an FP8
+    a is a `Quantized`, or for a weight-only matmul a float16 or bfloat16 array. The result has the
+    residual's dtype, or without one `out_dtype`, which defaults to such an array's, else float32.
+    The residual may be `out`, which is what `accumulate` means. With `out_scaler`, or an FP8
     `out_dtype` for dynamic scaling, the result is a `Quantized` in blocks of `out_block`.
     `fast_accum` trades accuracy on long sums for a little speed on GPUs.
     `config` pins a line of `Plan.configs()`. For a weight [N, K], pass `w.T` as b.

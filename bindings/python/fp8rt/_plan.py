@@ -121,7 +121,7 @@ class Plan:
 
     def matmul(
         self,
-        a: Quantized,
+        a: Quantized | AnyArray,
         b: Quantized,
         bias: AnyArray = None,
         *,
@@ -145,7 +145,7 @@ class Plan:
 
     def grouped_matmul(
         self,
-        a: Quantized,
+        a: Quantized | AnyArray,
         w: Quantized,
         ends: AnyArray = None,
         bias: AnyArray = None,

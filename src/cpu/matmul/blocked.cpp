@@ -75,7 +75,8 @@ BlockedGemm::Buffers BlockedGemm::lay_out(const Tiling& tiling, Address memory) 
   take(buffers.b, machine_.kernels.tile_cols * kDepth);
   take(buffers.a_scales, tiling.tile_rows);
   take(buffers.b_scales, machine_.kernels.tile_cols);
-  take(buffers.staged, kStagedRows * kDepth);
+  take(buffers.staged,
+       kStagedRows * kDepth * std::max(size_of(gemm_.a.codes.dtype), size_of(gemm_.b.codes.dtype)));
   take(buffers.totals, tiling.tile_rows * buffers.totals_pitch);
   buffers.end = memory;
   return buffers;
@@ -128,15 +129,14 @@ void BlockedGemm::run_tile(const Tile& tile, Address memory) const {
 }
 
 void BlockedGemm::decode_a(const Tile& part, const Buffers& buffers) const {
-  const auto decode = machine_.kernels.format(gemm_.a.codes.dtype).decode;
   for (i64 first = 0; first < part.rows; first += kStagedRows) {
     const Tile rows{part.row + first, part.col, std::min(kStagedRows, part.rows - first),
                     part.cols};
     const Matrix codes = with_contiguous_rows(rows.of(gemm_.a.codes), buffers.staged);
     for (i64 row = 0; row < codes.rows; ++row) {
       prefetch(codes.at(row + 8, 0), kDepth);
-      decode(pointer<const u8>(codes.at(row, 0)), codes.cols, {},
-             buffers.a + (first + row) * kDepth);
+      decode_operand(machine_.kernels, codes.dtype, codes.at(row, 0), codes.cols, 1,
+                     buffers.a + (first + row) * kDepth);
     }
   }
   if (!gemm_.scales_each_block()) return;
@@ -148,12 +148,14 @@ void BlockedGemm::decode_a(const Tile& part, const Buffers& buffers) const {
 void BlockedGemm::decode_b(const Tile& part, const Buffers& buffers) const {
   const i64 width = machine_.kernels.tile_cols;
   const Matrix codes = part.of(gemm_.b.codes);
-  if (part.rows < width) std::fill_n(buffers.staged, width * part.cols, u8{0});
+  if (part.rows < width)
+    std::fill_n(buffers.staged, width * part.cols * size_of(codes.dtype), u8{0});
   copy_elements(codes, {address_of(buffers.staged), codes.dtype, part.rows, part.cols, 1, width});
   if (codes.has_contiguous_rows()) {
     for (i64 row = width; row < 2 * width; ++row) prefetch(codes.at(row, 0), kDepth);
   }
-  machine_.kernels.format(codes.dtype).decode(buffers.staged, width * part.cols, {}, buffers.b);
+  decode_operand(machine_.kernels, codes.dtype, address_of(buffers.staged), width * part.cols, 1,
+                 buffers.b);
   if (!gemm_.scales_each_block()) return;
   for (i64 row = 0; row < width; ++row) {
     buffers.b_scales[row] = row < part.rows ? scale_at(gemm_.b, part.row + row, part.col) : 0;

@@ -12,6 +12,7 @@ auto with_method(const Machine& machine, const Matmul& step, const Use& use) {
   const Gemm given = Gemm::of(step);
   const Gemm flipped = given.transposed();
   for (const Gemm* gemm : {&given, &flipped}) {
+    if (!is_fp8(gemm->b.codes.dtype)) continue;
     // The other two methods add in the order of K, and so give the same bits as each other.
     if (!machine.batch_invariant && DotGemv::suits(*gemm)) return use(DotGemv(machine, *gemm));
     if (AxpyGemv::suits(*gemm)) return use(AxpyGemv(machine, *gemm));
@@ -50,6 +51,17 @@ Gemm Gemm::transposed() const {
     return matrix ? std::optional(matrix->transposed()) : matrix;
   };
   return {b, a, out.transposed(), flipped(bias), flipped(residual), alpha, beta, activation};
+}
+
+void decode_operand(const Kernels& kernels, DType dtype, Address first, i64 count, float factor,
+                    float* values) {
+  if (is_fp8(dtype)) {
+    kernels.format(dtype).decode(pointer<const u8>(first), count, {.all = factor}, values);
+    return;
+  }
+  kernels.real(dtype).widen(pointer<const void>(first), count, values);
+  if (factor == 1) return;
+  for (float& value : std::span(values, static_cast<size_t>(count))) value *= factor;
 }
 
 void run_epilogue(const Kernels& kernels, const Gemm& gemm, const Tile& tile, const double* totals,

@@ -45,9 +45,14 @@ struct Gemm {
 
 /// The scale of one code of an operand. In float64 the product of two is exact.
 inline double scale_at(const Quantized& operand, i64 row, i64 k) {
+  if (operand.scales.empty()) return 1;
   return float_at(operand.scales, Block::index_of(row, operand.block.down),
                   Block::index_of(k, operand.block.across));
 }
+
+/// Writes `factor` times each of `count` consecutive codes or 16-bit values, without their scales.
+void decode_operand(const Kernels& kernels, DType dtype, Address first, i64 count, float factor,
+                    float* values);
 
 /// Scales a tile's sums unless that is done, adds the bias and the residual, activates and stores.
 void run_epilogue(const Kernels& kernels, const Gemm& gemm, const Tile& tile, const double* totals,

@@ -42,14 +42,13 @@ void AxpyGemv::add_block(const Tile& tile, i64 k, double* totals) const {
   const FormatKernels& b_kernels = kernels.format(gemm_.b.codes.dtype);
   const i64 depth = std::min(kDepth, gemm_.k() - k);
 
-  std::array<u8, kMostDotRows * kDepth> gathered;
+  std::array<u16, kMostDotRows * kDepth> gathered;
   std::array<float, kMostDotRows * kDepth> a;
   const Matrix codes =
       with_contiguous_rows(Tile{0, k, tile.rows, depth}.of(gemm_.a.codes), gathered.data());
   for (i64 row = 0; row < tile.rows; ++row) {
-    kernels.format(codes.dtype)
-        .decode(pointer<const u8>(codes.at(row, 0)), depth, {.all = 1 / b_kernels.dot_unit},
-                &a[row * kDepth]);
+    decode_operand(kernels, codes.dtype, codes.at(row, 0), depth, 1 / b_kernels.dot_unit,
+                   &a[row * kDepth]);
   }
 
   alignas(kCacheLine) std::array<float, kTileOutputs> sums;

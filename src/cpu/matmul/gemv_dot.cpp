@@ -25,13 +25,12 @@ class Panel {
         first_(first),
         pitch_(depth_for(gemm.m())),
         depth_(std::min(pitch_, gemm.k() - first)) {
-    const auto decode = kernels.format(gemm.a.codes.dtype).decode;
-    std::array<u8, kValues> gathered;
+    std::array<u16, kValues / 2> gathered;
     for (i64 row = 0; row < gemm.m(); ++row) {
       const Matrix codes = Tile{row, first, 1, depth_}.of(gemm.a.codes);
       float* values = &values_[row * pitch_];
-      decode(pointer<const u8>(with_contiguous_rows(codes, gathered.data()).address), depth_,
-             {.all = 1 / b_kernels_.dot_unit}, values);
+      decode_operand(kernels, codes.dtype, with_contiguous_rows(codes, gathered.data()).address,
+                     depth_, 1 / b_kernels_.dot_unit, values);
       std::fill(values + depth_, values + round_up(depth_, kDepth), 0.0F);
       for (i64 block = 0; block < scaled_blocks(); ++block) {
         a_scales_[row / kMostDotRows][block * kMostDotRows + row % kMostDotRows] =

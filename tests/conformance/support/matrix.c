@@ -95,6 +95,10 @@ Quantized* new_quantized(const char* name, fp8rt_dtype format, int64_t rows, int
   Quantized* quantized = allocate(1, sizeof *quantized);
   quantized->block = block;
   quantized->codes = new_matrix(name, format, rows, cols, codes);
+  if (format == FP8RT_FLOAT16 || format == FP8RT_BFLOAT16) {
+    quantized->tensor = quantized->codes->tensor;
+    return quantized;
+  }
   quantized->scales = new_matrix(scales_name, FP8RT_FLOAT32, blocks_down(block, rows),
                                  blocks_across(block, cols), scales);
   fp8rt_tensor_desc desc = desc_of(quantized->codes);
@@ -190,6 +194,7 @@ void set(Matrix* matrix, int64_t row, int64_t col, float value) {
 }
 
 float scale_at(const Quantized* quantized, int64_t row, int64_t col) {
+  if (!quantized->scales) return 1;
   return get(quantized->scales, block_of_row(quantized->block, row),
              block_of_col(quantized->block, col));
 }

@@ -41,7 +41,7 @@ typedef struct {
 
 typedef struct {
   Matrix* codes;
-  Matrix* scales;
+  Matrix* scales;  // NULL if the codes are the 16-bit values of a weight-only matmul.
   fp8rt_block block;
   fp8rt_tensor* tensor;
 } Quantized;

@@ -17,12 +17,12 @@ Problem with_scales(Problem problem, Pairing pairing) {
 void fill_operand(Quantized* operand, Data data) {
   // Rounding each element of a large operand would take longer than the test.
   enum { kPaletteSize = 1024 };
-  uint8_t palette[kPaletteSize];
+  uint32_t palette[kPaletteSize];
   Matrix* codes = operand->codes;
-  const float spread = largest_value(codes->dtype) / 4;
+  const float spread = operand->scales ? largest_value(codes->dtype) / 4 : 1;
   for (int i = 0; i < kPaletteSize; ++i) {
     const float value = data == kIntegers ? (float)random_between(-3, 3) : spread * random_normal();
-    palette[i] = (uint8_t)encode(codes->dtype, data == kPositive ? fabsf(value) : value);
+    palette[i] = encode(codes->dtype, data == kPositive ? fabsf(value) : value);
   }
   const bool by_rows = codes->col_stride == 1;
   for (int64_t outer = 0; outer < (by_rows ? codes->rows : codes->cols); ++outer) {
@@ -31,12 +31,13 @@ void fill_operand(Quantized* operand, Data data) {
                palette[random_bits() % kPaletteSize]);
     }
   }
+  push(codes);
+  if (!operand->scales) return;
   FOR_EACH_ELEMENT(operand->scales, row, col) {
     set(operand->scales, row, col,
         data == kIntegers ? ldexpf(1, (int)random_between(-1, 1))
                           : (0.5F + 1.5F * random_uniform()) / spread);
   }
-  push(codes);
   push(operand->scales);
 }
 

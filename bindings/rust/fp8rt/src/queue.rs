@@ -71,6 +71,7 @@ pub trait Queue: Destination {
     }
 
     /// `out[M, N] = a[M, K] @ b[K, N]`, for FP8 operands. Stacks make it a batched matmul.
+    /// For a weight-only matmul, `a` is float16 or bfloat16.
     ///
     /// A GPU is fastest when `b` is the [transposed](Tensor::transposed) view of a weight `[N, K]`.
     fn matmul(&mut self, a: &Tensor, b: &Tensor, out: &mut Tensor) -> Result<()> {
