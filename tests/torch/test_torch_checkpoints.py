@@ -196,7 +196,11 @@ def assert_refused(model, path, message, **options):
         ("0.input_scale", torch.zeros(1), "0.input_scale holds 0"),
         ("0.input_scale", torch.ones(2), r"0.input_scale has shape \[2\]"),
         ("0.weight_zero_point", torch.ones(1), "0.weight_zero_point is not zero"),
-        ("0.weight", torch.ones(N, K).to(torch.float8_e5m2), "0.weight is torch.float8_e5m2"),
+        (
+            "0.weight",
+            torch.ones(N, K).to(torch.float8_e5m2fnuz),
+            "0.weight is torch.float8_e5m2fnuz",
+        ),
         ("0.weight", torch.ones(N, K, dtype=torch.int8), "0.weight is torch.int8, but must be"),
         ("0.weight", torch.ones(N, K), "0.weight is torch.float32.*comes with 0.weight_scale"),
         ("0.weight", torch.ones(K, N).to(torch.float8_e4m3fn), r"0.weight has shape \[200, 131\]"),

@@ -9,6 +9,8 @@ from ._convert import convert
 from ._grouped import grouped_linear
 from ._layers import Linear
 from ._load import load_checkpoint
+from ._quantize import quantize
+from ._quantized_experts import QuantizedExperts
 from ._quantized_linear import QuantizedLinear
 from ._report import Report
 from ._scalers import Scalers
@@ -16,6 +18,7 @@ from ._state import Recipe
 
 __all__ = [
     "Linear",
+    "QuantizedExperts",
     "QuantizedLinear",
     "Recipe",
     "Report",
@@ -23,8 +26,9 @@ __all__ = [
     "convert",
     "grouped_linear",
     "load_checkpoint",
+    "quantize",
 ]
 
 # Tracebacks and pickles then use the public names.
-for _each in (Linear, QuantizedLinear, Report, Scalers, convert, grouped_linear, load_checkpoint):
-    _each.__module__ = __name__
+for _name in set(__all__) - {"Recipe"}:
+    globals()[_name].__module__ = __name__

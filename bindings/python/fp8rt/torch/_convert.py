@@ -12,15 +12,16 @@ from .._arguments import flag, refuse
 from .._errors import Error
 from ._attention import Fp8MultiheadAttention
 from ._experts import Fp8Experts, as_one_layer, has_registrys_forward, is_experts, is_wrapper
+from ._fp8_module import Fp8Module
 from ._fuse import set_fusing
 from ._layers import Linear, TrainableLayer, TransposedLayer, change_class, own_forward, subclass
 from ._report import Report, largest_left, report_on
 from ._state import Recipe, template_of
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-_Filter: TypeAlias = Callable[[torch.nn.Module, str], bool]
+Filter: TypeAlias = Callable[[torch.nn.Module, str], bool]
 _Names: TypeAlias = dict[torch.nn.Module, str]
-_Reasons: TypeAlias = dict[torch.nn.Module, str | None]
+Reasons: TypeAlias = dict[torch.nn.Module, str | None]
 
 _FP8_CLASSES = {torch.nn.Linear: Linear, torch.nn.MultiheadAttention: Fp8MultiheadAttention}
 _IN_FP8 = (TrainableLayer, Fp8Experts)
@@ -34,7 +35,7 @@ _WRAPPERS = ("_orig_mod", CHECKPOINT_WRAPPER)
 def convert(
     model: Model,
     recipe: Recipe = "row",
-    filter: _Filter | None = None,
+    filter: Filter | None = None,
     fuse: bool = True,
     *,
     keep_weight: bool | None = None,
@@ -50,17 +51,13 @@ def convert(
     is left. With `fuse`, the norms and MLPs that fp8rt knows run fused with those layers. The
     other arguments are as for `Linear`.
     """
-    check_model(model)
-    if filter is not None and not callable(filter):
-        raise refuse("filter", filter, "a function of a layer and its name")
-    if report is not None and not callable(report):
-        raise refuse("report", report, "a function of a Report, such as print")
+    check_arguments(model, filter, report)
     template, fuse = template_of(recipe), flag("fuse", fuse)
     keep_weight = None if keep_weight is None else flag("keep_weight", keep_weight)
 
     # All that can fail comes first, so that an error leaves the model as it was.
     names = {module: name for name, module in model.named_modules()}
-    reasons = _reasons_to_leave(names, filter)
+    reasons = reasons_not_to_convert(names, filter)
     if not flag("fp8_grad_weight", fp8_grad_weight):
         for experts in (it for it in reasons if is_experts(it)):
             reasons[experts] = reasons[experts] or "experts cannot do without fp8_grad_weight"
@@ -78,7 +75,7 @@ def convert(
     outcome = report_on(
         model, {it: None if isinstance(it, _IN_FP8) else why for it, why in reasons.items()}
     )
-    for warning in _warnings(names, reasons, outcome):
+    for warning in warnings_about(names, reasons, outcome):
         warnings.warn(warning, stacklevel=2)
     if report is not None:
         report(outcome)
@@ -91,11 +88,11 @@ def convert(
     return model
 
 
-def _reasons_to_leave(names: _Names, filter: _Filter | None) -> _Reasons:
+def reasons_not_to_convert(names: _Names, filter: Filter | None) -> Reasons:
     """For each layer of a known kind. It is None for those to convert."""
     bypassed = {it.out_proj for it in names if isinstance(it, torch.nn.MultiheadAttention)}
-    reasons: _Reasons = {}
-    for module in names:
+    reasons: Reasons = {}
+    for module in (it for it in names if not isinstance(it, Fp8Module)):
         if is_experts(module):
             is_refused = filter is not None and not filter(as_one_layer(module), names[module])
             reasons[module] = _FILTERED if is_refused else _obstacle(module)
@@ -113,20 +110,36 @@ def _reasons_to_leave(names: _Names, filter: _Filter | None) -> _Reasons:
     return reasons
 
 
-def _warnings(names: _Names, reasons: _Reasons, report: Report) -> Iterator[str]:
-    obstacles = {it: why for it, why in reasons.items() if why not in (None, _FILTERED)}
+def warnings_about(
+    names: _Names,
+    reasons: Reasons,
+    report: Report,
+    verb: str = "convert",
+    expected: tuple[str, ...] = (),
+) -> Iterator[str]:
+    """No layer is named that was left for an `expected` reason."""
+    obstacles = {it: why for it, why in reasons.items() if why not in (None, _FILTERED, *expected)}
     if obstacles:
         left = (f"{names[layer] or 'the model'} ({why})" for layer, why in obstacles.items())
         yield f"fp8rt left these layers as they were: {'; '.join(left)}"
     if None in reasons.values():
         if sum(part.flops for part in report.left) > sum(part.flops for part in report.taken):
             yield (
-                f"fp8rt converted only {report.share:.0%} of the weights' FLOPs, and left "
-                f"{largest_left(report)}. For the whole list, pass report=print"
+                f"fp8rt {verb.removesuffix('e')}ed only {report.share:.0%} of the weights' FLOPs, "
+                f"and left {largest_left(report)}. For the whole list, pass report=print"
             )
     elif not obstacles:
         cause = "the filter accepted none" if reasons else "the model has none"
-        yield f"fp8rt found no linear layer to convert: {cause}"
+        cause = next((why for why in reasons.values() if why in expected), None) or cause
+        yield f"fp8rt found no linear layer to {verb}: {cause}"
+
+
+def check_arguments(model: object, filter: object, report: object) -> None:
+    check_model(model)
+    if filter is not None and not callable(filter):
+        raise refuse("filter", filter, "a function of a layer and its name")
+    if report is not None and not callable(report):
+        raise refuse("report", report, "a function of a Report, such as print")
 
 
 def check_model(model: object) -> None:

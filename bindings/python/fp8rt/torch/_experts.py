@@ -32,12 +32,12 @@ def is_wrapper(tensor: Tensor) -> bool:
     )
 
 
-def _names(module: Any) -> tuple[str, str]:
+def stack_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
 
 
 def stacks_of(module: Any) -> list[Any]:
-    return [getattr(module, name, None) for name in _names(module)]
+    return [getattr(module, name, None) for name in stack_names(module)]
 
 
 def as_one_layer(module: Any) -> nn.Linear:
@@ -65,7 +65,9 @@ class Fp8Experts(nn.Module):
             return super().forward(hidden_states, top_k_index, top_k_weights)
         stacks, scales = operands
         check_transforms(hidden_states, top_k_weights, *stacks)
-        biases = [getattr(self, f"{it}_bias") if self.has_bias else None for it in _names(self)]
+        biases = [
+            getattr(self, f"{it}_bias") if self.has_bias else None for it in stack_names(self)
+        ]
         x = hidden_states.to(autocast_dtype(hidden_states) or hidden_states.dtype)
         inputs = x, top_k_index, top_k_weights, *stacks, *biases, *scales
         if activation := self._fused_activation():
@@ -109,7 +111,9 @@ class Fp8Experts(nn.Module):
         # Each row is gathered once, so that its gradient needs no sum in an order left to chance.
         rows = x[:, None].expand(-1, top_k, -1).flatten(0, 1).index_select(0, pairs)
         hidden = multiply(rows, up, up_bias, up_scale)
-        hidden = self._apply_gate(hidden) if _names(self)[0] != "up_proj" else self.act_fn(hidden)
+        hidden = (
+            self._apply_gate(hidden) if stack_names(self)[0] != "up_proj" else self.act_fn(hidden)
+        )
         rows = multiply(hidden, down, down_bias, down_scale)
         if getattr(self, "has_post_expert_norm", False):
             rows = self._apply_post_expert_norm(rows, sorted_ids.clamp(max=len(up) - 1))

@@ -17,9 +17,10 @@ from ._convert import (
     disable_fused_paths,
 )
 from ._formats import is_fp8
+from ._fp8_weight import Fp8Weight
 from ._layers import Linear
 from ._quantization_config import Scheme, config_of, pretrained_model, scheme_of, write_config
-from ._quantized_linear import SCALE_NAMES, Fp8Weight, QuantizedLinear
+from ._quantized_linear import SCALE_NAMES, QuantizedLinear
 from ._state import LayerState
 
 Tensors = dict[str, torch.Tensor]

@@ -140,7 +140,7 @@ def write_config(model: Any, source: dict[str, Any]) -> dict[str, QuantizedLinea
         name: (weight_block(it.weight.shape, it.weight_scale.shape), it.input_scale is not None)
         for name, it in layers.items()
     }
-    tensors = [layer._tensors() for layer in layers.values()]
+    tensors = [layer._held("weight") for layer in layers.values()]
     has_blocks = all(
         it.has_blocks and it.weight_scale.dim() == 2 and it.input_scale is None for it in tensors
     )

@@ -10,7 +10,7 @@ import torch
 from torch.nn import Module
 
 from ._experts import is_experts, stacks_of
-from ._quantized_linear import QuantizedLinear
+from ._fp8_module import Fp8Module
 
 # Their parameters may be matrices, but are looked up or applied elementwise.
 _NO_PRODUCT = (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.LayerNorm, torch.nn.RMSNorm)
@@ -91,7 +91,7 @@ def _weights(
         return
     seen.add(module)
     prefix = f"{name}." if name else ""
-    if is_layer := module in layers or isinstance(module, QuantizedLinear):
+    if is_layer := module in layers or isinstance(module, Fp8Module):
         yield name, used * _size(module), layers.get(module)
     else:
         for key, weight in module.named_parameters(recurse=False):
@@ -122,7 +122,8 @@ def _size(layer: Module) -> int:
 
 def _routed_fraction(block: Module, experts: Module) -> float:
     """How many of the experts a token visits. It is all of them where the model does not say."""
-    stacks = (it for it in experts.parameters(recurse=False) if it.dim() == 3)
+    tensors = *experts.parameters(recurse=False), *experts.buffers(recurse=False)
+    stacks = (it for it in tensors if it.dim() == 3)
     count = len(next(stacks, list(experts.children())))
     for module in (block, *block.children()):
         config = getattr(module, "config", None)

@@ -1,0 +1,160 @@
+"""A weight as FP8 codes with their scales: a matrix, or a stack of one for each expert."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _abi
+from .._dtypes import scales_shape
+from .._errors import Error
+from .._quantize import amax, quantize
+from .._quantized import from_codes
+from ._passes import weight_block
+
+SQUARES = _abi.BLOCK_128X128
+BLOCKS: dict[str, Any] = {"row": "row", "block": (128, 128), "tensor": "tensor"}
+_BLOCK_CODES = {"row": _abi.BLOCK_ROW, "block": SQUARES, "tensor": _abi.BLOCK_TENSOR}
+_FORMATS = (torch.float8_e4m3fn, torch.float8_e5m2)
+_SCALE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**126
+# More than float32 loses in multiplying a code by its scale and dividing again, in FP8's steps.
+_SLACK = 2.0**-16
+_ROWS_AT_ONCE = 1024
+
+
+class Fp8Weight(NamedTuple):
+    """A layer's tensors as a checkpoint has them."""
+
+    weight: Tensor
+    weight_scale: Tensor
+    input_scale: Tensor | None = None
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether the scales fit blocks of 128x128, which those of a small weight all do."""
+        *groups, rows, cols = self.weight.shape
+        blocks = math.prod((*groups, *scales_shape(rows, cols, SQUARES)))
+        return bool(self.weight_scale.numel() == blocks)
+
+    @property
+    def block(self) -> int | None:
+        """What the scales' shape implies for a weight [..., N, K]."""
+        shape, scales = self.weight.shape, self.weight_scale.shape
+        if len(shape) == 2:
+            return weight_block(shape, scales)
+        is_stack = len(scales) == 3 and scales[0] == shape[0]
+        return weight_block(shape[1:], scales[1:]) if is_stack else None
+
+    @property
+    def recipe(self) -> str:
+        return next(name for name, block in _BLOCK_CODES.items() if block == self.block)
+
+    def turned(self, is_transposed: bool = True) -> "Fp8Weight":
+        """From [..., K, N] to [..., N, K], or back."""
+        if not is_transposed:
+            return self
+        weight, scale, input_scale = self
+        return Fp8Weight(weight.mT, scale.mT if scale.dim() > 1 else scale, input_scale)
+
+    def dequantize(self, dtype: torch.dtype, is_transposed: bool = False) -> Tensor:
+        """In the orientation that the codes have."""
+        turned = self.turned(is_transposed)
+        block = BLOCKS[turned.recipe]
+        values = from_codes(*turned[:2], block=block, copy=False).dequantize(dtype)
+        return values.mT if is_transposed else values
+
+    def check(
+        self,
+        prefix: str = "",
+        scale_name: str = "weight_scale",
+        name: str = "weight",
+        is_transposed: bool = False,
+    ) -> None:
+        self.check_shapes(prefix, scale_name, name, is_transposed)
+        # Some quantizers give a row of zeros a scale of 0, which multiplies correctly.
+        _check_scales(prefix + scale_name, self.weight_scale, 0)
+        if self.input_scale is not None:
+            _check_scales(f"{prefix}input_scale", self.input_scale, SMALLEST_SCALE)
+
+    def check_shapes(self, prefix: str, scale_name: str, name: str, is_transposed: bool) -> None:
+        """Only what is named "weight" is a matrix."""
+        (weight, scale, input_scale), is_stack = self, name != "weight"
+        if weight.dtype not in _FORMATS or weight.dim() != 2 + is_stack:
+            raise Error(
+                f"{prefix}{name} is {weight.dtype} {list(weight.shape)}, but must be "
+                "torch.float8_e4m3fn or torch.float8_e5m2 "
+                f"[{'G, ' * is_stack}{'K, N' if is_transposed else 'N, K'}]"
+            )
+        if self.turned(is_transposed).block is None:
+            *groups, rows, cols = weight.shape
+            whole = [*groups, 1, 1] if is_stack else "[] or [1]"
+            by_output = [*groups, 1, cols] if is_transposed else [*groups, rows, 1]
+            raise Error(
+                f"{prefix}{scale_name} has shape {list(scale.shape)}, but a weight of "
+                f"{list(weight.shape)} needs {whole}, {by_output}, or "
+                f"{[*groups, *scales_shape(rows, cols, SQUARES)]} for blocks of 128x128"
+            )
+        if input_scale is not None and input_scale.numel() != 1:
+            raise Error(
+                f"{prefix}input_scale has shape {list(input_scale.shape)}, but must be one "
+                "scale for the whole input"
+            )
+
+
+def _check_scales(name: str, scales: Tensor, smallest: float) -> None:
+    if scales.dtype not in _SCALE_DTYPES:
+        raise Error(f"{name} is {scales.dtype}, but must be float32, float16 or bfloat16")
+    if scales.is_meta:
+        return
+    values = scales.float()
+    unsound = values[~((values >= smallest) & (values <= _LARGEST_SCALE))]
+    if len(unsound):
+        raise Error(f"{name} holds {unsound[0].item()}, but must be from {smallest:.3g} to 2^126")
+
+
+def quantize_weight(weight: Tensor, recipe: str, is_transposed: bool = False) -> Fp8Weight:
+    """As e4m3fn, in the orientation that it has. On the meta device there are only shapes."""
+    weight = (weight.mT if is_transposed else weight).detach()
+    *groups, rows, cols = weight.shape
+    grid = (*groups, *scales_shape(rows, cols, _BLOCK_CODES[recipe]))
+    if weight.is_meta:
+        codes = weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn)
+        scales = weight.new_empty(grid, dtype=torch.float32)
+    else:
+        codes, scales = quantize(weight, "e4m3fn", BLOCKS[recipe], stack=bool(groups)).arrays()
+    if recipe == "tensor" and not groups:
+        grid = (1,)
+    return Fp8Weight(codes.view(torch.float8_e4m3fn), scales.view(grid)).turned(is_transposed)
+
+
+def requantized(values: Tensor, old: Fp8Weight) -> Fp8Weight:
+    """Float32 values [N, K] that came from `old` and were changed, in its format and blocks.
+
+    Rounding to the nearest code would undo every change of less than half a step, as most of an
+    adapter's are. So where a row's changes are that small they round stochastically, from a fixed
+    seed, and survive on average. Scales only grow, and unchanged values keep their codes.
+    """
+    (rows, cols), limits = values.shape, torch.finfo(old.weight.dtype)
+    height, width = {"row": (1, cols), "block": (128, 128), "tensor": (rows, cols)}[old.recipe]
+    scale = old.weight_scale.float()
+    needed = amax(values, BLOCKS[old.recipe]).reshape(scale.shape) / limits.max
+    scale = scale.where(needed <= scale * (1 + _SLACK), needed.clamp(min=SMALLEST_SCALE))
+    grid = scale.reshape(-(-rows // height), -1).clamp(min=SMALLEST_SCALE)
+    columns = torch.arange(cols, device=values.device) // width
+    generator = torch.Generator(values.device).manual_seed(0)
+    before, codes = old.dequantize(torch.float32), old.weight.new_empty((rows, cols))
+    for start in range(0, rows, _ROWS_AT_ONCE):
+        part = slice(start, min(start + _ROWS_AT_ONCE, rows))
+        scales = grid[torch.arange(part.start, part.stop, device=values.device) // height][
+            :, columns
+        ]
+        exact = values[part] / scales
+        exponent = exact.abs().clamp(min=limits.smallest_normal).frexp().exponent
+        step = torch.exp2(exponent - 1) * limits.eps
+        change = ((values[part] - before[part]) / scales).square().mean(1, keepdim=True).sqrt()
+        dither = torch.empty_like(exact).uniform_(_SLACK, 1 - _SLACK, generator=generator)
+        rounded = (exact / step + dither.where(2 * change < step, 0.5)).floor() * step
+        codes[part] = rounded.copysign(exact).clamp(limits.min, limits.max).to(codes.dtype)
+    return Fp8Weight(codes, scale, old.input_scale)

@@ -1,0 +1,234 @@
+"""Replaces a model's real weights with FP8 ones, in place."""
+
+import collections
+import dis
+import functools
+import inspect
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from .._arguments import choice, flag, refuse
+from .._errors import Error
+from ._adapters import adapt, adapters_of
+from ._convert import (
+    Filter,
+    Model,
+    Reasons,
+    check_arguments,
+    disable_fused_paths,
+    reasons_not_to_convert,
+    warnings_about,
+)
+from ._experts import is_experts, is_wrapper, stack_names
+from ._fp8_module import Fp8Module
+from ._fp8_weight import BLOCKS, SMALLEST_SCALE, quantize_weight
+from ._fuse import set_fusing
+from ._quantized_experts import QuantizedExperts
+from ._quantized_linear import QuantizedLinear
+from ._report import Report, report_on
+
+_HEAD, _ROUTER = "it is the model's head", "it routes tokens"
+_TIED, _ADAPTER = "its weight is tied", "it belongs to an adapter"
+_ATTENTION = "MultiheadAttention reads its weights itself"
+_ROUTERS = re.compile(r"gate|router|shared_expert_gate")
+_NOT_IN_A_CALL = re.compile(r"_*(init|reset|tie|load|resize|prune|[gs]et_\w+_embeddings).*")
+_E4M3_MAX = torch.finfo(torch.float8_e4m3fn).max
+
+
+def quantize(
+    model: Model,
+    recipe: Literal["row", "block", "tensor"] = "row",
+    filter: Filter | None = None,
+    fuse: bool = True,
+    *,
+    weight_only: bool = False,
+    calibration: Iterable[Any] | None = None,
+    report: Callable[[Report], object] | None = None,
+) -> Model:
+    """Keeps only FP8 weights in the linear layers and experts for which `filter` holds.
+
+    `recipe` gives a weight a scale for each row, for each 128x128 block, or one for all. Without a
+    filter, a transformers model's head and routers stay real-valued. With `weight_only`, inputs are
+    not quantized. `calibration` holds batches, each a tensor or a tuple or dict of the model's
+    arguments, whose largest magnitudes set a static input scale for each linear layer that they
+    reach. The other arguments are as for `convert`.
+    """
+    check_arguments(model, filter, report)
+    choice("recipe", recipe, BLOCKS)
+    fuse, weight_only = flag("fuse", fuse), flag("weight_only", weight_only)
+    if calibration is not None:
+        if isinstance(calibration, (Tensor, Mapping, str)) or not isinstance(calibration, Iterable):
+            raise refuse("calibration", calibration, "a list or another iterable of batches")
+        if weight_only:
+            raise Error("calibration is given, but weight-only layers do not quantize their input")
+
+    # Nothing changes until all is checked. After that only memory can run out, between two layers.
+    names = {module: name for name, module in model.named_modules()}
+    reasons = reasons_to_leave(model, filter)
+    for layer in (it for it, reason in reasons.items() if reason is None):
+        reasons[layer] = _check_values(layer, names[layer])
+    layers = [layer for layer, reason in reasons.items() if reason is None]
+    input_scales = {} if calibration is None else _calibrate(model, layers, calibration, names)
+    outcome = report_on(model, reasons)
+    expected = (_HEAD, _ROUTER, _ADAPTER, _TIED)
+    for warning in warnings_about(names, reasons, outcome, "quantize", expected):
+        warnings.warn(warning, stacklevel=2)
+    if report is not None:
+        report(outcome)
+
+    try:
+        for layer in layers:
+            _quantize_layer(layer, recipe, weight_only, input_scales.get(layer))
+    finally:
+        finish(model, fuse)
+    return model
+
+
+def finish(model: nn.Module, fuse: bool = True) -> None:
+    """Tells the modules around FP8 weights of them."""
+    disable_fused_paths(model, {it for it in model.modules() if isinstance(it, Fp8Module)})
+    for module in model.modules():
+        adapt(module, "base_layer", module._modules.get("base_layer"))
+    set_fusing(model, fuse)
+
+
+def _weight_names(layer: nn.Module) -> tuple[str, ...]:
+    return stack_names(layer) if is_experts(layer) else ("weight",)
+
+
+def _quantize_layer(layer: Any, recipe: str, weight_only: bool, input_scale: Tensor | None) -> None:
+    is_transposed = getattr(layer, "is_transposed", hasattr(layer, "nf"))
+    first, *others = (
+        quantize_weight(getattr(layer, name), recipe, is_transposed)
+        for name in _weight_names(layer)
+    )
+    if others:
+        QuantizedExperts.take_over(layer, first, others[0], weight_only)
+    else:
+        QuantizedLinear.take_over(layer, first._replace(input_scale=input_scale), weight_only)
+
+
+def _check_values(layer: nn.Module, path: str) -> str | None:
+    """The reason to leave it, if it has no values. Ones that FP8 cannot hold are an error."""
+    for name in _weight_names(layer):
+        weight = getattr(layer, name).detach()
+        if weight.is_meta:
+            return "its weight is offloaded or on the meta device"
+        if not weight.numel():
+            return "its weight is empty"
+        if not torch.stack(weight.aminmax()).isfinite().all():
+            raise Error(f"{f'{path}.{name}'.lstrip('.')} holds NaN or infinity")
+    return None
+
+
+def reasons_to_leave(model: nn.Module, filter: Filter | None) -> Reasons:
+    """For each layer of a known kind with real weights. It is None for those to quantize."""
+    names = {module: name for name, module in model.named_modules()}
+    reasons = reasons_not_to_convert(names, filter)
+    owners = collections.Counter(id(it) for each in names for it in each._parameters.values())
+    found = [*(_sensitive(names) if filter is None else ()), *_out_of_reach(names)]
+    for layer in reasons:
+        if isinstance(layer, nn.MultiheadAttention):
+            found += [(layer, _ATTENTION), (layer.out_proj, _ATTENTION)]
+            continue
+        weights = [layer._parameters.get(name) for name in _weight_names(layer)]
+        if parametrize.is_parametrized(layer) or any(it is None for it in weights):
+            found.append((layer, "its weight is computed"))
+        elif any(owners[id(it)] > 1 for it in weights):
+            found.append((layer, _TIED))
+        elif wrapper := next((type(it).__name__ for it in weights if is_wrapper(it)), None):
+            found.append((layer, f"it holds a {wrapper}"))
+    for layer, reason in found:
+        if layer in reasons:
+            reasons[layer] = reasons[layer] or reason
+    return reasons
+
+
+def _sensitive(names: Mapping[Any, str]) -> Iterator[tuple[Any, str]]:
+    for module in names:
+        if callable(getattr(type(module), "get_output_embeddings", None)):
+            heads = [module._modules.get(it) for it in ("lm_head", "score", "classifier")]
+            for head in (*heads, module.get_output_embeddings()):
+                if isinstance(head, nn.Module):
+                    yield from ((it, _HEAD) for it in head.modules())
+        if "experts" in module._modules:
+            routers = (it for name, it in module.named_children() if _ROUTERS.fullmatch(name))
+            yield from ((it, _ROUTER) for router in routers for it in router.modules())
+
+
+def _out_of_reach(names: Mapping[Any, str]) -> Iterator[tuple[Any, str]]:
+    """The layers whose real weights other modules need."""
+    for module in names:
+        yield from ((it, _ADAPTER) for it in adapters_of(module))
+        # A model that is still being loaded has not tied them yet.
+        ties = vars(module).get("all_tied_weights_keys") or {}
+        paths = {key.removesuffix(".weight") for key in (*ties, *ties.values())}
+        if paths:
+            yield from ((it, _TIED) for path, it in module.named_modules() if path in paths)
+        for name in _weights_read_by(type(module)):
+            yield module._modules.get(name), f"{type(module).__name__} reads its weight itself"
+
+
+@functools.cache
+def _weights_read_by(kind: type) -> set[str]:
+    """Each `name` for which its methods use more of `name.weight` than the place and shape."""
+    found = set()
+    for base in (it for it in kind.__mro__ if not it.__module__.startswith(("torch.", "peft."))):
+        for name, method in vars(base).items():
+            if not inspect.isfunction(method) or _NOT_IN_A_CALL.fullmatch(name):
+                continue
+            code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+            # That option of many models is for reproducing their training, and is normally off.
+            if "weight" not in code.co_names or "pretraining_tp" in code.co_names:
+                continue
+            steps = [it for it in dis.get_instructions(code) if it.opname != "EXTENDED_ARG"]
+            reads = [it.argval if it.opname in ("LOAD_ATTR", "LOAD_METHOD") else "" for it in steps]
+            for owner, attribute, use in zip(reads, reads[1:], reads[2:], strict=False):
+                if attribute == "weight" and use not in ("device", "is_cuda", "shape", "size"):
+                    found.add(owner)
+    return found
+
+
+def _calibrate(
+    model: nn.Module, layers: list[Any], batches: Iterable[Any], names: Mapping[Any, str]
+) -> dict[nn.Module, Tensor]:
+    """The input scale of each linear layer that the batches reach."""
+    amaxes: dict[nn.Module, Tensor] = {}
+
+    def record(layer: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> None:
+        x, *_ = (*given, *named.values())
+        if x.numel():
+            amax = x.abs().amax().float()
+            amaxes[layer] = amax.maximum(amaxes.get(layer, amax))
+
+    dense = (layer for layer in layers if not is_experts(layer))
+    hooks = [layer.register_forward_pre_hook(record, with_kwargs=True) for layer in dense]
+    modes, count = {module: module.training for module in names}, 0
+    try:
+        model.eval()
+        with torch.no_grad():
+            for batch in batches:
+                count += 1
+                if isinstance(batch, Mapping):
+                    model(**batch)
+                else:
+                    model(*(batch if isinstance(batch, (tuple, list)) else (batch,)))
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for module, mode in modes.items():
+            module.training = mode
+    if not count:
+        raise Error("calibration holds no batch")
+    for layer, amax in amaxes.items():
+        if not amax.isfinite():
+            raise Error(f"in calibration, the input of {names[layer]} held NaN or infinity")
+    # One that saw only zeros has learned nothing, and stays dynamic.
+    scales = {layer: (amax / _E4M3_MAX).view(1) for layer, amax in amaxes.items()}
+    return {layer: scale for layer, scale in scales.items() if scale >= SMALLEST_SCALE}
