@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch_support import assert_near, assert_same, host, misaligned, rounded, sample
 from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 import fp8rt
 import oracle
@@ -58,6 +59,7 @@ def loaded(model, tensors, folder, **options):
 
 def save_shards(tensors, folder):
     """Alternate tensors go to alternate files, so a weight is parted from its scales."""
+    folder.mkdir(exist_ok=True)
     shards = {
         name: f"model-0000{1 + at % 2}-of-00002.safetensors" for at, name in enumerate(tensors)
     }
@@ -103,6 +105,45 @@ def test_an_input_scale_is_static(device, style, tmp_path):
         make_model(device), {**tensors, "0.input_scale": torch.tensor([2**-5])}, tmp_path
     )
     assert_computes(model[0], weight, "tensor", 448 * 2**-5)
+
+
+@pytest.mark.parametrize(
+    ("scale", "inputs"), [("scale_weight", "scale_input"), ("qscale_weight", "qscale_act")]
+)
+def test_scales_have_other_names_and_company(device, scale, inputs, tmp_path):
+    tensors, weight = checkpoint("scalar")
+    tensors |= {f"0.{scale}": tensors.pop("0.weight_scale"), f"0.{inputs}": torch.tensor(2**-5)}
+    tensors |= {"scaled_fp8": torch.empty(0, dtype=torch.float8_e4m3fn), "k_scale": torch.ones(1)}
+    assert_computes(loaded(make_model(device), tensors, tmp_path)[0], weight, "tensor", 448 * 2**-5)
+
+
+@pytest.mark.parametrize("format", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_model_that_was_only_cast_needs_no_scales(device, format, tmp_path):
+    def diffusion_block():
+        layers = nn.Conv1d(3, 3, 1), nn.LayerNorm(K), nn.Linear(K, N), Conv1D(K, N)
+        return nn.Sequential(*layers).to(device)
+
+    model, twin = diffusion_block(), diffusion_block()
+    tensors = {name: each.to(format) for name, each in twin.state_dict().items()}
+    twin.load_state_dict(tensors)
+    loaded(model, tensors, tmp_path)
+    assert [isinstance(each, QuantizedLinear) for each in model] == [False, False, True, True]
+    assert_same(model[3].dequantize(), twin[3].weight.detach())
+    x = torch.randn(5, 3, K, device=device)
+    assert oracle.relative_error(host(model(x)), host(twin(x))) < 0.05
+
+    # A scale by a name that nobody knows is still a scale.
+    path = save_shards(tensors | {"2.w_scale": torch.ones(1)}, tmp_path / "other")
+    assert_refused(diffusion_block(), path, "is FP8 and needs", strict=False)
+
+
+def test_a_fused_qkv_has_a_scale_for_each_part(device, tmp_path):
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 8}
+    (tmp_path / "config.json").write_text(json.dumps(sizes))
+    codes = torch.ones(48, K).to(torch.float8_e4m3fn)
+    tensors = {"qkv.weight": codes, "qkv.weight_scale": torch.tensor([1.0, 2, 3])}
+    model = loaded(nn.ModuleDict({"qkv": nn.Linear(K, 48, False, device)}), tensors, tmp_path)
+    assert model.qkv.dequantize()[:, 0].tolist() == [1] * 32 + [2] * 8 + [3] * 8
 
 
 def test_an_mi300_gets_the_same_values_in_its_own_format(fnuz_cpu, tmp_path):
@@ -187,7 +228,7 @@ def assert_refused(model, path, message, **options):
     ("name", "tensor", "message"),
     [
         ("0.weight_scale", None, "0.weight is FP8 and needs .* has neither"),
-        ("0.weight_scale_inv", torch.ones(1), "0.weight is FP8 and needs .* has both"),
+        ("0.weight_scale_inv", torch.ones(1), "0.weight needs one scale, but has both"),
         ("0.weight_scale", torch.ones(3, 4), r"0.weight_scale has shape \[3, 4\].*\[2, 2\] for"),
         ("0.weight_scale", torch.ones(N, 1, 1), r"0.weight_scale has shape \[131, 1, 1\]"),
         ("0.weight_scale", torch.ones(1, dtype=torch.uint8), "0.weight_scale is torch.uint8"),
@@ -196,19 +237,20 @@ def assert_refused(model, path, message, **options):
         ("0.input_scale", torch.zeros(1), "0.input_scale holds 0"),
         ("0.input_scale", torch.ones(2), r"0.input_scale has shape \[2\]"),
         ("0.weight_zero_point", torch.ones(1), "0.weight_zero_point is not zero"),
-        (
-            "0.weight",
-            torch.ones(N, K).to(torch.float8_e5m2fnuz),
-            "0.weight is torch.float8_e5m2fnuz",
-        ),
+        ("0.weight", torch.ones(N, K).to(torch.float8_e4m3fnuz), "0.weight is .*e4m3fnuz"),
+        ("0.weight", torch.full((N, K), torch.nan).to(torch.float8_e4m3fn), "0.weight holds NaN"),
+        ("0.weight", torch.full((N, K), -torch.inf).to(torch.float8_e5m2), "or infinite codes"),
+        ("0.weight_scale", torch.ones(N, 7, dtype=torch.uint8), "0.weight_scale .* is MXFP8"),
+        ("0.weight_scale", torch.ones(3), "0.weight_scale has 3 scales .* no config gives"),
+        ("0.pre_quant_scale", torch.ones(K), "0.pre_quant_scale is a factor"),
         ("0.weight", torch.ones(N, K, dtype=torch.int8), "0.weight is torch.int8, but must be"),
         ("0.weight", torch.ones(N, K), "0.weight is torch.float32.*comes with 0.weight_scale"),
         ("0.weight", torch.ones(K, N).to(torch.float8_e4m3fn), r"0.weight has shape \[200, 131\]"),
-        ("0.bias", torch.ones(N).to(torch.float8_e4m3fn), "0.bias is FP8, but only the weight"),
+        ("0.bias", torch.ones(N).to(torch.float8_e4m3fn), "0.bias is FP8 and needs"),
         ("1.weight", torch.ones(9, N), r"1.weight has shape \[9, 131\], but the model's"),
         ("1.weight", torch.ones(8, N, dtype=torch.int32), "1.weight is torch.int32"),
         ("1.weight", None, "it lacks 1.weight"),
-        ("0.k_scale", torch.ones(1), "no place for 0.k_scale"),
+        ("0.other", torch.ones(1), "no place for 0.other"),
     ],
 )
 def test_a_bad_tensor_is_named_and_changes_nothing(name, tensor, message, tmp_path):
@@ -244,11 +286,11 @@ def test_a_bad_file_is_named_and_changes_nothing(tmp_path):
 
 def test_without_strict_the_leftovers_are_returned(tmp_path):
     tensors, weight = checkpoint()
-    tensors["0.k_scale"] = tensors.pop("1.weight")
+    tensors["0.other"] = tensors.pop("1.weight")
     tensors["0.weight_zero_point"] = torch.zeros(N, 1).to(torch.float8_e4m3fn)
     model = make_model("cpu")
     leftovers = load_checkpoint(model, save_shards(tensors, tmp_path), strict=False)
-    assert (leftovers.missing_keys, leftovers.unexpected_keys) == (["1.weight"], ["0.k_scale"])
+    assert (leftovers.missing_keys, leftovers.unexpected_keys) == (["1.weight"], ["0.other"])
     assert_computes(model[0], weight, "row")
 
 
@@ -273,7 +315,7 @@ def test_another_method_is_refused_though_no_tensor_is_fp8(tmp_path):
     assert_refused(make_model("cpu"), path, "quant_method='mxfp4'", strict=False)
 
 
-def test_a_weight_only_preset_is_refused(tmp_path):
+def test_an_integer_preset_is_refused(tmp_path):
     path = save_shards(checkpoint()[0], tmp_path)
     config = {"quant_method": "compressed-tensors", "config_groups": {"W8A16": ["Linear"]}}
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))

@@ -4,13 +4,19 @@ import functools
 import re
 
 import benchmark
+import finetune
 import perplexity
 import pytest
+import torch
 import train
+from replicas import save_real
 from torch_support import assert_near, expected_products
-from transformers import GPT2Config
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
 import fp8rt.torch
+import fp8rt.transformers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @functools.cache
@@ -58,15 +64,52 @@ def test_a_mixture_of_experts_learns_as_well_as_in_bf16(device, recipe):
 def test_a_pretrained_models_perplexity_rises_by_under_3_percent(tmp_path, capsys):
     text = tmp_path / "text.txt"
     text.write_text(" ".join(train.topics["execmodel"].split()))
-    perplexity.main(
-        ["HuggingFaceTB/SmolLM2-135M-Instruct", str(text), "--tokens=1024", "--device=cpu"]
-    )
+    perplexity.main([SMOL, str(text), "--tokens=1024", "--device=cpu"])
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
     found = {name: float(value) for name, value, *_ in rows}
     assert list(found) == ["float32", "row", "block"]
     assert len(set(found.values())) == 3
     assert found["float32"] < 50
     assert max(found["row"], found["block"]) < 1.03 * found["float32"]
+
+
+def saved_and_read_by_transformers(folder, **options):
+    text = " ".join(train.topics["execmodel"].split())
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(SMOL)(text).input_ids)
+    options["dtype"] = torch.float32
+    ours = fp8rt.transformers.from_pretrained(AutoModelForCausalLM, SMOL, **options)
+    ours.save_pretrained(folder)
+    return ours, AutoModelForCausalLM.from_pretrained(folder), tokens
+
+
+def test_a_saved_model_keeps_its_perplexity_under_plain_transformers(tmp_path):
+    """With inputs in FP8, rounding alone moves the perplexity of so few tokens by over 0.5%."""
+    ours, theirs, tokens = saved_and_read_by_transformers(tmp_path, weight_only=True)
+    found, expected = (perplexity.perplexity(it, [tokens[:512]]) for it in (theirs, ours))
+    assert found == pytest.approx(expected, rel=0.005)
+
+
+def test_every_saved_layer_computes_the_same_under_plain_transformers(tmp_path):
+    (ours, theirs, tokens), errors = saved_and_read_by_transformers(tmp_path), []
+
+    def compare(name, _layer, inputs, y):
+        errors.append(float((ours.get_submodule(name)(*inputs) - y).norm() / y.norm()))
+
+    for name, layer in theirs.named_modules():
+        if name.endswith("proj"):
+            layer.register_forward_hook(functools.partial(compare, name))
+    perplexity.perplexity(theirs, [tokens[:64]])
+    # Leaving the inputs unrounded would make it 0.026.
+    assert len(errors) == 210
+    assert max(errors) < 0.005
+
+
+def test_lora_teaches_an_fp8_model_an_answer_that_survives_saving(device, tmp_path, capsys):
+    source = save_real("mistral", tmp_path / "source", vocab_size=49152, hidden_size=64)
+    AutoTokenizer.from_pretrained(SMOL).save_pretrained(source)
+    finetune.main([str(source), str(tmp_path), f"--device={device}", "--steps=3"])
+    losses = re.findall(r"loss (.*)", capsys.readouterr().out)
+    assert float(losses[-1]) < float(losses[0])
 
 
 def test_perplexity_checks_its_input_before_it_loads_weights(tmp_path):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from replicas import BLOCKS, FP8, compressed
 from safetensors.torch import save_file
 from test_torch_checkpoints import (
     assert_computes,
@@ -18,17 +19,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import oracle
 from fp8rt.torch import QuantizedLinear, convert, load_checkpoint
 
-QWEN = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-FP8 = {"num_bits": 8, "type": "float"}
 TOKENS = torch.arange(20)[None]
-
-
-def compressed(**changes):
-    group = {
-        "weights": {**FP8, "strategy": "channel"},
-        "input_activations": {**FP8, "strategy": "token", "dynamic": True},
-    }
-    return {"quant_method": "compressed-tensors", "config_groups": {"all": group | changes}}
 
 
 def saved(folder, tensors, config=None):
@@ -43,7 +34,7 @@ def saved(folder, tensors, config=None):
 @pytest.mark.parametrize(
     ("block", "hidden", "config", "is_static"),
     [
-        ((128, 128), 256, QWEN, False),
+        ((128, 128), 256, BLOCKS, False),
         ((128, 128), 256, None, False),
         ((128, 128), 192, None, False),
         ("row", 192, None, False),
@@ -101,11 +92,10 @@ def test_save_pretrained_describes_layers_however_they_came(way, block, tmp_path
 @pytest.mark.parametrize(
     ("style", "config", "message"),
     [
-        ("block", QWEN | {"weight_block_size": [96, 96]}, r"weight_block_size=\[96, 96\]"),
-        ("block", QWEN | {"activation_scheme": "none"}, "activation_scheme='none'"),
-        ("block", QWEN | {"activation_scheme": "static"}, "0.input_scale is missing"),
-        ("channel", QWEN, "the config says blocks of 128x128"),
-        ("channel", compressed(input_activations=None), "input_activations=None"),
+        ("block", BLOCKS | {"weight_block_size": [96, 96]}, r"weight_block_size=\[96, 96\]"),
+        ("block", BLOCKS | {"activation_scheme": "none"}, "activation_scheme='none'"),
+        ("block", BLOCKS | {"activation_scheme": "static"}, "0.input_scale is missing"),
+        ("channel", BLOCKS, "the config says blocks of 128x128"),
         ("channel", compressed(output_activations=FP8), "output_activations="),
         ("channel", compressed(input_activations={"type": "int"}), "type='int'"),
         ("channel", compressed() | {"transform_config": {"u": 1}}, "transform_config="),
@@ -114,11 +104,11 @@ def test_save_pretrained_describes_layers_however_they_came(way, block, tmp_path
             compressed(weights={"strategy": "block", "block_structure": [100, 100]}),
             "block_structure=",
         ),
-        ("block", {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, "FP8_PB_WO"),
+        ("block", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
         ("channel", {"quant_method": "other"}, "quant_method='other'"),
         ("channel", "fp8", "is malformed"),
         ("channel", compressed(weights="fp8"), "is malformed"),
-        ("block", QWEN | {"weight_block_size": 128}, "is malformed"),
+        ("block", BLOCKS | {"weight_block_size": 128}, "is malformed"),
         ("channel", {"quant_method": "fbgemm_fp8", "activation_scale_ub": "x"}, "is malformed"),
     ],
 )
@@ -137,6 +127,17 @@ def test_a_config_decides_how_inputs_are_scaled(tmp_path):
     config = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 2}
     load_checkpoint(model, saved(tmp_path, tensors, config))
     assert_same(model[0](x), clamped)
+
+
+def test_each_layer_follows_its_own_group(tmp_path):
+    (tensors, _), model, config = checkpoint(), make_model("cpu"), compressed()
+    tensors["1.weight"], tensors["1.weight_scale"] = fp8_tensors(host(tensors["1.weight"]), "row")
+    group = compressed(inputs=None, targets=["re:1$"])["config_groups"]["group_0"]
+    config["config_groups"]["group_1"] = group
+    load_checkpoint(model, saved(tmp_path, tensors, config))
+    assert [layer.weight_only for layer in model] == [False, True]
+    load_checkpoint(model, tmp_path, weight_only=True)
+    assert [layer.weight_only for layer in model] == [True, True]
 
 
 def test_a_single_file_wins_over_an_index_that_was_left_behind(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,29 +10,31 @@ import torch
 
 from .._arguments import PathLike, refuse
 from .._errors import Error, Status
+from ._quantization_config import config_in
 
 _INDEX = ".safetensors.index.json"
 
 
-def read_checkpoint(path: PathLike) -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
-    """Every tensor by its name, and the `quantization_config` beside them, if there is one."""
+def read_checkpoint(path: PathLike) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """Every tensor by its name, and the config.json beside them, which may be empty."""
     if not isinstance(path, (str, os.PathLike)):
         raise refuse("path", path, "a safetensors file, an index of them, or a folder with either")
     folder = Path(path) if Path(path).is_dir() else Path(path).parent
-    config, modelopt = (
-        _read_json(file) if file.exists() else {}
-        for file in (folder / "config.json", folder / "hf_quant_config.json")
-    )
-    file = _file_in(folder, config) if Path(path).is_dir() else Path(path)
-    holders = (config, config.get("text_config") or {})
-    found = (it.get(key) for it in holders for key in ("quantization_config", "compression_config"))
-    return _read_tensors(file), next(filter(None, found), modelopt.get("quantization"))
+    config = _read_json(file) if (file := folder / "config.json").exists() else {}
+    config["quantization_config"] = config_in(config) or modelopt_config(folder)
+    return _read_tensors(_file_in(folder, config) if Path(path).is_dir() else Path(path)), config
+
+
+def modelopt_config(folder: Path) -> Any:
+    """ModelOpt's earlier releases kept it in a file of its own."""
+    file = folder / "hf_quant_config.json"
+    return _read_json(file).get("quantization") if file.exists() else None
 
 
 def _read_tensors(file: Path) -> dict[str, torch.Tensor]:
     """They map the files, so nothing large is read yet."""
     if file.suffix != ".json":
-        return _read_file(file)
+        return read_file(file)
 
     if not isinstance(index := _read_json(file).get("weight_map"), dict):
         raise Error(f"{file} has no weight_map, so it is not an index", Status.FILE_FAILED)
@@ -39,7 +42,7 @@ def _read_tensors(file: Path) -> dict[str, torch.Tensor]:
     tensors = {}
     for name, shard_name in index.items():
         if (shard := _inside(file, shard_name, name)) not in shards:
-            shards[shard] = _read_file(shard, f", which should hold {name},")
+            shards[shard] = read_file(shard, role=f", which should hold {name},")
         if name not in shards[shard]:
             raise Error(f"{name} is not in {shard_name}, where {file} puts it", Status.FILE_FAILED)
         tensors[name] = shards[shard][name]
@@ -80,17 +83,18 @@ def _read_json(file: Path) -> dict[str, Any]:
     return contents if isinstance(contents, dict) else {}
 
 
-def _read_file(file: Path, role: str = "") -> dict[str, torch.Tensor]:
+def read_file(
+    file: Path, names: Iterable[str] | None = None, role: str = ""
+) -> dict[str, torch.Tensor]:
+    """All its tensors, or some. They share a mapping of the file, which ends with the last."""
     try:
-        from safetensors import SafetensorError
-        from safetensors.torch import load_file
+        from safetensors import SafetensorError, safe_open
     except ImportError:
         raise Error(
             "reading a checkpoint needs safetensors: pip install 'fp8rt[torch]'", Status.UNAVAILABLE
         ) from None
     try:
-        with torch.device("cpu"):
-            tensors: dict[str, torch.Tensor] = load_file(file)
+        with torch.device("cpu"), safe_open(file, "pt") as opened:
+            return {name: opened.get_tensor(name) for name in names or opened.keys()}
     except (OSError, SafetensorError) as problem:
         raise Error(f"{file}{role} cannot be read: {problem}", Status.FILE_FAILED) from None
-    return tensors

@@ -1,7 +1,9 @@
 """Loads a checkpoint whose linear weights are FP8 into a model that was built for real ones."""
 
+import collections
 import contextlib
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +18,16 @@ from ._convert import (
     check_model,
     disable_fused_paths,
 )
+from ._experts import is_experts, stack_names
 from ._formats import is_fp8
+from ._fp8_module import Fp8Module
 from ._fp8_weight import Fp8Weight
 from ._layers import Linear
-from ._quantization_config import Scheme, config_of, pretrained_model, scheme_of, write_config
-from ._quantized_linear import SCALE_NAMES, QuantizedLinear
-from ._state import LayerState
+from ._layouts import Layouts, config_around, real_values
+from ._quantization_config import Scheme, Schemes
+from ._quantized_experts import QuantizedExperts
+from ._quantized_linear import QuantizedLinear
+from ._save import pretrained_model
 
 Tensors = dict[str, torch.Tensor]
 # What other methods, such as GPTQ and MXFP4, keep their codes in.
@@ -34,30 +40,46 @@ class Leftovers(NamedTuple):
 
 
 def load_checkpoint(
-    model: torch.nn.Module, path: PathLike, *, strict: bool = True, device: Any = "cpu"
+    model: torch.nn.Module,
+    path: PathLike,
+    *,
+    strict: bool = True,
+    device: Any = "cpu",
+    weight_only: bool = False,
 ) -> Leftovers:
     """Loads a safetensors file, an index of shards, or a folder with either.
 
     Each linear layer whose weight is FP8 there becomes a `QuantizedLinear`, in place. The other
     tensors load as in `load_state_dict`, and `strict` and the result are as they are there. What
-    the model has on the meta device arrives on `device`. A refused checkpoint changes nothing.
+    the model has on the meta device arrives on `device`. With `weight_only`, no input is quantized,
+    whatever the checkpoint says. A refused checkpoint changes nothing.
     """
     check_model(model)
-    strict, device = flag("strict", strict), _real_device(device)
-    (tensors, config), pretrained = read_checkpoint(path), pretrained_model(model)
-    is_fresh = not any(isinstance(each, QuantizedLinear) for each in model.modules())
-    if config is None and pretrained is not None and is_fresh:
-        config = config_of(pretrained)
+    strict, weight_only = flag("strict", strict), flag("weight_only", weight_only)
+    device, (tensors, config) = _real_device(device), read_checkpoint(path)
     has_codes = any(is_fp8(each) or each.dtype in _PACKED for each in tensors.values())
-    scheme = scheme_of(config) if has_codes else Scheme()
+    schemes = Schemes((config["quantization_config"] or _own_config(model)) if has_codes else None)
     slots: Tensors = model.state_dict(keep_vars=True)
-    fp8_weights = _take_fp8_weights(model, tensors, slots, scheme)
+    # A wrapper comes before the module that it wraps, which then takes over its name.
+    modules = {
+        bare_name(name, (CHECKPOINT_WRAPPER,)): module
+        for name, module in model.named_modules(remove_duplicate=False)
+    }
+    places = slots.keys() - _scales_among(slots, modules)
+    layouts = Layouts(tensors, schemes, places.__contains__)
+    _refuse_homeless(tensors, places, layouts)
+    taken = _take_fp8_weights(model, modules, tensors, slots, layouts, config)
+    for name in _scales_among(slots, {at: it for at, it in modules.items() if it in taken}):
+        del slots[name]
     leftovers = _match(tensors, slots)
     if strict and any(leftovers):
         raise Error(f"{path} does not fit the model: {_describe(leftovers)}")
 
-    # Memory may run out, so whatever needs more of it is made before the model changes.
-    donors = {layer: _donor(layer, weight, device) for layer, (weight, _) in fp8_weights.items()}
+    # Memory may run out, so the copies are made before the model changes.
+    for module, (weights, _) in taken.items():
+        for name, each in weights.items():
+            old = getattr(module, name)
+            weights[name] = copied(each, device if old.is_meta else old.device)
     loaded = {name: tensor for name, tensor in tensors.items() if name in slots}
     made = {
         slots[name]: tensor.to(device, slots[name].dtype, copy=True)
@@ -65,15 +87,57 @@ def load_checkpoint(
         if isinstance(slots[name], torch.Tensor) and slots[name].is_meta
     }
 
-    for layer, donor in donors.items():
-        _become(layer, donor, fp8_weights[layer][1], scheme)
+    for module, (weights, scheme) in taken.items():
+        install(module, weights, scheme, weight_only)
     _materialize(model, made)
     model.load_state_dict(loaded, strict=False)
-    disable_fused_paths(model, donors.keys())
-    if pretrained is not None and not donors.keys().isdisjoint(pretrained.modules()):
-        write_config(pretrained, config or {})
+    disable_fused_paths(model, taken.keys())
     _warn_of_meta_buffers(model, leftovers)
     return leftovers
+
+
+def weight_names(module: Any) -> tuple[str, ...]:
+    """Those that turn FP8 together."""
+    return stack_names(module) if is_experts(module) else ("weight",)
+
+
+def is_transposed(module: Any) -> bool:
+    return bool(getattr(module, "is_transposed", hasattr(module, "nf")))
+
+
+def copied(weight: Fp8Weight, device: Any) -> Fp8Weight:
+    """Since the file that the tensors map may be overwritten."""
+    return Fp8Weight(*(it if it is None else it.to(device, copy=True) for it in weight))
+
+
+def install(module: Any, weights: dict[str, Fp8Weight], scheme: Scheme, weight_only: bool) -> None:
+    weight_only = weight_only or bool(scheme.is_weight_only)
+    if weight_only or is_experts(module):
+        weights = {name: each._replace(input_scale=None) for name, each in weights.items()}
+    if is_experts(module):
+        up, down = (weights[name] for name in weight_names(module))
+        QuantizedExperts.take_over(module, up, down, weight_only)
+    else:
+        QuantizedLinear.take_over(module, weights["weight"], weight_only)
+        module._input_limit = None if weight_only else scheme.input_limit
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _own_config(model: torch.nn.Module) -> Any:
+    """A model that was built from a checkpoint's config describes that checkpoint's tensors."""
+    if any(isinstance(each, Fp8Module) for each in model.modules()):
+        return None
+    config = getattr(getattr(pretrained_model(model), "config", None), "quantization_config", None)
+    return config.to_dict() if config is not None and hasattr(config, "to_dict") else config
+
+
+def _scales_among(slots: Tensors, modules: dict[str, Any]) -> list[str]:
+    """Those of the modules whose weights are FP8 already."""
+    pairs = ((name, modules.get(name.rpartition(".")[0])) for name in slots)
+    return [name for name, it in pairs if isinstance(it, Fp8Module) and name.endswith("_scale")]
 
 
 def _real_device(device: Any) -> torch.device:
@@ -86,82 +150,77 @@ def _real_device(device: Any) -> torch.device:
 def _warn_of_meta_buffers(model: torch.nn.Module, leftovers: Leftovers) -> None:
     names = [name for name, buffer in model.named_buffers() if buffer.is_meta]
     if names := [name for name in names if name not in leftovers.missing_keys]:
-        cause = f"no checkpoint holds {_some(names)}, so they are still on the meta device"
+        cause = f"no checkpoint holds {some(names)}, so they are still on the meta device"
         warnings.warn(f"{cause}; build the modules that own them on a real one", stacklevel=3)
 
 
-def _take_fp8_weights(
-    model: torch.nn.Module, tensors: Tensors, slots: Tensors, scheme: Scheme
-) -> dict[torch.nn.Module, tuple[Fp8Weight, str]]:
-    """Removes the FP8 weights and their scales from `tensors`, and their places from `slots`."""
-    # A wrapper comes before the module that it wraps, which then takes over its name.
-    layers = {
-        bare_name(name, (CHECKPOINT_WRAPPER,)): module
-        for name, module in model.named_modules(remove_duplicate=False)
-    }
-    bypassed, unfilled, weights = bypassed_layers(model), slots.keys() - tensors.keys(), {}
-    for name, tensor in list(tensors.items()):
-        path, _, leaf = name.rpartition(".")
-        if leaf.endswith(("scale", "scale_inv", "zero_point")):
+def _refuse_homeless(tensors: Tensors, places: set[str], layouts: Layouts) -> None:
+    unfilled = places - tensors.keys()
+    for name, tensor in tensors.items():
+        if name in places or name in layouts.extras:
             continue
         has_scale = f"{name}_scale" in tensors or f"{name}_scale_inv" in tensors
-        is_packed = tensor.dtype in _PACKED and f"{path}.weight" in unfilled
-        if name not in slots and (is_fp8(tensor) or has_scale or is_packed):
+        is_packed = tensor.dtype in _PACKED and f"{name.rpartition('.')[0]}.weight" in unfilled
+        if is_fp8(tensor) or has_scale or is_packed:
             raise Error(
                 f"{name} is quantized, but the model has no place for it, and would run without "
-                "these weights; build the model with this checkpoint's names",
+                "these weights; build the model with this checkpoint's names, or load a model of "
+                "transformers with fp8rt.transformers.from_pretrained",
                 Status.UNSUPPORTED,
             )
-        if not is_fp8(tensor):
-            continue
-        layer = layers.get(path)
-        if layer is None:
-            reason = f"the model has no module named {path}"
-        elif layer in bypassed:
-            reason = "MultiheadAttention would read it without its scale"
-        elif leaf != "weight":
-            reason = "only the weight of a linear layer may be"
-        elif type(layer) not in (torch.nn.Linear, Linear, QuantizedLinear):
-            reason = f"it belongs to a {type(layer).__name__}, not to a plain linear layer"
-        elif "forward" in vars(layer):
-            reason = "its layer has a forward of its own, which would read it without its scale"
-        else:
-            _check_shape(name, tensor, slots[name])
-            weights[layer] = _take_fp8_weight(tensors, name.removesuffix("weight"), scheme)
-            continue
-        raise Error(f"{name} is FP8, but {reason}", Status.UNSUPPORTED)
 
-    for name in list(slots):
+
+def _take_fp8_weights(
+    model: torch.nn.Module,
+    modules: dict[str, Any],
+    tensors: Tensors,
+    slots: Tensors,
+    layouts: Layouts,
+    config: dict[str, Any],
+) -> dict[Any, tuple[dict[str, Fp8Weight], Scheme]]:
+    """Removes the FP8 weights and their scales from `tensors`, and their places from `slots`."""
+    bypassed = bypassed_layers(model)
+    holders = collections.Counter(map(id, slots.values()))
+    taken: dict[Any, tuple[dict[str, Fp8Weight], Scheme]] = {}
+    for name, stored in layouts.weights.items():
         path, _, leaf = name.rpartition(".")
-        if layers.get(path) in weights and leaf in (*Fp8Weight._fields, *SCALE_NAMES):
-            del slots[name]
-    return weights
+        _check_shape(name, tensors[name], slots[name])
+        module = modules.get(path)
+        reason = _obstacle(module, leaf, bypassed)
+        if not reason and any(
+            name.removesuffix(leaf) + it not in layouts.weights for it in weight_names(module)
+        ):
+            reason = "the other weights of its experts are not"
+        if reason and stored.scales:
+            raise Error(f"{name} is FP8, but {reason}", Status.UNSUPPORTED)
+        # Without a scale, codes are values, and so fit any tensor: a tied one too.
+        if reason or (not stored.scales and holders[id(slots[name])] > 1):
+            tensors[name] = real_values(layouts.read(name, tensors), slots[name].dtype)
+            continue
+        sizes = config_around(model, path) or config.get("text_config") or config
+        weight = layouts.read(name, tensors, is_transposed(module), sizes)
+        scale, given = weight.weight_scale, tensors[stored.scales[0] if stored.scales else name]
+        if leaf == "weight" and given.dim() < 2 and given.numel() == scale.numel():
+            # In the file's shape, so that `load_state_dict` takes the file's tensors too.
+            weight = weight._replace(weight_scale=scale.view(given.shape))
+        taken.setdefault(module, ({}, stored.scheme))[0][leaf] = weight
+        del tensors[name], slots[name]
+    for name in layouts.extras:
+        del tensors[name]
+    return taken
 
 
-def _take_fp8_weight(tensors: Tensors, prefix: str, scheme: Scheme) -> tuple[Fp8Weight, str]:
-    """With the name that its scales have in the file."""
-    names = [name for name in SCALE_NAMES if prefix + name in tensors]
-    if len(names) != 1:
-        raise Error(
-            f"{prefix}weight is FP8 and needs either {prefix}weight_scale or "
-            f"{prefix}weight_scale_inv, but the checkpoint has {'both' if names else 'neither'}"
-        )
-    for name in (f"{prefix}weight_zero_point", f"{prefix}input_zero_point"):
-        if name in tensors and tensors.pop(name).float().any():
-            raise Error(f"{name} is not zero, but FP8 scales have no offset", Status.UNSUPPORTED)
-    alias = tensors.pop(f"{prefix}activation_scale", None)
-    input_scale = tensors.pop(f"{prefix}input_scale", alias)
-    if scheme.is_static and input_scale is None:
-        raise Error(f"the config says that scales are static, but {prefix}input_scale is missing")
-    codes, scale = tensors.pop(f"{prefix}weight"), tensors.pop(prefix + names[0])
-    weight = Fp8Weight(codes, scale, None if scheme.is_static is False else input_scale)
-    weight.check(prefix, names[0])
-    if scheme.has_blocks and not weight.has_blocks:
-        raise Error(
-            f"the config says blocks of 128x128, but {prefix}{names[0]} has shape "
-            f"{list(scale.shape)} for a weight of {list(codes.shape)}"
-        )
-    return weight, names[0]
+def _obstacle(module: Any, leaf: str, bypassed: set[torch.nn.Module]) -> str | None:
+    if module in bypassed:
+        return "MultiheadAttention would read it without its scale"
+    if leaf not in weight_names(module):
+        return "only the weight of a linear layer may be"
+    is_plain = type(module) in (torch.nn.Linear, Linear) or isinstance(module, Fp8Module)
+    if not (is_plain or is_experts(module) or type(module).__name__ in ("Conv1D", "Fp8Conv1D")):
+        return f"it belongs to a {type(module).__name__}, not to a plain linear layer"
+    if "forward" in vars(module):
+        return "its layer has a forward of its own, which would read it without its scale"
+    return None
 
 
 def _check_shape(name: str, tensor: torch.Tensor, slot: torch.Tensor) -> None:
@@ -179,11 +238,8 @@ def _match(tensors: Tensors, slots: Tensors) -> Leftovers:
         slot = slots.get(name)
         if not isinstance(slot, torch.Tensor):
             continue
-        # Codes in another dtype would load without an error, and be wrong by their scale.
-        scale = next((it for it in (f"{name}_scale", f"{name}_scale_inv") if it in tensors), None)
-        if is_fp8(slot) or (scale and scale not in slots):
-            why = f"it comes with {scale}" if scale else "the model's is FP8"
-            raise Error(f"{name} is {tensor.dtype}, but must be torch.float8_e4m3fn, since {why}")
+        if is_fp8(slot):
+            raise Error(f"{name} is {tensor.dtype}, but must be FP8, since the model's is")
         if tensor.is_floating_point() != slot.is_floating_point():
             raise Error(f"{name} is {tensor.dtype}, but the model's is {slot.dtype}")
         _check_shape(name, tensor, slot)
@@ -193,33 +249,11 @@ def _match(tensors: Tensors, slots: Tensors) -> Leftovers:
     return Leftovers(missing, [name for name in tensors if name not in slots])
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-
-
 def _describe(leftovers: Leftovers) -> str:
     missing, unexpected = leftovers
-    parts = [f"it lacks {_some(missing)}"] if missing else []
-    parts += [f"the model has no place for {_some(unexpected)}"] if unexpected else []
+    parts = [f"it lacks {some(missing)}"] if missing else []
+    parts += [f"the model has no place for {some(unexpected)}"] if unexpected else []
     return "; ".join([*parts, "strict=False loads the rest"])
-
-
-def _donor(layer: torch.nn.Module, tensors: Fp8Weight, device: torch.device) -> QuantizedLinear:
-    device = device if layer.weight.is_meta else layer.weight.device
-    # Copies, because the file that the tensors map may be overwritten.
-    weight, scale, input_scale = (it if it is None else it.to(device, copy=True) for it in tensors)
-    return QuantizedLinear(weight, scale, None, input_scale)
-
-
-def _become(layer: Any, donor: QuantizedLinear, scale_name: str, scheme: Scheme) -> None:
-    """The layer stays the same object, with its bias and its hooks."""
-    layer._parameters.pop("weight", None)
-    if vars(layer).pop("_fp8", None):
-        LayerState.changes += 1
-    layer.__class__ = QuantizedLinear
-    layer._buffers.update(donor._buffers)
-    layer._scales, layer._scale_name = donor._scales, scale_name
-    layer._input_limit = scheme.input_limit
 
 
 def _materialize(model: torch.nn.Module, made: dict[torch.Tensor, torch.Tensor]) -> None:

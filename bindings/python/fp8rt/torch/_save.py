@@ -1,0 +1,191 @@
+"""Makes transformers' `save_pretrained` write FP8 weights as transformers and vLLM read them."""
+
+import copy
+import functools
+import inspect
+import sys
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from .. import _abi
+from .._errors import Error, Status
+from ._convert import bare_name
+from ._fp8_module import Fp8Module
+from ._fp8_weight import SQUARES, Fp8Weight
+from ._quantization_config import Described, Scheme, config_for
+
+Tensors = dict[str, Tensor]
+
+
+def pretrained_model(model: torch.nn.Module) -> Any:
+    """The outermost model of transformers, found without importing that."""
+    return next((it for it in model.modules() if isinstance(it, _pretrained_class() or ())), None)
+
+
+def _pretrained_class() -> Any:
+    return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+
+
+def _wrap_save_pretrained(*_: object) -> None:
+    """A layer cannot find the model that holds it, and transformers has no hook before a save."""
+    base: Any = None if torch.compiler.is_dynamo_compiling() else _pretrained_class()
+    if base is None or hasattr(save := base.save_pretrained, "is_fp8rt"):
+        return
+
+    @functools.wraps(save)
+    def save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
+        saves_adapter = getattr(model, "_hf_peft_config_loaded", False)
+        if saves_adapter or not any(isinstance(each, Fp8Module) for each in model.modules()):
+            return save(model, *args, **options)
+        call = inspect.signature(save).bind(model, *args, **options)
+        tensors, description = _checkpoint_of(model, call.arguments.get("state_dict"))
+        call.arguments.update(state_dict=tensors, save_original_format=False)
+        # On a copy, since other models may have been built from the same object.
+        config, model.config = model.config, copy.copy(model.config)
+        vars(model.config).pop("quantization_config", None)
+        if description:
+            model.config.quantization_config = description
+        try:
+            return save(*call.args, **call.kwargs)
+        finally:
+            model.config = config
+
+    vars(save_pretrained)["is_fp8rt"] = True
+    base.save_pretrained = save_pretrained
+
+
+# Now, and whenever a model is built, since transformers may be imported later.
+_wrap_save_pretrained()
+register_module_module_registration_hook(_wrap_save_pretrained)
+
+
+def _checkpoint_of(model: Any, given: Tensors | None) -> tuple[Tensors, dict[str, Any] | None]:
+    """The tensors under the names that the model's files have, and their config."""
+    from transformers.integrations.accelerate import load_offloaded_parameter
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+    state = {
+        name: load_offloaded_parameter(model, name) if getattr(each, "is_meta", False) else each
+        for name, each in (model.state_dict() if given is None else given).items()
+        if name not in (model._keys_to_ignore_on_save or ())
+    }
+    originals = _Originals(model)
+    weights = _take_fp8_weights(model, state, originals)
+    # Before tied weights go, since a tied head is a layer too.
+    real = {name: it.to("meta") for name, it in state.items() if getattr(it, "ndim", 0) > 1}
+    real_layers = sorted({_layer_of(name) for name in (*real, *originals.of(real))})
+    tensors = originals.of(remove_tied_weights_from_state_dict(state, model))
+    if not weights:
+        return tensors, None
+
+    # The one scale of a small weight is a block among blocks.
+    all_are_blocks = all(it.has_blocks for it, _ in weights.values()) and any(
+        it.block == SQUARES for it, _ in weights.values()
+    )
+    parts: dict[str, Fp8Weight] = {}
+    described = []
+    for name, (weight, module) in weights.items():
+        limit, block = getattr(module, "_input_limit", None), weight.block
+        is_stack = weight.weight.dim() == 3
+        if all_are_blocks or any(it.block == SQUARES for it in module.fp8_weights().values()):
+            block = SQUARES
+        elif limit is not None or is_stack:
+            # Meta's layout has nothing else, and nor has vLLM for experts with dynamic inputs.
+            block = _abi.BLOCK_ROW
+        scheme = Scheme(block == SQUARES, weight.input_scale is not None, module.weight_only, limit)
+        parts |= (pieces := _split(name, weight, block, originals))
+        for key, piece in pieces.items():
+            names = tuple(dict.fromkeys(map(_layer_of, (key, name))))
+            described.append(Described(names, piece.weight.shape, block, scheme, is_stack))
+    config = config_for(described, real_layers)
+    suffix = "_scale_inv" if config["quant_method"] == "fp8" else "_scale"
+    for key, (codes, scale, input_scale) in parts.items():
+        tensors |= {key: codes, key + suffix: scale.clone()}
+        if input_scale is not None:
+            tensors[f"{_layer_of(key)}.input_scale"] = input_scale.reshape(1).clone()
+    return tensors, config
+
+
+def _take_fp8_weights(
+    model: Any, state: Tensors, originals: "_Originals"
+) -> dict[str, tuple[Fp8Weight, Fp8Module]]:
+    """Removes them from `state`, but leaves real values for those that no format holds."""
+    weights, unreadable = {}, []
+    for path, module in model.named_modules():
+        for leaf in module._code_names if isinstance(module, Fp8Module) else ():
+            if (name := bare_name(f"{path}.{leaf}")) not in state:
+                continue
+            input_scale = state.pop(f"{_layer_of(name)}.input_scale", None)
+            weight = Fp8Weight(state.pop(name), state.pop(f"{name}_scale"), input_scale)
+            # Every format is for matrices [N, K] of e4m3fn, each of which is a layer's weight.
+            keys = originals.of({name: weight.weight.to("meta")})
+            is_usual = weight.weight.dtype == torch.float8_e4m3fn and not module.is_transposed
+            if is_usual and all(key.endswith(".weight") for key in keys):
+                weights[name] = weight, module
+            else:
+                state[name] = weight.dequantize(model.dtype, module.is_transposed).cpu()
+                unreadable.append(name)
+    if unreadable:
+        warnings.warn(
+            f"transformers cannot read weights such as {unreadable[0]} in FP8, so "
+            f"{len(unreadable)} of them are saved as their real values",
+            stacklevel=4,
+        )
+    return weights
+
+
+class _Originals:
+    """Undoes the renaming and stacking that transformers does as it loads."""
+
+    def __init__(self, model: Any) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import PrefixChange
+
+        self.config = model.config
+        # transformers looks for a weight's shape among the parameters, but codes are buffers.
+        self.get_parameter = model.get_parameter_or_buffer
+        self._weight_conversions = getattr(model, "_weight_conversions", None)
+        if self._weight_conversions is None:
+            usual = get_model_conversion_mapping(model, add_legacy=False)
+            self._weight_conversions = [it for it in usual if not isinstance(it, PrefixChange)]
+
+    def of(self, tensors: Tensors) -> Tensors:
+        from transformers.core_model_loading import revert_weight_conversion
+
+        return dict(revert_weight_conversion(self, tensors))
+
+
+def _layer_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _split(
+    name: str, weight: Fp8Weight, block: int | None, originals: _Originals
+) -> dict[str, Fp8Weight]:
+    """A weight as the file's layers have it: a stack, say, as two for each expert."""
+    codes, scale, input_scale = weight
+    scale = scale if scale.dim() > 1 else scale.reshape(-1, 1)
+    # A GPU may have no room for the copies that splitting makes.
+    pieces = originals.of({name: codes.cpu() if codes.dim() == 3 else codes})
+    count = len(pieces) // len(codes) if codes.dim() == 3 else len(pieces)
+    if block != SQUARES:
+        scale = scale.expand(*codes.shape[:-1], 1)
+    elif scale.shape[-2] == 1:
+        scale = scale.expand(*codes.shape[:-2], count, -1)
+    elif count > 1 and any(len(piece) % 128 for piece in pieces.values()):
+        raise Error(
+            f"{name} has blocks of 128x128 that straddle the layers which a file keeps apart; "
+            'quantize this model with the recipe "row"',
+            Status.UNSUPPORTED,
+        )
+    # Some releases of transformers squeeze every dimension of one element.
+    grids = {
+        key: it.reshape(-1, scale.shape[-1]) for key, it in originals.of({name: scale}).items()
+    }
+    if block == _abi.BLOCK_TENSOR:
+        grids = {key: grid[0] for key, grid in grids.items()}
+    return {key: Fp8Weight(piece, grids[key], input_scale) for key, piece in pieces.items()}

@@ -1,0 +1,304 @@
+"""fp8rt.transformers.from_pretrained, and save_pretrained of what it gives."""
+
+import json
+import weakref
+
+import pytest
+import torch
+import transformers
+from replicas import BLOCKS, auto_class, compressed, edit, save_real, save_replica
+from safetensors.torch import load_file
+from torch_support import assert_same, host
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+import fp8rt
+import oracle
+from fp8rt.torch import QuantizedLinear, quantize
+from fp8rt.torch._fp8_module import Fp8Module
+from fp8rt.transformers import _weights, from_pretrained
+
+TOKENS = torch.arange(3, 23)[None]
+UP = "model.layers.0.mlp.up_proj.weight"
+EXPERT = "model.layers.0.mlp.experts.2.up_proj.weight"
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(TOKENS.to(model.device)).logits.cpu()
+
+
+def assert_within_rounding(model, twin):
+    assert oracle.relative_error(host(logits(model)), host(logits(twin))) < 0.08
+
+
+def fp8_values(model):
+    values = {}
+    for path, module in model.named_modules():
+        if isinstance(module, Fp8Module):
+            found = module.dequantize()
+            found = found if isinstance(found, dict) else {"weight": found}
+            values |= {f"{path}.{name}": each.cpu() for name, each in found.items()}
+    return values
+
+
+def bits(model):
+    state = model.state_dict().items()
+    return {name: it.view(torch.uint8) if it.itemsize == 1 else it for name, it in state}
+
+
+def plain(family, folder):
+    return auto_class(family).from_pretrained(folder, dtype=torch.float32)
+
+
+def ours(family, folder, **options):
+    return from_pretrained(auto_class(family), folder, **{"dtype": torch.float32} | options)
+
+
+@pytest.mark.parametrize(
+    ("family", "style", "count", "inputs"),
+    [
+        ("qwen3_moe", "qwen", 6, "block"),
+        ("qwen3_moe", "channel", 6, "row"),
+        ("qwen3_moe", "weight-only", 6, "real"),
+        ("deepseek_v3", "deepseek", 10, "block"),
+        ("deepseek_v3", "e8m0", 10, "block"),
+        ("mixtral", "static", 6, "static"),
+        ("mixtral", "block", 6, "block"),
+        ("gemma3", "channel", 7, "row"),
+        ("qwen2_5_vl", "qwen", 7, "block"),
+        ("mistral", "mistral", 7, "static"),
+        ("mistral", "qscale", 7, "static"),
+        ("llama", "modelopt", 7, "static"),
+        ("llama", "meta", 7, "row"),
+        ("llama", "comfy", 7, "static"),
+        ("llama", "weight-only", 7, "real"),
+        ("llama", "e5m2", 7, "row"),
+        ("phi3", "parts", 4, "static"),
+        ("gpt2", "static", 4, "static"),
+        ("gpt2", "e4m3fn", 4, "row"),
+    ],
+)
+def test_a_published_layout_is_used_as_it_is(device, family, style, count, inputs, tmp_path):
+    folder, twin = save_replica(family, style, tmp_path)
+    model, info = ours(family, folder, device_map=device, output_loading_info=True)
+    twin, values = plain(family, twin), fp8_values(model)
+    assert not any(info.values())
+    assert len(values) == count
+    assert_same(values, {name: twin.get_parameter(name).detach() for name in values})
+    layers = [it for it in model.modules() if isinstance(it, QuantizedLinear)]
+    assert f"inputs={inputs}" in repr(layers[0])
+    assert_within_rounding(model, twin)
+    tokens = TOKENS.to(device)
+    assert model.generate(tokens, min_new_tokens=2, max_new_tokens=2).shape == (1, 22)
+
+
+def test_ties_stop_tokens_and_options_survive(tmp_path):
+    folder, _ = save_replica("llama", "channel", tmp_path)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 7]}))
+    model = ours("llama", folder, dtype="auto", use_cache=False, attn_implementation="eager")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert (model.dtype, model.config.use_cache) == (torch.bfloat16, False)
+    assert model.config._attn_implementation == "eager"
+    model.save_pretrained(tmp_path / "again")
+    for each in (model, ours("llama", tmp_path / "again")):
+        assert each.generation_config.eos_token_id == [2, 7]
+
+
+def test_other_code_loads_as_it_did_even_meanwhile(tmp_path):
+    folder, seen = save_real("llama", tmp_path), []
+
+    def load_another(_layer, name):
+        if not seen:
+            with torch.device("cpu"):
+                seen.append(plain("llama", folder))
+        return name != "lm_head"
+
+    config = transformers.AutoConfig.from_pretrained(folder, quantization_config=BLOCKS)
+    config.quantization_config = BLOCKS
+    assert fp8_values(ours("llama", folder, filter=load_another, config=config))
+    assert config.quantization_config == BLOCKS
+    assert not fp8_values(seen[0])
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe"),
+    [("llama", "tensor"), ("mixtral", "row"), ("qwen3_moe", "block"), ("gpt_oss", "row")],
+)
+def test_real_weights_are_quantized_one_at_a_time(device, family, recipe, tmp_path, monkeypatch):
+    folder, alive, original = save_real(family, tmp_path), [], _weights.quantize_weight
+
+    def watched(weight, *options):
+        assert not any(each() is not None for each in alive)
+        alive.append(weakref.ref(weight))
+        return original(weight, *options)
+
+    monkeypatch.setattr(_weights, "quantize_weight", watched)
+    model = ours(family, folder, recipe=recipe, device_map=device)
+    expected = quantize(plain(family, folder).to(device), recipe)
+    assert len(alive) == len(fp8_values(expected))
+    assert_same(bits(model), bits(expected))
+    assert_same(logits(model), logits(expected))
+
+
+@pytest.mark.filterwarnings("ignore:Attempting to save")
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+@pytest.mark.parametrize("style", ["static", None])
+def test_offloaded_weights_stay_fp8(device, place, style, tmp_path):
+    real = None if style else save_real("mixtral", tmp_path / "real")
+    folder = real or save_replica("mixtral", style, tmp_path)[0]
+    main = device.index if device.type == "cuda" else "cpu"
+    places = dict.fromkeys(
+        ["lm_head", "model.embed_tokens", "model.norm", "model.rotary_emb"], main
+    )
+    places["model.layers"] = place
+    model = ours("mixtral", folder, device_map=places, offload_folder=tmp_path / "offload")
+    whole = ours("mixtral", folder, device_map=device, fuse=False)
+    assert oracle.relative_error(host(logits(model)), host(logits(whole))) < 0.03
+    if place != main:
+        assert all(it.is_meta for it in model.model.layers.buffers())
+    model.save_pretrained(tmp_path / "again")
+    assert_same(fp8_values(ours("mixtral", tmp_path / "again")), fp8_values(whole))
+
+
+def test_an_automatic_device_map_counts_a_byte_for_each_weight(tmp_path):
+    folder = save_real("mixtral", tmp_path, num_hidden_layers=4)
+    memory = {"cpu": (folder / "model.safetensors").stat().st_size * 3 // 4}
+    model = ours("mixtral", folder, dtype="auto", device_map="auto", max_memory=memory)
+    assert not any(it.is_meta for it in model.state_dict().values())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("family", "source", "method"),
+    [
+        ("qwen3_moe", "qwen", "fp8"),
+        ("qwen3_moe", {"recipe": "block"}, "fp8"),
+        ("qwen3_moe", {"weight_only": True}, "compressed-tensors"),
+        ("mixtral", {"recipe": "tensor"}, "compressed-tensors"),
+        ("mixtral", "static", "compressed-tensors"),
+        ("deepseek_v3", "channel", "compressed-tensors"),
+        ("gemma3", "channel", "compressed-tensors"),
+        ("phi3", "parts", "compressed-tensors"),
+    ],
+)
+def test_transformers_reads_what_was_saved(family, source, method, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    if isinstance(source, str):
+        model = ours(family, folder := save_replica(family, source, tmp_path)[0])
+    else:
+        model = quantize(plain(family, folder := save_real(family, tmp_path / "real")), **source)
+    model.save_pretrained(again := tmp_path / "again")
+    config = json.loads((again / "config.json").read_text())["quantization_config"]
+    assert config["quant_method"] == method
+    before, after = (load_file(it / "model.safetensors") for it in (folder, again))
+    assert {it for it in before if "scale" not in it} == {it for it in after if "scale" not in it}
+    reloaded = ours(family, again)
+    assert_same(fp8_values(reloaded), fp8_values(model))
+    torch.testing.assert_close(logits(reloaded), logits(model))
+    assert_within_rounding(model, plain(family, again))
+
+
+def test_partial_blocks_beside_experts_are_saved_as_deepseek_has_them(tmp_path):
+    folder, _ = save_replica("deepseek_v3", "deepseek", tmp_path)
+    with pytest.warns(UserWarning, match="without a GPU, transformers misreads .*kv_a_proj"):
+        ours("deepseek_v3", folder).save_pretrained(tmp_path / "again")
+    found, expected = (load_file(it / "model.safetensors") for it in (tmp_path / "again", folder))
+    assert_same(*({key: it.float() for key, it in each.items()} for each in (found, expected)))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_oss"])
+def test_what_no_format_holds_is_saved_as_real_values(family, tmp_path):
+    model = ours(family, save_real(family, tmp_path / "real"))
+    with pytest.warns(UserWarning, match="saved as their real values"):
+        model.save_pretrained(tmp_path / "again")
+    assert_within_rounding(model, plain(family, tmp_path / "again"))
+
+
+def test_blocks_that_straddle_a_gate_are_quantized_anew_with_a_warning(tmp_path):
+    folder, twin = save_replica("qwen3_moe", "qwen", tmp_path, moe_intermediate_size=64)
+    with pytest.warns(UserWarning, match="quantized model.layers.0.mlp.experts.gate_up_proj anew"):
+        model = ours("qwen3_moe", folder)
+    assert_within_rounding(model, plain("qwen3_moe", twin))
+
+
+def test_a_router_in_fp8_gets_its_real_values(tmp_path):
+    name, (folder, _) = (
+        "model.layers.0.mlp.gate.weight",
+        save_replica("qwen3_moe", "channel", tmp_path),
+    )
+    codes, scales = torch.randn(4, 256).to(torch.float8_e4m3fn), torch.rand(4, 1)
+    edit(folder, lambda tensors: tensors.update({name: codes, f"{name}_scale": scales}))
+    with pytest.warns(UserWarning, match=f"cannot run {name} in FP8"):
+        model = ours("qwen3_moe", folder)
+    assert_same(model.get_parameter(name).detach(), codes.float() * scales)
+
+
+def drop(part):
+    return lambda tensors: [tensors.pop(name) for name in list(tensors) if part in name]
+
+
+def put(name, value):
+    return lambda tensors: tensors.update({name: value})
+
+
+def spoil(name, bits):
+    return lambda tensors: tensors[name].view(torch.uint8)[5, 6:8].fill_(bits)
+
+
+def misname(tensors):
+    tensors.update({it.replace("experts", "x"): tensors.pop(it) for it in list(tensors)})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (spoil(EXPERT, 0xFF), rf"{EXPERT} holds NaN codes \(2, the first at \[5, 6\]\)"),
+        (spoil(EXPERT, 0x7F), f"{EXPERT} holds NaN codes"),
+        (drop(f"{EXPERT}_scale"), f"{EXPERT} is FP8 and needs"),
+        (drop("_scale"), "is FP8 and needs"),
+        (drop("experts.2."), r"experts.\w+ has shape \[3, "),
+        (drop(EXPERT), "do not make up model.layers.0.mlp.experts.gate_up_proj"),
+        (drop("experts.0.down"), r"experts.down_proj has shape \[3, "),
+        (drop("down_proj"), "lacks model.layers.0.mlp.experts.down_proj"),
+        (drop("model.norm"), "lacks model.norm.weight"),
+        (misname, "are quantized, but the model has no place for them"),
+        (put(f"{EXPERT}_scale", torch.full((128, 1), torch.nan)), f"{EXPERT}_scale holds nan"),
+        (put(f"{EXPERT}_scale", torch.ones(128, 8, dtype=torch.uint8)), f"{EXPERT}_scale .* MXFP8"),
+        (put(EXPERT, torch.ones(128, 256, dtype=torch.int8)), f"{EXPERT} is torch.int8"),
+        (put("model.norm.weight", torch.ones(5)), r"model.norm.weight has shape \[5\]"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_used_is_refused(change, message, tmp_path):
+    folder = edit(save_replica("qwen3_moe", "channel", tmp_path)[0], change)
+    with pytest.raises(fp8rt.Error, match=message):
+        ours("qwen3_moe", folder)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"quant_method": "mxfp8"}, "says MXFP8"),
+        ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "says MXFP8"),
+        (compressed(weights={"strategy": "group", "group_size": 32}), "says MXFP8"),
+        (BLOCKS | {"weight_block_size": [1, 32]}, "says MXFP8"),
+        ({"quant_method": "gptq"}, "quant_method='gptq'"),
+    ],
+)
+def test_another_method_is_refused_before_any_weight_is_sought(config, message, tmp_path):
+    transformers.LlamaConfig(quantization_config=config).save_pretrained(tmp_path)
+    with pytest.raises(fp8rt.Error, match=message):
+        from_pretrained(AutoModelForCausalLM, tmp_path)
+
+
+def test_real_weights_with_nan_are_refused(tmp_path):
+    with pytest.raises(fp8rt.Error, match=f"{UP} holds NaN"):
+        ours("llama", edit(save_real("llama", tmp_path), spoil(UP, 0xFF)))
+
+
+def test_a_new_head_must_be_asked_for(tmp_path):
+    folder, _ = save_replica("mistral", "channel", tmp_path)
+    with pytest.raises(fp8rt.Error, match=r"lacks score.weight.*strict=False"):
+        from_pretrained(AutoModelForSequenceClassification, folder)
+    model = from_pretrained(AutoModelForSequenceClassification, folder, strict=False, num_labels=5)
+    assert logits(model).shape == (1, 5)
+    assert len(fp8_values(from_pretrained(transformers.MistralModel, folder))) == 7
