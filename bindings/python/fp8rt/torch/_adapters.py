@@ -1,7 +1,7 @@
-"""PEFT's adapters around a `QuantizedLinear`.
+"""PEFT's adapters around modules with FP8 weights.
 
-PEFT takes that for any other linear layer, and wraps it. The wrapper then gets a mixin, so no
-other layer behaves differently, and PEFT itself is neither imported nor changed.
+PEFT wraps those as it would any others. Such a wrapper then gets a mixin, so no other layer behaves
+differently, and PEFT itself is neither imported nor changed.
 """
 
 import functools
@@ -15,11 +15,12 @@ from torch.nn import functional
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from .._errors import Error, Status
+from ._codes import Codes
+from ._fp8_module import Fp8Module
 from ._fp8_weight import requantized
 from ._fused import _is_unwatched
 from ._layers import change_class, subclass
 from ._operators import PLAIN, autocast_dtype, dispatch_modes
-from ._quantized_linear import QuantizedLinear
 
 # The others read the base weight, and most also subtract from it.
 _INITIALIZATIONS = (True, False, "gaussian", "eva")
@@ -32,66 +33,67 @@ class Fp8Adapter(nn.Module):
     _unmerged: dict[str, Tensor] | None = None
 
     def merge(self, *given: Any, **named: Any) -> None:
-        base, earlier = self._base(), list(self.merged_adapters)
-        old = base.fp8_weights()["weight"].turned(base.is_transposed)
-        real = nn.Linear(base.in_features, base.out_features, base.bias is not None, "meta")
-        real.weight = nn.Parameter(old.dequantize(torch.float32), False)
-        if base.bias is not None:
-            real.bias = nn.Parameter(base.bias.detach().clone(), False)
+        (base, name), wrapped, earlier = self._target(), self.base_layer, [*self.merged_adapters]
+        old = base.fp8_weights()[name].turned(base.is_transposed)
+        # PEFT takes a Conv1D that is FP8 already for a linear layer, and knows others' layout.
+        is_turned = (
+            getattr(self, "fan_in_fan_out", False) if name == "weight" else base.is_transposed
+        )
+        real, values = nn.Linear(1, 1, False, "meta"), old.dequantize(torch.float32)
+        real.in_features, real.out_features = values.shape[-1], values.shape[-2]
+        setattr(real, name, nn.Parameter(values.mT if is_turned else values, False))
+        if (bias := base._parameters.get("bias")) is not None:
+            real.bias = nn.Parameter(bias.detach().clone(), False)
         try:
             self._modules["base_layer"] = real
             super().merge(*given, **named)
             if self.merged_adapters == earlier:
                 return
-            if not real.weight.isfinite().all():
+            values = getattr(real, name).detach()
+            if not values.isfinite().all():
                 raise Error("merging this adapter would put NaN or infinity in an FP8 weight")
-            new = requantized(real.weight.detach(), old).turned(base.is_transposed)
-            state = {"weight": new.weight, "weight_scale": new.weight_scale}
-            if base.bias is not None and not torch.equal(real.bias, base.bias):
+            new = requantized(values.mT if is_turned else values, old).turned(base.is_transposed)
+            state = {name: new.weight, f"{name}_scale": new.weight_scale}
+            if bias is not None and not torch.equal(real.bias, bias):
                 state["bias"] = real.bias
-            self._replace_state(base, state, bool(earlier))
+            if not earlier or self._unmerged is not None:
+                current = zip(state, (*old.turned(base.is_transposed)[:2], bias), strict=False)
+                copies = {key: it.detach().to("cpu", copy=True) for key, it in current}
+                self._unmerged = copies | (self._unmerged or {})
+            base.load_state_dict(state, strict=False)
         except BaseException:
             self.merged_adapters[:] = earlier
             raise
         finally:
-            self._modules["base_layer"] = base
+            self._modules["base_layer"] = wrapped
 
     def unmerge(self) -> None:
         if not self.merged_adapters:
-            return super().unmerge()  # It warns.
+            super().unmerge()  # It warns.
+            return
         if self._unmerged is None:
             raise Error(
                 "this FP8 weight was loaded or quantized after its adapter was merged, so that "
                 "cannot be undone; load the base weights again",
                 Status.UNSUPPORTED,
             )
-        base = self._base()
-        self._unmerged["weight_scale"] = self._unmerged["weight_scale"].view_as(base.weight_scale)
-        base.load_state_dict(self._unmerged, strict=False)
+        self._target()[0].load_state_dict(self._unmerged, strict=False)
         self._unmerged, self.merged_adapters[:] = None, []
-        return None
 
-    def _base(self) -> Any:
-        if self.base_layer.weight.is_meta:
+    def _target(self) -> tuple[Any, str]:
+        """The module and the name of the weight to merge into."""
+        base, name = self.get_base_layer(), _target_name(self)
+        if getattr(base, name).is_meta:
             raise Error(
                 "this FP8 weight is offloaded or on the meta device, so no adapter can be merged "
                 "into it or out of it here",
                 Status.UNSUPPORTED,
             )
-        return self.base_layer
-
-    def _replace_state(self, base: Any, state: dict[str, Any], is_merged: bool) -> None:
-        current = {**base.fp8_weights()["weight"]._asdict(), "bias": base.bias}
-        if not is_merged or self._unmerged is not None:
-            kept = self._unmerged if is_merged else {}
-            copies = {
-                it: current[it].detach().to("cpu", copy=True) for it in state if it not in kept
-            }
-            self._unmerged = kept | copies
-        base.load_state_dict(state, strict=False)
+        return base, name
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if f"{prefix}base_layer.weight" in state_dict:
+        ending = f"base_layer.{_target_name(self)}"
+        if any(key.startswith(prefix) and key.endswith(ending) for key in state_dict):
             self._unmerged = None
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
@@ -108,6 +110,29 @@ class Fp8Lora(Fp8Adapter):
             )
         return super().update_layer(*given, **named)
 
+
+class Fp8ExpertsLora(Fp8Lora):
+    """PEFT would add to the whole stack in every call. This gives the experts the factors."""
+
+    def get_param(self) -> Tensor:
+        """PEFT reads its shape, and takes its dtype and device for the adapter."""
+        if not isinstance(stack := super().get_param(), Codes):
+            return stack
+        dtype = self.get_base_layer().compute_dtype
+        return torch.full((), torch.nan, dtype=dtype, device=stack.device).expand(stack.shape)
+
+    def forward(self, x: Tensor, *given: Any, **named: Any) -> Any:
+        if self.disable_adapters or self.merged_adapters or named.get("adapter_names"):
+            return super().forward(x, *given, **named)
+        factors, groups = [*named.pop("low_rank", ())], self.num_experts
+        for name in (it for it in self.active_adapters if it in self.lora_A):
+            down = self.lora_A[name].weight.unflatten(0, (groups, -1))
+            up = self.lora_B[name].weight.unflatten(1, (-1, groups)).permute(2, 0, 1)
+            factors.append((self.parameter_name, down, up.contiguous() * self.scaling[name]))
+        return self.base_layer(x, *given, **named, low_rank=factors)
+
+
+class Fp8LinearLora(Fp8Lora):
     def forward(self, x: Any, *given: Any, **named: Any) -> Any:
         """PEFT's own makes six passes over the output, mostly in float32, which together cost
         more than the FP8 product does. This adds to it in the second product's epilogue."""
@@ -159,17 +184,34 @@ def adapters_of(module: Any) -> Iterator[nn.Module]:
             yield from () if name == "base_layer" else child.modules()
 
 
+def needs_real_weight(module: Any) -> bool:
+    """Whether it is a wrapper of PEFT with more than plain LoRA, which may read the base weight."""
+    is_plain = isinstance(module, Fp8Lora) or _mixin_for(type(module)) is not Fp8Adapter
+    return _is_of_peft(module, "BaseTunerLayer") and not (is_plain and not module.lora_variant)
+
+
+def _target_name(wrapper: nn.Module) -> str:
+    return str(getattr(wrapper, "parameter_name", "weight"))
+
+
+def _mixin_for(kind: type) -> type[Fp8Adapter]:
+    of_lora = {"Linear": Fp8LinearLora, "ParamWrapper": Fp8ExpertsLora}
+    is_lora = kind.__module__ == "peft.tuners.lora.layer"
+    return of_lora.get(kind.__name__, Fp8Adapter) if is_lora else Fp8Adapter
+
+
 @functools.cache
 def _class_for(original: Any) -> Any:
-    is_lora = (original.__module__, original.__name__) == ("peft.tuners.lora.layer", "Linear")
-    bases = Fp8Lora if is_lora else Fp8Adapter, original
-    return subclass(original.__name__, bases, _class_for, original)
+    return subclass(original.__name__, (_mixin_for(original), original), _class_for, original)
 
 
 def adapt(parent: nn.Module, name: str, child: Any) -> None:
-    if name != "base_layer" or not isinstance(child, QuantizedLinear):
+    if name != "base_layer" or isinstance(parent, Fp8Adapter):
         return
-    if _is_of_peft(parent, "BaseTunerLayer") and not isinstance(parent, Fp8Adapter):
+    while hasattr(child, "base_layer"):
+        child = child.base_layer
+    is_fp8 = isinstance(child, Fp8Module) and _target_name(parent) in child._code_names
+    if is_fp8 and _is_of_peft(parent, "BaseTunerLayer"):
         change_class(parent, _class_for(type(parent)))
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .._linear import Linear as Products
 from ._fused import activation_of, home_of
-from ._grouped import experts, multiply_groups
+from ._grouped import experts, grouped_linear, multiply_groups
 from ._operators import PLAIN, autocast_dtype, check_transforms
 from ._passes import WEIGHT_ONLY
 
@@ -60,7 +60,15 @@ class Fp8Experts(nn.Module):
         self._scales: str = template.recipe
         self._fast_accum, self._fuses = template.fast_accum, fuses
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        *,
+        low_rank: Any = (),
+    ) -> Any:
+        """`low_rank` has adapters, each a stack's name and its factors [G, r, K] and [G, N, r]."""
         if (operands := self._stacks()) is None:
             return super().forward(hidden_states, top_k_index, top_k_weights)
         stacks, scales = operands
@@ -70,12 +78,12 @@ class Fp8Experts(nn.Module):
         ]
         x = hidden_states.to(autocast_dtype(hidden_states) or hidden_states.dtype)
         inputs = x, top_k_index, top_k_weights, *stacks, *biases, *scales
-        if activation := self._fused_activation():
+        if not low_rank and (activation := self._fused_activation()):
             learns = any(it is not None and it.requires_grad for it in inputs)
             options = self._scales, activation, self._fast_accum
             y = experts(*inputs, *options, learns and torch.is_grad_enabled())[0]
         else:
-            y = self._step_by_step(*inputs)
+            y = self._step_by_step(low_rank, *inputs)
         return y.to(hidden_states.dtype)
 
     def _stacks(self) -> Any:
@@ -94,7 +102,9 @@ class Fp8Experts(nn.Module):
             return ""
         return activation_of(self.act_fn)
 
-    def _step_by_step(self, x: Tensor, ids: Tensor, weights: Tensor, *parameters: Any) -> Tensor:
+    def _step_by_step(
+        self, low_rank: Any, x: Tensor, ids: Tensor, weights: Tensor, *parameters: Any
+    ) -> Tensor:
         """For a gate of the model's own. As in the fused layer, an id out of range adds nothing."""
         (up, down, up_bias, down_bias, up_scale, down_scale), (tokens, top_k) = (
             parameters,
@@ -105,16 +115,18 @@ class Fp8Experts(nn.Module):
         every_id = torch.arange(len(up), device=ids.device, dtype=ids.dtype)
         ends = torch.searchsorted(sorted_ids, every_id, right=True, out_int32=True)
 
-        def multiply(rows: Tensor, stack: Tensor, bias: Any, scale: Any) -> Tensor:
-            return multiply_groups(rows, stack, bias, ends, scale, self._scales, self._fast_accum)
+        def multiply(name: str, rows: Tensor, stack: Tensor, bias: Any, scale: Any) -> Tensor:
+            y = multiply_groups(rows, stack, bias, ends, scale, self._scales, self._fast_accum)
+            for _, first, second in (it for it in low_rank if it[0] == name):
+                y = y + grouped_linear(grouped_linear(rows, first, ends), second, ends)
+            return y
 
         # Each row is gathered once, so that its gradient needs no sum in an order left to chance.
         rows = x[:, None].expand(-1, top_k, -1).flatten(0, 1).index_select(0, pairs)
-        hidden = multiply(rows, up, up_bias, up_scale)
-        hidden = (
-            self._apply_gate(hidden) if stack_names(self)[0] != "up_proj" else self.act_fn(hidden)
-        )
-        rows = multiply(hidden, down, down_bias, down_scale)
+        up_name, down_name = stack_names(self)
+        hidden = multiply(up_name, rows, up, up_bias, up_scale)
+        hidden = self._apply_gate(hidden) if up_name != "up_proj" else self.act_fn(hidden)
+        rows = multiply(down_name, hidden, down, down_bias, down_scale)
         if getattr(self, "has_post_expert_norm", False):
             rows = self._apply_post_expert_norm(rows, sorted_ids.clamp(max=len(up) - 1))
         rows = torch.empty_like(rows).index_copy(0, pairs, rows).unflatten(0, (tokens, top_k))

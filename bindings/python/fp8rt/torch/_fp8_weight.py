@@ -22,6 +22,8 @@ SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**126
 # More than float32 loses in multiplying a code by its scale and dividing again, in FP8's steps.
 _SLACK = 2.0**-16
 _ROWS_AT_ONCE = 1024
+# Not one that weights are drawn with, or their rounding would depend on their values.
+_SEED = 0x9E3779B97F4A7C15
 
 
 class Fp8Weight(NamedTuple):
@@ -130,12 +132,17 @@ def quantize_weight(weight: Tensor, recipe: str, is_transposed: bool = False) ->
 
 
 def requantized(values: Tensor, old: Fp8Weight) -> Fp8Weight:
-    """Float32 values [N, K] that came from `old` and were changed, in its format and blocks.
+    """Float32 values [..., N, K] that came from `old` and were changed, in its format and blocks.
 
     Rounding to the nearest code would undo every change of less than half a step, as most of an
     adapter's are. So where a row's changes are that small they round stochastically, from a fixed
     seed, and survive on average. Scales only grow, and unchanged values keep their codes.
     """
+    if values.dim() == 3:
+        parts = (
+            requantized(it, Fp8Weight(*own)) for it, *own in zip(values, *old[:2], strict=True)
+        )
+        return Fp8Weight(*map(torch.stack, zip(*(it[:2] for it in parts), strict=True)))
     (rows, cols), limits = values.shape, torch.finfo(old.weight.dtype)
     height, width = {"row": (1, cols), "block": (128, 128), "tensor": (rows, cols)}[old.recipe]
     scale = old.weight_scale.float()
@@ -143,7 +150,7 @@ def requantized(values: Tensor, old: Fp8Weight) -> Fp8Weight:
     scale = scale.where(needed <= scale * (1 + _SLACK), needed.clamp(min=SMALLEST_SCALE))
     grid = scale.reshape(-(-rows // height), -1).clamp(min=SMALLEST_SCALE)
     columns = torch.arange(cols, device=values.device) // width
-    generator = torch.Generator(values.device).manual_seed(0)
+    generator = torch.Generator(values.device).manual_seed(_SEED)
     before, codes = old.dequantize(torch.float32), old.weight.new_empty((rows, cols))
     for start in range(0, rows, _ROWS_AT_ONCE):
         part = slice(start, min(start + _ROWS_AT_ONCE, rows))

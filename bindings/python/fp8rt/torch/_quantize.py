@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 
 from .._arguments import choice, flag, refuse
 from .._errors import Error
-from ._adapters import adapt, adapters_of
+from ._adapters import adapt, adapters_of, needs_real_weight
 from ._convert import (
     Filter,
     Model,
@@ -132,7 +132,9 @@ def reasons_to_leave(model: nn.Module, filter: Filter | None) -> Reasons:
     names = {module: name for name, module in model.named_modules()}
     reasons = reasons_not_to_convert(names, filter)
     owners = collections.Counter(id(it) for each in names for it in each._parameters.values())
-    found = [*(_sensitive(names) if filter is None else ()), *_out_of_reach(names)]
+    if filter is None:
+        reasons |= {layer: reason for layer, reason in _sensitive(names) if layer in reasons}
+    found = [*_out_of_reach(names)]
     for layer in reasons:
         if isinstance(layer, nn.MultiheadAttention):
             found += [(layer, _ATTENTION), (layer.out_proj, _ATTENTION)]
@@ -166,6 +168,8 @@ def _out_of_reach(names: Mapping[Any, str]) -> Iterator[tuple[Any, str]]:
     """The layers whose real weights other modules need."""
     for module in names:
         yield from ((it, _ADAPTER) for it in adapters_of(module))
+        if needs_real_weight(module):
+            yield module.get_base_layer(), "its adapter is not plain LoRA"
         # A model that is still being loaded has not tied them yet.
         ties = vars(module).get("all_tied_weights_keys") or {}
         paths = {key.removesuffix(".weight") for key in (*ties, *ties.values())}

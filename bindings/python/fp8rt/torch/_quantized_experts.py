@@ -1,6 +1,7 @@
 """The experts of transformers' MoE models, with weights that exist only in FP8."""
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from ._experts import Fp8Experts, stack_names
 from ._fp8_module import Fp8Module, ready
 from ._fp8_weight import SQUARES, Fp8Weight
 from ._layers import subclass
+
+_PEFT_CONVERSION = "peft.utils.transformers_weight_conversion"
+_PEFT_INJECTION = "peft.tuners.tuners_utils", "_inject_parameters"
 
 
 class QuantizedExperts(Fp8Module, Fp8Experts):
@@ -43,9 +47,22 @@ class QuantizedExperts(Fp8Module, Fp8Experts):
         module._code_names, module._fast_accum, module._fuses = tuple(weights), False, True
         _class_for(original)._replace(module, weights, weight_only)
 
+    @property
+    def weight(self) -> Any:
+        """The last stack, in which PEFT looks for the device of a module without parameters."""
+        return self.down_proj
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
         """Each stack's real values, by its name."""
         return {it: self._held(it).dequantize(dtype, self.is_transposed) for it in self._code_names}
+
+    def named_parameters(self, *given: Any, **named: Any) -> Any:
+        """PEFT finds stacks only here, and has no hook. To others they must stay buffers."""
+        caller, found = sys._getframe(1), super().named_parameters(*given, **named)
+        home, function = caller.f_globals.get("__name__"), caller.f_code.co_name
+        if home == _PEFT_CONVERSION or (home, function) == _PEFT_INJECTION:
+            return iter([*found, *((name, getattr(self, name)) for name in self._code_names)])
+        return found
 
     def _stacks(self) -> Any:
         buffers, (up, down) = self._buffers, self._code_names

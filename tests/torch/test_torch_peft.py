@@ -1,0 +1,221 @@
+"""PEFT's adapters on FP8 weights."""
+
+import copy
+
+import accelerate
+import peft
+import pytest
+import torch
+import transformers
+from decoders import assert_close, decoder, inputs, step
+from test_torch_quantize import FP8, SMOOTH, same_state, twin_of
+from torch import nn
+from torch_support import assert_same, sample
+
+import fp8rt
+from fp8rt.torch import QuantizedLinear, quantize
+
+pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:Could not find a config")
+
+
+def adapted(model, targets="all-linear", **options):
+    """With adapters that change the output from the start."""
+    torch.manual_seed(1)
+    config = peft.LoraConfig(target_modules=targets, r=4, lora_alpha=8, **options)
+    model = peft.get_peft_model(model, config)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(parameter, std=0.05)
+    return model
+
+
+def output(model):
+    with torch.no_grad():
+        return {"y": model(inputs_embeds=inputs(model)[0]).last_hidden_state}
+
+
+def one_layer(device, recipe="row", **options):
+    model = quantize(nn.Sequential(nn.Linear(300, 200)).to(device), recipe)
+    return adapted(model, ["0"], **options), model[0]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_all_linear_adapts_a_partly_fp8_model(device, family, dtype):
+    real = decoder(family, device, dtype)
+    model = quantize(copy.deepcopy(real), filter=lambda _, name: not name.endswith("o_proj"))
+    twin = adapted(twin_of(model, real))
+    model = adapted(model)
+    found, expected = step(model), step(twin)
+    assert sum("lora_A" in name for name in found) == (7 if family == "llama" else 4)
+    assert_close(found, expected, FP8)
+    with model.disable_adapter(), twin.disable_adapter():
+        assert_close(output(model), output(twin), FP8 / 2)
+
+
+def test_other_layers_get_pefts_own_classes():
+    model = adapted(quantize(decoder("llama"), filter=lambda _, name: "mlp" in name))
+    assert type(model.layers[0].self_attn.q_proj) is peft.tuners.lora.Linear
+    assert isinstance(model.layers[0].mlp.up_proj, peft.tuners.lora.Linear)
+
+
+@pytest.mark.parametrize("way", ["float32", "bfloat16", "autocast", "two", "compiled"])
+def test_the_quick_forward_is_pefts_own(device, way):
+    model, layer = one_layer(device, lora_dropout=0.0)
+    if way == "two":
+        model.add_adapter("second", peft.LoraConfig(target_modules=["0"], init_lora_weights=False))
+        model.base_model.set_adapter(["default", "second"])
+    dtype = torch.bfloat16 if way == "bfloat16" else torch.float32
+    x = sample(3, 9, 300, device=device, dtype=dtype).requires_grad_()
+    leaves = [x, *(it for it in model.parameters() if it.requires_grad)]
+    quick = (
+        torch.compile(layer, fullgraph=True, backend="aot_eager") if way == "compiled" else layer
+    )
+    results = []
+    for call in (quick, lambda x: peft.tuners.lora.Linear.forward(layer, x)):
+        with torch.autocast(device.type, torch.bfloat16, enabled=way == "autocast"):
+            y = call(x)
+        gradients = torch.autograd.grad(y, leaves, sample(*y.shape, device=device, dtype=y.dtype))
+        results.append({str(at): it for at, it in enumerate((y, *gradients))})
+    assert_close(*results, 1e-2 if way in ("bfloat16", "autocast") else 1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_an_adapter_trains_saves_loads_and_merges(device, family, tmp_path):
+    config, tokens = decoder(family, **SMOOTH).config, torch.arange(24, device=device)[None]
+    base = quantize(transformers.AutoModelForCausalLM.from_config(config).to(device))
+    model = peft.prepare_model_for_kbit_training(copy.deepcopy(base))
+    model.gradient_checkpointing_enable()
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(target_modules=["q_proj", "v_proj", "o_proj"])
+    )
+    model.train()
+    optimizer, losses = torch.optim.Adam(model.parameters(), 1e-2), []
+    for _ in range(12):
+        losses.append(model(tokens, labels=tokens).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    gain = losses[0] - losses[-1]
+    assert gain > 0.1
+
+    model.save_pretrained(tmp_path)
+    again = peft.PeftModel.from_pretrained(base, tmp_path)
+    assert_same(again(tokens).logits, model.eval()(tokens).logits)
+    expected, merged = again(tokens, labels=tokens).loss, again.merge_and_unload()
+    assert type(merged.model.layers[0].self_attn.q_proj) is QuantizedLinear
+    assert abs(merged(tokens, labels=tokens).loss - expected) < 0.05 * gain
+
+
+@pytest.mark.parametrize("recipe", ["row", "block", "tensor"])
+@pytest.mark.parametrize("size", [0, 0.003, 0.03, 3])
+def test_merging_keeps_even_a_change_below_fp8s_step(device, recipe, size):
+    model, layer = one_layer(device, recipe)
+    base = layer.base_layer
+    before, state = base.dequantize(), copy.deepcopy(base.state_dict())
+    layer.scaling["default"] *= (
+        size * (before.norm() / layer.get_delta_weight("default").norm()).item()
+    )
+    change = layer.get_delta_weight("default").detach()
+    model.merge_adapter()
+    found = base.dequantize() - before
+    assert (found - change).norm() <= 0.04 * (before + change).norm()
+    if size:
+        assert 0.9 < (found * change).sum() / change.square().sum() < 1.1
+    else:
+        same_state(base.state_dict(), state)
+    model.unmerge_adapter()
+    same_state(base.state_dict(), state)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("is_quantized_last", [False, True])
+def test_a_merged_model_computes_the_same(device, family, is_quantized_last):
+    model, options = decoder(family, device), {"lora_bias": family == "gpt2"}
+    if is_quantized_last:
+        model = quantize(adapted(model, **options))
+        assert not any("lora" in name for name, _ in model.named_buffers())
+    else:
+        model = adapted(quantize(model), **options)
+    expected = output(model)
+    model.merge_adapter(safe_merge=True)
+    merged = output(model)
+    assert_close(merged, expected, FP8 / 2)
+    model.unmerge_adapter()
+    assert_same(output(model), expected)
+    assert_close(output(model.merge_and_unload()), merged, 0.03)
+
+
+def test_a_failed_merge_changes_nothing():
+    model, layer = one_layer("cpu", lora_bias=True)
+    state = copy.deepcopy(layer.base_layer.state_dict())
+    layer.lora_B["default"].weight.data[0, 0] = torch.nan
+    with pytest.raises(fp8rt.Error, match="would put NaN or infinity"):
+        model.merge_adapter()
+    assert not layer.merged
+    same_state(layer.base_layer.state_dict(), state)
+
+
+def test_weights_loaded_after_a_merge_are_not_unmerged():
+    model, _ = one_layer("cpu")
+    model.merge_adapter()
+    model.load_state_dict(model.state_dict())
+    with pytest.raises(fp8rt.Error, match="cannot be undone"):
+        model.unmerge_adapter()
+
+
+def test_an_offloaded_weight_is_adapted_and_merged():
+    model = quantize(decoder("llama"))
+    expected = output(adapted(copy.deepcopy(model), ["up_proj"]).merge_and_unload())
+    model = adapted(model, ["up_proj"])
+    accelerate.hooks.attach_align_device_hook(model.layers[0].mlp.up_proj.base_layer, "cpu", True)
+    assert_close(output(model), expected, FP8 / 2)
+    assert_close(output(model.merge_and_unload()), expected, 0.03)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"use_dora": True}, *({"init_lora_weights": it} for it in ["pissa", "olora", "orthogonal"])],
+)
+def test_what_needs_a_real_weight_is_refused(options):
+    with pytest.raises(fp8rt.Error, match="needs a real base weight, but this one is FP8"):
+        one_layer("cpu", **options)
+
+
+def test_quantize_leaves_a_weight_that_its_adapter_reads():
+    model = adapted(decoder("llama"), ["q_proj"], use_dora=True)
+    expected = output(model)
+    with pytest.warns(UserWarning, match="base_layer .its adapter is not plain LoRA"):
+        quantize(model)
+    assert_close(output(model), expected, FP8 / 2)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("recipe", ["row", "block"])
+def test_experts_take_the_adapter_of_their_real_twin(device, family, recipe, tmp_path):
+    real = decoder(family, device, **SMOOTH)
+    base = quantize(copy.deepcopy(real), recipe)
+    stacks = ["experts.gate_up_proj", "experts.down_proj"] if family == "gpt_oss" else None
+    twin = adapted(twin_of(base, real), target_parameters=stacks)
+    twin.save_pretrained(tmp_path)
+    model = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path, is_trainable=True)
+    found = step(model)
+    assert sum(".experts." in name for name in found) == 4
+    assert_close(found, step(twin), FP8)
+    assert step(adapted(base, target_parameters=stacks)).keys() == found.keys()
+
+    expected = output(model)
+    model.merge_adapter()
+    assert_close(output(model), expected, FP8 / 2)
+    model.unmerge_adapter()
+    assert_close(output(model), expected, 1e-3)
+    experts, own = (it.merge_and_unload().layers[0].mlp.experts for it in (model, twin))
+    assert_close(experts.dequantize(), {it: getattr(own, it) for it in experts.dequantize()}, 0.04)
+
+
+def test_another_kind_of_adapter_merges_too():
+    config = peft.IA3Config(target_modules=["0"], feedforward_modules=[], init_ia3_weights=False)
+    model = peft.get_peft_model(quantize(nn.Sequential(nn.Linear(300, 200))), config)
+    x = sample(9, 300, device="cpu")
+    assert_close({"y": model(x)}, {"y": model.merge_and_unload()(x)}, 0.04)
