@@ -183,6 +183,11 @@ def test_what_needs_a_real_weight_is_refused(options):
         one_layer("cpu", **options)
 
 
+def test_fp8_weights_cannot_be_trained_whole():
+    with pytest.raises(fp8rt.Error, match="modules_to_save names a module with FP8 weights"):
+        adapted(quantize(decoder("llama")), ["q_proj"], modules_to_save=["mlp"])
+
+
 def test_quantize_leaves_a_weight_that_its_adapter_reads():
     model = adapted(decoder("llama"), ["q_proj"], use_dora=True)
     expected = output(model)

@@ -212,7 +212,17 @@ def adapt(parent: nn.Module, name: str, child: Any) -> None:
         child = child.base_layer
     is_fp8 = isinstance(child, Fp8Module) and _target_name(parent) in child._code_names
     if is_fp8 and _is_of_peft(parent, "BaseTunerLayer"):
-        change_class(parent, _class_for(type(parent)))
+        original: type = type(parent)
+        change_class(parent, _class_for(original))
 
 
-register_module_module_registration_hook(adapt)
+@register_module_module_registration_hook
+def _watch(parent: nn.Module, name: str, child: Any) -> None:
+    adapt(parent, name, child)
+    is_to_train = name == "original_module" and _is_of_peft(parent, "ModulesToSaveWrapper")
+    if is_to_train and any(isinstance(it, Fp8Module) for it in child.modules()):
+        raise Error(
+            "modules_to_save names a module with FP8 weights, which cannot be trained; keep it out "
+            "of FP8, or name it in target_modules",
+            Status.UNSUPPORTED,
+        )

@@ -15,7 +15,7 @@ _NOT_VALUES = (
 )
 # These would be wrong though no real tensor takes part.
 _NEEDS_VALUES = re.compile(
-    r"item|tolist|__set__|(fill|constant|\w*normal|\w*uniform)_"
+    r"item|tolist|__set__|norm|topk|sum|mean|linalg_\w+|(fill|constant|\w*normal|\w*uniform)_"
     r"|(__[ir]?)?(add|sub|mul|div|truediv|matmul|mm|linear)_*"
 )
 

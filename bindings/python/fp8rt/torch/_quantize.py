@@ -175,8 +175,9 @@ def _out_of_reach(names: Mapping[Any, str]) -> Iterator[tuple[Any, str]]:
         paths = {key.removesuffix(".weight") for key in (*ties, *ties.values())}
         if paths:
             yield from ((it, _TIED) for path, it in module.named_modules() if path in paths)
-        for name in _weights_read_by(type(module)):
-            yield module._modules.get(name), f"{type(module).__name__} reads its weight itself"
+        kind: type = type(module)
+        for name in _weights_read_by(kind):
+            yield module._modules.get(name), f"{kind.__name__} reads its weight itself"
 
 
 @functools.cache

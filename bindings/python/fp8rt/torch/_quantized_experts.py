@@ -43,7 +43,7 @@ class QuantizedExperts(Fp8Module, Fp8Experts):
         if has_blocks and not (up.has_blocks and down.has_blocks):
             raise Error(f"of {' and '.join(weights)}, both or neither must have scales by blocks")
         weights = {name: ready(each, is_transposed) for name, each in weights.items()}
-        original = module._original if isinstance(module, Fp8Experts) else type(module)
+        original: Any = module._original if isinstance(module, Fp8Experts) else type(module)
         module._code_names, module._fast_accum, module._fuses = tuple(weights), False, True
         _class_for(original)._replace(module, weights, weight_only)
 
