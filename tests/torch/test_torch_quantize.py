@@ -328,7 +328,7 @@ def test_accelerate_places_and_offloads_fp8_weights(device, family, way, tmp_pat
     x = inputs(model)[0]
     with torch.no_grad():
         reference = quantize(copy.deepcopy(model), fuse=False).to(device)
-        expected = reference(inputs_embeds=x.to(device)).last_hidden_state
+        expected = {"y": reference(inputs_embeds=x.to(device)).last_hidden_state.cpu()}
         if way == "hooked first":
             quantize(accelerate.dispatch_model(model, {"": device}, force_hooks=True), fuse=False)
         elif way == "device_map":
@@ -338,8 +338,9 @@ def test_accelerate_places_and_offloads_fp8_weights(device, family, way, tmp_pat
         else:
             accelerate.disk_offload(quantize(model, fuse=False), tmp_path, device)
         for _ in range(2):
-            assert_near(model(inputs_embeds=x).last_hidden_state, expected)
+            assert_close({"y": model(inputs_embeds=x).last_hidden_state.cpu()}, expected, 0.01)
             places = {it.device.type for it in model.buffers() if it.itemsize == 1}
             assert places == {"meta" if way in ("cpu", "disk") else device.type}
         accelerate.hooks.remove_hook_from_module(model, recurse=True)
-        assert_near(model.to(device)(inputs_embeds=x.to(device)).last_hidden_state, expected)
+        y = model.to(device)(inputs_embeds=x.to(device)).last_hidden_state
+        assert_close({"y": y.cpu()}, expected, 0.01)
