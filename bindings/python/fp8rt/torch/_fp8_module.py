@@ -47,10 +47,6 @@ class Fp8Module(torch.nn.Module):
         if name == "_hf_hook":
             self._follow(value)
 
-    def _scale_key(self, name: str) -> str:
-        """What the `state_dict` calls this weight's scales."""
-        return f"{name}_scale"
-
     def _held(self, name: str) -> Fp8Weight:
         buffers = self._buffers
         codes = plain(buffers[name]) if type(buffers[name]) is Codes else buffers[name]
@@ -93,8 +89,7 @@ class Fp8Module(torch.nn.Module):
             each.weights_map = _with_buffers(each.weights_map, self)
             each.offload_buffers = True
         for key, buffer in self.named_buffers(recurse=False):
-            if key not in self._non_persistent_buffers_set:
-                self._buffers[key] = buffer.to("meta")
+            self._buffers[key] = buffer.to("meta")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # `fn` may cast floats, so it gets no buffer, and only shows where it would send one.
@@ -115,9 +110,8 @@ class Fp8Module(torch.nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *rest)
         for name, (codes, scale, input_scale) in self.fp8_weights().items():
-            del destination[f"{prefix}{name}_scale"]
             destination[prefix + name] = codes.contiguous()
-            destination[prefix + self._scale_key(name)] = scale.contiguous()
+            destination[f"{prefix}{name}_scale"] = scale.contiguous()
             if input_scale is not None:
                 # safetensors refuses a tensor that is only part of its storage.
                 destination[f"{prefix}input_scale"] = input_scale.clone()
@@ -222,9 +216,7 @@ def _with_buffers(stored: Any, module: Fp8Module) -> Mapping[str, Tensor]:
     """An offloaded module's tensors, with any of its buffers that accelerate's own map lacks."""
     keys, lacking = {it.removeprefix(getattr(stored, "prefix", "")) for it in stored}, {}
     for key, buffer in module.named_buffers(recurse=False):
-        if key not in keys and f"{key}_inv" in keys:
-            lacking[key] = stored[f"{key}_inv"]
-        elif key not in keys and not buffer.is_meta:
+        if key not in keys and not buffer.is_meta:
             lacking[key] = buffer.cpu()
     return collections.ChainMap(lacking, stored) if lacking else stored
 

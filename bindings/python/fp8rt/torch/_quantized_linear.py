@@ -30,8 +30,7 @@ class QuantizedLinear(Fp8Module, torch.nn.Linear):
     weight_scale: Tensor
     input_scale: Tensor | None
     _code_names = ("weight",)
-    # The scales' key in the `state_dict`, and the bound that a checkpoint puts on inputs.
-    _scale_name = "weight_scale"
+    # The bound that a checkpoint puts on inputs.
     _input_limit: float | None = None
 
     def __init__(
@@ -122,9 +121,6 @@ class QuantizedLinear(Fp8Module, torch.nn.Linear):
             weight, scale = weight.t(), scale.t()
         scales = self._scales if input_scale is None else "tensor"
         return weight, self._parameters["bias"], scale, input_scale, scales
-
-    def _scale_key(self, name: str) -> str:
-        return self._scale_name
 
 
 def _checked_weight_only(weight_only: bool, tensors: Fp8Weight) -> bool:
