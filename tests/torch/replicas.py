@@ -29,6 +29,8 @@ FAMILIES = {
     "gpt2": {"n_embd": 128, "n_layer": 1, "n_head": 2, "vocab_size": 99, "n_positions": 64},
     "mixtral": SIZES | {"num_local_experts": 3, "num_experts_per_tok": 3},
     "qwen3_moe": SIZES | EXPERTS | {"num_experts": 4},
+    "granitemoe": SIZES | {"num_local_experts": 2},
+    "llama4_text": SIZES | {"num_local_experts": 1, "intermediate_size_mlp": 128, "head_dim": 64},
     "gpt_oss": SIZES | {"num_local_experts": 2, "num_experts_per_tok": 2},
     "deepseek_v3": SIZES
     | EXPERTS

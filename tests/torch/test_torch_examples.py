@@ -4,7 +4,6 @@ import functools
 import re
 
 import benchmark
-import finetune
 import perplexity
 import pytest
 import torch
@@ -104,10 +103,12 @@ def test_every_saved_layer_computes_the_same_under_plain_transformers(tmp_path):
     assert max(errors) < 0.005
 
 
-def test_lora_teaches_an_fp8_model_an_answer_that_survives_saving(device, tmp_path, capsys):
+def test_lora_teaches_an_fp8_model_an_answer_that_survives_saving(tmp_path, capsys):
+    import finetune  # It alone needs PEFT.
+
     source = save_real("mistral", tmp_path / "source", vocab_size=49152, hidden_size=64)
     AutoTokenizer.from_pretrained(SMOL).save_pretrained(source)
-    finetune.main([str(source), str(tmp_path), f"--device={device}", "--steps=3"])
+    finetune.main([str(source), str(tmp_path), "--device=cpu", "--steps=3"])
     losses = re.findall(r"loss (.*)", capsys.readouterr().out)
     assert float(losses[-1]) < float(losses[0])
 

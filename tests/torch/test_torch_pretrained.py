@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 import transformers
-from replicas import BLOCKS, auto_class, compressed, edit, save_real, save_replica
+from replicas import BLOCKS, auto_class, compressed, edit, encode, save_real, save_replica
 from safetensors.torch import load_file
 from torch_support import assert_same, host
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -206,7 +206,7 @@ def test_partial_blocks_beside_experts_are_saved_as_deepseek_has_them(tmp_path):
     assert_same(*({key: it.float() for key, it in each.items()} for each in (found, expected)))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_oss"])
+@pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "granitemoe"])
 def test_what_no_format_holds_is_saved_as_real_values(family, tmp_path):
     model = ours(family, save_real(family, tmp_path / "real"))
     with pytest.warns(UserWarning, match="saved as their real values"):
@@ -219,6 +219,22 @@ def test_blocks_that_straddle_a_gate_are_quantized_anew_with_a_warning(tmp_path)
     with pytest.warns(UserWarning, match="quantized model.layers.0.mlp.experts.gate_up_proj anew"):
         model = ours("qwen3_moe", folder)
     assert_within_rounding(model, plain("qwen3_moe", twin))
+
+
+def test_llama_4s_experts_are_layers_as_in_metas_files(tmp_path):
+    twin = plain("llama4_text", save_real("llama4_text", tmp_path))
+
+    def unstack(tensors):
+        prefix = "model.layers.0.feed_forward.experts"
+        (gate_up,), (down,) = (tensors.pop(f"{prefix}.{it}_proj") for it in ("gate_up", "down"))
+        for name, weight in zip(("gate", "up", "down"), (*gate_up.chunk(2, 1), down), strict=True):
+            key = f"{prefix}.0.{name}_proj.weight"
+            parts = encode(key, weight.T.contiguous(), "row", torch.float32)
+            tensors[key], tensors[f"{key}_scale"], _ = parts
+
+    model = ours("llama4_text", edit(tmp_path, unstack, quantization_config=compressed()))
+    assert len(fp8_values(model)) == 3
+    assert_within_rounding(model, twin)
 
 
 def test_a_router_in_fp8_gets_its_real_values(tmp_path):

@@ -18,13 +18,14 @@ from ._convert import (
     check_model,
     disable_fused_paths,
 )
-from ._experts import is_experts, stack_names
+from ._experts import is_experts
 from ._formats import is_fp8
 from ._fp8_module import Fp8Module
 from ._fp8_weight import Fp8Weight
 from ._layers import Linear
 from ._layouts import Layouts, config_around, real_values
 from ._quantization_config import Scheme, Schemes
+from ._quantize import is_transposed, weight_names
 from ._quantized_experts import QuantizedExperts
 from ._quantized_linear import QuantizedLinear
 from ._save import pretrained_model
@@ -94,15 +95,6 @@ def load_checkpoint(
     disable_fused_paths(model, taken.keys())
     _warn_of_meta_buffers(model, leftovers)
     return leftovers
-
-
-def weight_names(module: Any) -> tuple[str, ...]:
-    """Those that turn FP8 together."""
-    return stack_names(module) if is_experts(module) else ("weight",)
-
-
-def is_transposed(module: Any) -> bool:
-    return bool(getattr(module, "is_transposed", hasattr(module, "nf")))
 
 
 def copied(weight: Fp8Weight, device: Any) -> Fp8Weight:

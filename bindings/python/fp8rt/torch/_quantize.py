@@ -35,6 +35,7 @@ from ._report import Report, report_on
 
 _HEAD, _ROUTER = "it is the model's head", "it routes tokens"
 _TIED, _ADAPTER = "its weight is tied", "it belongs to an adapter"
+USUAL_REASONS = (_HEAD, _ROUTER, _ADAPTER, _TIED)
 _ATTENTION = "MultiheadAttention reads its weights itself"
 _ROUTERS = re.compile(r"gate|router|shared_expert_gate")
 _NOT_IN_A_CALL = re.compile(r"_*(init|reset|tie|load|resize|prune|[gs]et_\w+_embeddings).*")
@@ -76,8 +77,7 @@ def quantize(
     layers = [layer for layer, reason in reasons.items() if reason is None]
     input_scales = {} if calibration is None else _calibrate(model, layers, calibration, names)
     outcome = report_on(model, reasons)
-    expected = (_HEAD, _ROUTER, _ADAPTER, _TIED)
-    for warning in warnings_about(names, reasons, outcome, "quantize", expected):
+    for warning in warnings_about(names, reasons, outcome, "quantize", USUAL_REASONS):
         warnings.warn(warning, stacklevel=2)
     if report is not None:
         report(outcome)
@@ -98,15 +98,18 @@ def finish(model: nn.Module, fuse: bool = True) -> None:
     set_fusing(model, fuse)
 
 
-def _weight_names(layer: nn.Module) -> tuple[str, ...]:
+def weight_names(layer: nn.Module) -> tuple[str, ...]:
     return stack_names(layer) if is_experts(layer) else ("weight",)
 
 
+def is_transposed(layer: nn.Module) -> bool:
+    return bool(getattr(layer, "is_transposed", hasattr(layer, "nf")))
+
+
 def _quantize_layer(layer: Any, recipe: str, weight_only: bool, input_scale: Tensor | None) -> None:
-    is_transposed = getattr(layer, "is_transposed", hasattr(layer, "nf"))
     first, *others = (
-        quantize_weight(getattr(layer, name), recipe, is_transposed)
-        for name in _weight_names(layer)
+        quantize_weight(getattr(layer, name), recipe, is_transposed(layer))
+        for name in weight_names(layer)
     )
     if others:
         QuantizedExperts.take_over(layer, first, others[0], weight_only)
@@ -116,7 +119,7 @@ def _quantize_layer(layer: Any, recipe: str, weight_only: bool, input_scale: Ten
 
 def _check_values(layer: nn.Module, path: str) -> str | None:
     """The reason to leave it, if it has no values. Ones that FP8 cannot hold are an error."""
-    for name in _weight_names(layer):
+    for name in weight_names(layer):
         weight = getattr(layer, name).detach()
         if weight.is_meta:
             return "its weight is offloaded or on the meta device"
@@ -139,7 +142,7 @@ def reasons_to_leave(model: nn.Module, filter: Filter | None) -> Reasons:
         if isinstance(layer, nn.MultiheadAttention):
             found += [(layer, _ATTENTION), (layer.out_proj, _ATTENTION)]
             continue
-        weights = [layer._parameters.get(name) for name in _weight_names(layer)]
+        weights = [layer._parameters.get(name) for name in weight_names(layer)]
         if parametrize.is_parametrized(layer) or any(it is None for it in weights):
             found.append((layer, "its weight is computed"))
         elif any(owners[id(it)] > 1 for it in weights):

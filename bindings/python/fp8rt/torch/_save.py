@@ -122,9 +122,11 @@ def _take_fp8_weights(
             input_scale = state.pop(f"{_layer_of(name)}.input_scale", None)
             weight = Fp8Weight(state.pop(name), state.pop(f"{name}_scale"), input_scale)
             # Every format is for matrices [N, K] of e4m3fn, each of which is a layer's weight.
-            keys = originals.of({name: weight.weight.to("meta")})
+            pieces = originals.of({name: weight.weight.to("meta")})
             is_usual = weight.weight.dtype == torch.float8_e4m3fn and not module.is_transposed
-            if is_usual and all(key.endswith(".weight") for key in keys):
+            if is_usual and all(
+                key.endswith(".weight") and it.dim() == 2 for key, it in pieces.items()
+            ):
                 weights[name] = weight, module
             else:
                 state[name] = weight.dequantize(model.dtype, module.is_transposed).cpu()

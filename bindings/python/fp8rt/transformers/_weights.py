@@ -20,15 +20,17 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 from transformers.modeling_utils import load_state_dict
+from transformers.quantizers.base import SequentialLlama4TextExperts
 
 from .._errors import Error, Status
 from ..torch._checkpoint_files import read_file
-from ..torch._convert import Filter
+from ..torch._convert import Filter, warnings_about
 from ..torch._fp8_weight import SQUARES, Fp8Weight, quantize_weight
 from ..torch._layouts import Layouts, config_around, real_values
-from ..torch._load import copied, install, is_transposed, some, weight_names
+from ..torch._load import copied, install, some
 from ..torch._quantization_config import Scheme, Schemes
-from ..torch._quantize import reasons_to_leave
+from ..torch._quantize import USUAL_REASONS, is_transposed, reasons_to_leave, weight_names
+from ..torch._report import report_on
 
 Tensors = dict[str, Tensor]
 _PATTERN = "fp8rt"
@@ -77,12 +79,13 @@ class WeightLoader(WeightConverter):
     ) -> None:
         super().__init__(_PATTERN, _PATTERN, [None])
         self._model, self._options, self._device_of = model, options, device_of
-        self._slots: Tensors = model.state_dict()
         self._files: dict[str, Path] = {}
         tensors: Tensors = {}
         for file in files:
             tensors |= (found := _read(file))
             self._files |= dict.fromkeys(found, file)
+        _unstack_llama4(model, tensors)
+        self._slots: Tensors = model.state_dict()
         renamed, groups = _sort_into_groups(tensors, model, self._slots, conversions)
         placed = {key for group in groups for key in group.sources}
         self._layouts = layouts = Layouts(tensors, schemes, placed.__contains__)
@@ -91,6 +94,7 @@ class WeightLoader(WeightConverter):
         self._on_disk: dict[Any, tuple[dict[str, Fp8Weight], Scheme]] = {}
         self._dequantized: list[str] = []
         self._requantized: list[str] = []
+        self._left: list[str] = []
 
         self.fp8_names = self._choose(groups)
         self._groups = {
@@ -100,8 +104,8 @@ class WeightLoader(WeightConverter):
             or not layouts.weights.keys().isdisjoint(group.sources)
         }
         if not self._groups:
-            left = f", and it has no place for {some(self.homeless)}" if self.homeless else ""
-            raise Error(f"none of this model's weights would be in FP8{left}")
+            why = some(self._left) or f"it has no place for {some(self.homeless) or 'any of them'}"
+            raise Error(f"none of this model's weights would be in FP8: {why}")
         self._claims = {renamed[key]: at for at, it in self._groups.items() for key in it.sources}
         # Under any name, since what is claimed is not read.
         self._claims |= {renamed[key]: next(iter(self._groups)) for key in layouts.extras}
@@ -139,6 +143,7 @@ class WeightLoader(WeightConverter):
             module._follow(module._hf_hook)
 
     def warnings(self) -> Iterator[str]:
+        yield from self._left
         if self._dequantized:
             yield f"fp8rt cannot run {some(self._dequantized)} in FP8, so it uses their real values"
         if self._requantized:
@@ -157,8 +162,12 @@ class WeightLoader(WeightConverter):
             for target in group.targets
         }
         reasons = reasons_to_leave(self._model, filter or (_accept_all if stored else None))
+        paths = {module: path for path, module in self._model.named_modules()}
+        if not stored:
+            outcome = report_on(self._model, reasons)
+            self._left += warnings_about(paths, reasons, outcome, "quantize", USUAL_REASONS)
         chosen: set[str] = set()
-        for path, module in self._model.named_modules():
+        for module, path in paths.items():
             names = {f"{path}.{leaf}" for leaf in weight_names(module)}
             if reasons.get(module, "") is None and names <= candidates:
                 chosen |= names
@@ -300,6 +309,17 @@ def _read(file: Path, names: list[str] | None = None) -> Tensors:
         return read_file(file, names)
     tensors = load_state_dict(str(file))
     return {name: tensors[name] for name in names or tensors}
+
+
+def _unstack_llama4(model: Any, tensors: Tensors) -> None:
+    """Its FP8 checkpoints hold each expert alone, and transformers has no rule to stack them."""
+    if not any(".experts.0." in key for key in tensors):
+        return
+    for module in list(model.modules()):
+        if type(stacks := module._modules.get("experts")).__name__ == "Llama4TextExperts":
+            with torch.device("meta"):
+                experts = SequentialLlama4TextExperts(model.config.get_text_config())
+            module.experts = experts.to(stacks.down_proj.dtype)
 
 
 def _sort_into_groups(
