@@ -104,6 +104,25 @@ def test_ties_stop_tokens_and_options_survive(tmp_path):
         assert each.generation_config.eos_token_id == [2, 7]
 
 
+def test_an_adapters_folder_brings_its_base_model(tmp_path):
+    import peft
+
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(ours("llama", save_replica("llama", "qwen", tmp_path)[0]), config)
+    model.save_pretrained(tmp_path / "adapter")
+    again = ours("llama", tmp_path / "adapter")
+    assert len(fp8_values(again)) == 7
+    torch.testing.assert_close(logits(again), logits(model))
+
+
+def test_a_sharded_checkpoint_may_be_saved_over_itself(tmp_path):
+    model = ours("qwen3_moe", save_replica("qwen3_moe", "qwen", tmp_path)[0])
+    for _ in range(2):
+        model.save_pretrained(tmp_path / "shards", max_shard_size="100KB")
+        values, model = fp8_values(model), ours("qwen3_moe", tmp_path / "shards")
+        assert_same(fp8_values(model), values)
+
+
 def test_other_code_loads_as_it_did_even_meanwhile(tmp_path):
     folder, seen = save_real("llama", tmp_path), []
 
