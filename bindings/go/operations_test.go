@@ -32,6 +32,15 @@ func TestMatmulOptions(t *testing.T) {
 	wantSlice(t, "the FP8 result", f.values(q), 22, 8, 7, 7)
 }
 
+func TestWeightOnlyMatmul(t *testing.T) {
+	f := onDefaultDevice(t)
+	w := f.quantized(f.scaler(ScalerDesc{Format: E4M3FN}), f.floats(2, 3, 1, 2, 4, 0, -1, 2), BlockTensor)
+	x, y := f.empty(BFloat16, 1, 3, BlockTensor), f.zeros(1, 2)
+	check(t, Copy(Run{}, f.floats(1, 3, 1, 0, 17), x))
+	check(t, Matmul(Run{}, x, must(w.Transposed())(t), y, nil))
+	wantNear(t, "the product", f.values(y), []float32{69, 34})
+}
+
 func TestEpilogue(t *testing.T) {
 	f := onDefaultDevice(t)
 	x := f.floats(2, 3, 1, 2, 4, 0, -1, 2)

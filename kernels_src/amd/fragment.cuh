@@ -49,10 +49,8 @@ FP8RT_DEVICE void multiply(const Fragment& lhs, const Fragment& rhs, float (&sum
     const u32* b = lhs.words + part * kInstructionWords;
     if constexpr (!kWidens) {
       accumulator = amd::multiply_fp8<kSide, kRhs, kLhs>(a, b, accumulator);
-#ifdef __gfx90a__
     } else if constexpr (kWidensToBfloat16) {
       accumulator = amd::multiply_bfloat16<kSide>(a, b, accumulator);
-#endif
     } else {
       accumulator = amd::multiply_float16<kSide>(a, b, accumulator);
     }

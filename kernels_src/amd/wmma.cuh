@@ -42,6 +42,12 @@ FP8RT_DEVICE Accumulator<Side> multiply_float16(const u32* a, const u32* b, Accu
   return FP8RT_WMMA(Input, f16);
 }
 
+template <int Side>
+FP8RT_DEVICE Accumulator<Side> multiply_bfloat16(const u32* a, const u32* b, Accumulator<Side> c) {
+  using Input = Vector<short, 8>;
+  return FP8RT_WMMA(Input, bf16);
+}
+
 #undef FP8RT_WMMA
 
 }  // namespace fp8rt::amd

@@ -26,8 +26,10 @@ FP8RT_DEVICE u32 depth_in_round() { return team() * kDepth + depth_in_step(); }
 /// past the operand's end: whatever takes their place reaches only results that are not stored.
 template <int Rows, DType Format>
 class PanelFeeder {
+  static constexpr u32 kElementBytes = size_of(Format);
   static constexpr int kRowsPerPass = kTeamThreads / kRowChunks;
-  static constexpr int kScalePasses = kScalesAlongK ? ceil_div(Rows, kTeamThreads) : 0;
+  static constexpr int kScalePasses =
+      kScalesAlongK && is_fp8(Format) ? ceil_div(Rows, kTeamThreads) : 0;
 
  public:
   static constexpr int kPasses = ceil_div(Rows, kRowsPerPass);
@@ -36,12 +38,13 @@ class PanelFeeder {
       : operand_(operand),
         first_row_(first_row),
         rows_(min(operand.rows - static_cast<int>(first_row), Rows)),
-        chunks_(operand.codes + (first_row + chunk_row()) * operand.pitch + depth_in_round()) {}
+        chunks_(operand.codes + (first_row + chunk_row()) * operand.pitch +
+                depth_in_round() * kElementBytes) {}
 
-  /// Zeros follow the first `bytes` of each of this thread's chunks.
-  FP8RT_DEVICE void start_last_round(const Panel& panel, u32 round, int bytes) {
+  /// Zeros follow the first `count` elements of each of this thread's chunks.
+  FP8RT_DEVICE void start_last_round(const Panel& panel, u32 round, int count) {
     unrolled<kPasses>([&](int pass) {
-      codes_[pass].start_part(place(panel, pass), source(pass, round), bytes, has_row(pass));
+      codes_[pass].start_part(place(panel, pass), source(pass, round), count, has_row(pass));
     });
   }
 
@@ -73,7 +76,7 @@ class PanelFeeder {
   FP8RT_DEVICE bool has_row(int pass) const { return pass * kRowsPerPass < rows_ - chunk_row(); }
 
   FP8RT_DEVICE Address source(int pass, u32 round) const {
-    Address address = chunks_ + round;
+    Address address = chunks_ + round * kElementBytes;
     for (int before = 0; before < pass; ++before) address += kRowsPerPass * operand_.pitch;
     return address;
   }

@@ -8,6 +8,8 @@ namespace fp8rt::mma {
 
 constexpr DType kLhs{FP8RT_LHS};
 constexpr DType kRhs{FP8RT_RHS};
+/// The lhs has 16-bit values in place of codes, and no scales.
+constexpr bool kWeightOnly = is_real(kLhs);
 
 #ifdef FP8RT_MATRIX_INSTR_NONKDIM
 constexpr int kSide = FP8RT_MATRIX_INSTR_NONKDIM;

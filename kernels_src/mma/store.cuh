@@ -16,10 +16,10 @@ struct ScaleBias {
   float scales[Count];
   float bias[Count];
 
-  FP8RT_DEVICE void load(const Operand& operand, u32 first_row) {
+  FP8RT_DEVICE void load(const Operand& operand, u32 first_row, bool has_scales) {
     for (u32 index = threadIdx.x; index < Count; index += kThreads) {
       const u32 row = min(first_row + index, operand.rows - 1U);
-      scales[index] = global<float>(scale_address(operand, row, 0));
+      scales[index] = has_scales ? global<float>(scale_address(operand, row, 0)) : 1.0F;
       bias[index] = operand.bias == 0
                         ? 0.0F
                         : load_real(operand.bias + row * operand.bias_bytes, operand.bias_dtype);
@@ -168,8 +168,8 @@ FP8RT_DEVICE void store_tile(const MatmulParams& params, Corner corner, u8* shar
   const u32 rows = min(params.lhs.rows - corner.row, static_cast<u32>(kRows));
   const u32 cols = min(params.rhs.rows - corner.col, static_cast<u32>(kCols));
   sync_block();
-  staging.of_rows.load(params.lhs, corner.row);
-  staging.of_cols.load(params.rhs, corner.col);
+  staging.of_rows.load(params.lhs, corner.row, !kWeightOnly);
+  staging.of_cols.load(params.rhs, corner.col, true);
   // Unrolling this loop would repeat all the code that stores, which takes long to compile.
 #pragma unroll 1
   for (u32 first = 0; first < rows; first += kStripRows) {

@@ -44,7 +44,9 @@ FP8RT_DEVICE void add_sums(const Stage& stage, const Totals& sums, Totals& total
       unrolled<kLaneSums>([&](int index) {
         const float sum = sums[down][across][index];
         float& total = totals[down][across][index];
-        if constexpr (kScalesAlongK) {
+        if constexpr (kScalesAlongK && kWeightOnly) {
+          total = fmaf(sum * kGain, stage.rhs.scales[fragment_col(across) + sum_col(index)], total);
+        } else if constexpr (kScalesAlongK) {
           total = scaled_sum<Careful>(
               sum * kGain, stage.lhs.scales[fragment_row(down) + sum_row(index)],
               stage.rhs.scales[fragment_col(across) + sum_col(index)], total);
@@ -57,7 +59,7 @@ FP8RT_DEVICE void add_sums(const Stage& stage, const Totals& sums, Totals& total
 }
 
 FP8RT_DEVICE void promote(const Stage& stage, const Totals& sums, Totals& totals) {
-  if constexpr (kScalesAlongK) {
+  if constexpr (kScalesAlongK && !kWeightOnly) {
     // The rhs's scales follow the lhs's.
     ScaleRange range;
     unrolled<ceil_div(kRows + kCols, kWarpSize)>([&](int pass) {

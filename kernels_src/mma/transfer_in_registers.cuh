@@ -40,6 +40,8 @@ class CodeTransfer {
     });
   }
 
+  FP8RT_DEVICE u32 word(int index) const { return codes_[index]; }
+
   FP8RT_DEVICE void finish(const Place& to) const {
     if constexpr (kWidens) {
       unrolled<2>([&](int half) {
@@ -54,6 +56,39 @@ class CodeTransfer {
 
  private:
   Chunk codes_{};
+};
+
+/// As many 16-bit values as a chunk has codes, which end up in the order that widening gives those.
+template <DType Type>
+  requires(is_real(Type))
+class CodeTransfer<Type> {
+ public:
+  FP8RT_DEVICE void start(const Place& to, Address from, bool wanted) {
+    unrolled<2>([&](int half) { halves_[half].start(to, from + half * kChunkBytes, wanted); });
+  }
+
+  FP8RT_DEVICE void start_part(const Place& to, Address from, int count, bool wanted) {
+    unrolled<2>([&](int half) {
+      halves_[half].start_part(to, from + half * kChunkBytes, 2 * count - half * kChunkBytes,
+                               wanted);
+    });
+  }
+
+  FP8RT_DEVICE void finish(const Place& to) const {
+    Chunk even;
+    Chunk odd;
+    unrolled<4>([&](int word) {
+      const u32 first = halves_[word / 2].word(word % 2 * 2);
+      const u32 second = halves_[word / 2].word(word % 2 * 2 + 1);
+      even[word] = (first & 0xFFFF) | second << 16;
+      odd[word] = first >> 16 | (second & 0xFFFF0000);
+    });
+    *to.chunks[0] = even;
+    *to.chunks[1] = odd;
+  }
+
+ private:
+  CodeTransfer<DType::uint8> halves_[2];
 };
 
 class ScaleTransfer {

@@ -1,4 +1,4 @@
-// Turns codes into float16 values, exactly, for matrix instructions that lack their format.
+// Turns codes into 16-bit values, exactly, for matrix instructions that lack their format.
 //
 // A word's four codes are all of one row. A dot product does not care about their order, as long as
 // both operands have the same, nor about which of them is a NaN.
@@ -34,16 +34,19 @@ constexpr bool kFlushesSubnormals = true;
 constexpr bool kFlushesSubnormals = false;
 #endif
 
-/// The e5m2 formats span more than float16's normal values do.
-constexpr bool kWidensToBfloat16 = kFlushesSubnormals && (is_e5m2(kLhs) || is_e5m2(kRhs));
+/// Codes take the dtype of a 16-bit lhs. Otherwise it is for the e5m2 formats, which span more than
+/// float16's normal values do.
+constexpr bool kWidensToBfloat16 =
+    kWeightOnly ? kLhs == DType::bfloat16 : kFlushesSubnormals && (is_e5m2(kLhs) || is_e5m2(kRhs));
 
 /// By how much float16's exponent bias exceeds the format's.
 constexpr int bias_gap(DType format) { return 15 - exponent_bias(format); }
 
 /// A widened value times this is the code's value.
 constexpr float widening_gain(DType format) {
-  return bias_gap(format) > 0 && !kFlushesSubnormals ? static_cast<float>(1 << bias_gap(format))
-                                                     : 1;
+  return is_fp8(format) && bias_gap(format) > 0 && !kFlushesSubnormals
+             ? static_cast<float>(1 << bias_gap(format))
+             : 1;
 }
 
 /// What a sum of products is to be multiplied by.

@@ -43,10 +43,11 @@ class Feeder {
       : operand_(operand), row_(tile * kMatmulTile + threadIdx.x % kMatmulTile) {}
 
   FP8RT_DEVICE void fetch(u32 k) {
-    load_vectors(codes_, operand_.codes, {row_, k + depth(), 0, 0});
+    if (!operand_.is_real) load_vectors(codes_, operand_.codes, {row_, k + depth(), 0, 0});
   }
 
-  FP8RT_DEVICE void decode_into(Stage& stage) const {
+  FP8RT_DEVICE void decode_into(Stage& stage, u32 k) const {
+    if (operand_.is_real) return widen_into(stage, k + depth());
     const Decoder decoder(operand_.format);
 #pragma unroll
     for (int i = 0; i < Codes::kLength; ++i) {
@@ -57,9 +58,19 @@ class Feeder {
  private:
   static FP8RT_DEVICE u32 depth() { return threadIdx.x / kMatmulTile * Codes::kLength; }
 
+  FP8RT_DEVICE void widen_into(Stage& stage, u32 first) const {
+    const View& view = operand_.codes;
+#pragma unroll 4
+    for (u32 i = 0; i < Codes::kLength; ++i) {
+      stage.values[depth() + i][threadIdx.x % kMatmulTile] =
+          view.contains(row_, first + i) ? load_real(view.at<2>(row_, first + i), operand_.format)
+                                         : 0.0F;
+    }
+  }
+
   const MatmulOperand& operand_;
   i64 row_;
-  Codes codes_[1];
+  Codes codes_[1]{};
 };
 
 FP8RT_DEVICE void multiply(const Stage& a, const Stage& b, Sums& sums) {
@@ -80,7 +91,8 @@ FP8RT_DEVICE void load_scales(float (&scales)[Count], const MatmulOperand& opera
   for (int i = 0; i < Count; ++i) {
     const i64 down = block_index(min(row + i, operand.codes.rows - 1), operand.block.down);
     const i64 across = block_index(k, operand.block.across);
-    scales[i] = global<float>(operand.scales.at<sizeof(float)>(down, across));
+    scales[i] =
+        operand.is_real ? 1.0F : global<float>(operand.scales.at<sizeof(float)>(down, across));
   }
 }
 
@@ -117,8 +129,8 @@ FP8RT_DEVICE void add_product(const MatmulParams& params, const Tile& tile, Sums
   for (u32 k = 0; k < depth; k += kStageDepth) {
     const u32 next = k + kStageDepth;
     sync_block();
-    a.decode_into(a_stage);
-    b.decode_into(b_stage);
+    a.decode_into(a_stage, k);
+    b.decode_into(b_stage, k);
     sync_block();
     a.fetch(next);
     b.fetch(next);

@@ -11,6 +11,7 @@ struct MatmulOperand {
   View scales;
   BlockShape block;
   DType format;
+  i32 is_real;  ///< Its codes are 16-bit values, and it has no scales.
 };
 
 struct MatmulParams {

@@ -58,7 +58,9 @@ FP8RT_DEVICE void multiply(const Fragment& lhs, const Fragment& rhs, float (&sum
   unrolled<Fragment::kParts>([&](int part) {
     unrolled<2>([&](int half) {
       const u32* b = rhs.parts[part] + 2 * half;
-      if constexpr (kWidens) {
+      if constexpr (kWidensToBfloat16) {
+        sm80::mma_bfloat16(lhs.parts[part], b, sums + 4 * half);
+      } else if constexpr (kWidens) {
         sm80::mma_float16(lhs.parts[part], b, sums + 4 * half);
       } else {
         sm80::mma_fp8<kLhs, kRhs>(lhs.parts[part], b, sums + 4 * half);

@@ -83,6 +83,10 @@ FP8RT_DEVICE void mma_float16(const u32* a, const u32* b, float* sums) {
   FP8RT_MMA_SYNC("m16n8k16", "f16.f16");
 }
 
+FP8RT_DEVICE void mma_bfloat16(const u32* a, const u32* b, float* sums) {
+  FP8RT_MMA_SYNC("m16n8k16", "bf16.bf16");
+}
+
 /// From sm_89 on.
 template <DType A, DType B>
 FP8RT_DEVICE void mma_fp8(const u32* a, const u32* b, float* sums) {

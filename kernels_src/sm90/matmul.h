@@ -34,6 +34,16 @@ struct Raster {
   Divisor band_tiles;
   Divisor band_height;
   Divisor last_band_height;
+
+  static constexpr Raster of(u32 down, u32 across, u32 band) {
+    const u32 height = band < down ? band : down;
+    return {.tiles = down * across,
+            .tiles_across = across,
+            .full_bands = down / height,
+            .band_tiles = Divisor::of(height * across),
+            .band_height = Divisor::of(height),
+            .last_band_height = Divisor::of(down % height != 0 ? down % height : 1)};
+  }
 };
 
 /// The same for each group, whose height only the device knows.

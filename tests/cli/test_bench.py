@@ -34,6 +34,15 @@ def test_matmul_has_a_row_for_each_shape_scale_kind_and_mode(run):
     assert len(result["summary"]) == len(pairs)
 
 
+def test_weight_only_matmul_is_checked_and_timed(run):
+    rows = run(f"{MATMUL} 3x131x259 --scales row,block --modes weight-only --format json").json[
+        "rows"
+    ]
+    assert [row["mode"] for row in rows] == ["weight-only"] * 2
+    for row in rows:
+        assert max(row[f"{name}_error"] for name in ("fp8rt", "numpy", "ml_dtypes")) < 1e-5
+
+
 def test_the_table_has_no_peer_columns_without_peers(run):
     _, header, group, row, *_ = run(
         f"{MATMUL} 3x5x7 --peers none --dtype bfloat16"

@@ -110,6 +110,17 @@ TEST(configs, few_tiles_row_scales_fast) { check_middling(kScaleKinds[1], true);
 TEST(configs, few_tiles_square_blocks) { check_middling(kScaleKinds[2], false); }
 TEST(configs, few_tiles_line_blocks) { check_middling(kScaleKinds[3], false); }
 
+TEST(configs, weight_only) {
+  fp8rt_context* const whole = context;
+  const int64_t heights[] = {27, 60, 9, 300};
+  for (int i = 0; i < sized(COUNT(heights), 1); ++i) {
+    context = i < 2 ? whole : new_context(SIZED(fp8rt_context_options, .max_multiprocessors = 4));
+    check_configs((Problem){heights[i], sized(1061, 93), sized(2100, 600),
+                            .b_block = i % 2 ? FP8RT_BLOCK_COLUMN : FP8RT_BLOCK_128X1,
+                            .a_format = FP8RT_BFLOAT16, .out_type = FP8RT_BFLOAT16});
+  }
+}
+
 TEST(configs, a_residual_and_alpha) {
   fp8rt_context* const whole = context;
   for (int i = 0; i < 4; ++i) {

@@ -15,6 +15,7 @@ typedef struct {
   Data data;
   bool has_bias, accumulate, fast_accum, keep_unused_rows, random_layouts;
   bool every_config;
+  fp8rt_dtype a_type;  // Over ragged rows, 16 bits in place of FP8.
 } Spec;
 
 static Layout layout_for(const Spec* spec) {
@@ -119,12 +120,12 @@ static void fill_ragged_rows(RaggedRows* rows) {
   for (int64_t row = 0; row < a->codes->rows; ++row) {
     if (is_used(rows->groups, row)) continue;
     for (int64_t col = 0; col < a->codes->cols; ++col) {
-      set_bits(a->codes, row, col, nan_code(a->codes->dtype));
+      set_bits(a->codes, row, col, a->scales ? nan_code(a->codes->dtype) : 0x7FFF);
       if (a->block != FP8RT_BLOCK_TENSOR) set(a->scales, row, block_of_col(a->block, col), NAN);
     }
   }
   push(a->codes);
-  push(a->scales);
+  if (a->scales) push(a->scales);
   fill_addend(rows->out);
   rows->before = values_of(rows->out);
 }
@@ -133,8 +134,8 @@ static RaggedRows new_ragged_rows(Spec spec, Offsets offsets) {
   RaggedRows rows = {spec, new_groups(offsets)};
   Layout scales = layout_for(&spec);
   scales.by_columns = !scales.by_columns;
-  rows.a = new_quantized("a", native_formats().e4m3, offsets.rows, spec.k, spec.a_block,
-                         layout_for(&spec), scales);
+  rows.a = new_quantized("a", spec.a_type ? spec.a_type : native_formats().e4m3, offsets.rows,
+                         spec.k, spec.a_block, layout_for(&spec), scales);
   rows.weight = new_factors(&spec, "weight", offsets.count, spec.n, spec.weight_block);
   rows.bias = new_bias(&spec, spec.random_layouts && one_in(4) ? 1 : offsets.count);
   rows.out = new_matrix("out", spec.out_type ? spec.out_type : FP8RT_FLOAT32, offsets.rows, spec.n,
@@ -184,6 +185,18 @@ TEST(grouped_matmul, ragged_rows_with_any_options_and_layouts) {
     const int64_t count = random_size(sized(i % 4 ? 9 : 70, 5));
     RaggedRows rows = new_ragged_rows(spec, random_offsets(random_size(sized(900, 200)), count));
     rows.options.expected_rows = one_in(2) ? 0 : random_size(1 << 20);
+    check_ragged_rows(&rows);
+  }
+}
+
+TEST(grouped_matmul, ragged_rows_of_16_bit_activations) {
+  for (int i = 0; i < sized(12, 4); ++i) {
+    Spec spec = random_spec(i);
+    spec.a_type = i % 4 < 2 ? FP8RT_FLOAT16 : FP8RT_BFLOAT16;
+    spec.a_block = FP8RT_BLOCK_TENSOR;
+    if (i == 1) spec.k = 0;
+    RaggedRows rows = new_ragged_rows(spec, random_offsets(random_size(sized(900, 200)), 4));
+    rows.options.expected_rows = i % 3;
     check_ragged_rows(&rows);
   }
 }

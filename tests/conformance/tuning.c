@@ -196,6 +196,16 @@ static const Product* new_ragged(void) {
       (Problem){sized(203, 67), sized(517, 133), sized(1100, 300), .out_type = FP8RT_BFLOAT16});
 }
 
+TEST(tuning, a_weight_only_winner_is_stored) {
+  const Problem problem = {9, sized(517, 40), sized(1100, 300), .a_format = FP8RT_BFLOAT16};
+  start_untuned();
+  EXPECT(tune(plan_of(new_product(problem)), (Search){0}).result.timed > 1);
+  open_cache(false);
+  const Product* product = new_product(problem);
+  EXPECT(is_tuned(plan_of(product)));
+  run_and_expect(product);
+}
+
 TEST(tuning, a_search_times_every_candidate_and_later_contexts_use_its_winner) {
   start_untuned();
   const fp8rt_run* planned = plan_of(new_ragged());

@@ -132,6 +132,11 @@ void matmul_takes_its_options() {
   Tensor q = fp8(2, 2);
   matmul(a, a.transposed(), q, {.out_scaler = quarter});
   assert_true(holds(dequantized(q), {20, 6, 6, 5}));  // 21 is halfway between two codes.
+
+  Tensor half(device(), {.dtype = DType::bfloat16, .rows = 2, .cols = 3});
+  copy(floats(2, 3, {1, 0, 0, 0, 0, 17}), half);
+  matmul(half, a.transposed(), y);
+  assert_true(holds(y, {1, 0, 68, 34}));
   assert_refused(matmul(a, a.transposed(), y, {.config = "nonsense"}), "nonsense");
 }
 

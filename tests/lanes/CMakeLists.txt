@@ -83,7 +83,8 @@ add_conformance_on(gfx1201 -tuning -layer -layer_fp8_weight -graphs -streams -th
 add_conformance_on(gfx950 codes matmul_numerics matmul_options
                    activation.several_tiles_each_way_under_every_scale
                    experts.every_recipe experts.whole_blocks_* experts.halves_*)
-add_conformance_on(gfx90a codes matmul_numerics matmul_options)
+add_conformance_on(gfx90a codes matmul_numerics matmul_options
+                   matmul_weight_only.every_code_is_widened_exactly)
 
 # Another stream may change a scaler's state while a launch reads it. Here every other block takes a
 # seeded scaler for unseeded, and the launch must still end.

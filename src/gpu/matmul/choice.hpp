@@ -5,6 +5,7 @@
 
 #include "gpu/matmul/hopper/config.hpp"
 #include "gpu/matmul/mma/config.hpp"
+#include "gpu/matmul/weight_only/config.hpp"
 
 namespace fp8rt::gpu::matmul {
 
@@ -13,7 +14,7 @@ using OneOf = std::variant<Configs...>;
 
 /// A problem goes to the first that supports it, and a line to the first that owns it. The last
 /// takes all.
-using Families = OneOf<HopperConfig, MmaConfig>;
+using Families = OneOf<WeightOnlyConfig, HopperConfig, MmaConfig>;
 
 /// An empty sum is the portable kernel's, which has no configurations.
 inline bool has_choices(AnyMatmul step) { return step.product.k() > 0; }

@@ -126,7 +126,8 @@ void prepare_for_smaller_groups(GroupedMatmul step, Sequence& sequence) {
 /// An empty sum is one of zeros, so grouped kernels need not know of it.
 void give_zero_operands(Matmul& step, Sequence& sequence) {
   constexpr i64 kShortestK = 16;
-  const i64 words = std::max(step.m(), step.n()) * kShortestK / size_of(DType::float32);
+  const i64 words = std::max(step.m(), step.n()) * kShortestK * size_of(step.a.codes.dtype) /
+                    size_of(DType::float32);
   const Address zeros = sequence.scratch().take(static_cast<u64>(words) * sizeof(float));
   lower(Fill{zeros, words}, sequence);
   for (Quantized* operand : {&step.a, &step.b}) {

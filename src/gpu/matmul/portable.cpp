@@ -15,7 +15,7 @@ std::vector<Kernel> list_kernels(const Traits& /*traits*/, Space /*space*/) {
 
 portable::MatmulOperand operand_of(const Quantized& operand) {
   return {view_of(operand.codes), view_of(operand.scales), shape_of(operand.block),
-          operand.codes.dtype};
+          operand.codes.dtype, is_real(operand.codes.dtype) ? 1 : 0};
 }
 
 }  // namespace

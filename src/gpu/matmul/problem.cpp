@@ -12,7 +12,8 @@ bool needs_staged_output(const GroupedMatmul& step) {
 }
 
 Oriented::Oriented(const Matmul& step)
-    : exchanged(!step.out.has_contiguous_rows() && step.out.transposed().has_contiguous_rows()),
+    : exchanged(!step.is_weight_only() && !step.out.has_contiguous_rows() &&
+                step.out.transposed().has_contiguous_rows()),
       a(exchanged ? step.b : step.a),
       b(exchanged ? step.a : step.b),
       out(exchanged ? step.out.transposed() : step.out) {}
@@ -34,7 +35,7 @@ Problem dense_problem(const Matmul& step) {
                   .irregular = !view.out.has_contiguous_rows() || (view.exchanged && step.bias),
                   .exchanged = view.exchanged,
                   .batch_is_k = step.batch_is_k};
-  problem.fast_accum = step.fast_accum && !problem.scales_along_k();
+  problem.fast_accum = step.fast_accum && !problem.scales_along_k() && !problem.is_weight_only();
   return problem;
 }
 
@@ -49,6 +50,18 @@ Problem Problem::of(AnyMatmul any) {
   problem.ragged = any.grouped->ragged;
   problem.expected_rows = std::max<i64>(any.grouped->groups.expected_rows, 1);
   return problem;
+}
+
+i64 Problem::most_tiles_down(i64 height, i64 rows) const {
+  if (ragged != Ragged::rows) return ceil_div(m, height) * matrices();
+  return std::min(rows, (rows + groups * (height - 1)) / height);
+}
+
+i64 Problem::likely_tiles_down(i64 height) const {
+  if (ragged != Ragged::rows) return most_tiles_down(height, m);
+  // A group that has rows takes a tile, and on average leaves half of its last one empty.
+  const i64 used = std::min(groups, expected_rows);
+  return std::max(used, ceil_div(expected_rows, height) + used / 2);
 }
 
 size_t hash_of(const Problem& problem) {

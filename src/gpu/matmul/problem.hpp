@@ -29,7 +29,7 @@ struct AnyMatmul {
 bool needs_staged_output(const GroupedMatmul& step);
 
 /// A column-major output is the row-major output of the transposed product, so the operands trade
-/// places. Tiles and configurations all refer to the product in this form.
+/// places, unless `a` is 16-bit. Tiles and configurations all refer to the product in this form.
 struct Oriented {
   explicit Oriented(const Matmul& step);
 
@@ -51,8 +51,8 @@ struct Problem {
   bool fast_accum = false;
   bool bias = false;
   bool full_epilogue = false;  ///< It has alpha, a residual or an activation.
-  /// The output has no contiguous dimension, or its bias runs down it. Only the split schedule
-  /// takes these.
+  /// The output's rows are not contiguous, or its bias runs down it. Of Hopper's FP8 kernels, only
+  /// the split schedule takes these.
   bool irregular = false;
   bool exchanged = false;
   bool batch_is_k = false;
@@ -63,11 +63,16 @@ struct Problem {
 
   static Problem of(AnyMatmul any);
 
+  bool is_weight_only() const { return is_real(a); }
   bool is_grouped() const { return groups > 0; }
   /// Of the output.
   i64 matrices() const { return is_grouped() && ragged != Ragged::rows ? groups : 1; }
   /// The length of an average sum.
   i64 typical_k() const { return ragged == Ragged::k ? ceil_div(expected_rows, groups) : k; }
+  /// The most tiles of this height that the output can have down it. Of ragged rows, only `rows`
+  /// count.
+  i64 most_tiles_down(i64 height, i64 rows) const;
+  i64 likely_tiles_down(i64 height) const;
 
   bool operator==(const Problem&) const = default;
   void set_callers_m(i64 rows) { (exchanged ? n : m) = rows; }
@@ -79,6 +84,10 @@ struct Problem {
     return a_block.across != Block::kWhole || b_block.across != Block::kWhole;
   }
 };
+
+/// A float32 accumulator may truncate, and so lose 2^-23 of a sum with every 16 of K. This many
+/// lose half of what docs/numerics.md allows.
+constexpr i64 kLongestDirectK = 65536;
 
 size_t hash_of(const Problem& problem);
 

@@ -51,7 +51,8 @@ class Values {
   }
 
   DType format(std::string_view name) const {
-    return one_of(name, {DType::e4m3fn, DType::e5m2, DType::e4m3fnuz, DType::e5m2fnuz});
+    return one_of(name, {DType::e4m3fn, DType::e5m2, DType::e4m3fnuz, DType::e5m2fnuz,
+                         DType::float16, DType::bfloat16});
   }
 
   Block block(std::string_view name) const {

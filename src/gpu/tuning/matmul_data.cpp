@@ -26,6 +26,7 @@ Matrix operand_like(const Matrix& codes) {
 }
 
 Matrix scales_like(const Matrix& scales) {
+  if (scales.empty()) return Matrix::dense(0, DType::float32, 1, 1);  // Of a 16-bit `a`: unread.
   const Matrix packed = scales.has_contiguous_rows()
                             ? padded_matrix(scales.dtype, scales.rows, scales.cols)
                             : padded_matrix(scales.dtype, scales.cols, scales.rows).transposed();
@@ -160,7 +161,8 @@ void MatmulData::generate(Sequence& sequence) const {
   // The product's elements are then about 1 at any K, which suits float16 and the check's limits.
   const float factor = 1 / (portable::kTypicalSigned * portable::kTypicalScale *
                             std::pow(static_cast<float>(problem().typical_k()), 0.25F));
-  fill(a_, Distribution::signed_values, 1, kA, sequence);
+  const float a_factor = planned_.product.is_weight_only() ? factor * portable::kTypicalScale : 1;
+  fill(a_, Distribution::signed_values, a_factor, kA, sequence);
   fill(b_, Distribution::signed_values, 1, kB, sequence);
   fill(a_scales_, Distribution::scales, factor, kAScales, sequence);
   fill(b_scales_, Distribution::scales, factor, kBScales, sequence);

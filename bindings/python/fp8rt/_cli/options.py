@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from .problems import EPILOGUES, FORMATS, GROUPED_CALLS, MODES, SCALES
+from .problems import EPILOGUES, FORMATS, GROUPED_CALLS, MODES, SCALES, WEIGHT_ONLY
 from .shapes import SET_NAMES
 
 _Number = TypeVar("_Number", int, float)
@@ -127,8 +127,12 @@ def add_scales(parser: Parser, default: list[str] | None) -> None:
     add_list(parser, "--scales", SCALES, default, summary)
 
 
-def add_modes(parser: Parser, default: list[str] | None) -> None:
-    add_list(parser, "--modes", MODES, default, "accumulation; block scales have only the default")
+def add_modes(parser: Parser, default: list[str] | None, weight_only: bool = True) -> None:
+    modes = [mode for mode in MODES if weight_only or mode != WEIGHT_ONLY]
+    summary = (
+        "fast accumulation is not for block scales" + "; weight-only has a 16-bit a" * weight_only
+    )
+    add_list(parser, "--modes", modes, default, summary)
 
 
 def add_epilogues(parser: Parser, default: list[str] | None) -> None:

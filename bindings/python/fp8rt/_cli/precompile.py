@@ -129,7 +129,9 @@ def _plan(context: Context, shapes: list[Shape], options: argparse.Namespace) ->
             _add_with_fp8_outputs(plan, call)
         else:
             call.add_to(plan)
-    operands = dict.fromkeys(operand for call in calls for operand in (call.a, call.w))
+    operands = dict.fromkeys(
+        operand for call in calls for operand in (call.a, call.w) if operand.dtype in FORMATS
+    )
     for operand, dtype in product(operands, options.in_dtypes or ["bfloat16"]):
         x, block = Layout(operand.rows, operand.cols, dtype), BLOCKS[operand.block]
         for scaler, transposed in product(_scalers(operand), (False, True)):

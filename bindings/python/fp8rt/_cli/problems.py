@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 from .. import Context, Experts, Linear, Plan, Scaler, placeholder
 
 MAX_SIZE = 2**31 - 1024
-MODES = ("default", "fast")
+WEIGHT_ONLY = "weight-only"
+MODES = ("default", "fast", WEIGHT_ONLY)
 EPILOGUES = ("plain", "bias", "accumulate", "bias+accumulate")
 # What a grouped shape can stand for.
 GROUPED_CALLS = ("forward", "wgrad", "experts")
@@ -71,12 +72,18 @@ SCALES = {
 
 
 def pairings(scales: list[str], modes: list[str]) -> list[tuple[str, str]]:
-    """Each scale kind with each mode. Blockwise scales have only the default one."""
-    return [
-        (kind, mode)
+    """Each scale kind with each mode. Blockwise scales have the default in place of fast."""
+    pairs = (
+        (kind, "default" if mode == "fast" and SCALES[kind].is_blockwise else mode)
         for kind in scales
-        for mode in (["default"] if SCALES[kind].is_blockwise else modes)
-    ]
+        for mode in modes
+    )
+    return list(dict.fromkeys(pairs))
+
+
+def activations_for(out_dtype: str) -> str:
+    """The dtype of a weight-only matmul's a."""
+    return "float16" if out_dtype == "float16" else "bfloat16"
 
 
 def block_extent(block: str, rows: int, cols: int) -> tuple[int, int]:
@@ -131,8 +138,9 @@ class Matmul:
         out_dtype: str,
         formats: tuple[str, str] = ("e4m3fn", "e4m3fn"),
     ) -> Matmul:
+        a = (activations_for(out_dtype),) if mode == WEIGHT_ONLY else (formats[0], SCALES[scales].a)
         return Matmul(
-            Layout(shape.m, shape.k, formats[0], SCALES[scales].a),
+            Layout(shape.m, shape.k, *a),
             Layout(shape.n, shape.k, formats[1], SCALES[scales].w),
             Layout(shape.m, shape.n, out_dtype),
             mode == "fast",
@@ -239,7 +247,10 @@ class Grouped:
 
     def add_operands_to(self, plan: Plan, dtype: str = "bfloat16") -> tuple[Any, Any]:
         a, b, _ = (placeholder(shape, dtype) for shape in self.shapes)
-        return self.operands(plan.quantize, a, b, self._ends)
+        rows, stack = self.operands(plan.quantize, a, b, self._ends)
+        if self.mode == WEIGHT_ONLY:
+            rows = placeholder(self.shapes[0], activations_for(self.dtype))
+        return rows, stack
 
     def add_to(self, plan: Plan) -> None:
         if self.call == "experts":

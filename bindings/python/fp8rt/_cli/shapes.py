@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .output import CommandError
-from .problems import ITEM_BYTES, Grouped, Shape, round_up
+from .problems import ITEM_BYTES, WEIGHT_ONLY, Grouped, Shape, round_up
 from .shape_files import read_shapes
 from .sizes import looks_like_product, names_for, parse_product, quoted
 
@@ -148,6 +148,8 @@ def grouped_problems(
     for each in problems:
         if each.dtype not in ITEM_BYTES:
             raise CommandError(f"{each.shape} is grouped, so --out-dtypes cannot have {each.dtype}")
+        if each.mode == WEIGHT_ONLY and each.call != "forward":
+            raise CommandError(f"--grouped {each.call} has no {WEIGHT_ONLY} mode")
         if each.call == "experts" and (each.shape.n % 2 or each.scales == "block1d"):
             raise CommandError(
                 f"{each.shape} with {each.scales} scales is no experts layer: N is twice its inner "

@@ -45,7 +45,8 @@ void append(std::string& text, const HopperConfig& config) {
 }
 
 bool HopperConfig::supports(const Problem& problem, const Traits& traits) {
-  return traits.is_hopper() && !traits.forced_mma && !is_fnuz(problem.a);
+  return traits.is_hopper() && !traits.forced_mma && !is_fnuz(problem.a) &&
+         !problem.is_weight_only();
 }
 
 bool HopperConfig::owns(std::string_view line, const Traits& traits) {

@@ -142,6 +142,8 @@ Grid grid_of(const HopperConfig& config, const Problem& problem) {
 
 std::optional<Obstacle> HopperConfig::kernel_obstacle(const Problem& problem,
                                                       const Traits& /*traits*/) const {
+  if (problem.is_weight_only())
+    return Obstacle{Kind::unsuited, "a 16-bit a needs a line with mma=wgmma or mma=fp16"};
   if (is_fnuz(problem.a))
     return Obstacle{Kind::unsuited, "the fnuz formats need a line with mma=fp16"};
   if (problem.is_grouped() && (is_split() || split != 1 || swap || k != sm90::kScaleBlock)) {

@@ -159,15 +159,8 @@ sm90::Output output_of(const Matmul& step, const Oriented& view, bool swap) {
 }
 
 sm90::Raster raster_of(const HopperConfig& config, const Grid& grid) {
-  const auto down = static_cast<u32>(grid.down);
-  const auto across = static_cast<u32>(grid.across);
-  const u32 height = std::min(static_cast<u32>(config.band), down);
-  return {.tiles = down * across,
-          .tiles_across = across,
-          .full_bands = down / height,
-          .band_tiles = sm90::Divisor::of(height * across),
-          .band_height = sm90::Divisor::of(height),
-          .last_band_height = sm90::Divisor::of(std::max(down % height, 1U))};
+  return sm90::Raster::of(static_cast<u32>(grid.down), static_cast<u32>(grid.across),
+                          static_cast<u32>(config.band));
 }
 
 u32 clusters_for(const HopperConfig& config, u32 tiles, const Traits& traits) {

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "gpu/matmul/family.hpp"
+#include "mma/groups.h"
 #include "mma/tile.h"
 
 namespace fp8rt::gpu::matmul {
@@ -63,6 +64,9 @@ u64 share_table_bytes(const GroupedMatmul& step);
 
 /// Prints the configuration's line.
 void append(std::string& text, const MmaConfig& config);
+
+/// Launches the kernel that lists a ragged step's shares, and clears the outputs that none covers.
+mma::ShareTable list_shares(const GroupedMatmul& step, int tile_rows, Sequence& sequence);
 
 /// Reads FP8RT_MMA. If that is set, the GPU's name says so, which keeps its winners apart.
 void apply_forced_mma(Traits& traits);

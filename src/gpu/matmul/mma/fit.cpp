@@ -58,14 +58,15 @@ std::optional<Obstacle> vendor_obstacle(const MmaConfig& config, const Traits& t
 }
 
 /// For each thread. The allowances are what the compilers were seen to need to avoid spilling.
-int registers_needed(const MmaConfig& config, const mma::Tile& tile) {
+int registers_needed(const MmaConfig& config, const Problem& problem, const mma::Tile& tile) {
   const int sums = tile.warp_rows() * tile.warp_cols() / tile.warp_size;
   const int sets = tile.sums == mma::Sums::direct ? 1 : 2;
   const int slice =
       (tile.warp_rows() + tile.warp_cols()) / 4 * (tile.widening == mma::Widening::warp ? 2 : 1);
-  const int in_transit = config.transfers_in_registers()
-                             ? (tile.rows + tile.cols) * tile.k / 4 / tile.team_threads()
-                             : 0;
+  const int in_transit =
+      config.transfers_in_registers()
+          ? (tile.rows * size_of(problem.a) + tile.cols) * tile.k / 4 / tile.team_threads()
+          : 0;
   const int scales = tile.sums == mma::Sums::scaled ? sums / 4 : 0;
   return sets * sums + slice + in_transit + scales + 64;
 }
@@ -88,6 +89,7 @@ bool sums_in_the_invariant_order(const MmaConfig& config, const Problem& problem
 }
 
 bool has_fp8_instruction(DType format, const Traits& traits) {
+  if (is_real(format)) return false;
   if (is_fnuz(format)) return traits.architecture == "gfx942";
   return traits.capability >= 89 || traits.architecture == "gfx950" || has_wmma(traits);
 }
@@ -101,10 +103,10 @@ mma::Instruction instruction_for(DType format, const Traits& traits) {
 }
 
 mma::Sums sums_for(mma::Instruction instruction, const Problem& problem) {
-  // A float32 accumulator may truncate, and so lose 2^-23 of a sum with every 16 of K. This many
-  // lose half of what docs/numerics.md allows.
-  constexpr i64 kLongestDirectK = 65536;
-  if (problem.scales_along_k()) return mma::Sums::scaled;
+  // So long a weight-only sum is too rare for kernels of its own.
+  if (problem.scales_along_k() || (problem.is_weight_only() && problem.k > kLongestDirectK)) {
+    return mma::Sums::scaled;
+  }
   // The FP8 accumulator is short on Ada, and no vendor promises more of another.
   const bool is_enough = instruction == mma::Instruction::fp16 && problem.k <= kLongestDirectK;
   return problem.fast_accum || is_enough ? mma::Sums::direct : mma::Sums::promoted;
@@ -125,14 +127,14 @@ mma::Tile tile_of(const MmaConfig& config, const Problem& problem, const Traits&
 }
 
 i64 most_tiles(const MmaConfig& config, const Problem& problem, i64 rows) {
-  const i64 down = problem.ragged == Ragged::rows
-                       ? std::min(rows, (rows + problem.groups * (config.rows - 1)) / config.rows)
-                       : ceil_div(problem.m, config.rows) * problem.matrices();
-  return down * ceil_div(problem.n, config.cols);
+  return problem.most_tiles_down(config.rows, rows) * ceil_div(problem.n, config.cols);
 }
 
 std::optional<Obstacle> MmaConfig::kernel_obstacle(const Problem& problem,
                                                    const Traits& traits) const {
+  if (problem.is_weight_only() && widening != mma::Widening::block) {
+    return Obstacle{Kind::unsuited, "a 16-bit a needs mma=fp16 widen=block"};
+  }
   if (instruction() == mma::Instruction::fp8 && !has_fp8_instruction(problem.a, traits)) {
     return Obstacle{Kind::unsuited, "this GPU has no FP8 instruction for the format; use mma=fp16"};
   }
@@ -146,7 +148,8 @@ std::optional<Obstacle> MmaConfig::kernel_obstacle(const Problem& problem,
     return Obstacle{Kind::shared_memory, amd ? "it needs more than 64 KiB of LDS"
                                              : "it needs more than 99 KiB of shared memory"};
   }
-  if (registers_needed(*this, tile) > registers_allowed(ceil_div(tile.warps(), kSimds), traits)) {
+  if (registers_needed(*this, problem, tile) >
+      registers_allowed(ceil_div(tile.warps(), kSimds), traits)) {
     return Obstacle{Kind::registers, "a warp's part of the tile does not fit in its registers"};
   }
   return std::nullopt;
@@ -157,7 +160,7 @@ std::optional<Obstacle> occupancy_obstacle(const MmaConfig& config, const Proble
   if (!config.amd || config.amd->waves_per_eu == 0) return std::nullopt;
   const int waves = config.amd->waves_per_eu;
   const mma::Tile tile = tile_of(config, problem, traits);
-  if (registers_needed(config, tile) > registers_allowed(waves, traits)) {
+  if (registers_needed(config, problem, tile) > registers_allowed(waves, traits)) {
     return Obstacle{Kind::registers, "waves_per_eu would make it spill"};
   }
   // On gfx12 the SIMDs are those of two compute units, with the LDS of both.

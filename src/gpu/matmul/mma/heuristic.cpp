@@ -22,6 +22,11 @@ constexpr std::array<MmaConfig, 7> kMmaSyncShapes{{{128, 128, 128, 2, 4, 1, 3},
                                                    {16, 16, 128, 1, 1, 4, 3}}};
 /// Only a tile this large has steps that are long enough for a transfer in registers.
 constexpr MmaConfig kLargeMmaSyncShape{128, 256, 64, 2, 4, 1, 2};
+/// 16-bit activations always pass through registers.
+constexpr std::array<MmaConfig, 4> kWeightOnlyMmaSyncShapes{{{128, 128, 64, 2, 4, 1, 2},
+                                                             {64, 64, 64, 2, 2, 1, 2},
+                                                             {32, 32, 128, 1, 2, 4, 1},
+                                                             {16, 32, 128, 1, 2, 4, 1}}};
 
 constexpr std::array<MmaConfig, 5> kMfmaFp8Shapes{{{128, 128, 128, 2, 4, 1, 1},
                                                    {128, 64, 128, 2, 2, 1, 1},
@@ -45,11 +50,7 @@ constexpr i64 kEnoughWarps = 8;
 constexpr double kTooFewWarps = 1.25;
 
 i64 likely_tiles(const MmaConfig& config, const Problem& problem) {
-  if (problem.ragged != Ragged::rows) return most_tiles(config, problem, problem.m);
-  // A group that has rows takes a tile, and on average leaves half of its last one empty.
-  const i64 used = std::min(problem.groups, problem.expected_rows);
-  const i64 down = std::max(used, ceil_div(problem.expected_rows, config.rows) + used / 2);
-  return down * ceil_div(problem.n, config.cols);
+  return problem.likely_tiles_down(config.rows) * ceil_div(problem.n, config.cols);
 }
 
 /// In no unit: it only ranks the configurations of one problem.
@@ -106,9 +107,9 @@ std::vector<std::optional<AmdKnobs>> every_knob_setting(mma::Instruction instruc
   return settings;
 }
 
-std::vector<mma::Widening> every_widening(mma::Instruction instruction, const Traits& traits) {
-  if (instruction == mma::Instruction::fp8) return {mma::Widening::none};
-  if (traits.is_amd()) return {mma::Widening::block};
+std::vector<mma::Widening> every_widening(const Problem& problem, const Traits& traits) {
+  if (instruction_for(problem.a, traits) == mma::Instruction::fp8) return {mma::Widening::none};
+  if (traits.is_amd() || problem.is_weight_only()) return {mma::Widening::block};
   return {mma::Widening::block, mma::Widening::warp};
 }
 
@@ -165,7 +166,9 @@ std::vector<MmaConfig> MmaConfig::shortlist(const Problem& problem, const Traits
       if (!config.kernel_obstacle(problem, traits)) configs.push_back(config);
     }
   };
-  if (!traits.is_amd()) {
+  if (!traits.is_amd() && problem.is_weight_only()) {
+    add(kWeightOnlyMmaSyncShapes, Widening::block);
+  } else if (!traits.is_amd()) {
     // The fnuz formats take more registers to widen than it leaves.
     if (!is_fp8 && !is_fnuz(problem.a)) add({&kLargeMmaSyncShape, 1}, Widening::block);
     add(kMmaSyncShapes, Widening::warp);
@@ -193,7 +196,7 @@ MmaConfig MmaConfig::choose(const Problem& problem, const Traits& traits) {
 std::vector<MmaConfig> every_mma_kernel(const Problem& problem, const Traits& traits) {
   const mma::Instruction instruction = instruction_for(problem.a, traits);
   std::vector<MmaConfig> configs;
-  for (const mma::Widening widening : every_widening(instruction, traits)) {
+  for (const mma::Widening widening : every_widening(problem, traits)) {
     for (const std::optional<AmdKnobs>& knobs : every_knob_setting(instruction, traits)) {
       add_every_layout({.widening = widening, .amd = knobs}, configs);
     }

@@ -43,6 +43,12 @@ std::vector<Problem> kinds_of_problem() {
       problems.push_back({.a = a, .b = b, .a_block = {1, Block::kLength}});
     }
   }
+  for (const DType a : {DType::bfloat16, DType::float16}) {
+    for (const DType b : kFormats) {
+      problems.push_back({.a = a, .b = b});
+      problems.push_back({.a = a, .b = b, .b_block = {1, Block::kLength}});
+    }
+  }
   return problems;
 }
 
@@ -143,6 +149,8 @@ void launch_tiles(const MmaConfig& config, const Problem& problem, const mma::Ma
   sequence.note(config);
 }
 
+}  // namespace
+
 mma::ShareTable list_shares(const GroupedMatmul& step, int tile_rows, Sequence& sequence) {
   const Groups& groups = step.groups;
   const mma::ShareTable table{sequence.scratch().take(share_table_bytes(step))};
@@ -171,8 +179,6 @@ mma::ShareTable list_shares(const GroupedMatmul& step, int tile_rows, Sequence& 
                 params.clears ? ", and clears what they leave out" : "");
   return table;
 }
-
-}  // namespace
 
 u64 share_table_bytes(const GroupedMatmul& step) {
   // Room for the lowest tiles, so that one workspace serves every configuration.

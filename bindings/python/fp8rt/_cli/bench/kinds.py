@@ -113,10 +113,10 @@ def add_kind(kinds: shared.Commands, name: str, run: Callable[[argparse.Namespac
         add("--dtype", choices=ITEM_BYTES, help="of real values (default: bfloat16; CPU: float32)")
     if name in ("matmul", "padding", "startup"):
         shared.add_scales(parser, ["tensor"])
-        shared.add_modes(parser, ["default"])
+        shared.add_modes(parser, ["default"], weight_only=name == "matmul")
     if name == "grouped":
         shared.add_scales(parser, ["block"])
-        shared.add_modes(parser, ["default"])
+        shared.add_modes(parser, ["default"], weight_only=False)
         summary = "default: both, but forward alone where groups are as small as in decoding"
         shared.add_list(parser, "--cases", ("forward", "wgrad"), None, summary)
     if name == "sweep":

@@ -6,8 +6,8 @@ from functools import partial
 
 from ... import Error, Quantized, matmul
 from ..output import CommandError
-from ..problems import ITEM_BYTES, Matmul, Shape, pairings, plan_of, round_up
-from .matmul_peers import Operands, peers
+from ..problems import ITEM_BYTES, WEIGHT_ONLY, Matmul, Shape, pairings, plan_of, round_up
+from .matmul_peers import Operands, WeightOnlyOperands, peers
 from .reference import matmul_limit
 from .results import BASELINE, INVARIANT, OURS, Row
 from .runner import Entry, Runner
@@ -22,7 +22,7 @@ def check_fits(runner: Runner, shapes: list[Shape], more_outputs: int = 1) -> No
 
 
 def _new_row(runner: Runner, shape: Shape, scales: str, mode: str, case: str = "") -> Row:
-    inputs = (shape.m + shape.n) * shape.k
+    inputs = (shape.m * (2 if mode == WEIGHT_ONLY else 1) + shape.n) * shape.k
     traffic = inputs + shape.m * shape.n * ITEM_BYTES[runner.options.dtype]
     return Row(
         shape, str(shape), scales, mode, case, shape.flops, traffic, notes=cache_notes(inputs)
@@ -69,10 +69,12 @@ def _run(runner: Runner, shapes: list[Shape], pairs: list[tuple[str, str]]) -> I
     if pinned:  # Their kernels may be in no list, and a plan compiles just one for each.
         plan_of(runner.contexts[OURS], *pinned).prepare()
     for shape in shapes:
-        operands = Operands(runner.backend, shape, options.seed)
-        for pair in pairs:
-            yield from _rows(runner, operands, *pair)
-        del operands
+        given, data = (runner.backend, shape, options.seed), {}
+        for scales, mode in pairs:
+            if (kind := mode == WEIGHT_ONLY) not in data:
+                data[kind] = WeightOnlyOperands(*given, options.dtype) if kind else Operands(*given)
+            yield from _rows(runner, data[kind], scales, mode)
+        del data
         runner.backend.release()
 
 

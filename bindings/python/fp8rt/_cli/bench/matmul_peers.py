@@ -1,14 +1,25 @@
 """A matmul's random operands, and the ways in which PyTorch and NumPy multiply them."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from functools import partial
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from ... import Quantized, from_codes
 from ..output import first_line
-from ..problems import BLOCKS, SCALES, Shape, block_counts, block_extent, ceil_div, round_up
+from ..problems import (
+    BLOCKS,
+    SCALES,
+    Shape,
+    activations_for,
+    block_counts,
+    block_extent,
+    ceil_div,
+    round_up,
+)
 from .backends import Array, Backend
 from .recipes import LARGEST
 from .reference import ROUNDOFF, Operand, Product, WrongAnswerError, amax_of, encode, matmul_limit
@@ -57,15 +68,32 @@ class Operands:
             arrays = map(self.backend.upload, (x.codes, x.scales))
             return from_codes(next(arrays), next(arrays), x.format, BLOCKS[x.block], copy=False)
 
-        def copies(x: Operand) -> list[Quantized]:
+        def copies(x: Operand) -> list[Any]:
+            if x.scales is None:
+                return [self.backend.upload(x.codes) for _ in range(self.copies)]
             first = borrow(x)
             return [borrow(x) if dense else first.packed("row_major") for _ in range(self.copies)]
 
         return [(a, w.T) for a, w in zip(*map(copies, self.scaled(scales)), strict=True)]
 
 
+class WeightOnlyOperands(Operands):
+    """a has 16-bit values, and no scales."""
+
+    def __init__(self, backend: Backend, shape: Shape, seed: int, out_dtype: str) -> None:
+        super().__init__(backend, shape, seed)
+        self.dtype = activations_for(out_dtype)
+        self._a = backend.cast(backend.normal((shape.m, shape.k), 2 * seed), self.dtype)
+
+    def scaled(self, scales: str) -> list[Operand]:
+        return [Operand(self._a), super().scaled(scales)[1]]
+
+
 def peers(runner: Runner, operands: Operands, row: Row) -> Iterator[Entry]:
-    if "torch" in runner.peers and (
+    if "torch" in runner.peers and isinstance(operands, WeightOnlyOperands):
+        limit = 3 * ROUNDOFF[operands.dtype] + 1e-3
+        yield Entry(row, "torch", _dequantized_mm(operands, row, operands.dtype, limit))
+    elif "torch" in runner.peers and (
         peer := _closest_scaled_mm(operands, row, runner.options.dtype)
     ):
         yield Entry(row, "torch", peer)
@@ -99,16 +127,15 @@ def _ml_dtypes_mm(operands: Operands, row: Row, limit: float) -> Contender:
     )
 
     def dequantize(x: Operand) -> Array:
+        if x.scales is None:
+            return x.codes.astype(np.float32)
         values = x.codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
         values *= broadcast_scales(x.scales, x.block, values.shape)
         return values
 
     return Contender(
         lambda a, w: np.matmul(dequantize(a), dequantize(w).T, out=out),
-        [
-            [Operand(x.codes.copy(), x.scales.copy(), x.block) for x in pair]
-            for _ in range(operands.copies)
-        ],
+        [deepcopy(pair) for _ in range(operands.copies)],
         partial(out.fill, np.nan),
         partial(operands.check, row.scales, out, limit),
     )

@@ -51,6 +51,18 @@ fn a_matmul_accumulates_or_quantizes() -> Result<()> {
 }
 
 #[test]
+fn a_matmul_takes_16_bit_activations() -> Result<()> {
+    let mut stream = stream();
+    let (w, x) = (quantized_x(&mut stream), floats(&mut stream, [1, 3], &[1.0, 0.0, 17.0]));
+    let mut half = zeros(&mut stream, fp8rt::DType::Bf16, [1, 3]);
+    let mut y = zeros(&mut stream, F32, [1, 2]);
+    stream.copy(&x, &mut half)?;
+    stream.matmul(&half, &w.transposed()?, &mut y)?;
+    assert_holds(&mut stream, &y, &[69.0, 34.0]);
+    Ok(())
+}
+
+#[test]
 fn a_matmul_and_a_layer_add_a_residual() -> Result<()> {
     let mut stream = stream();
     let (q, mut y) = (quantized_x(&mut stream), zeros(&mut stream, F32, [2, 2]));
