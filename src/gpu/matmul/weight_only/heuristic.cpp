@@ -90,6 +90,7 @@ double estimated_nanoseconds(const WeightOnlyConfig& config, const Problem& prob
 /// block, or for the next kernel's, but a block alone must have enough codes on their way.
 WeightOnlyConfig completed(WeightOnlyConfig config, const Problem& problem, const Traits& traits) {
   constexpr int kEnoughBytes = 64 << 10;
+  constexpr int kMostUsefulBytes = 112 << 10;
   constexpr i64 kPrefetchedBytes = 5'000'000;
   const auto tile = config.tile(problem);
   const int step_bytes = config.cols * tile.k();
@@ -100,7 +101,7 @@ WeightOnlyConfig completed(WeightOnlyConfig config, const Problem& problem, cons
   const int whole = stages_within(traits.shared_bytes_per_block, tile);
   config.stages = fits_twice(tile, traits) && is_enough
                       ? half
-                      : std::min(whole, std::max(5, ceil_div(3 * kEnoughBytes / 2, step_bytes)));
+                      : std::min(whole, ceil_div(kMostUsefulBytes, step_bytes));
   const i64 blocks = std::min<i64>(likely_blocks(config, problem), i64{2} * traits.multiprocessors);
   config.prefetch = static_cast<int>(std::min<i64>(ceil_div(kPrefetchedBytes, blocks * step_bytes),
                                                    WeightOnlyConfig::kMostPrefetch / 2));

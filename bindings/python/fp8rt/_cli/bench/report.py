@@ -117,7 +117,7 @@ class Report:
             # Rounded up, N and K can each gain a digit.
             "shape": max(len(str(each)) for each in self._shapes) + 2 * (kind == "padding"),
             "scales": 7 * bool(row.scales),
-            "mode": 7 * bool(row.mode),
+            "mode": max(7, *map(len, getattr(self._options, "modes", [""]))) * bool(row.mode),
             "case": {"padding": 16, "fused": 12}.get(kind, 9) * bool(row.case),
         }
         texts = [_Column(key, key, max(width, len(key))) for key, width in widths.items() if width]
