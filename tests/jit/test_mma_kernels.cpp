@@ -26,6 +26,7 @@ std::string disassembly_of(const Entry& entry) {
 
 /// On sm_90 and sm_100, ptxas turns an FP8 mma.sync into conversions and float16 ones.
 std::string instruction_of(const std::string& line, std::string_view architecture) {
+  if (has(line, "lhs=bfloat16")) return "HMMA.16816.F32.BF16 ";
   if (has(line, "mma=fp16") || architecture == "sm_90" || architecture == "sm_100") {
     return "HMMA.16816.F32 ";
   }

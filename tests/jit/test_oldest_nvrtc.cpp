@@ -27,6 +27,10 @@ void every_main_loop_compiles(void** /*state*/) {
       "matmul_sm90 lhs=e4m3fn rhs=e4m3fn k=128 sums=blocks rows=128 cols=128 epilogue=accumulate "
       "schedule=cooperative out=bfloat16 transposed=0\n";
   ++count;
+  for (const char* loop : {"promotes=0 rows=16", "promotes=1 rows=64"}) {
+    lines += concat("matmul_sm90_weight_only activations=bfloat16 weights=e4m3fn ", loop, '\n');
+    ++count;
+  }
   const Session session;
   assert_ok(session.compile(lines));
   assert_int_equal(session.info().kernels_compiled, count);

@@ -83,6 +83,9 @@ def _is_wanted(line: str, options: argparse.Namespace) -> bool:
     outputs = set(options.out_dtypes or {*ITEM_BYTES, *formats})
     # A matmul that cannot fuse one of these writes float32, which is then quantized.
     fp8_outputs = outputs & set(FORMATS)
+    if (a := dtypes.get("activations", dtypes.get("lhs"))) in ITEM_BYTES:  # It is weight-only.
+        w = dtypes.get("weights", dtypes.get("rhs"))
+        return a in (options.in_dtypes or ITEM_BYTES) and w in formats
     if "lhs" in dtypes:
         pair, out = (dtypes["lhs"], dtypes["rhs"]), dtypes.get("out")
         # A kernel may swap its operands.
