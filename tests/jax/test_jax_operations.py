@@ -76,6 +76,11 @@ def test_a_checkpoints_weight_is_used_as_it_is(device):
     assert_close(y, exact(a) @ exact(w).T)
 
 
+def test_16_bit_activations_are_not_quantized(device):
+    x, w = jnp.asarray(sample(2, 3, 32), jnp.bfloat16), fp8rt.jax.quantize(sample(32, 16))
+    assert_close(jax.jit(fp8rt.jax.matmul)(x, w), np.asarray(x, np.float64) @ exact(w))
+
+
 def test_vmap_scales_each_member_alone(device):
     x, w = sample(8, 3, 32) * np.float32([[1], [100], [1e-3]]), fp8rt.jax.quantize(sample(32, 16))
 

@@ -112,22 +112,27 @@ def quantize_with(
 
 
 def matmul(
-    a: Quantized,
+    a: AnyArray,
     b: Quantized,
     bias: AnyArray = None,
     *,
     out_dtype: DTypeLike = "float32",
     fast_accum: bool = False,
 ) -> jax.Array:
-    """`a @ b + bias` for a [..., K], b [K, N] and bias [N]. It has no derivative."""
-    left, right = operand_of("a", a), operand_of("b", b)
-    if b.codes.ndim != 2 or a.codes.shape[-1:] != b.codes.shape[:1]:
+    """`a @ b + bias` for a [..., K], b [K, N] and bias [N]. It has no derivative.
+
+    a is a `Quantized`, or for a weight-only matmul a float16 or bfloat16 array.
+    """
+    is_weight_only = getattr(a, "dtype", None) in (jnp.float16, jnp.bfloat16)
+    left, right = reading(a) if is_weight_only else operand_of("a", a), operand_of("b", b)
+    x, *scales = [a] if is_weight_only else [a.codes, a.scales]
+    if b.codes.ndim != 2 or x.shape[-1:] != b.codes.shape[:1]:
         raise Error(
-            f"a is {list(a.codes.shape)} and b is {list(b.codes.shape)}, "
+            f"a is {list(x.shape)} and b is {list(b.codes.shape)}, "
             "but they must be [..., K] and [K, N]"
         )
     bias = checked_bias(bias, right.layout.cols)
-    check_not_split("a", a.codes)
+    check_not_split("a", x)
     check_not_split("b", b.codes)
     # Kernels read b by columns. XLA cancels this transpose against the one that made b.
     columns = b.T
@@ -135,10 +140,10 @@ def matmul(
         left,
         operand_of("b", columns).T,
         None if bias is None else reading(bias),
-        writing((*a.codes.shape[:-1], right.layout.cols), float_dtype("out_dtype", out_dtype)),
+        writing((*x.shape[:-1], right.layout.cols), float_dtype("out_dtype", out_dtype)),
     )
     call = Call(MATMUL, operands, options=(("fast_accum", flag("fast_accum", fast_accum)),))
     # Every device refuses the same formats and blocks, and tracing shows the caller's line.
     call.plan(Context.current("cpu"))
-    arrays = [a.codes, a.scales, columns.codes, columns.scales]
+    arrays = [x, *scales, columns.codes, columns.scales]
     return custom_call(call, *arrays, *([] if bias is None else [bias]))[0]

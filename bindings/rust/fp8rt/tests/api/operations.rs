@@ -54,7 +54,7 @@ fn a_matmul_accumulates_or_quantizes() -> Result<()> {
 fn a_matmul_takes_16_bit_activations() -> Result<()> {
     let mut stream = stream();
     let (w, x) = (quantized_x(&mut stream), floats(&mut stream, [1, 3], &[1.0, 0.0, 17.0]));
-    let mut half = zeros(&mut stream, fp8rt::DType::Bf16, [1, 3]);
+    let mut half = zeros(&mut stream, Bf16, [1, 3]);
     let mut y = zeros(&mut stream, F32, [1, 2]);
     stream.copy(&x, &mut half)?;
     stream.matmul(&half, &w.transposed()?, &mut y)?;
