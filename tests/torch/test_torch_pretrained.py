@@ -1,5 +1,6 @@
 """fp8rt.transformers.from_pretrained, and save_pretrained of what it gives."""
 
+import copy
 import json
 import weakref
 
@@ -10,6 +11,7 @@ from replicas import BLOCKS, auto_class, compressed, edit, encode, save_real, sa
 from safetensors.torch import load_file
 from torch_support import assert_same, host
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 import fp8rt
 import oracle
@@ -121,6 +123,42 @@ def test_a_sharded_checkpoint_may_be_saved_over_itself(tmp_path):
         model.save_pretrained(tmp_path / "shards", max_shard_size="100KB")
         values, model = fp8_values(model), ours("qwen3_moe", tmp_path / "shards")
         assert_same(fp8_values(model), values)
+
+
+def test_shards_replace_an_earlier_single_file(tmp_path):
+    model = quantize(plain("llama", save_real("llama", tmp_path)), "block")
+    for size in ("100KB", "1GB", "100KB"):
+        model.save_pretrained(tmp_path, max_shard_size=size)
+        assert (tmp_path / "model.safetensors").exists() == (size == "1GB")
+        assert_same(fp8_values(ours("llama", tmp_path)), fp8_values(model))
+
+
+def saved_config(model, folder):
+    model.save_pretrained(folder)
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+def test_an_unpickled_model_is_saved_with_its_config(tmp_path, monkeypatch):
+    model, base = ours("llama", save_real("llama", tmp_path)), transformers.PreTrainedModel
+    monkeypatch.setattr(base, "save_pretrained", base.save_pretrained.__wrapped__)
+    assert saved_config(copy.deepcopy(model), tmp_path / "saved")
+
+
+def test_a_parents_own_matrix_does_not_hide_its_fp8_layers(tmp_path):
+    model = ours("llama", save_real("llama", tmp_path), recipe="block")
+    for parent in (model, model.model.layers[0].mlp):
+        parent.A_log = torch.nn.Parameter(torch.ones(2, 2))
+    config = saved_config(model, tmp_path / "saved")
+    assert config["ignored_layers"] == (left := config["modules_to_not_convert"])
+    assert should_convert_module(UP.removesuffix(".weight"), left)
+    assert not should_convert_module("lm_head", left)
+
+
+def test_vllms_fused_layers_are_named_in_their_group(tmp_path):
+    model = quantize(plain("qwen3_moe", save_real("qwen3_moe", tmp_path)), calibration=[TOKENS])
+    _, static = saved_config(model, tmp_path / "saved")["config_groups"].values()
+    assert not static["input_activations"]["dynamic"]
+    assert "model.layers.0.self_attn.qkv_proj" in static["targets"]
 
 
 def test_other_code_loads_as_it_did_even_meanwhile(tmp_path):
@@ -337,3 +375,9 @@ def test_a_new_head_must_be_asked_for(tmp_path):
     model = from_pretrained(AutoModelForSequenceClassification, folder, strict=False, num_labels=5)
     assert logits(model).shape == (1, 5)
     assert len(fp8_values(from_pretrained(transformers.MistralModel, folder))) == 7
+
+
+def test_a_bias_that_the_checkpoint_lacks_starts_at_zero(tmp_path, monkeypatch):
+    folder = edit(save_replica("llama", "qwen", tmp_path)[0], mlp_bias=True)
+    monkeypatch.setattr(torch, "empty_like", torch.ones_like)
+    assert not ours("llama", folder, strict=False).model.layers[0].mlp.up_proj.bias.any()

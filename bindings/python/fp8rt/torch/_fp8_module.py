@@ -47,6 +47,13 @@ class Fp8Module(torch.nn.Module):
         if name == "_hf_hook":
             self._follow(value)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Unpickling may import transformers, and builds its model without any hook running."""
+        from ._save import wrap_save_pretrained
+
+        super().__setstate__(state)
+        wrap_save_pretrained()
+
     def _held(self, name: str) -> Fp8Weight:
         buffers = self._buffers
         codes = plain(buffers[name]) if type(buffers[name]) is Codes else buffers[name]

@@ -17,6 +17,8 @@ _STRATEGIES: dict[int | None, dict[str, Any]] = {
     _abi.BLOCK_ROW: {"strategy": "channel"},
     _SQUARES: {"strategy": "block", "block_structure": [128, 128]},
 }
+# vLLM's names for the layers that it fuses, by their first parts.
+_FUSED = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj", "q_a_proj": "fused_qkv_a_proj"}
 CONFIG_KEYS = ("quantization_config", "compression_config")
 
 
@@ -151,6 +153,10 @@ class Described(NamedTuple):
 
 def config_for(weights: Sequence[Described], real_layers: list[str]) -> dict[str, Any]:
     """The simplest method that says it all."""
+    # transformers skips all that is inside a listed module, such as one that holds Mamba's A_log.
+    paths = (name.split(".") for each in weights for name in each.names)
+    parents = {".".join(path[:end]) for path in paths for end in range(len(path))}
+    real_layers = [name for name in real_layers if name not in parents]
     schemes = {each.scheme for each in weights}
     if limits := {scheme.input_limit for scheme in schemes} - {None}:
         if len(schemes) > 1:
@@ -167,7 +173,9 @@ def config_for(weights: Sequence[Described], real_layers: list[str]) -> dict[str
                 f"without a GPU, transformers misreads the partial blocks of {uneven[0].names[0]}"
             )
         blocks = {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-        return {"quant_method": "fp8", **blocks, "modules_to_not_convert": real_layers}
+        # Earlier releases of vLLM read only the second.
+        left = {"modules_to_not_convert": real_layers, "ignored_layers": real_layers}
+        return {"quant_method": "fp8", **blocks, **left}
 
     if has_block_experts:
         _warn("transformers reads experts in blocks only if all layers have dynamic blocks")
@@ -183,13 +191,20 @@ def config_for(weights: Sequence[Described], real_layers: list[str]) -> dict[str
         if block == _SQUARES and not is_static and all(it.shape[1] % 128 == 0 for it in members):
             inputs.update(strategy="group", group_size=128)
         groups[f"group_{index}"] = {
-            "targets": [name for it in members for name in it.names] if index else ["Linear"],
+            "targets": _targets(members) if index else ["Linear"],
             "weights": {**_FP8, **_STRATEGIES[block], "dynamic": False},
             "input_activations": None if is_weight_only else inputs,
         }
     storage = {"format": "float-quantized", "quantization_status": "compressed"}
     layers = {"config_groups": groups, "ignore": real_layers}
     return {"quant_method": "compressed-tensors", **storage, **layers}
+
+
+def _targets(weights: Sequence[Described]) -> list[str]:
+    """vLLM would match a layer that it fuses to "Linear" before it tried the names of its parts."""
+    names = [name for each in weights for name in each.names]
+    parts = (each.names[0].rpartition(".") for each in weights if not each.is_expert)
+    return names + [f"{path}.{_FUSED[leaf]}" for path, _, leaf in parts if leaf in _FUSED]
 
 
 def _warn(limit: str) -> None:

@@ -5,6 +5,7 @@ import functools
 import inspect
 import sys
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def _pretrained_class() -> Any:
     return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
 
 
-def _wrap_save_pretrained(*_: object) -> None:
+def wrap_save_pretrained(*_: object) -> None:
     """A layer cannot find the model that holds it, and transformers has no hook before a save."""
     base: Any = None if torch.compiler.is_dynamo_compiling() else _pretrained_class()
     if base is None or hasattr(save := base.save_pretrained, "is_fp8rt"):
@@ -49,18 +50,29 @@ def _wrap_save_pretrained(*_: object) -> None:
         vars(model.config).pop("quantization_config", None)
         if description:
             model.config.quantization_config = description
+        folder = Path(call.arguments["save_directory"])
+        indexed = _time_of_index(folder)
         try:
-            return save(*call.args, **call.kwargs)
+            result = save(*call.args, **call.kwargs)
         finally:
             model.config = config
+        if _time_of_index(folder) != indexed:
+            # An earlier save's would be loaded in place of the new shards, under the new config.
+            (folder / "model.safetensors").unlink(missing_ok=True)
+        return result
 
     vars(save_pretrained)["is_fp8rt"] = True
     base.save_pretrained = save_pretrained
 
 
 # Now, and whenever a model is built, since transformers may be imported later.
-_wrap_save_pretrained()
-register_module_module_registration_hook(_wrap_save_pretrained)
+wrap_save_pretrained()
+register_module_module_registration_hook(wrap_save_pretrained)
+
+
+def _time_of_index(folder: Path) -> int | None:
+    index = folder / "model.safetensors.index.json"
+    return index.stat().st_mtime_ns if index.exists() else None
 
 
 def _checkpoint_of(model: Any, given: Tensors | None) -> tuple[Tensors, dict[str, Any] | None]:

@@ -18,6 +18,7 @@ from .._arguments import PathLike, choice, flag, refuse
 from .._errors import Error, Status
 from ..torch._checkpoint_files import modelopt_config
 from ..torch._convert import Filter
+from ..torch._fp8_module import Fp8Module
 from ..torch._fp8_weight import BLOCKS
 from ..torch._load import some
 from ..torch._quantization_config import CONFIG_KEYS, Schemes
@@ -159,6 +160,11 @@ class _Quantizer(HfQuantizer):
                 f"the checkpoint lacks {some(missing)}; to train them from random values, pass "
                 "strict=False"
             )
+        # transformers initializes nothing in a module with FP8 weights.
+        for name in missing:
+            path, _dot, leaf = name.rpartition(".")
+            if isinstance(module := model.get_submodule(path), Fp8Module):
+                getattr(module, leaf).detach().zero_()
         self._loader.install_offloaded()
         for warning in self._loader.warnings():
             warnings.warn(warning, stacklevel=2)
