@@ -59,7 +59,9 @@ def test_a_stack_is_a_batch_for_matmul(kind):
     x, w, bias = stack_of(2, 3, 40)[None], fp8rt.quantize(kind.put(sample(5, 40))), sample(5)
     a = fp8rt.quantize(kind.put(x), block=(128, 128))
     expected = kind.get(a.dequantize()).astype(np.float64) @ exact(w).T
-    assert relative_error(kind.get(fp8rt.matmul(a, w.T, bias)), expected + bias) < kind.limit
+    assert (
+        relative_error(kind.get(fp8rt.matmul(a, w.T, kind.put(bias))), expected + bias) < kind.limit
+    )
     assert (
         relative_error(kind.get(fp8rt.matmul(a, w.T, out_dtype="e5m2").dequantize()), expected)
         < 0.1

@@ -338,7 +338,9 @@ def test_accelerate_places_and_offloads_fp8_weights(device, family, way, tmp_pat
         else:
             accelerate.disk_offload(quantize(model, fuse=False), tmp_path, device)
         for _ in range(2):
-            assert_close({"y": model(inputs_embeds=x).last_hidden_state.cpu()}, expected, 0.01)
+            assert_close(
+                {"y": model(inputs_embeds=x.to(device)).last_hidden_state.cpu()}, expected, 0.01
+            )
             places = {it.device.type for it in model.buffers() if it.itemsize == 1}
             assert places == {"meta" if way in ("cpu", "disk") else device.type}
         accelerate.hooks.remove_hook_from_module(model, recurse=True)
