@@ -111,7 +111,9 @@ TEST(matmul_fp8_output, after_alpha_a_residual_and_an_activation) {
     product->problem.activates = true;
     product->problem.activation = FP8RT_ACTIVATION_GELU;
     if (product->residual) {
-      FOR_EACH_ELEMENT(product->residual, row, col) set(product->residual, row, col, row - col);
+      FOR_EACH_ELEMENT(product->residual, row, col) {
+        set(product->residual, row, col, (float)(row - col));
+      }
       push(product->residual);
     }
     run_product(product, NULL);
@@ -121,7 +123,7 @@ TEST(matmul_fp8_output, after_alpha_a_residual_and_an_activation) {
     update(delayed);
     if (product->residual) {
       Matrix* narrow = new_matrix("residual", FP8RT_FLOAT16, 200, 264, (Layout){kOddPitch});
-      FOR_EACH_ELEMENT(narrow, row, col) set(narrow, row, col, row - col);
+      FOR_EACH_ELEMENT(narrow, row, col) set(narrow, row, col, (float)(row - col));
       push(product->residual = narrow);
     }
     check_fp8_output(product, delayed, FP8RT_BLOCK_TENSOR, (Layout){kAligned});
