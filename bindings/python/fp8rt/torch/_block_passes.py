@@ -202,10 +202,8 @@ class _Block:
     def __init__(self, call: Call, operands: Sequence[Any], design: Design, use: Use) -> None:
         self.call, self.design = call, design
         parameters, scales = operands[: len(PARAMETERS)], operands[len(PARAMETERS) :]
-        self.parameters, own = (
-            parameters,
-            (parameters[2::2], parameters[3::2], scales[::2], scales[1::2]),
-        )
+        self.parameters = parameters
+        own = parameters[2::2], parameters[3::2], scales[::2], scales[1::2]
         layers = enumerate(zip(*own, strict=True))
         self.layers = [_Layer(call, design, use, index, *it) for index, it in layers if it[0]]
         self.readers = self.layers[:-1] if design.activation else self.layers

@@ -12,6 +12,7 @@ from .._arguments import flag, refuse
 from .._errors import Error
 from ._attention import Fp8MultiheadAttention
 from ._experts import Fp8Experts, as_one_layer, has_registrys_forward, is_experts, is_wrapper
+from ._formats import REAL_DTYPES
 from ._fp8_module import Fp8Module
 from ._fuse import set_fusing
 from ._layers import Linear, TrainableLayer, TransposedLayer, change_class, own_forward, subclass
@@ -26,7 +27,6 @@ Reasons: TypeAlias = dict[torch.nn.Module, str | None]
 _FP8_CLASSES = {torch.nn.Linear: Linear, torch.nn.MultiheadAttention: Fp8MultiheadAttention}
 _IN_FP8 = (TrainableLayer, Fp8Experts)
 _FILTERED = "the filter refused it"
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # What torch.compile and checkpoint_wrapper add to a module's name.
 CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module"
 _WRAPPERS = ("_orig_mod", CHECKPOINT_WRAPPER)
@@ -47,9 +47,9 @@ def convert(
     Each stays the same object, so its parameters, ties, hooks and optimizer state are untouched.
     One that is in FP8 already gets the new recipe. An `nn.MultiheadAttention` is taken whole if
     the filter accepts its `out_proj`, and a stack of experts if it accepts a layer that stands for
-    them. `report` is called with a `Report` of what is taken and what
-    is left. With `fuse`, the norms and MLPs that fp8rt knows run fused with those layers. The
-    other arguments are as for `Linear`.
+    them. `report` is called with a `Report` of what is taken and what is left. With `fuse`, the
+    norms and MLPs that fp8rt knows run fused with those layers. The other arguments are as for
+    `Linear`.
     """
     check_arguments(model, filter, report)
     template, fuse = template_of(recipe), flag("fuse", fuse)
@@ -187,7 +187,7 @@ def _obstacle(layer: torch.nn.Module) -> str | None:
             return "it is lazy and has not run yet"
         if base is None and is_wrapper(parameter):
             return f"it holds a {type(parameter).__name__}"
-        if parameter.dtype not in _DTYPES:
+        if parameter.dtype not in REAL_DTYPES:
             return f"it holds {parameter.dtype}"
     return None
 

@@ -106,10 +106,8 @@ class Fp8Experts(nn.Module):
         self, low_rank: Any, x: Tensor, ids: Tensor, weights: Tensor, *parameters: Any
     ) -> Tensor:
         """For a gate of the model's own. As in the fused layer, an id out of range adds nothing."""
-        (up, down, up_bias, down_bias, up_scale, down_scale), (tokens, top_k) = (
-            parameters,
-            ids.shape,
-        )
+        up, down, up_bias, down_bias, up_scale, down_scale = parameters
+        tokens, top_k = ids.shape
         is_kept = (ids >= 0) & (ids < len(up))
         sorted_ids, pairs = ids.where(is_kept, len(up)).flatten().sort(stable=True)
         every_id = torch.arange(len(up), device=ids.device, dtype=ids.dtype)

@@ -9,6 +9,7 @@ from .._group import Group
 from .._quantized import from_codes
 from .._scaler import Scaler
 
+REAL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SIGN_BIT, _OCP_NAN = 0x80, 0x7F
 # With what a static scale is multiplied, so that about the same range stays covered.
 _COUNTERPARTS = {

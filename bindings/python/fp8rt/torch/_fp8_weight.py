@@ -11,13 +11,13 @@ from .._dtypes import scales_shape
 from .._errors import Error
 from .._quantize import amax, quantize
 from .._quantized import from_codes
+from ._formats import REAL_DTYPES
 from ._passes import weight_block
 
 SQUARES = _abi.BLOCK_128X128
 BLOCKS: dict[str, Any] = {"row": "row", "block": (128, 128), "tensor": "tensor"}
 _BLOCK_CODES = {"row": _abi.BLOCK_ROW, "block": SQUARES, "tensor": _abi.BLOCK_TENSOR}
 _FORMATS = (torch.float8_e4m3fn, torch.float8_e5m2)
-_SCALE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**126
 # More than float32 loses in multiplying a code by its scale and dividing again, in FP8's steps.
 _SLACK = 2.0**-16
@@ -106,7 +106,7 @@ class Fp8Weight(NamedTuple):
 
 
 def _check_scales(name: str, scales: Tensor, smallest: float) -> None:
-    if scales.dtype not in _SCALE_DTYPES:
+    if scales.dtype not in REAL_DTYPES:
         raise Error(f"{name} is {scales.dtype}, but must be float32, float16 or bfloat16")
     if scales.is_meta:
         return

@@ -15,12 +15,12 @@ from torch.nn import functional
 from torch.nn.modules.module import _has_any_global_hook
 
 from ._block import Layers, Norm, block
+from ._formats import REAL_DTYPES
 from ._layers import Linear, Projected, TransposedLayer
 from ._operators import PLAIN, autocast_dtype, is_transformed
 from ._quantized_linear import QuantizedLinear
 from ._state import is_checkpointed
 
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SMALLEST_EPSILON = torch.finfo(torch.float32).tiny
 _ACTIVATIONS = {
     functional.silu: "silu",
@@ -79,11 +79,16 @@ def _is_unwatched(module: Any, is_called: bool = False) -> bool:
 
 
 def _is_plain(tensor: Any, device: torch.device) -> bool:
-    return type(tensor) in PLAIN and tensor.dtype in _DTYPES and tensor.device == device
+    return type(tensor) in PLAIN and tensor.dtype in REAL_DTYPES and tensor.device == device
 
 
 def _is_usual(x: Any) -> bool:
-    if type(x) not in PLAIN or x.dtype not in _DTYPES or x.layout != torch.strided or x.is_nested:
+    if (
+        type(x) not in PLAIN
+        or x.dtype not in REAL_DTYPES
+        or x.layout != torch.strided
+        or x.is_nested
+    ):
         return False
     return (x.is_cuda or x.device.type == "cpu") and x.dim() > 0 and not is_transformed()
 

@@ -152,10 +152,8 @@ def _grouped_gradient_flops(grad_y: Any, saved: Any, weight: Any, *rest: Any, **
 
 
 def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    (x, weight, bias, ends, scale, scales, *_), (for_x, _, for_bias, *_) = (
-        inputs,
-        ctx.needs_input_grad,
-    )
+    x, weight, bias, ends, scale, scales, *_ = inputs
+    for_x, _, for_bias = ctx.needs_input_grad[:3]
     ctx.save_for_backward(output[1], weight, ends, scale)
     ctx.options = scales, x.dtype if for_x else None, bias.dtype if for_bias else None
     ctx.set_materialize_grads(False)
@@ -282,10 +280,8 @@ def _experts_flops(_x: Any, ids: Any, _weights: Any, up: Any, down: Any, *_: Any
 
 @register_flop_formula(torch.ops.fp8rt.experts_backward)
 def _experts_gradient_flops(*given: Any, **_: Any) -> Any:
-    (ids, _weights, up, down), (x, weights, for_up, for_down, up_bias, _bias) = (
-        given[3:7],
-        given[-1],
-    )
+    ids, _weights, up, down = given[3:7]
+    x, weights, for_up, for_down, up_bias, _bias = given[-1]
     passes_down = x or weights or for_up or up_bias
     sizes = math.prod(up[1:]) * (x + for_up) + math.prod(down[1:]) * (passes_down + for_down)
     return 2 * math.prod(ids) * sizes

@@ -130,10 +130,8 @@ def _gradient_flops(grad_y: torch.Size, *rest: Any, **_: Any) -> Any:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     x, weight, bias, weight_scale, ticket, training, scales, *options, shared, _ = inputs
-    (_, _, has_input, has_weight, _), (for_x, for_weight, for_bias, *_) = (
-        options,
-        ctx.needs_input_grad,
-    )
+    _, _, has_input, has_weight, _ = options
+    for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
     # Without an FP8 copy of x, the weight's gradient is made from x itself.
     real_x = x if for_weight and not has_input and shared is None else None
     for_weight = for_weight and real_x is None
