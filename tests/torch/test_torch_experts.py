@@ -246,3 +246,20 @@ def test_the_operators_have_the_shapes_that_they_declare(device, fuse):
     assert len(calls) == (2 if fuse else 4)
     for call in calls:
         torch.library.opcheck(*call, test_utils=["test_schema", "test_faketensor"])
+
+
+def test_a_program_exported_without_gradients_refuses_to_train_a_stack():
+    class Grouped(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(2, 3, 8))
+
+        def forward(self, x, ends):
+            return grouped_linear(x, self.weight, ends)
+
+    given = torch.ones(4, 8), offsets((2, 2), "cpu")
+    with torch.no_grad():
+        program = torch.export.export(Grouped(), given).module()
+    y = program(*given)
+    with pytest.raises(fp8rt.Error, match="traced without gradients"):
+        y.sum().backward()

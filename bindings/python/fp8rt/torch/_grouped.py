@@ -164,7 +164,13 @@ def _differentiate_grouped(ctx: Any, grad_y: Tensor | None, _: object) -> tuple[
         return (None,) * 9
     if is_grad_enabled():
         raise second_derivative_error()
-    return *_grouped_linear_backward(grad_y, *ctx.saved_tensors, *ctx.options), *(None,) * 6
+    saved, *others = ctx.saved_tensors
+    if saved is None and ctx.needs_input_grad[1]:
+        raise Error(
+            "grouped_linear was traced without gradients, so it saved nothing for its weight's; "
+            "export or trace it again with gradients enabled"
+        )
+    return *_grouped_linear_backward(grad_y, saved, *others, *ctx.options), *(None,) * 6
 
 
 torch.library.register_autograd(
