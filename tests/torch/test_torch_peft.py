@@ -219,6 +219,20 @@ def test_experts_take_the_adapter_of_their_real_twin(device, family, recipe, tmp
     assert_close(experts.dequantize(), {it: getattr(own, it) for it in experts.dequantize()}, 0.04)
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("targets", [["gate_proj", "up_proj"], r".*\.(q|gate|up|down)_proj"])
+def test_peft_finds_the_same_targets_among_fp8_experts(family, targets):
+    real = decoder(family)
+    base = quantize(copy.deepcopy(real))
+    late = quantize(adapted(copy.deepcopy(real), ["o_proj"]))
+    late.add_adapter("second", peft.LoraConfig(target_modules=targets))
+    expected = adapted(real, targets).targeted_parameter_names
+    assert expected
+    for model in (adapted(base, targets), late):
+        assert model.targeted_parameter_names == expected
+        assert not any(name.endswith("_proj") for name, _ in model.named_parameters())
+
+
 def test_another_kind_of_adapter_merges_too():
     config = peft.IA3Config(target_modules=["0"], feedforward_modules=[], init_ia3_weights=False)
     model = peft.get_peft_model(quantize(nn.Sequential(nn.Linear(300, 200))), config)

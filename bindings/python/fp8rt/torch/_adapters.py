@@ -1,7 +1,8 @@
 """PEFT's adapters around modules with FP8 weights.
 
-PEFT wraps those as it would any others. Such a wrapper then gets a mixin, so no other layer behaves
-differently, and PEFT itself is neither imported nor changed.
+PEFT wraps those as it would any others. Such a wrapper then gets a mixin, as does the tuner of a
+model with FP8 experts. So no other model behaves differently, and PEFT itself is neither imported
+nor changed.
 """
 
 import functools
@@ -21,6 +22,7 @@ from ._fp8_weight import requantized
 from ._fused import _is_unwatched
 from ._layers import change_class, subclass
 from ._operators import PLAIN, autocast_dtype, dispatch_modes
+from ._quantized_experts import QuantizedExperts
 
 # The others read the base weight, and most also subtract from it.
 _INITIALIZATIONS = (True, False, "gaussian", "eva")
@@ -111,15 +113,32 @@ class Fp8Lora(Fp8Adapter):
         return super().update_layer(*given, **named)
 
 
+class Fp8Tuner(nn.Module):
+    def inject_adapter(self, model: nn.Module, *given: Any, **named: Any) -> Any:
+        """PEFT looks for stacks of experts among the parameters, but FP8 ones are buffers."""
+        experts = [it for it in model.modules() if isinstance(it, QuantizedExperts)]
+        stacks = [(module, name) for module in experts for name in module._code_names]
+        try:
+            for module, name in stacks:
+                module._parameters[name] = _stand_in(getattr(module, name), module)
+            return super().inject_adapter(model, *given, **named)
+        finally:
+            for module, name in stacks:
+                module._parameters.pop(name, None)
+
+
+def _stand_in(stack: Tensor, experts: Fp8Module) -> nn.Parameter:
+    """It has the shape, dtype and device of the real weights, but takes no memory."""
+    value = torch.full((), torch.nan, dtype=experts.compute_dtype, device=stack.device)
+    return nn.Parameter(value.expand(stack.shape), requires_grad=False)
+
+
 class Fp8ExpertsLora(Fp8Lora):
     """PEFT would add to the whole stack in every call. This gives the experts the factors."""
 
     def get_param(self) -> Tensor:
-        """PEFT reads its shape, and takes its dtype and device for the adapter."""
-        if not isinstance(stack := super().get_param(), Codes):
-            return stack
-        dtype = self.get_base_layer().compute_dtype
-        return torch.full((), torch.nan, dtype=dtype, device=stack.device).expand(stack.shape)
+        stack: Tensor = super().get_param()
+        return _stand_in(stack, self.get_base_layer()) if isinstance(stack, Codes) else stack
 
     def forward(self, x: Tensor, *given: Any, **named: Any) -> Any:
         if self.disable_adapters or self.merged_adapters or named.get("adapter_names"):
@@ -201,19 +220,23 @@ def _mixin_for(kind: type) -> type[Fp8Adapter]:
 
 
 @functools.cache
-def _class_for(original: Any) -> Any:
-    return subclass(original.__name__, (_mixin_for(original), original), _class_for, original)
+def _class_for(original: Any, mixin: type) -> Any:
+    return subclass(original.__name__, (mixin, original), _class_for, original, mixin)
 
 
 def adapt(parent: nn.Module, name: str, child: Any) -> None:
-    if name != "base_layer" or isinstance(parent, Fp8Adapter):
+    """Gives `parent` its mixin, if it is PEFT's and holds FP8 weights under this name."""
+    if child is None or isinstance(parent, (Fp8Adapter, Fp8Tuner)):
         return
-    while hasattr(child, "base_layer"):
-        child = child.base_layer
-    is_fp8 = isinstance(child, Fp8Module) and _target_name(parent) in child._code_names
-    if is_fp8 and _is_of_peft(parent, "BaseTunerLayer"):
-        original: type = type(parent)
-        change_class(parent, _class_for(original))
+    original: type = type(parent)
+    if name == "base_layer" and _is_of_peft(parent, "BaseTunerLayer"):
+        while hasattr(child, "base_layer"):
+            child = child.base_layer
+        if isinstance(child, Fp8Module) and _target_name(parent) in child._code_names:
+            change_class(parent, _class_for(original, _mixin_for(original)))
+    elif name == "model" and _is_of_peft(parent, "BaseTuner"):
+        if any(isinstance(it, QuantizedExperts) for it in child.modules()):
+            change_class(parent, _class_for(original, Fp8Tuner))
 
 
 @register_module_module_registration_hook

@@ -94,7 +94,8 @@ def finish(model: nn.Module, fuse: bool = True) -> None:
     """Tells the modules around FP8 weights of them."""
     disable_fused_paths(model, {it for it in model.modules() if isinstance(it, Fp8Module)})
     for module in model.modules():
-        adapt(module, "base_layer", module._modules.get("base_layer"))
+        for name, child in module.named_children():
+            adapt(module, name, child)
     set_fusing(model, fuse)
 
 

@@ -1,7 +1,6 @@
 """The experts of transformers' MoE models, with weights that exist only in FP8."""
 
 import functools
-import sys
 from typing import Any
 
 import torch
@@ -13,9 +12,6 @@ from ._experts import Fp8Experts, stack_names
 from ._fp8_module import Fp8Module, ready
 from ._fp8_weight import SQUARES, Fp8Weight
 from ._layers import subclass
-
-_PEFT_CONVERSION = "peft.utils.transformers_weight_conversion"
-_PEFT_INJECTION = "peft.tuners.tuners_utils", "_inject_parameters"
 
 
 class QuantizedExperts(Fp8Module, Fp8Experts):
@@ -55,14 +51,6 @@ class QuantizedExperts(Fp8Module, Fp8Experts):
     def dequantize(self, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
         """Each stack's real values, by its name."""
         return {it: self._held(it).dequantize(dtype, self.is_transposed) for it in self._code_names}
-
-    def named_parameters(self, *given: Any, **named: Any) -> Any:
-        """PEFT finds stacks only here, and has no hook. To others they must stay buffers."""
-        caller, found = sys._getframe(1), super().named_parameters(*given, **named)
-        home, function = caller.f_globals.get("__name__"), caller.f_code.co_name
-        if home == _PEFT_CONVERSION or (home, function) == _PEFT_INJECTION:
-            return iter([*found, *((name, getattr(self, name)) for name in self._code_names)])
-        return found
 
     def _stacks(self) -> Any:
         buffers, (up, down) = self._buffers, self._code_names
