@@ -26,6 +26,7 @@ FAMILIES = {
     "llama": SIZES | {"tie_word_embeddings": True},
     "mistral": SIZES,
     "phi3": SIZES,
+    "falcon": SIZES | {"bias": True},
     "gpt2": {"n_embd": 128, "n_layer": 1, "n_head": 2, "vocab_size": 99, "n_positions": 64},
     "mixtral": SIZES | {"num_local_experts": 3, "num_experts_per_tok": 3},
     "qwen3_moe": SIZES | EXPERTS | {"num_experts": 4},
@@ -88,7 +89,9 @@ LAYOUTS = {
     "e4m3fn": layout(None, None),
     "e5m2": layout(None, None, format=torch.float8_e5m2),
 }
-LAYERS = re.compile(r"(?!vis).*(_proj|_with_mqa|\.w[123]|\.c_attn|\.c_fc)\.weight")
+LAYERS = re.compile(
+    r"(?!vis).*(_proj|_with_mqa|\.w[123]|\.c_attn|\.c_fc|_value|\.dense\w*)\.weight"
+)
 PARTS = {"qkv_proj": [256, 128, 128], "gate_up_proj": [128, 128]}
 
 

@@ -76,6 +76,7 @@ def ours(family, folder, **options):
         ("llama", "weight-only", 7, "real"),
         ("llama", "e5m2", 7, "row"),
         ("phi3", "parts", 4, "static"),
+        ("falcon", "channel", 4, "row"),
         ("gpt2", "static", 4, "static"),
         ("gpt2", "e4m3fn", 4, "row"),
     ],
@@ -231,6 +232,8 @@ def test_an_automatic_device_map_counts_a_byte_for_each_weight(tmp_path):
         ("qwen3_moe", "qwen", "fp8"),
         ("qwen3_moe", {"recipe": "block"}, "fp8"),
         ("qwen3_moe", {"weight_only": True}, "compressed-tensors"),
+        ("qwen3_moe", {"recipe": "block", "weight_only": True}, "fp8"),
+        ("falcon", {"recipe": "block"}, "compressed-tensors"),
         ("mixtral", {"recipe": "tensor"}, "compressed-tensors"),
         ("mixtral", "static", "compressed-tensors"),
         ("deepseek_v3", "channel", "compressed-tensors"),
@@ -255,12 +258,65 @@ def test_transformers_reads_what_was_saved(family, source, method, tmp_path, mon
     assert_within_rounding(model, plain(family, again))
 
 
-def test_partial_blocks_beside_experts_are_saved_as_deepseek_has_them(tmp_path):
-    folder, _ = save_replica("deepseek_v3", "deepseek", tmp_path)
-    with pytest.warns(UserWarning, match="without a GPU, transformers misreads .*kv_a_proj"):
-        ours("deepseek_v3", folder).save_pretrained(tmp_path / "again")
-    found, expected = (load_file(it / "model.safetensors") for it in (tmp_path / "again", folder))
-    assert_same(*({key: it.float() for key, it in each.items()} for each in (found, expected)))
+def test_partial_blocks_beside_experts_are_saved_as_real_values(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    model = ours("deepseek_v3", save_replica("deepseek_v3", "deepseek", tmp_path)[0])
+    with pytest.warns(UserWarning, match="such as .*q_a_proj.* 2 of them are saved as their real"):
+        model.save_pretrained(tmp_path / "again")
+    theirs, values = plain("deepseek_v3", tmp_path / "again"), fp8_values(model)
+    assert_same({name: theirs.get_parameter(name).detach() for name in values}, values)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "message"),
+    [
+        ({}, {"calibration": [TOKENS]}, "beside layers with static inputs.*without calibration"),
+        ({"hidden_size": 192}, {}, 'do not divide model.layers.0.mlp.experts.*recipe "row"'),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:transformers cannot read")
+def test_what_transformers_would_misread_is_not_saved(sizes, options, message, tmp_path):
+    real = plain("qwen3_moe", save_real("qwen3_moe", tmp_path, **sizes))
+    with pytest.raises(fp8rt.Error, match=message):
+        quantize(real, "block", **options).save_pretrained(tmp_path / "again")
+    assert not (tmp_path / "again").exists()
+
+
+def test_metas_bound_reaches_both_products_of_experts(device, tmp_path):
+    folder, _ = save_replica("qwen3_moe", "meta", tmp_path)
+    edit(folder, quantization_config={"quant_method": "fbgemm_fp8", "activation_scale_ub": 0.5})
+    model = ours("qwen3_moe", folder, device_map=device)
+    experts, x = model.model.layers[0].mlp.experts, 4 * torch.randn(9, 256, device=device)
+    y = experts(x, torch.full((9, 1), 2, device=device), torch.ones(9, 1, device=device))
+    first, second = (it[2] for it in experts.dequantize().values())
+    gate, up = (x.clamp(-0.5, 0.5) @ first.T).chunk(2, 1)
+    expected = (torch.nn.functional.silu(gate) * up).clamp(-0.5, 0.5) @ second.T
+    assert oracle.relative_error(host(y), host(expected)) < 0.05
+    with pytest.raises(fp8rt.Error, match="can bound the inputs of experts"):
+        model.save_pretrained(tmp_path / "again")
+
+
+def test_falcons_layers_are_converted_and_loaded(tmp_path):
+    folder, twin = save_replica("falcon", "channel", tmp_path)
+    twin = plain("falcon", twin)
+    converted, loaded = fp8rt.torch.convert(copy.deepcopy(twin)), copy.deepcopy(twin)
+    fp8rt.torch.load_checkpoint(loaded, folder)
+    assert len(fp8_values(loaded)) == 4
+    layer, x = converted.transformer.h[0].mlp.dense_h_to_4h, torch.randn(3, 256)
+    assert_same(layer(x), fp8rt.torch.Linear.forward(layer, x))
+    for model in (converted, loaded):
+        assert_within_rounding(model, twin)
+
+
+@pytest.mark.filterwarnings("ignore:fp8rt")
+@pytest.mark.parametrize("recipe", ["row", "block"])
+def test_llama_4s_real_experts_are_saved_as_the_method_needs(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    folder = save_real("llama4_text", tmp_path, num_local_experts=3)
+    model = ours("llama4_text", folder, recipe=recipe)
+    model.save_pretrained(tmp_path / "again")
+    for load in (ours, plain):
+        assert_within_rounding(model, load("llama4_text", tmp_path / "again"))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "granitemoe"])
@@ -292,6 +348,8 @@ def test_llama_4s_experts_are_layers_as_in_metas_files(tmp_path):
     model = ours("llama4_text", edit(tmp_path, unstack, quantization_config=compressed()))
     assert len(fp8_values(model)) == 3
     assert_within_rounding(model, twin)
+    model.save_pretrained(tmp_path / "again")
+    assert_within_rounding(plain("llama4_text", tmp_path / "again"), twin)
 
 
 def test_a_router_in_fp8_gets_its_real_values(tmp_path):

@@ -234,9 +234,9 @@ def adapt(parent: nn.Module, name: str, child: Any) -> None:
             child = child.base_layer
         if isinstance(child, Fp8Module) and _target_name(parent) in child._code_names:
             change_class(parent, _class_for(original, _mixin_for(original)))
-    elif name == "model" and _is_of_peft(parent, "BaseTuner"):
-        if any(isinstance(it, QuantizedExperts) for it in child.modules()):
-            change_class(parent, _class_for(original, Fp8Tuner))
+    is_tuner = name == "model" and _is_of_peft(parent, "BaseTuner")
+    if is_tuner and any(isinstance(it, QuantizedExperts) for it in child.modules()):
+        change_class(parent, _class_for(original, Fp8Tuner))
 
 
 @register_module_module_registration_hook

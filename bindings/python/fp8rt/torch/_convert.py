@@ -26,6 +26,7 @@ Reasons: TypeAlias = dict[torch.nn.Module, str | None]
 
 _FP8_CLASSES = {torch.nn.Linear: Linear, torch.nn.MultiheadAttention: Fp8MultiheadAttention}
 _IN_FP8 = (TrainableLayer, Fp8Experts)
+_FALCON_LINEAR = "transformers.models.falcon.modeling_falcon.FalconLinear"
 _FILTERED = "the filter refused it"
 # What torch.compile and checkpoint_wrapper add to a module's name.
 CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module"
@@ -177,10 +178,15 @@ def _known_base(kind: type) -> Any:
     return None
 
 
+def is_falcons(kind: type) -> bool:
+    """Falcon's linear layer has its own `forward` only to add the bias in a second step."""
+    return f"{kind.__module__}.{kind.__name__}" == _FALCON_LINEAR
+
+
 def _obstacle(layer: torch.nn.Module) -> str | None:
     base = _known_base(type(layer))
     is_known = type(layer).forward is base.forward if base else has_registrys_forward(layer)
-    if not is_known or own_forward(layer) is not type(layer).forward:
+    if not (is_known or is_falcons(type(layer))) or own_forward(layer) is not type(layer).forward:
         return f"this {type(layer).__name__} has a forward of its own"
     for parameter in layer.parameters():
         if torch.nn.parameter.is_lazy(parameter):
@@ -206,6 +212,8 @@ def _fp8_class(original: Any) -> Any:
         return original
     if original in _FP8_CLASSES:
         return _FP8_CLASSES[original]
+    if is_falcons(original):
+        return subclass(f"Fp8{original.__name__}", (Linear, original), _fp8_class, original)
     if (base := _known_base(original)) is None:
         # With its own name, by which transformers and wrapping policies find it.
         members = {"_original": original, "_known_methods": {"forward": original.forward}}

@@ -55,6 +55,8 @@ class Fp8Experts(nn.Module):
     # The class that this one extends, and the `forward` that it had then.
     _original: ClassVar[Any]
     _known_methods: ClassVar[dict[str, Any]]
+    # The bound that a checkpoint puts on the inputs of both products.
+    _input_limit: float | None = None
 
     def _adopt(self, template: Products, fuses: bool) -> None:
         self._scales: str = template.recipe
@@ -98,7 +100,7 @@ class Fp8Experts(nn.Module):
         gate = type(self)._apply_gate
         is_usual = home_of(gate) == _REGISTRY and "_apply_gate" not in self.__dict__
         is_usual = is_usual and not getattr(self, "has_post_expert_norm", False)
-        if not (self._fuses and is_usual) or self._scales == WEIGHT_ONLY:
+        if not (self._fuses and is_usual) or self._scales == WEIGHT_ONLY or self._input_limit:
             return ""
         return activation_of(self.act_fn)
 
@@ -114,7 +116,8 @@ class Fp8Experts(nn.Module):
         ends = torch.searchsorted(sorted_ids, every_id, right=True, out_int32=True)
 
         def multiply(name: str, rows: Tensor, stack: Tensor, bias: Any, scale: Any) -> Tensor:
-            y = multiply_groups(rows, stack, bias, ends, scale, self._scales, self._fast_accum)
+            bounded = rows.clamp(-limit, limit) if (limit := self._input_limit) else rows
+            y = multiply_groups(bounded, stack, bias, ends, scale, self._scales, self._fast_accum)
             for _, first, second in (it for it in low_rank if it[0] == name):
                 y = y + grouped_linear(grouped_linear(rows, first, ends), second, ends)
             return y

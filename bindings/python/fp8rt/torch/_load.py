@@ -17,6 +17,7 @@ from ._convert import (
     bypassed_layers,
     check_model,
     disable_fused_paths,
+    is_falcons,
 )
 from ._experts import is_experts
 from ._formats import is_fp8
@@ -111,7 +112,7 @@ def install(module: Any, weights: dict[str, Fp8Weight], scheme: Scheme, weight_o
         QuantizedExperts.take_over(module, up, down, weight_only)
     else:
         QuantizedLinear.take_over(module, weights["weight"], weight_only)
-        module._input_limit = None if weight_only else scheme.input_limit
+    module._input_limit = None if weight_only else scheme.input_limit
 
 
 def some(names: Sequence[str]) -> str:
@@ -208,7 +209,8 @@ def _obstacle(module: Any, leaf: str, bypassed: set[torch.nn.Module]) -> str | N
     if leaf not in weight_names(module):
         return "only the weight of a linear layer may be"
     is_plain = type(module) in (torch.nn.Linear, Linear) or isinstance(module, Fp8Module)
-    if not (is_plain or is_experts(module) or type(module).__name__ in ("Conv1D", "Fp8Conv1D")):
+    is_conv1d = type(module).__name__ in ("Conv1D", "Fp8Conv1D")
+    if not (is_plain or is_conv1d or is_experts(module) or is_falcons(type(module))):
         return f"it belongs to a {type(module).__name__}, not to a plain linear layer"
     if "forward" in vars(module):
         return "its layer has a forward of its own, which would read it without its scale"

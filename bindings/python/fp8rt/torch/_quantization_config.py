@@ -2,7 +2,6 @@
 
 import collections
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +16,12 @@ _STRATEGIES: dict[int | None, dict[str, Any]] = {
     _abi.BLOCK_ROW: {"strategy": "channel"},
     _SQUARES: {"strategy": "block", "block_structure": [128, 128]},
 }
-# vLLM's names for the layers that it fuses, by their first parts.
-_FUSED = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj", "q_a_proj": "fused_qkv_a_proj"}
+# vLLM's names for the layers that it fuses, by their parts.
+_FUSED = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
+    **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "fused_qkv_a_proj"),
+}
 CONFIG_KEYS = ("quantization_config", "compression_config")
 
 
@@ -80,7 +83,7 @@ class Schemes:
             _refuse_mxfp8(block == [1, 32])
             _require("weight_block_size", block and list(block), [128, 128], None)
             _require("activation_scheme", inputs, "dynamic", "static")
-            return Scheme(True if block else None, inputs == "static")
+            return Scheme(True if block else None, inputs == "static", config.get("dequantize"))
         if method == "modelopt":
             _require("quant_algo", config.get("quant_algo"), *_MODELOPT)
             return _MODELOPT[config["quant_algo"]]
@@ -148,37 +151,58 @@ class Described(NamedTuple):
     shape: Sequence[int]
     block: int | None
     scheme: Scheme
-    is_expert: bool
+    is_expert: bool = False
 
 
-def config_for(weights: Sequence[Described], real_layers: list[str]) -> dict[str, Any]:
-    """The simplest method that says it all."""
+def has_partial_blocks(shape: Sequence[int]) -> bool:
+    """Without a GPU, transformers takes the blocks of the method fp8 to divide a weight evenly."""
+    return any(size > 128 and size % 128 for size in shape[-2:])
+
+
+def fused_name(layer: str) -> str:
+    """That of the layer which vLLM makes of this one and its siblings, if any."""
+    path, dot, leaf = layer.rpartition(".")
+    return path + dot + _FUSED.get(leaf, leaf)
+
+
+def config_for(
+    weights: Sequence[Described], real_layers: list[str], allows_fp8: bool = True
+) -> dict[str, Any]:
+    """The simplest method that transformers reads rightly. If there is none, it refuses."""
     # transformers skips all that is inside a listed module, such as one that holds Mamba's A_log.
     paths = (name.split(".") for each in weights for name in each.names)
     parents = {".".join(path[:end]) for path in paths for end in range(len(path))}
     real_layers = [name for name in real_layers if name not in parents]
     schemes = {each.scheme for each in weights}
     if limits := {scheme.input_limit for scheme in schemes} - {None}:
-        if len(schemes) > 1:
-            raise Error("no quantization_config can bound the inputs of only some FP8 layers")
+        if len(schemes) > 1 or any(it.is_expert or ".experts." in it.names[0] for it in weights):
+            raise Error(
+                "no format that transformers reads can bound the inputs of experts, or of only "
+                "some FP8 layers; load the model with weight_only=True, or save its state_dict",
+                Status.UNSUPPORTED,
+            )
         config = {"quant_method": "fbgemm_fp8", "activation_scale_ub": limits.pop()}
         return {**config, "modules_to_not_convert": real_layers}
-    # Without a GPU, transformers takes the blocks of the method fp8 to divide each weight evenly.
-    # But it reads experts in blocks by no other method.
-    uneven = [it for it in weights if any(size > 128 and size % 128 for size in it.shape)]
-    has_block_experts = any(it.is_expert and it.block == _SQUARES for it in weights)
-    if schemes == {Scheme(True, False, False)} and (has_block_experts or not uneven):
-        if uneven:
-            _warn(
-                f"without a GPU, transformers misreads the partial blocks of {uneven[0].names[0]}"
-            )
-        blocks = {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-        # Earlier releases of vLLM read only the second.
-        left = {"modules_to_not_convert": real_layers, "ignored_layers": real_layers}
-        return {"quant_method": "fp8", **blocks, **left}
 
-    if has_block_experts:
-        _warn("transformers reads experts in blocks only if all layers have dynamic blocks")
+    # Earlier releases of vLLM read only the second.
+    left = {"modules_to_not_convert": real_layers, "ignored_layers": real_layers}
+    layout = {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    blocks = {"quant_method": "fp8", **layout, **left}
+    uneven = [it.names[0] for it in weights if has_partial_blocks(it.shape)]
+    if allows_fp8 and schemes == {Scheme(True, False, False)} and not uneven:
+        return blocks
+    # transformers reads experts in blocks by no other method.
+    if any(it.is_expert and it.block == _SQUARES for it in weights):
+        if schemes == {Scheme(True, False, True)} and not uneven:
+            return {**blocks, "dequantize": True}
+        cause = "beside layers with static inputs, other scales or another weight_only"
+        raise Error(
+            "transformers cannot read experts in blocks of 128x128 "
+            f"{f'that do not divide {uneven[0]}' if uneven else cause}; quantize the model with "
+            f'the recipe "row"{"" if uneven else ", or all of it alike and without calibration"}',
+            Status.UNSUPPORTED,
+        )
+
     kinds = collections.defaultdict(list)
     for each in weights:
         kinds[each.block, each.scheme.is_static, each.scheme.is_weight_only].append(each)
@@ -203,9 +227,5 @@ def config_for(weights: Sequence[Described], real_layers: list[str]) -> dict[str
 def _targets(weights: Sequence[Described]) -> list[str]:
     """vLLM would match a layer that it fuses to "Linear" before it tried the names of its parts."""
     names = [name for each in weights for name in each.names]
-    parts = (each.names[0].rpartition(".") for each in weights if not each.is_expert)
-    return names + [f"{path}.{_FUSED[leaf]}" for path, _, leaf in parts if leaf in _FUSED]
-
-
-def _warn(limit: str) -> None:
-    warnings.warn(f"{limit}; fp8rt.transformers.from_pretrained has no such limit", stacklevel=5)
+    fused = [fused_name(each.names[0]) for each in weights if not each.is_expert]
+    return list(dict.fromkeys(names + fused))

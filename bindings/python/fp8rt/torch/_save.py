@@ -1,10 +1,15 @@
-"""Makes transformers' `save_pretrained` write FP8 weights as transformers and vLLM read them."""
+"""Makes `save_pretrained` say what FP8 weights mean.
+
+That of transformers writes them as transformers and vLLM read them. That of diffusers keeps their
+names, for `load_checkpoint`.
+"""
 
 import copy
 import functools
 import inspect
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +22,7 @@ from .._errors import Error, Status
 from ._convert import bare_name
 from ._fp8_module import Fp8Module
 from ._fp8_weight import SQUARES, Fp8Weight
-from ._quantization_config import Described, Scheme, config_for
+from ._quantization_config import Described, Scheme, config_for, fused_name, has_partial_blocks
 
 Tensors = dict[str, Tensor]
 
@@ -32,37 +37,66 @@ def _pretrained_class() -> Any:
 
 
 def wrap_save_pretrained(*_: object) -> None:
-    """A layer cannot find the model that holds it, and transformers has no hook before a save."""
-    base: Any = None if torch.compiler.is_dynamo_compiling() else _pretrained_class()
+    """A layer cannot find the model that holds it, and neither library has a hook before a save."""
+    if not torch.compiler.is_dynamo_compiling():
+        _wrap(_pretrained_class(), _save_for_transformers)
+        diffusers = sys.modules.get("diffusers.models.modeling_utils")
+        _wrap(getattr(diffusers, "ModelMixin", None), _save_for_diffusers)
+
+
+def _wrap(base: Any, save_fp8: Callable[..., Any]) -> None:
     if base is None or hasattr(save := base.save_pretrained, "is_fp8rt"):
         return
 
     @functools.wraps(save)
     def save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
-        saves_adapter = getattr(model, "_hf_peft_config_loaded", False)
-        if saves_adapter or not any(isinstance(each, Fp8Module) for each in model.modules()):
+        if not any(isinstance(each, Fp8Module) for each in model.modules()):
             return save(model, *args, **options)
-        call = inspect.signature(save).bind(model, *args, **options)
-        tensors, description = _checkpoint_of(model, call.arguments.get("state_dict"))
-        call.arguments.update(state_dict=tensors, save_original_format=False)
-        # On a copy, since other models may have been built from the same object.
-        config, model.config = model.config, copy.copy(model.config)
-        vars(model.config).pop("quantization_config", None)
-        if description:
-            model.config.quantization_config = description
-        folder = Path(call.arguments["save_directory"])
-        indexed = _time_of_index(folder)
-        try:
-            result = save(*call.args, **call.kwargs)
-        finally:
-            model.config = config
-        if _time_of_index(folder) != indexed:
-            # An earlier save's would be loaded in place of the new shards, under the new config.
-            (folder / "model.safetensors").unlink(missing_ok=True)
-        return result
+        return save_fp8(save, model, inspect.signature(save).bind(model, *args, **options))
 
     vars(save_pretrained)["is_fp8rt"] = True
     base.save_pretrained = save_pretrained
+
+
+def _save_for_transformers(save: Any, model: Any, call: inspect.BoundArguments) -> Any:
+    if getattr(model, "_hf_peft_config_loaded", False):  # It saves only the adapter.
+        return save(*call.args, **call.kwargs)
+    tensors, description = _checkpoint_of(model, call.arguments.get("state_dict"))
+    call.arguments.update(state_dict=tensors, save_original_format=False)
+    # On a copy, since other models may have been built from the same object.
+    config, model.config = model.config, copy.copy(model.config)
+    vars(model.config).pop("quantization_config", None)
+    if description:
+        model.config.quantization_config = description
+    folder = Path(call.arguments["save_directory"])
+    indexed = _time_of_index(folder)
+    try:
+        result = save(*call.args, **call.kwargs)
+    finally:
+        model.config = config
+    if _time_of_index(folder) != indexed:
+        # An earlier save's would be loaded in place of the new shards, under the new config.
+        (folder / "model.safetensors").unlink(missing_ok=True)
+    return result
+
+
+def _save_for_diffusers(save: Any, model: Any, call: inspect.BoundArguments) -> Any:
+    """diffusers refuses this config. Without one, it would take the codes for values."""
+    described, real_layers = [], []
+    for path, module in model.named_modules():
+        if isinstance(module, Fp8Module):
+            for weight in module.fp8_weights().values():
+                block = weight.turned(module.is_transposed).block
+                scheme = _scheme_of(module, weight, block)
+                described.append(Described((bare_name(path),), weight.weight.shape, block, scheme))
+        elif isinstance(module, torch.nn.Linear):
+            real_layers.append(bare_name(path))
+    config = model.config
+    model.register_to_config(quantization_config=config_for(described, real_layers, False))
+    try:
+        return save(*call.args, **call.kwargs)
+    finally:
+        model._internal_dict = config
 
 
 # Now, and whenever a model is built, since transformers may be imported later.
@@ -101,19 +135,23 @@ def _checkpoint_of(model: Any, given: Tensors | None) -> tuple[Tensors, dict[str
     parts: dict[str, Fp8Weight] = {}
     described = []
     for name, (weight, module) in weights.items():
-        limit, block = getattr(module, "_input_limit", None), weight.block
-        is_stack = weight.weight.dim() == 3
+        block, is_stack = weight.block, weight.weight.dim() == 3
         if all_are_blocks or any(it.block == SQUARES for it in module.fp8_weights().values()):
             block = SQUARES
-        elif limit is not None or is_stack:
+        elif module._input_limit is not None or is_stack:
             # Meta's layout has nothing else, and nor has vLLM for experts with dynamic inputs.
             block = _abi.BLOCK_ROW
-        scheme = Scheme(block == SQUARES, weight.input_scale is not None, module.weight_only, limit)
+        scheme = _scheme_of(module, weight, block)
         parts |= (pieces := _split(name, weight, block, originals))
         for key, piece in pieces.items():
             names = tuple(dict.fromkeys(map(_layer_of, (key, name))))
             described.append(Described(names, piece.weight.shape, block, scheme, is_stack))
-    config = config_for(described, real_layers)
+    # Under the method fp8, transformers skips Falcon's layers, and wants Llama 4's experts stacked.
+    kinds = {type(it).__name__ for it in model.modules()}
+    allows_fp8 = kinds.isdisjoint(("FalconModel", "SequentialLlama4TextExperts"))
+    config = config_for(described, real_layers, allows_fp8)
+    if config["quant_method"] == "compressed-tensors":
+        config["ignore"] += _unstack_llama4(model, tensors)
     suffix = "_scale_inv" if config["quant_method"] == "fp8" else "_scale"
     for key, (codes, scale, input_scale) in parts.items():
         tensors |= {key: codes, key + suffix: scale.clone()}
@@ -122,34 +160,62 @@ def _checkpoint_of(model: Any, given: Tensors | None) -> tuple[Tensors, dict[str
     return tensors, config
 
 
+def _scheme_of(module: Any, weight: Fp8Weight, block: int | None) -> Scheme:
+    is_static = weight.input_scale is not None
+    return Scheme(block == SQUARES, is_static, module.weight_only, module._input_limit)
+
+
 def _take_fp8_weights(
     model: Any, state: Tensors, originals: "_Originals"
-) -> dict[str, tuple[Fp8Weight, Fp8Module]]:
+) -> dict[str, tuple[Fp8Weight, Any]]:
     """Removes them from `state`, but leaves real values for those that no format holds."""
-    weights, unreadable = {}, []
+    weights, unreadable, uneven = {}, [], set()
     for path, module in model.named_modules():
         for leaf in module._code_names if isinstance(module, Fp8Module) else ():
             if (name := bare_name(f"{path}.{leaf}")) not in state:
                 continue
             input_scale = state.pop(f"{_layer_of(name)}.input_scale", None)
             weight = Fp8Weight(state.pop(name), state.pop(f"{name}_scale"), input_scale)
+            weights[name] = weight, module
             # Every format is for matrices [N, K] of e4m3fn, each of which is a layer's weight.
             pieces = originals.of({name: weight.weight.to("meta")})
             is_usual = weight.weight.dtype == torch.float8_e4m3fn and not module.is_transposed
-            if is_usual and all(
-                key.endswith(".weight") and it.dim() == 2 for key, it in pieces.items()
+            if not is_usual or any(
+                not key.endswith(".weight") or it.dim() != 2 for key, it in pieces.items()
             ):
-                weights[name] = weight, module
-            else:
-                state[name] = weight.dequantize(model.dtype, module.is_transposed).cpu()
                 unreadable.append(name)
+            elif leaf == "weight" and any(has_partial_blocks(it.shape) for it in pieces.values()):
+                uneven.add(fused_name(_layer_of(name)))
+    rest = {name: it for name, (it, _) in weights.items() if name not in unreadable}
+    if any(it.weight.dim() == 3 and it.block == SQUARES for it in rest.values()):
+        # Such experts need the method fp8. vLLM wants all parts of a fused layer in one format.
+        unreadable += [name for name in rest if fused_name(_layer_of(name)) in uneven]
+    for name in unreadable:
+        weight, module = weights.pop(name)
+        state[name] = weight.dequantize(model.dtype, module.is_transposed).cpu()
     if unreadable:
         warnings.warn(
             f"transformers cannot read weights such as {unreadable[0]} in FP8, so "
             f"{len(unreadable)} of them are saved as their real values",
-            stacklevel=4,
+            stacklevel=5,
         )
     return weights
+
+
+def _unstack_llama4(model: Any, tensors: Tensors) -> list[str]:
+    """Under compressed-tensors, transformers wants each expert alone. Gives the layers' names."""
+    layers = {}
+    for path, module in model.named_modules():
+        path = bare_name(path)
+        if type(module).__name__ == "Llama4TextExperts" and f"{path}.down_proj" in tensors:
+            gate_up, down = (tensors.pop(f"{path}.{it}_proj").cpu() for it in ("gate_up", "down"))
+            stacks = zip(("gate", "up", "down"), (*gate_up.chunk(2, -1), down), strict=True)
+            for leaf, stack in stacks:
+                layers |= {
+                    f"{path}.{at}.{leaf}_proj": it.T.contiguous() for at, it in enumerate(stack)
+                }
+    tensors |= {f"{name}.weight": weight for name, weight in layers.items()}
+    return [*layers]
 
 
 class _Originals:
