@@ -26,17 +26,16 @@ FUSING, FP8 = 0.03, 0.3
 @pytest.fixture
 def blocks(monkeypatch):
     """The design of each fused block that runs forward."""
-    seen, run = [], _block_passes.run
+    seen, forward = [], _block_passes.forward
 
-    def spy(operation, operands, options, scalers):
-        if operation is _block_passes._FORWARD:
-            design, layers = options[0], sum(it is not None for it in operands[3:9:2])
-            parts = ["norm"] * bool(design.norm) + [str(layers)] * bool(layers)
-            parts += [design.activation] * bool(design.activation) + ["sum"] * design.adds_input
-            seen.append(" ".join(parts))
-        return run(operation, operands, options, scalers)
+    def spy(call, *known):
+        design, layers = call.design, len(_block_passes.weights_in(call.parameters))
+        parts = ["norm"] * bool(design.norm) + [str(layers)] * bool(layers)
+        parts += [design.activation] * bool(design.activation) + ["sum"] * design.adds_input
+        seen.append(" ".join(parts))
+        return forward(call, *known)
 
-    monkeypatch.setattr(_block_passes, "run", spy)
+    monkeypatch.setattr(_block_passes, "forward", spy)
     return seen
 
 

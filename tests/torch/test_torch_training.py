@@ -130,11 +130,13 @@ _PRODUCTS = [torch.ops.fp8rt.linear.default, torch.ops.fp8rt.block.default]
 )
 def test_checkpointing_changes_no_bit(device, recipe, fuse, options, recomputes, monkeypatch):
     expected = train(mlp(device, recipe, fuse=fuse), range(3))
-    passes, run, home = [], _passes.run, _block_passes if fuse else _passes
-    monkeypatch.setattr(home, "run", lambda *given: passes.append(given[0]) or run(*given))
+    passes, home, name = [], *((_block_passes, "forward") if fuse else (_passes, "run"))
+    run = getattr(home, name)
+    monkeypatch.setattr(home, name, lambda *given: passes.append(given[0]) or run(*given))
     model = mlp(device, recipe, fuse=fuse)
     assert_same(train(model, range(3), lambda x: checkpoint(model, x, **options)), expected)
-    assert passes.count(home._FORWARD) == 3 * (1 if fuse else 2) * (2 if recomputes else 1)
+    forwards = len(passes) if fuse else passes.count(_passes._FORWARD)
+    assert forwards == 3 * (1 if fuse else 2) * (2 if recomputes else 1)
 
 
 def test_offloading_saved_tensors_changes_no_bit(device):

@@ -8,22 +8,24 @@ each thread caches the result. A hit allocates, sets addresses and calls C.
 
 import contextlib
 import ctypes
+import math
 import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from itertools import repeat, starmap
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from . import _abi, _frameworks
 from ._arguments import DTypeLike, check_agrees, dtype_code
 from ._array import NOWHERE
 from ._context import Context, context_of
-from ._dtypes import BLOCK_NAMES, DTYPE_NAMES, FLOATS
+from ._dtypes import BLOCK_NAMES, DTYPE_NAMES, FLOATS, NUMPY_DTYPES
 from ._errors import Error
 from ._frameworks import signers
 from ._library import Handle, call, error_of, lib, unchecked, word
 from ._matrix import SINGLE, Matrix, Memory, Place, Stacking, Wrapper, aligned_stack, dense_layout
+from ._overlay import overlay
 from ._streams import current_stream, recordings
 
 CACHED_CALLS = 1024
@@ -118,14 +120,16 @@ class Call:
     ) -> None:
         self.context, self.place = context, place
         self.scalers = [it and TracedScaler(it._recipe, at) for at, it in enumerate(scalers)]
-        self._requests: list[tuple[Any, ...]] = []
+        # The shape and dtype of each new array, and the steps that use each array.
+        self._new: list[tuple[tuple[int, ...], int]] = []
+        self._uses: dict[int, list[int]] = {}
         self._workspace: tuple[Any, ...] | None = None
         self._operand_count = len(matrices)
         # For each address, the index of its array, and its value in this first call.
         self._addresses: list[tuple[int, int]] = [(0, 0)]
-        # The handles that each run points at memory, with the traced addresses of that.
-        self._tensors: list[Any] = []
-        self._sources: list[tuple[int, int]] = []
+        # The handles that each run points at memory, with an index and an offset for the address
+        # of their values, and again for that of their scales.
+        self._tensors: list[tuple[Any, int, int, int, int]] = []
         self._states: list[tuple[Handle, int, int]] = []
         self._cells: list[tuple[ctypes.c_void_p, int]] = []
         self._steps: list[tuple[Any, tuple[Any, ...]]] = []
@@ -143,14 +147,18 @@ class Call:
             index for index, it in given if isinstance(it.owner, Memory) and it.place is place
         ]
         traced = [matrix and self._trace(index, matrix) for index, matrix in enumerate(matrices)]
-        self._note_results(operation.describe(self, *traced, *options))
+        results = operation.describe(self, *traced, *options)
+        results = results if type(results) is tuple else (results,)
+        self._note_results(results, self._plan_memory(results))
+        # The addresses that the handles have. Most are the same in the next run.
+        self._pointed = self._nowhere = [-1] * (len(self._addresses) + 1)
 
     # What a description calls.
 
     def dense(self, shape: tuple[int, ...], dtype: int) -> Matrix:
         """A new row-major array."""
-        address = self._address(self._operand_count + len(self._requests), 0)
-        self._requests.append(self.place.request(shape, dtype))
+        address = self._address(self._operand_count + len(self._new), 0)
+        self._new.append((shape, dtype))
         return Matrix(NOWHERE, shape, dense_layout(dtype, shape), address)
 
     def quantized(
@@ -246,7 +254,9 @@ class Call:
         return matrix.at(matrix.place, address, scales)
 
     def _wrap(self, matrix: Matrix) -> Handle:
-        # Each handle costs every run a call, so the steps share them.
+        for address in (matrix.address, matrix.scales):
+            self._uses.setdefault(address // _SPAN, []).append(len(self._steps))
+        # Each handle costs a run a call, so the steps share them.
         key = matrix.address, matrix.scales, matrix.layout, matrix.stacking, matrix.place
         if key not in self._by_matrix:
             self._by_matrix[key] = self._new_handle(matrix)
@@ -256,22 +266,51 @@ class Call:
         sources = divmod(matrix.address, _SPAN), divmod(matrix.scales, _SPAN)
         address, scales = (self._addresses[index][1] + offset for index, offset in sources)
         self._handles.append(handle := matrix.at(matrix.place, address, scales).wrap(self.context))
-        self._tensors.append(word(handle.address))
-        self._sources += sources
+        self._tensors.append((word(handle.address), *sources[0], *sources[1]))
         return handle
 
-    def _note_results(self, results: Any) -> None:
+    def _plan_memory(self, results: Sequence[Any]) -> dict[int, int]:
+        """Requests an array for each result, and one for all temporaries. It gives the index of
+        each result's array, by that of its address."""
+        matrices = (it._matrix if isinstance(it, Wrapper) else it for it in results)
+        returned = {it.address // _SPAN for it in matrices if isinstance(it, Matrix)}
+        first = len(self._addresses) - len(self._new)
+        new = dict(enumerate(self._new, first))
+        kept = [index for index in new if index in returned]
+        lives = {
+            index: range(steps[0], steps[-1] + 1)
+            for index, steps in self._uses.items()
+            if index >= first and index not in returned
+        }
+        sizes = [math.prod(new[it][0]) * NUMPY_DTYPES[new[it][1]].itemsize for it in lives]
+        offsets, size = overlay(sizes, [*lives.values()])
+        self._requests = [self.place.request(*new[index]) for index in kept]
+        if lives:
+            self._requests.append(self.place.request((max(size, 1),), _abi.UINT8))
+
+        moves = {index: (at, 0) for at, index in enumerate(kept, first)}
+        moves |= {index: (first + len(kept), at) for index, at in zip(lives, offsets, strict=True)}
+
+        def moved(index: int, offset: int) -> tuple[int, int]:
+            index, start = moves.get(index, (index, 0))
+            return index, start + offset
+
+        self._tensors = [(it[0], *moved(*it[1:3]), *moved(*it[3:])) for it in self._tensors]
+        arrays = {index: array for index, (array, _) in enumerate(self._addresses[:first])}
+        return arrays | {index: at for at, index in enumerate(kept, self._operand_count)}
+
+    def _note_results(self, results: Sequence[Any], arrays: dict[int, int]) -> None:
         self.returned: list[int] = []
         self._constants: list[Any] = []
         self._wrapped: list[tuple[Any, ...]] = []
         picks = []
-        for result in results if type(results) is tuple else (results,):
+        for result in results:
             matrix = result._matrix if isinstance(result, Wrapper) else result
             if not isinstance(matrix, Matrix):
                 self._constants.insert(0, result)
                 picks.append(-len(self._constants))
                 continue
-            picks.append(index := self._addresses[matrix.address // _SPAN][0])
+            picks.append(index := arrays[matrix.address // _SPAN])
             self.returned.append(index)
             if result is not matrix and index >= self._operand_count:
                 offset = matrix.scales - matrix.address
@@ -320,10 +359,14 @@ class Call:
         for handle, index, offset in self._states:
             if self._point_scaler(handle, word(addresses[index] + offset), error):
                 raise error_of(self._error)
-        # Each tensor takes two in turn: its codes' and its scales'.
-        words = iter([word(addresses[index] + offset) for index, offset in self._sources])
-        if any(map(self._point_tensor, self._tensors, words, words, repeat(error))):
-            raise error_of(self._error)
+        old, point, self._pointed = self._pointed, self._point_tensor, self._nowhere
+        for tensor, at, offset, scales_at, scales_offset in self._tensors:
+            values, scales = addresses[at], addresses[scales_at]
+            if (values != old[at] or scales != old[scales_at]) and point(
+                tensor, word(values + offset), word(scales + scales_offset), error
+            ):
+                raise error_of(self._error)
+        self._pointed = addresses
         for function, arguments in self._steps:
             if function(*arguments):
                 raise place.translate(error_of(self._error))
@@ -430,6 +473,19 @@ def run(
     return traced.pick(traced.run(operands, addresses, scalers))
 
 
+def cached(operation: Operation, operands: Sequence[Any], options: Any) -> Call | None:
+    """What `run` would find for a call without scalers."""
+    key = _key(operation, operands, options, (), [])
+    traced: Call | None = context_of(key[0][0].device)._thread.calls.get(key)
+    return traced
+
+
+def remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
+    if len(cache) >= CACHED_CALLS:
+        del cache[next(iter(cache))]
+    cache[key] = value
+
+
 def _run_with_checks(
     operation: Operation, operands: Sequence[Any], options: Any, scalers: Any, place: Place | None
 ) -> Any:
@@ -473,9 +529,7 @@ def _run_with_checks(
             traced = Call(operation, context, place, matrices, options, scalers)
             if place.lends_workspace:
                 traced.plan_workspace(scalers)
-            if len(calls) >= CACHED_CALLS:
-                del calls[next(iter(calls))]
-            calls[key] = traced
+            remember(calls, key, traced)
         arrays = traced.run(operands, addresses, scalers)
     if recording is not None:
         recording.append((matrices, arrays, [each and each._handle for each in scalers]))

@@ -80,6 +80,8 @@ class Formats:
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.calls: dict[Any, Any] = {}
+        # What fp8rt.torch has found of its fused blocks, which includes their calls.
+        self.guarded: dict[Any, Any] = {}
         self.blocks: list[contextlib.ExitStack] = []
 
 

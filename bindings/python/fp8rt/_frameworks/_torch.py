@@ -119,19 +119,19 @@ class _Gpu(_Cpu):
 
 
 @functools.cache
-def _place(device: Any) -> Place:
+def place_of(device: Any) -> Place:
     if device.type not in ("cpu", "cuda"):
         raise BufferError(f"it is on the device {device}, but must be on a CPU or a GPU")
     return _Cpu("cpu", device) if device.type == "cpu" else _Gpu(f"{_GPU}:{device.index}", device)
 
 
 def place_on(device: str) -> Place:
-    return _place(torch.device(device.replace("hip", "cuda")))
+    return place_of(torch.device(device.replace("hip", "cuda")))
 
 
 def sign(tensor: Any, addresses: list[int]) -> tuple[Any, ...]:
     addresses.append(address := tensor.data_ptr())
-    place = _place(tensor.device)
+    place = place_of(tensor.device)
     return (
         place,
         tensor.shape,
@@ -149,7 +149,7 @@ def read(tensor: Any) -> Strided:
             "it is sparse, or batched as by vmap, is_grads_batched or vectorize; make it dense, "
             "or loop over the batch"
         )
-    place, address = _place(tensor.device), tensor.data_ptr()
+    place, address = place_of(tensor.device), tensor.data_ptr()
     if torch.jit.is_tracing():
         raise BufferError("torch.jit.trace cannot record fp8rt's functions")
     # Autograd makes tensors that are zero or negated in name only.

@@ -1,8 +1,7 @@
 """A fused block as a differentiable function, and as custom operators, in the way of a layer."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -20,7 +19,7 @@ _PARAMETERS = ", ".join(f"Tensor? {name}" for name in (*PARAMETERS, *FROZEN_SCAL
 _TICKETS = "Tensor? ticket0, Tensor? ticket1, Tensor? ticket2, bool training"
 _DESIGN = ", ".join(f"{kind.__name__} {name}" for name, kind in Design.__annotations__.items())
 _DIFFERENTIABLE = 1 + len(PARAMETERS)
-_block = define(
+block_operator = define(
     f"block(Tensor x, {_PARAMETERS}, {_TICKETS}, ScalarType out_dtype, {_DESIGN})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     lambda *flat: _block_passes.forward(Forward.of(flat)),
@@ -33,7 +32,7 @@ _block_backward = define(
 )
 
 
-@torch.library.register_fake(_block, lib=library)
+@torch.library.register_fake(block_operator, lib=library)
 def _block_shapes(*flat: Any) -> tuple[Tensor | None, ...]:
     x, parameters, _, _, _, dtype, design = Forward.of(flat)
     weights, (*leading, k) = weights_in(parameters), x.shape
@@ -80,7 +79,7 @@ def _gradient_flops(*flat: Any, **_: Any) -> Any:
     return 2 * math.prod(call.grads[0][:-1]) * total
 
 
-def _results(design: Design, layers: int) -> slice:
+def results_of(design: Design, layers: int) -> slice:
     """Which of the operator's outputs are the block's."""
     return slice(layers - 1, layers) if design.activation else slice(max(layers, 1))
 
@@ -96,7 +95,7 @@ def _save(ctx: Any, call: Forward, output: tuple[Any, ...]) -> None:
     )
     # Of the other parameters backward needs only the shapes, so they may change until then.
     ctx.known = of_layers, tickets, training, x.dtype, design
-    ctx.results = _results(design, layers)
+    ctx.results = results_of(design, layers)
     ctx.set_materialize_grads(False)
 
 
@@ -143,7 +142,7 @@ def _backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
 
 
 torch.library.register_autograd(
-    _block,
+    block_operator,
     lambda ctx, *grads: _backward(ctx, *grads[ctx.results]),
     setup_context=lambda ctx, inputs, output: _save(ctx, Forward.of(inputs), output),
     lib=library,
@@ -154,73 +153,12 @@ class Fp8Block(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *given: Any) -> Any:
         # The states are kept for a backward pass that outlives their layers.
-        call, ctx.states = given[-1]
-        output = _block_passes.forward(call)
-        _save(ctx, call, output)
+        call, ctx.states, run = given[-1]
+        _save(ctx, call, output := run())
         return output[ctx.results]
 
     backward = staticmethod(_backward)
 
 
-_apply = super(torch.autograd.Function, Fp8Block).apply
+apply_block = super(torch.autograd.Function, Fp8Block).apply
 Fp8Block._backward_cls.apply = _backward
-
-
-class Norm(NamedTuple):
-    kind: str
-    epsilon: float
-    weight: Tensor | None
-    bias: Tensor | None
-    # Of its result.
-    dtype: Any
-
-
-_NO_NORM = Norm("", 0.0, None, None, None)
-
-
-class Layers(NamedTuple):
-    """Layers of one recipe."""
-
-    # For each, its weight [N, K] and its bias; and its scales for a frozen weight and the input.
-    parameters: Sequence[Any] = ()
-    frozen_scales: Sequence[Any] = ()
-    # The `LayerState` of each, unless they are frozen.
-    states: Sequence[Any] = ()
-    scales: str = ""
-    training: bool = False
-    keep_weights: bool = False
-
-
-NO_LAYERS = Layers()
-_NONES = (None,) * 2 * LAYERS
-
-
-def block(
-    x: Tensor,
-    dtype: torch.dtype,
-    norm: Norm | None,
-    layers: Layers = NO_LAYERS,
-    activation: str = "",
-    packed: bool = False,
-    adds_input: bool = False,
-) -> Any:
-    """The layers' outputs in `dtype`, only the last one's after an activation, or else the norm's.
-
-    Only a block with a norm and an activation can add its input.
-    """
-    kind, epsilon, norm_weight, norm_bias, _ = _NO_NORM if norm is None else norm
-    of_layers, frozen_scales, states, scales, training, keeps = layers
-    learns, read = is_grad_enabled(), of_layers[: -2 if activation else None : 2]
-    saves_input = learns and norm is None and any(weight.requires_grad for weight in read)
-    fast_accum = states[0].fast_accum if states else False
-    of_parts = kind, epsilon, activation, packed, adds_input
-    design = Design(scales, fast_accum, *of_parts, saves_input, learns and keeps)
-    parameters = norm_weight, norm_bias, *of_layers, *_NONES[len(of_layers) :]
-    tickets = (*[state.ticket for state in states], *_NONES)[:LAYERS]
-    frozen_scales = *frozen_scales, *_NONES[len(frozen_scales) :]
-    call = Forward(x, parameters, frozen_scales, tickets, training, dtype, design)
-    if is_dynamo_compiling() or dispatch_modes():
-        return _block(*call.flat())[_results(design, len(of_layers) // 2)]
-    if learns:
-        return _apply(x, *parameters, (call, states))
-    return _block_passes.forward(call)[_results(design, len(of_layers) // 2)]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import _abi
 from .._activation import ACTIVATIONS
-from .._call import INPUT, OPTIONAL_INPUT, Call, Operation, run
+from .._call import INPUT, OPTIONAL_INPUT, Call, Operation, cached, run
 from .._linear import Encoding, LayerRecipe, check_weight, encodings, gradient_recipe
 from .._matrix import Matrix, matrix_shape
 from .._quantize import Recipe
@@ -380,9 +380,23 @@ def _begin_pass(
     return scalers, use
 
 
-def forward(call: Forward) -> Any:
-    """Each layer's output, or else the norm's, and the bytes to save."""
+def traced_forward(call: Forward) -> Call | None:
+    """What `forward` has traced for this call, if it reads no scaler's state."""
+    x, parameters, scales, tickets, _, out_dtype, design = call
+    if any(it is not None for it in (*tickets, *scales[1::2])):
+        return None
+    return cached(_FORWARD, (x, *parameters, *scales, None), (design, NO_SCALERS, out_dtype))
+
+
+def forward(call: Forward, known: tuple[Call, list[int]] | None = None) -> Any:
+    """Each layer's output, or else the norm's, and the bytes to save.
+
+    `known` is `traced_forward` of a call like this one, with this one's addresses.
+    """
     x, parameters, scales, tickets, training, out_dtype, design = call
+    if known:
+        traced, addresses = known
+        return traced.pick(traced.run((x, *parameters, *scales, None), addresses, ()))
     scalers, use, first_amax = list[Any](), NO_SCALERS, None
     if any(it is not None for it in scales[1::2]):
         scales = [

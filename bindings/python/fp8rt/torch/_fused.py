@@ -14,10 +14,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.nn.modules.module import _has_any_global_hook
 
-from ._block import Layers, Norm, block
-from ._formats import REAL_DTYPES
+from ._block_dispatch import NO_NORM, Layers, Norm, block
 from ._layers import Linear, Projected, TransposedLayer
-from ._operators import PLAIN, autocast_dtype, is_transformed
+from ._operators import PLAIN
 from ._quantized_linear import QuantizedLinear
 from ._state import is_checkpointed
 
@@ -78,21 +77,6 @@ def _is_unwatched(module: Any, is_called: bool = False) -> bool:
     return _as_checkpointed.get(module, is_unwatched)
 
 
-def _is_plain(tensor: Any, device: torch.device) -> bool:
-    return type(tensor) in PLAIN and tensor.dtype in REAL_DTYPES and tensor.device == device
-
-
-def _is_usual(x: Any) -> bool:
-    if (
-        type(x) not in PLAIN
-        or x.dtype not in REAL_DTYPES
-        or x.layout != torch.strided
-        or x.is_nested
-    ):
-        return False
-    return (x.is_cuda or x.device.type == "cpu") and x.dim() > 0 and not is_transformed()
-
-
 def activation_of(function: Any) -> str:
     """Its name in a block, or "" if it has none."""
     if not isinstance(function, nn.Module):
@@ -125,60 +109,56 @@ def _is_layer(module: Any) -> bool:
     return _is_trainable(module) or _is_frozen(module)
 
 
-def _trainable_layers(modules: Sequence[Any], readers: int, device: Any) -> Layers | None:
+def _trainable_layers(modules: Sequence[Any], readers: int) -> Layers | None:
     parameters: list[Any] = []
-    first = modules[0]
+    states: list[Any] = []
+    first, keeps = modules[0], True
     for at, layer in enumerate(modules):
         if not (_is_trainable(layer) and _is_unwatched(layer)):
             return None
         # Straight from the table, which is quicker, and lacks what a parametrization computes.
         state, table = layer._fp8, layer._parameters
         weight, bias = table.get("weight"), table.get("bias", False)
-        if not _is_plain(weight, device) or not (bias is None or _is_plain(bias, device)):
-            return None
-        if state.kind != first._fp8.kind or not state.fp8_grad_weight or weight.dim() != 2:
+        if type(weight) not in PLAIN or state.kind != first._fp8.kind or not state.fp8_grad_weight:
             return None
         if state.ticket is not None and layer.training != first.training:
             return None
         if 0 < at < readers and (state is first._fp8 or not state.can_share_input):
             return None
         parameters += [weight.t() if isinstance(layer, TransposedLayer) else weight, bias]
+        states.append(state)
+        keeps = keeps and layer._keep_weight is True
     # Only scalers depend on the mode, and reading it would cost others a second compile.
-    training = first._fp8.ticket is not None and first.training
-    states, keeps = [it._fp8 for it in modules], all(it._keep_weight for it in modules)
-    return Layers(parameters, (), states, first._fp8.scales, training, keeps)
+    training = states[0].ticket is not None and first.training
+    return Layers(parameters, (), states, states[0].scales, training, keeps)
 
 
-def _frozen_layers(modules: Sequence[Any], device: Any) -> Layers | None:
+def _frozen_layers(modules: Sequence[Any]) -> Layers | None:
     parameters: list[Any] = []
     scales: list[Any] = []
     recipe = ""
     for layer in modules:
-        operands = layer._operands() if _is_frozen(layer) and _is_unwatched(layer) else None
-        if operands is None or operands[0].device != device or recipe not in ("", operands[4]):
+        if not (_is_frozen(layer) and layer._input_limit is None and _is_unwatched(layer)):
             return None
-        weight, bias, weight_scale, input_scale, recipe = operands
+        weight, bias, weight_scale, input_scale, own = layer._arguments()
+        if recipe not in ("", own):
+            return None
         parameters += [weight, bias]
         scales += [weight_scale, input_scale]
+        recipe = own
     return Layers(parameters, scales, (), recipe)
-
-
-def _sizes_fit(weights: Sequence[Any], width: int, readers: int, packed: bool) -> bool:
-    """Others would cause an error or a broadcast, which is for the module's own code to make."""
-    if any(weight.shape[1] != width for weight in weights[:readers]):
-        return False
-    hidden = weights[-1].shape[1] * (1 + packed)
-    return readers == len(weights) or all(it.shape[0] == hidden for it in weights[:readers])
 
 
 class Normed:
     """Stands for a norm's output, on its way to a module that may never need it as real values."""
 
     def __init__(self, module: Any, x: Tensor, norm: Norm) -> None:
-        self.module, self.x, self.norm = module, x, norm
+        self.module, self.x, self.norm, self._values = module, x, norm, None
 
     def values(self) -> Any:
-        return self.module.forward(self.x)
+        if self._values is None:
+            self._values = self.module.forward(self.x)
+        return self._values
 
 
 def _values(x: Any) -> Any:
@@ -193,20 +173,17 @@ def _run(
     adds: bool = False,
 ) -> Any:
     """The block's outputs for a tensor or a `Normed`, or None if the layers must run one by one."""
-    x, norm = (given.x, given.norm) if type(given) is Normed else (given, None)
-    if norm is None and not _is_usual(x):
-        return None
-    readers, width = len(modules) - bool(activation), x.shape[-1]
     if _is_frozen(modules[0]):
-        layers = _frozen_layers(modules, x.device)
+        layers = _frozen_layers(modules)
     else:
-        layers = _trainable_layers(modules, readers, x.device)
-    if layers is None or not _sizes_fit(layers.parameters[::2], width, readers, packed):
+        layers = _trainable_layers(modules, len(modules) - bool(activation))
+    if layers is None:
         return None
-    dtype = autocast_dtype(x) or (x.dtype if norm is None else norm.dtype)
-    if adds and (dtype != x.dtype or layers.parameters[-2].shape[0] != width):
-        return None
-    return block(x, dtype, norm, layers, activation, packed, adds)
+    if type(given) is Normed:
+        outputs = block(given.x, given.norm, layers, activation, packed, adds)
+        if outputs is not None or adds:
+            return outputs
+    return block(_values(given), NO_NORM, layers, activation, packed)
 
 
 class Fused(nn.Module):
@@ -218,7 +195,10 @@ class Fused(nn.Module):
 
     def _is_known(self) -> bool:
         original = self._original
-        return all(getattr(original, name) is it for name, it in self._known_methods.items())
+        for name, method in self._known_methods.items():  # noqa: SIM110 (it is twice as fast)
+            if getattr(original, name) is not method:
+                return False
+        return True
 
     def _get_name(self) -> str:
         return f"Fused{type(self).__name__}"
@@ -243,43 +223,41 @@ class FusedNorm(Fused):
         if norm is None:
             return super().forward(*given, **named)
         (x,) = given
-        is_turned = x.dim() == 4 and not x.is_contiguous() and x.transpose(1, 2).is_contiguous()
-        if is_turned and not hasattr(self, "normalized_shape"):
-            # Attention's heads. The norms of transformers keep their strides, and PyTorch's do not.
-            y = block(x.transpose(1, 2), x.dtype, norm)[0].transpose(1, 2)
-        else:
-            y = block(x, x.dtype, norm)[0]
-        return y if norm.dtype == x.dtype else y.to(norm.dtype)
+        # Attention's heads. The norms of transformers keep their strides, and PyTorch's do not.
+        is_turned = norm.features is None and _has_turned_heads(x)
+        outputs = block(x.transpose(1, 2) if is_turned else x, norm)
+        if outputs is None:
+            return super().forward(x)
+        y = outputs[0].transpose(1, 2) if is_turned else outputs[0]
+        is_promoted = norm.promotes and norm.weight is not None and norm.weight.dtype != y.dtype
+        return y.to(torch.promote_types(y.dtype, norm.weight.dtype)) if is_promoted else y
 
     def _defer(self, x: Any) -> Any:
         norm = self._norm_for(x)
         return self.forward(x) if norm is None else Normed(self, x, norm)
 
     def _norm_for(self, x: Any) -> Norm | None:
-        if not (_is_usual(x) and self._is_known()):
+        if type(x) not in PLAIN or not self._is_known():
             return None
-        table = self._parameters
-        if any(name not in table for name in self._parameter_names):
-            return None
-        weight, bias = table.get("weight"), table.get("bias")
-        features, epsilon, dtype = (x.shape[-1],), self._epsilon, x.dtype
-        for parameter in (weight, bias):
-            if parameter is not None:
-                if not _is_plain(parameter, x.device) or tuple(parameter.shape) != features:
-                    return None
-                dtype = torch.promote_types(dtype, parameter.dtype)
-        if tuple(self.__dict__.get("normalized_shape", features)) != features:
-            return None
-        # What PyTorch's norms make of autocast and mixed dtypes depends on the device and release.
-        is_narrow = isinstance(self, (nn.LayerNorm, nn.RMSNorm)) and x.dtype != torch.float32
-        if is_narrow and (dtype != x.dtype or autocast_dtype(x) is not None):
-            return None
+        table, epsilon = self._parameters, self._epsilon
+        for name in self._parameter_names:
+            if name not in table:
+                return None
         epsilon = getattr(self, epsilon) if isinstance(epsilon, str) else epsilon
         if epsilon is None:
             epsilon = torch.finfo(torch.float32).eps
         if not isinstance(epsilon, float) or not _SMALLEST_EPSILON <= epsilon <= 1:
             return None
-        return Norm(self._kind, epsilon, weight, bias, dtype if self._promotes else x.dtype)
+        features = self.__dict__.get("normalized_shape")
+        traits = self._kind, epsilon, self._promotes, isinstance(self, (nn.LayerNorm, nn.RMSNorm))
+        features = None if features is None else tuple(features)
+        return Norm(table.get("weight"), table.get("bias"), *traits, features)
+
+
+def _has_turned_heads(x: Tensor) -> bool:
+    if x.dim() != 4 or x.layout != torch.strided or x.is_nested:
+        return False
+    return not x.is_contiguous() and x.transpose(1, 2).is_contiguous()
 
 
 class FusedMlp(Fused):
@@ -345,10 +323,12 @@ class _WithStandIns:
     forward = None
 
     def __init__(self, module: nn.Module, stand_ins: dict[str, Any]) -> None:
-        self._module, self._stand_ins = module, stand_ins
+        self._module = module
+        for name, stand_in in stand_ins.items():
+            setattr(self, name, stand_in)
 
     def __getattr__(self, name: str) -> Any:
-        return self._stand_ins[name] if name in self._stand_ins else getattr(self._module, name)
+        return getattr(self._module, name)
 
 
 class FusedDecoderLayer(Fused):
@@ -362,8 +342,10 @@ class FusedDecoderLayer(Fused):
     def forward(self, *given: Any, **named: Any) -> Any:
         stand_ins, modules = {}, self._modules
         for name, readers in self._readers.items() if self._is_known() else ():
-            are_fused = all(_is_fused(modules.get(it), FusedAttention, FusedMlp) for it in readers)
-            if are_fused and _is_fused(modules.get(name), FusedNorm):
+            are_fused = _is_fused(modules.get(name), FusedNorm)
+            for reader in readers:
+                are_fused = are_fused and _is_fused(modules.get(reader), FusedAttention, FusedMlp)
+            if are_fused:
                 stand_ins[name] = modules[name]._defer
                 if self._adds_mlp and readers == ("mlp",):
                     stand_ins["mlp"] = modules["mlp"]._defer

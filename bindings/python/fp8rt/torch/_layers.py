@@ -49,12 +49,13 @@ class Projected:
     """Stands for an input whose products with some layers are made already."""
 
     def __init__(self, shape: torch.Size, layers: Sequence[Any], outputs: Sequence[Any]) -> None:
-        self.shape, self._products = shape, list(zip(layers, outputs, strict=True))
+        self.shape, self._layers, self._outputs = shape, [*layers], [*outputs]
 
     def output_of(self, layer: torch.nn.Module) -> Any:
         # It leaves the list, so that it can be freed as soon as its reader is done.
-        at = [it is layer for it, _ in self._products].index(True)
-        return self._products.pop(at)[1]
+        at = [it is layer for it in self._layers].index(True)
+        del self._layers[at]
+        return self._outputs.pop(at)
 
 
 class TrainableLayer(torch.nn.Module):

@@ -102,10 +102,6 @@ class QuantizedLinear(Fp8Module, torch.nn.Linear):
             f"inputs={inputs if self.input_scale is None else 'static'}"
         )
 
-    def _operands(self) -> Any:
-        """For a fused block, or None if this layer must run by itself."""
-        return self._arguments() if self._input_limit is None else None
-
     def _arguments(self) -> tuple[Any, ...]:
         """Codes [N, K], bias, weight_scale, input_scale, and how inputs are scaled."""
         # Straight from the tables, since a module's attributes take a microsecond each.
