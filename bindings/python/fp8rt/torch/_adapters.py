@@ -19,9 +19,10 @@ from .._errors import Error, Status
 from ._codes import Codes
 from ._fp8_module import Fp8Module
 from ._fp8_weight import requantized
-from ._fused import _is_unwatched
+from ._fused import _is_frozen, _is_unwatched
 from ._layers import change_class, subclass
-from ._operators import PLAIN, autocast_dtype, dispatch_modes
+from ._low_rank import low_rank_linear
+from ._operators import PLAIN, autocast_dtype, dispatch_modes, is_transformed
 from ._quantized_experts import QuantizedExperts
 
 # The others read the base weight, and most also subtract from it.
@@ -158,10 +159,14 @@ class Fp8LinearLora(Fp8Lora):
         adapters = None if given or named else self._plain_adapters(x)
         if not adapters:
             return super().forward(x, *given, **named)
+        base, is_traced = self._modules["base_layer"], is_dynamo_compiling() or dispatch_modes()
+        if len(adapters) == 1 and not is_traced and _runs_plainly(base, x):
+            dropout, *factors = adapters[0]
+            return low_rank_linear(x, base, dropout(x), *factors)
         rows = x.flatten(0, -2)
-        y = self._modules["base_layer"](rows)
+        y = base(rows)
         # A selective checkpoint may keep the base layer's output.
-        add = torch.addmm if is_dynamo_compiling() or dispatch_modes() else Tensor.addmm_
+        add = torch.addmm if is_traced else Tensor.addmm_
         for dropout, down, up, scaling in adapters:
             low = functional.linear(dropout(rows), down.to(y.dtype))
             y = add(y, low, up.to(y.dtype).t(), alpha=scaling)
@@ -188,6 +193,13 @@ class Fp8LinearLora(Fp8Lora):
                 return None
             adapters.append((modules["lora_dropout"][name], *weights, scaling))
         return adapters
+
+
+def _runs_plainly(layer: Any, x: Tensor) -> bool:
+    """Whether its call would be one pass over x, in x's dtype."""
+    if not _is_frozen(layer) or layer._input_limit is not None or is_transformed():
+        return False
+    return not (x.is_meta or x.is_nested) and autocast_dtype(x) in (None, x.dtype)
 
 
 def _is_of_peft(module: nn.Module, name: str) -> bool:
