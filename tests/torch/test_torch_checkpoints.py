@@ -2,6 +2,8 @@
 
 import copy
 import json
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 import fp8rt
 import oracle
-from fp8rt.torch import QuantizedLinear, Scalers, convert, load_checkpoint
+from fp8rt.torch import QuantizedLinear, Scalers, convert, load_checkpoint, quantize
 
 N, K = 131, 200
 # The block, the scales' name, their shape and their dtype.
@@ -419,3 +421,30 @@ def test_buffers_that_stay_on_the_meta_device_are_named(tmp_path):
 def test_a_device_that_cannot_hold_weights_is_refused(name, tmp_path):
     with pytest.raises(fp8rt.Error, match=f"device is {name!r}, but must be a CPU or a GPU"):
         loaded(make_model("meta"), checkpoint()[0], tmp_path, device=name)
+
+
+@pytest.mark.parametrize("recipe", ["row", "block"])
+@pytest.mark.parametrize("weight_only", [False, True])
+def test_a_model_of_diffusers_is_saved_with_its_config(recipe, weight_only, tmp_path, monkeypatch):
+    class ModelMixin(nn.Sequential):
+        """As much of diffusers' as a save involves."""
+
+        _internal_dict = types.MappingProxyType({})
+        config = property(lambda self: self._internal_dict)
+
+        def register_to_config(self, **entries):
+            self._internal_dict = self.config | entries
+
+        def save_pretrained(self, folder):
+            (folder / "config.json").write_text(json.dumps(dict(self.config)))
+            save_file(self.state_dict(), folder / "diffusion_pytorch_model.safetensors")
+
+    library = types.SimpleNamespace(ModelMixin=ModelMixin)
+    monkeypatch.setitem(sys.modules, "diffusers.models.modeling_utils", library)
+    model, again = (ModelMixin(nn.Linear(K, N), nn.Linear(N, 8)) for _ in range(2))
+    quantize(model, recipe, lambda _, name: name == "0", weight_only=weight_only)
+    model.save_pretrained(tmp_path)
+    assert not model.config
+    load_checkpoint(again, tmp_path)
+    x = sample(9, K, device="cpu")
+    assert_same(again(x), model(x))

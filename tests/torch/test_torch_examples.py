@@ -72,33 +72,28 @@ def test_a_pretrained_models_perplexity_rises_by_under_3_percent(tmp_path, capsy
     assert max(found["row"], found["block"]) < 1.03 * found["float32"]
 
 
-def saved_and_read_by_transformers(folder, **options):
-    text = " ".join(train.topics["execmodel"].split())
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(SMOL)(text).input_ids)
-    options["dtype"] = torch.float32
-    ours = fp8rt.transformers.from_pretrained(AutoModelForCausalLM, SMOL, **options)
-    ours.save_pretrained(folder)
-    return ours, AutoModelForCausalLM.from_pretrained(folder), tokens
-
-
 def test_a_saved_model_keeps_its_perplexity_under_plain_transformers(tmp_path):
-    """With inputs in FP8, rounding alone moves the perplexity of so few tokens by over 0.5%."""
-    ours, theirs, tokens = saved_and_read_by_transformers(tmp_path, weight_only=True)
-    found, expected = (perplexity.perplexity(it, [tokens[:512]]) for it in (theirs, ours))
-    assert found == pytest.approx(expected, rel=0.005)
+    """A last bit can change an input's code, which moves each later token's loss by about 0.2,
+    even between two runs of transformers. To average that out would take 15,000 tokens. So each
+    layer's input is compared with transformers', and then replaced by it."""
+    text = " ".join(train.topics["execmodel"].split())
+    windows = [torch.tensor(AutoTokenizer.from_pretrained(SMOL)(text).input_ids[:256])]
+    ours = fp8rt.transformers.from_pretrained(AutoModelForCausalLM, SMOL, dtype=torch.float32)
+    ours.save_pretrained(tmp_path)
+    theirs, inputs, errors = AutoModelForCausalLM.from_pretrained(tmp_path), {}, []
 
-
-def test_every_saved_layer_computes_the_same_under_plain_transformers(tmp_path):
-    (ours, theirs, tokens), errors = saved_and_read_by_transformers(tmp_path), []
-
-    def compare(name, _layer, inputs, y):
-        errors.append(float((ours.get_submodule(name)(*inputs) - y).norm() / y.norm()))
+    def replace(name, _layer, given):
+        (x,) = inputs.pop(name)
+        errors.append(float((given[0] - x).norm() / x.norm()))
+        return x
 
     for name, layer in theirs.named_modules():
         if name.endswith("proj"):
-            layer.register_forward_hook(functools.partial(compare, name))
-    perplexity.perplexity(theirs, [tokens[:64]])
-    # Leaving the inputs unrounded would make it 0.026.
+            layer.register_forward_pre_hook(lambda _, x, name=name: inputs.update({name: x}))
+            ours.get_submodule(name).register_forward_pre_hook(functools.partial(replace, name))
+    expected = perplexity.perplexity(theirs, windows)
+    assert perplexity.perplexity(ours, windows) == pytest.approx(expected, rel=0.005)
+    # Leaving the inputs unrounded would make it over 0.02.
     assert len(errors) == 210
     assert max(errors) < 0.005
 

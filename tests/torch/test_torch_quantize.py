@@ -83,6 +83,24 @@ def test_a_layer_multiplies_its_rounded_weight(device, recipe, is_conv1d):
     assert_same(other(x), layer(x))
 
 
+@pytest.mark.parametrize("recipe", BLOCKS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+def test_scales_survive_a_cast_to_the_models_dtype(device, recipe, dtype, family, monkeypatch):
+    monkeypatch.setattr(fp8rt.torch._fp8_weight, "_ROWS_AT_ONCE", 50)
+    real = decoder(family, device, dtype, intermediate_size=136)
+    for weight in (it.data for it in real.parameters() if it.dim() > 1):
+        weight *= torch.logspace(-4, 0, weight.shape[-2], device=device)[:, None]
+        weight[..., 0, :] = 0
+    batches = [{"inputs_embeds": inputs(real)[0]}]
+    model = quantize(copy.deepcopy(real), recipe, calibration=batches)
+    scales = [it for name, it in model.state_dict().items() if name.endswith("_scale")]
+    assert all(it.all() and torch.equal(it, it.to(dtype).float()) for it in scales)
+    found, expected = (it.state_dict() for it in (twin_of(model, copy.deepcopy(real)), real))
+    for name, weight in expected.items():
+        assert (found[name] - weight).float().norm() <= 0.03 * weight.float().norm()
+
+
 def test_codes_may_be_e5m2(device):
     codes, scale = sample(24, 40, device=device).to(torch.float8_e5m2), torch.full((1,), 0.5)
     layer, x = QuantizedLinear(codes, scale), sample(9, 40, device=device).requires_grad_()
@@ -243,6 +261,16 @@ def test_layers_whose_real_weights_are_needed_are_left_and_named():
         model = quantize(Parent())
     assert kinds(model) == {"called"}
     assert model(torch.ones(8)).shape == (256,)
+
+
+def test_a_weight_that_is_read_only_on_request_is_taken():
+    class Attention(nn.Sequential):
+        def fuse_projections(self):  # As in diffusers.
+            return torch.cat([self.to_q.weight.data])
+
+    model = Attention()
+    model.to_q = nn.Linear(8, 8)
+    assert kinds(quantize(model)) == {"to_q"}
 
 
 def test_a_converted_model_may_be_quantized_and_converted_again():

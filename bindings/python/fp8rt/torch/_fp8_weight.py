@@ -1,6 +1,7 @@
 """A weight as FP8 codes with their scales: a matrix, or a stack of one for each expert."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ SQUARES = _abi.BLOCK_128X128
 BLOCKS: dict[str, Any] = {"row": "row", "block": (128, 128), "tensor": "tensor"}
 _BLOCK_CODES = {"row": _abi.BLOCK_ROW, "block": SQUARES, "tensor": _abi.BLOCK_TENSOR}
 _FORMATS = (torch.float8_e4m3fn, torch.float8_e5m2)
+E4M3_MAX = torch.finfo(torch.float8_e4m3fn).max
 SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**126
 # More than float32 loses in multiplying a code by its scale and dividing again, in FP8's steps.
 _SLACK = 2.0**-16
@@ -116,19 +118,44 @@ def _check_scales(name: str, scales: Tensor, smallest: float) -> None:
         raise Error(f"{name} holds {unsound[0].item()}, but must be from {smallest:.3g} to 2^126")
 
 
+def rounded_up(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """transformers casts scales to the model's dtype as it loads them, which these survive."""
+    scales = scales.clamp(min=SMALLEST_SCALE)
+    if dtype == torch.float32:
+        return scales
+    near = scales.to(dtype)
+    return (near.view(torch.int16) + (near < scales)).view(dtype).float()
+
+
 def quantize_weight(weight: Tensor, recipe: str, is_transposed: bool = False) -> Fp8Weight:
     """As e4m3fn, in the orientation that it has. On the meta device there are only shapes."""
     weight = (weight.mT if is_transposed else weight).detach()
     *groups, rows, cols = weight.shape
     grid = (*groups, *scales_shape(rows, cols, _BLOCK_CODES[recipe]))
-    if weight.is_meta:
+    if weight.dtype == torch.float32 and not weight.is_meta:
+        codes, scales = quantize(weight, "e4m3fn", BLOCKS[recipe], stack=bool(groups)).arrays()
+    else:
         codes = weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn)
         scales = weight.new_empty(grid, dtype=torch.float32)
-    else:
-        codes, scales = quantize(weight, "e4m3fn", BLOCKS[recipe], stack=bool(groups)).arrays()
+        matrices = (it if groups else it[None] for it in (weight, codes, scales))
+        for values, own_codes, own_scales in () if weight.is_meta else zip(*matrices, strict=True):
+            own_scales[:] = rounded_up(amax(values, BLOCKS[recipe]) / E4M3_MAX, weight.dtype)
+            for part, each in _bands(own_scales, values, recipe):
+                own_codes[part] = values[part] / each
     if recipe == "tensor" and not groups:
         grid = (1,)
     return Fp8Weight(codes.view(torch.float8_e4m3fn), scales.view(grid)).turned(is_transposed)
+
+
+def _bands(scales: Tensor, matrix: Tensor, recipe: str) -> Iterator[tuple[slice, Tensor]]:
+    """Some rows at a time, with scales that broadcast over them."""
+    rows, cols = matrix.shape
+    height = {"row": 1, "block": 128, "tensor": rows}[recipe]
+    grid = scales.reshape(-(-rows // height), -1)
+    for start in range(0, rows, _ROWS_AT_ONCE):
+        part = slice(start, min(start + _ROWS_AT_ONCE, rows))
+        band = grid[torch.arange(part.start, part.stop, device=grid.device) // height]
+        yield part, band.repeat_interleave(128, 1)[:, :cols] if recipe == "block" else band
 
 
 def requantized(values: Tensor, old: Fp8Weight) -> Fp8Weight:
@@ -143,20 +170,12 @@ def requantized(values: Tensor, old: Fp8Weight) -> Fp8Weight:
             requantized(it, Fp8Weight(*own)) for it, *own in zip(values, *old[:2], strict=True)
         )
         return Fp8Weight(*map(torch.stack, zip(*(it[:2] for it in parts), strict=True)))
-    (rows, cols), limits = values.shape, torch.finfo(old.weight.dtype)
-    height, width = {"row": (1, cols), "block": (128, 128), "tensor": (rows, cols)}[old.recipe]
-    scale = old.weight_scale.float()
+    limits, scale = torch.finfo(old.weight.dtype), old.weight_scale.float()
     needed = amax(values, BLOCKS[old.recipe]).reshape(scale.shape) / limits.max
-    scale = scale.where(needed <= scale * (1 + _SLACK), needed.clamp(min=SMALLEST_SCALE))
-    grid = scale.reshape(-(-rows // height), -1).clamp(min=SMALLEST_SCALE)
-    columns = torch.arange(cols, device=values.device) // width
+    scale = scale.where(needed <= scale * (1 + _SLACK), rounded_up(needed, torch.bfloat16))
     generator = torch.Generator(values.device).manual_seed(_SEED)
-    before, codes = old.dequantize(torch.float32), old.weight.new_empty((rows, cols))
-    for start in range(0, rows, _ROWS_AT_ONCE):
-        part = slice(start, min(start + _ROWS_AT_ONCE, rows))
-        scales = grid[torch.arange(part.start, part.stop, device=values.device) // height][
-            :, columns
-        ]
+    before, codes = old.dequantize(torch.float32), old.weight.new_empty(values.shape)
+    for part, scales in _bands(scale.clamp(min=SMALLEST_SCALE), values, old.recipe):
         exact = values[part] / scales
         exponent = exact.abs().clamp(min=limits.smallest_normal).frexp().exponent
         step = torch.exp2(exponent - 1) * limits.eps

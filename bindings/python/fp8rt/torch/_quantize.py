@@ -27,7 +27,7 @@ from ._convert import (
 )
 from ._experts import is_experts, is_wrapper, stack_names
 from ._fp8_module import Fp8Module
-from ._fp8_weight import BLOCKS, SMALLEST_SCALE, quantize_weight
+from ._fp8_weight import BLOCKS, E4M3_MAX, SMALLEST_SCALE, quantize_weight, rounded_up
 from ._fuse import set_fusing
 from ._quantized_experts import QuantizedExperts
 from ._quantized_linear import QuantizedLinear
@@ -38,8 +38,7 @@ _TIED, _ADAPTER = "its weight is tied", "it belongs to an adapter"
 USUAL_REASONS = (_HEAD, _ROUTER, _ADAPTER, _TIED)
 _ATTENTION = "MultiheadAttention reads its weights itself"
 _ROUTERS = re.compile(r"gate|router|shared_expert_gate")
-_NOT_IN_A_CALL = re.compile(r"_*(init|reset|tie|load|resize|prune|[gs]et_\w+_embeddings).*")
-_E4M3_MAX = torch.finfo(torch.float8_e4m3fn).max
+_NOT_IN_A_CALL = re.compile(r"_*(init|reset|tie|load|resize|prune|fuse_|[gs]et_\w+_embeddings).*")
 
 
 def quantize(
@@ -239,5 +238,6 @@ def _calibrate(
         if not amax.isfinite():
             raise Error(f"in calibration, the input of {names[layer]} held NaN or infinity")
     # One that saw only zeros has learned nothing, and stays dynamic.
-    scales = {layer: (amax / _E4M3_MAX).view(1) for layer, amax in amaxes.items()}
-    return {layer: scale for layer, scale in scales.items() if scale >= SMALLEST_SCALE}
+    scales = {layer: (amax / E4M3_MAX).view(1) for layer, amax in amaxes.items()}
+    useful = ((layer, scale) for layer, scale in scales.items() if scale >= SMALLEST_SCALE)
+    return {layer: rounded_up(scale, layer.weight.dtype) for layer, scale in useful}
