@@ -59,20 +59,25 @@ def test_other_layers_get_pefts_own_classes():
     assert isinstance(model.layers[0].mlp.up_proj, peft.tuners.lora.Linear)
 
 
-@pytest.mark.parametrize("way", ["float32", "bfloat16", "autocast", "two", "compiled"])
+@pytest.mark.parametrize(
+    "way", ["float32", "bfloat16", "autocast", "two", "compiled", "dropout", "bias", "first"]
+)
 def test_the_quick_forward_is_pefts_own(device, way):
-    model, layer = one_layer(device, lora_dropout=0.0)
+    options = {"dropout": {"lora_dropout": 0.5}, "bias": {"bias": "all"}}
+    model, layer = one_layer(device, **options.get(way, {}))
+    layer.train()
     if way == "two":
         model.add_adapter("second", peft.LoraConfig(target_modules=["0"], init_lora_weights=False))
         model.base_model.set_adapter(["default", "second"])
     dtype = torch.bfloat16 if way == "bfloat16" else torch.float32
-    x = sample(3, 9, 300, device=device, dtype=dtype).requires_grad_()
-    leaves = [x, *(it for it in model.parameters() if it.requires_grad)]
+    x = sample(3, 9, 300, device=device, dtype=dtype).requires_grad_(way != "first")
+    leaves = [it for it in (x, *model.parameters()) if it.requires_grad]
     quick = (
         torch.compile(layer, fullgraph=True, backend="aot_eager") if way == "compiled" else layer
     )
     results = []
     for call in (quick, lambda x: peft.tuners.lora.Linear.forward(layer, x)):
+        torch.manual_seed(0)
         with torch.autocast(device.type, torch.bfloat16, enabled=way == "autocast"):
             y = call(x)
         gradients = torch.autograd.grad(y, leaves, sample(*y.shape, device=device, dtype=y.dtype))

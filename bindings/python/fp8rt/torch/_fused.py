@@ -195,7 +195,7 @@ class Fused(nn.Module):
 
     def _is_known(self) -> bool:
         original = self._original
-        for name, method in self._known_methods.items():  # noqa: SIM110 (it is twice as fast)
+        for name, method in self._known_methods.items():
             if getattr(original, name) is not method:
                 return False
         return True
