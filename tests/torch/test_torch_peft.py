@@ -179,6 +179,18 @@ def test_an_offloaded_weight_is_adapted_and_merged():
     assert_close(output(model.merge_and_unload()), expected, 0.03)
 
 
+@pytest.mark.parametrize("targets", [["q_proj"], ["gate_proj", "up_proj"]])
+def test_an_adapter_comes_before_offloading(targets):
+    model = quantize(decoder("qwen3_moe", **SMOOTH), fuse=False)
+    early, tokens = adapted(copy.deepcopy(model), targets), torch.arange(9)[None]
+    expected = {"y": early(tokens)[0]}
+    assert_close({"y": accelerate.cpu_offload(early, "cpu")(tokens)[0]}, expected, 0.01)
+    late = adapted(accelerate.cpu_offload(model, "cpu"), targets)
+    for use in (lambda: late(tokens), late.merge_adapter):
+        with pytest.raises(fp8rt.Error, match="added to an offloaded layer"):
+            use()
+
+
 @pytest.mark.parametrize(
     "options",
     [{"use_dora": True}, *({"init_lora_weights": it} for it in ["pissa", "olora", "orthogonal"])],

@@ -35,7 +35,12 @@ class Fp8Adapter(nn.Module):
     # What merging replaced, on the host, since rounding cannot be undone by subtracting.
     _unmerged: dict[str, Tensor] | None = None
 
+    def forward(self, x: Any, *given: Any, **named: Any) -> Any:
+        self._check_placed(x)
+        return super().forward(x, *given, **named)
+
     def merge(self, *given: Any, **named: Any) -> None:
+        self._check_placed()
         (base, name), wrapped, earlier = self._target(), self.base_layer, [*self.merged_adapters]
         old = base.fp8_weights()[name].turned(base.is_transposed)
         # PEFT takes a Conv1D that is FP8 already for a linear layer, and knows others' layout.
@@ -82,6 +87,19 @@ class Fp8Adapter(nn.Module):
             )
         self._target()[0].load_state_dict(self._unmerged, strict=False)
         self._unmerged, self.merged_adapters[:] = None, []
+
+    def _check_placed(self, x: Any = None) -> None:
+        """PEFT puts the adapter of an offloaded layer on the meta device, where it has no values,
+        and PyTorch multiplies by such a tensor without a word."""
+        if "_hf_hook" not in vars(self.get_base_layer()) or getattr(x, "is_meta", False):
+            return
+        parts = (it for it in adapters_of(self) if "_hf_hook" not in vars(it))
+        if any(it.is_meta for part in parts for it in part.parameters(recurse=False)):
+            raise Error(
+                "this adapter was added to an offloaded layer, so PEFT left it without values; add "
+                "or merge it before the model is offloaded",
+                Status.UNSUPPORTED,
+            )
 
     def _target(self) -> tuple[Any, str]:
         """The module and the name of the weight to merge into."""
@@ -144,12 +162,23 @@ class Fp8ExpertsLora(Fp8Lora):
     def forward(self, x: Tensor, *given: Any, **named: Any) -> Any:
         if self.disable_adapters or self.merged_adapters or named.get("adapter_names"):
             return super().forward(x, *given, **named)
+        self._check_placed(x)
         factors, groups = [*named.pop("low_rank", ())], self.num_experts
         for name in (it for it in self.active_adapters if it in self.lora_A):
-            down = self.lora_A[name].weight.unflatten(0, (groups, -1))
-            up = self.lora_B[name].weight.unflatten(1, (-1, groups)).permute(2, 0, 1)
+            down = _weight_of(self.lora_A[name]).unflatten(0, (groups, -1))
+            up = _weight_of(self.lora_B[name]).unflatten(1, (-1, groups)).permute(2, 0, 1)
             factors.append((self.parameter_name, down, up.contiguous() * self.scaling[name]))
         return self.base_layer(x, *given, **named, low_rank=factors)
+
+
+def _weight_of(layer: Any) -> Any:
+    """accelerate brings an offloaded one back only for a call of its layer."""
+    if not layer.weight.is_meta or (hook := vars(layer).get("_hf_hook")) is None:
+        return layer.weight
+    hook.pre_forward(layer)
+    weight = layer.weight
+    hook.post_forward(layer, None)
+    return weight
 
 
 class Fp8LinearLora(Fp8Lora):
@@ -225,7 +254,7 @@ def _target_name(wrapper: nn.Module) -> str:
     return str(getattr(wrapper, "parameter_name", "weight"))
 
 
-def _mixin_for(kind: type) -> type[Fp8Adapter]:
+def _mixin_for(kind: type) -> type:
     of_lora = {"Linear": Fp8LinearLora, "ParamWrapper": Fp8ExpertsLora}
     is_lora = kind.__module__ == "peft.tuners.lora.layer"
     return of_lora.get(kind.__name__, Fp8Adapter) if is_lora else Fp8Adapter

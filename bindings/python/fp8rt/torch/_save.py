@@ -204,7 +204,7 @@ def _take_fp8_weights(
 
 def _unstack_llama4(model: Any, tensors: Tensors) -> list[str]:
     """Under compressed-tensors, transformers wants each expert alone. Gives the layers' names."""
-    layers = {}
+    layers: Tensors = {}
     for path, module in model.named_modules():
         path = bare_name(path)
         if type(module).__name__ == "Llama4TextExperts" and f"{path}.down_proj" in tensors:
