@@ -64,19 +64,25 @@ float decode(fp8rt_dtype dtype, uint32_t bits) {
   return copysignf(magnitude, bits & sign ? -1.0F : 1.0F);
 }
 
+// The last code that is no larger than `magnitude`, as if there were no end to the codes.
+static uint32_t code_below(const Format* format, float magnitude) {
+  const double* magnitudes = format->magnitudes;
+  if (magnitude < magnitudes[1 << format->mantissa_bits])
+    return (uint32_t)(magnitude / magnitudes[1]);
+  uint32_t bits = 0;
+  memcpy(&bits, &magnitude, sizeof bits);
+  return (bits >> (23 - format->mantissa_bits)) - ((127 - format->bias) << format->mantissa_bits);
+}
+
 // The code up to `last` whose value is nearest to `magnitude`. A tie goes to the even one.
-static uint32_t nearest_code(const double* magnitudes, uint32_t last, double magnitude) {
-  uint32_t below = 0;
-  uint32_t above = last;
-  while (above - below > 1) {
-    const uint32_t middle = (below + above) / 2;
-    const bool is_below = magnitudes[middle] <= magnitude;
-    below = is_below ? middle : below;
-    above = is_below ? above : middle;
-  }
+static uint32_t nearest_code(const Format* format, uint32_t last, float magnitude) {
+  const double* magnitudes = format->magnitudes;
+  const uint32_t below = code_below(format, magnitude);
+  const uint32_t above = below + 1;
+  if (below >= last) return last;
   const double tie = (magnitudes[below] + magnitudes[above]) / 2;
   if (magnitude == tie) return below % 2 == 0 ? below : above;
-  return magnitude < tie ? below : above;
+  return below + (magnitude > tie);
 }
 
 uint32_t encode(fp8rt_dtype dtype, float value) {
@@ -88,7 +94,7 @@ uint32_t encode(fp8rt_dtype dtype, float value) {
   if (isnan(value)) return nan_code(dtype);
   const Format* format = &kFormats[dtype];
   const uint32_t last = format->last_finite + (is_fp8(dtype) ? 0 : 1);
-  const uint32_t code = nearest_code(format->magnitudes, last, fabsf(value));
+  const uint32_t code = nearest_code(format, last, fabsf(value));
   const bool negative = signbit(value) && (code != 0 || format->has_negative_zero);
   return code | (uint32_t)negative << (format->bits - 1);
 }

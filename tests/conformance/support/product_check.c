@@ -70,12 +70,16 @@ static Sum addends_at(const Product* product, int64_t row, int64_t col) {
   return (Sum){bias + before, fabs(bias) + fabs(before)};
 }
 
+// In doubles the order of the terms is far below any limit, so the sum may use vectors.
 static Sum add_dot_product(Sum sum, double alpha, const double* a, const double* b, int64_t k) {
+  double value = sum.value;
+  double magnitude = sum.magnitude;
+#pragma omp simd simdlen(8) reduction(+ : value, magnitude)
   for (int64_t i = 0; i < k; ++i) {
-    sum.value += alpha * a[i] * b[i];
-    sum.magnitude += fabs(alpha * a[i] * b[i]);
+    value += alpha * a[i] * b[i];
+    magnitude += fabs(alpha * a[i] * b[i]);
   }
-  return sum;
+  return (Sum){value, magnitude};
 }
 
 // How far `got` is from `exact`, beyond what one rounding to `dtype` explains.
