@@ -15,6 +15,7 @@ target_link_libraries(fp8rt_xla PRIVATE fp8rt Threads::Threads)
 target_link_options(fp8rt_xla PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 set_target_properties(fp8rt_xla PROPERTIES
   CXX_EXTENSIONS OFF
+  UNITY_BUILD ${FP8RT_UNITY_BUILD}
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
   SKIP_BUILD_RPATH ON)
 

@@ -3,7 +3,7 @@ find_path(CMOCKA_INCLUDE_DIR cmocka.h REQUIRED)
 
 add_library(cpp_tests OBJECT main.cpp test_callbacks.cpp test_calls.cpp test_coverage.cpp
                              test_groups.cpp test_norms.cpp test_owners.cpp test_vectors.cpp)
-set_target_properties(cpp_tests PROPERTIES CXX_EXTENSIONS OFF)
+set_target_properties(cpp_tests PROPERTIES CXX_EXTENSIONS OFF UNITY_BUILD ${FP8RT_UNITY_BUILD})
 target_compile_features(cpp_tests PRIVATE cxx_std_20)
 # Unoptimized, each inline function is a symbol, which would clash with a namesake in libfp8rt.a.
 target_compile_options(cpp_tests PRIVATE -O0 -Wconversion -Wmissing-field-initializers -pedantic)

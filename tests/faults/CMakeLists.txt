@@ -11,6 +11,7 @@ set_target_properties(faults_nvrtc PROPERTIES OUTPUT_NAME nvrtc SOVERSION 13)
 file(CREATE_LINK libnvrtc.so.13 ${CMAKE_CURRENT_BINARY_DIR}/libnvrtc-builtins.so.13.0 SYMBOLIC)
 
 add_executable(fp8rt_faults fault.cpp heap.cpp main.cpp stand_ins.cpp tour.cpp)
+set_target_properties(fp8rt_faults PROPERTIES UNITY_BUILD ${FP8RT_UNITY_BUILD})
 target_include_directories(fp8rt_faults PRIVATE ../jit)
 target_link_libraries(fp8rt_faults PRIVATE jit_support)
 target_compile_definitions(fp8rt_faults PRIVATE

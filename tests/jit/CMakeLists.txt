@@ -15,6 +15,7 @@ add_executable(jit_client client.cpp)
 target_link_libraries(jit_client PRIVATE jit_internals fp8rt_static ${CMAKE_DL_LIBS})
 
 add_library(jit_support STATIC support.cpp sample.cpp tuning_support.cpp)
+set_target_properties(jit_support PROPERTIES UNITY_BUILD ${FP8RT_UNITY_BUILD})
 target_include_directories(jit_support SYSTEM PUBLIC ${CMOCKA_INCLUDE_DIR})
 target_link_libraries(jit_support PUBLIC jit_internals fp8rt_static ${CMOCKA_LIBRARY}
                                          Threads::Threads ${CMAKE_DL_LIBS})

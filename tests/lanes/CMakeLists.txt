@@ -18,7 +18,8 @@ function(add_stand_in target name)
   target_compile_options(${target} PRIVATE -fno-sanitize=thread)
   target_include_directories(${target} SYSTEM PRIVATE ${FP8RT_HIP_INCLUDE_DIR})
   set_target_properties(${target} PROPERTIES
-    OUTPUT_NAME ${name} SOVERSION 7 LIBRARY_OUTPUT_DIRECTORY ${rocm})
+    OUTPUT_NAME ${name} SOVERSION 7 LIBRARY_OUTPUT_DIRECTORY ${rocm}
+    UNITY_BUILD ${FP8RT_UNITY_BUILD})
 endfunction()
 
 add_stand_in(lanes_runtime amdhip64 machine runtime)
@@ -38,6 +39,7 @@ target_compile_definitions(lanes_compiler PRIVATE
   BUILTINS="${builtins}"
   BUILTINS_CHECKSUM="${of_builtins}${of_interface}"
   CLANG="${FP8RT_LLVM_DIR}/bin/clang"
+  LINKER="${CMAKE_LINKER}"
   RUNTIME="$<TARGET_FILE:lanes_runtime>")
 file(MAKE_DIRECTORY ${rocm})
 file(CREATE_LINK libhiprtc.so.7 ${rocm}/libamd_comgr.so SYMBOLIC)

@@ -2,6 +2,7 @@
 # stand-in compiler, so nothing is compiled.
 
 add_library(store_support OBJECT file_calls.cpp cache_user.cpp)
+set_target_properties(store_support PROPERTIES UNITY_BUILD ${FP8RT_UNITY_BUILD})
 target_include_directories(store_support PUBLIC ../jit)
 target_link_libraries(store_support PUBLIC jit_support rt)
 foreach(function open openat pread write close fcntl fsync flock renameat mkdir fstat fstatat

@@ -56,14 +56,14 @@ bool compile(_hiprtcProgram& program, std::span<const char*> options) {
     fs::create_directories((fs::path(folder) / path).parent_path());
     std::ofstream(fs::path(folder) / path) << adapt(mutate(path, text));
   }
+  // If clang linked too, three processes would load LLVM instead of one.
   const std::string command =
       "cd '" + folder +
       "' && '" CLANG
-      "' --no-default-config -w -O1 -march=native -fPIC -shared "
-      "-nostdinc -nostdlib -fno-exceptions -fuse-ld=lld -Wl,-Bsymbolic -I. -include '" BUILTINS
-      "'" +
-      translate(options) + " -x c++ " + program.files[0].first +
-      " -x none '" RUNTIME "' -o code 2>log";
+      "' --no-default-config -w -O1 -march=native -fPIC -nostdinc -fno-exceptions -I. "
+      "-include '" BUILTINS "'" +
+      translate(options) + " -x c++ -c " + program.files[0].first +
+      " -o code.o 2>log && '" LINKER "' -shared -Bsymbolic code.o '" RUNTIME "' -o code 2>>log";
   const bool succeeded = std::system(command.c_str()) == 0;  // NOLINT(bugprone-command-processor)
   program.log = read(folder + "/log");
   program.code = read(folder + "/code");
