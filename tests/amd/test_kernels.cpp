@@ -1,5 +1,8 @@
 // The kernels that the tuner may choose compile for AMD's GPUs without scratch or a warning.
+#include <set>
+
 #include "../jit/sample.hpp"
+#include "core/text.hpp"
 #include "gpu/hip/targets.hpp"
 #include "machine_code.hpp"
 
@@ -19,10 +22,25 @@ void the_check_notices_scratch(void** /*state*/) {
   assert_true(code.scratch_bytes >= 4000);
 }
 
+/// gfx90a has gfx942's waves, registers and compiler. So unless more is asked for, it takes only
+/// one kernel of each portable family.
+std::vector<std::string> without_repeats(std::vector<std::string> sample) {
+  if (std::string_view(architecture) != "gfx90a") return sample;
+  if (!environment("FP8RT_TEST_KERNELS").empty()) return sample;
+  std::set<std::string> families;
+  std::vector<std::string> kept;
+  for (const std::string& line : sample) {
+    const std::string family = line.substr(0, line.find(' '));
+    if (family == "matmul_amd" || families.insert(family).second) kept.push_back(line);
+  }
+  return kept;
+}
+
 void kernels_need_no_scratch(void** /*state*/) {
   const std::vector<std::string> all =
       Session({.offline_architecture = architecture}).kernels(FP8RT_SPACE_EXHAUSTIVE);
-  const std::vector<MachineCode> codes = compile_for_amd(architecture, sample_of(all));
+  const std::vector<MachineCode> codes =
+      compile_for_amd(architecture, without_repeats(sample_of(all)));
   print_message("%s: compiled %zu of %zu kernels\n", architecture, codes.size(), all.size());
   assert_false(codes.empty());
   int flawed = 0;
