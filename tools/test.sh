@@ -102,6 +102,10 @@ run_script() { "tests/$1/run"; }
 run_suite() {
   local start=$SECONDS outcome=passed
   say "testing $2"
+  # These build the library from copies of the repository, three times with the same flags.
+  if [[ $2 == packaging || $2 == rust ]]; then
+    local -x CMAKE_CXX_COMPILER_LAUNCHER=$PWD/tools/compile_once.sh FP8RT_OBJECTS=$scratch
+  fi
   "$@" || outcome=FAILED
   record "$outcome" "$2 ($((SECONDS - start)) s)"
 }
