@@ -50,9 +50,10 @@ for folder in examples/jax examples/torch; do
   check "mypy $folder" env MYPYPATH=bindings/python "$venv/bin/mypy" --strict \
     --allow-subclassing-any --allow-untyped-decorators "$folder"
 done
-check clang-tidy clang_tidy
 check rust lint_binding rust
 check go lint_binding go
+# Last, since it keeps every core busy to the end.
+check clang-tidy clang_tidy
 
 if ((${#failed[@]})); then
   printf 'FAILED   %s\n' "${failed[@]}"

@@ -12,6 +12,13 @@ say() { printf '== %s\n' "$*" >&2; }
 have() { command -v "$1" >/dev/null; }
 in_ci() { [[ ${CI:-} == true ]]; }
 
+# CI imports few of the modules that it installs, so it compiles each at its first import.
+pip_options=(-q) conda_options=(-q -y)
+if in_ci; then
+  pip_options+=(--no-compile) conda_options+=(--no-pyc)
+fi
+unset PYTHONDONTWRITEBYTECODE
+
 apt_install() {
   have apt-get || return
   local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
@@ -27,7 +34,8 @@ apt_install() {
 conda_create() {
   have micromamba || return
   say "creating ${1#"$PWD"/} from conda-forge"
-  micromamba create -q -y -p "$1" --override-channels -c conda-forge "${@:2}" >/dev/null && return
+  micromamba create "${conda_options[@]}" -p "$1" --override-channels -c conda-forge "${@:2}" \
+    >/dev/null && return
   rm -rf "$1"
   return 1
 }
@@ -44,7 +52,7 @@ need_requirements() {
   cmp -s "$list" "$stamp" && return
   need_venv "$1" || return
   say "installing $list"
-  "$1/bin/python" -m pip install -q -r "$list" && cp "$list" "$stamp"
+  "$1/bin/python" -m pip install "${pip_options[@]}" -r "$list" && cp "$list" "$stamp"
 }
 
 need_cmake() {
