@@ -164,7 +164,8 @@ TEST(stale, all_blocks_and_launches_of_a_replay_turn_together) {
   const bool is_cpu = strcmp(context_info().device, "cpu") == 0;
   const char* configs[] = {NULL, "strategy=split blocks=2", "strategy=reread blocks=2 threads=128"};
   const fp8rt_run* side = new_stream();
-  for (int way = 0; way < (is_cpu ? 3 : 9); ++way) {
+  // The small size takes each config and each kind of output once.
+  for (int way = 0; way < (is_cpu ? 3 : 9); way += is_cpu ? 1 : (int)sized(1, 4)) {
     note("way %d", way);
     Scaler* scaler = new_grown().scaler;
     Matrix* x = new_matrix("x", FP8RT_FLOAT32, kRows, kCols, (Layout){kAligned});

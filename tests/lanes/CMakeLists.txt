@@ -75,8 +75,8 @@ add_conformance_on(gfx942 -tuning)
 # A search runs each candidate once to check it, and hundreds of times in graphs to time it.
 add_test(NAME lanes.gfx942_tuning
          COMMAND env FP8RT_LANES_SKIP_REPLAYS=1 ${emulate} gfx942 ${conformance} tuning)
-# Every kernel runs in waves of 32 too. The groups left out combine the same kernels.
-add_conformance_on(gfx1201 -tuning -layer -layer_fp8_weight -graphs -streams -threads -plans
+# Every kernel runs in waves of 32 too. The groups left out combine or repeat the same kernels.
+add_conformance_on(gfx1201 -tuning -layer -layer_fp8_weight -graphs -streams -threads -plans -stale
                    -layer_fp8_input -activation.any_* -activation.blocks_* -activation.over_*
                    -norm.any_* -norm.blocks_* -norm.long_* -experts.a_plan_*
                    -matmul_fp8_output.with_several_tiles_for_each_multiprocessor)
