@@ -1,8 +1,8 @@
 """Runs clang-tidy on each of the project's files that a build folder compiles.
 
 Nine tenths of a file's time goes into its headers, so a folder's files are joined and checked as
-one. Joining can make names clash, so a batch that fails is halved, and only a file that fails on
-its own counts.
+one. Joining can make names clash, so the files of a batch that fails are checked one by one, and
+only those failures count.
 """
 
 from __future__ import annotations
@@ -60,8 +60,7 @@ def failures_in(batch: Batch, clang_tidy: str) -> int:
     if count == 1:
         print(done.stdout or done.stderr, end="", flush=True)
         return 1
-    halves = (batch.files[: count // 2], batch.files[count // 2 :])
-    return sum(failures_in(Batch(half, batch.flags), clang_tidy) for half in halves)
+    return sum(failures_in(Batch((file,), batch.flags), clang_tidy) for file in batch.files)
 
 
 def main(clang_tidy: str, build: str, jobs: str) -> int:
