@@ -4,7 +4,7 @@ project(fp8rt VERSION 1.0.0 LANGUAGES C CXX)
 option(FP8RT_BUILD_TESTS "Build the tests, which need CMocka" OFF)
 option(FP8RT_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(FP8RT_INSTALL "Install the headers, the libraries and their package files" ${PROJECT_IS_TOP_LEVEL})
-option(FP8RT_UNITY_BUILD "Compile each folder of the library as one file" ON)
+option(FP8RT_UNITY_BUILD "Compile each folder of the library, and each large test, as one file" ON)
 option(FP8RT_WARNINGS_AS_ERRORS "Fail on a compiler warning" OFF)
 set(FP8RT_JAXLIB_DIR "" CACHE PATH "jaxlib's folder, to build libfp8rt_xla against its headers")
 
