@@ -184,16 +184,19 @@ FP8RT_DEVICE void normalize(Inputs& y, SegmentValues& values, const NormParams& 
   for (int vector = 0; vector < kVectorsPerThread; ++vector) y[vector] = pack(values[vector]);
 }
 
+/// Short rows have a copy for each kind of norm, since one for both would not fit the registers.
+template <bool Centers>
 FP8RT_DEVICE void forward_row(const NormParams& params, i64 row, RowWriter& writer) {
   const RowTeams& teams = params.teams;
   const bool caches = !kShortRows && params.caches;
+  const bool centers = Centers && (kShortRows || params.centers);
   SegmentValues values;
   float mean = 0;
   const auto center_all = [&](const Segment& segment) {
 #pragma unroll
     for (int i = 0; i < kVectorsPerThread; ++i) center(values[i], segment, i, mean);
   };
-  const auto load_again = [&](const Segment& segment, int index) {
+  const auto load_centered = [&](const Segment& segment, int index) {
     if (kShortRows) return;
     Inputs x;
     if (caches) {
@@ -202,33 +205,45 @@ FP8RT_DEVICE void forward_row(const NormParams& params, i64 row, RowWriter& writ
       load_sum(x, params, segment);
     }
     unpack_all(x, values);
+    if (centers) center_all(segment);
   };
 
-  float sum = 0;
+  // Of the squares, and of the values.
+  float sums[2] = {};
   for_each_segment(teams, row, [&](const Segment& segment, int index) {
     Inputs x;
     load_sum(x, params, segment);
     if (params.sum.cols != 0) segment.store(x, params.sum);
     if (caches) SegmentCache::put(x, index);
     unpack_all(x, values);
-    sum += params.centers ? sum_of_values(values) : sum_of_squares(values);
+    sums[0] += sum_of_squares(values);
+    if (centers) sums[1] += sum_of_values(values);
   });
-  if (params.centers) {
-    // A second pass, since the mean of the squares would lose a variance that is small beside it.
-    mean = mean_over_row(params, sum);
-    sum = 0;
-    for_each_segment(teams, row, [&](const Segment& segment, int index) {
-      load_again(segment, index);
-      center_all(segment);
-      sum += sum_of_squares(values);
-    });
+  float variance;
+  if (centers) {
+    sum_over(teams.size, sums);
+    mean = sums[1] * params.per_column;
+    variance = fmaf(-mean, mean, sums[0] * params.per_column);
+    if (kShortRows) center_all({teams, row, 0});
+    // That loses at most a bit, unless the mean exceeds the spread. Such a row takes a second pass.
+    const bool cancels = !(mean * mean <= variance && variance < float_of(kInfinityBits));
+    if (warp_max(cancels ? 1.0F : 0.0F) != 0) {
+      float sum = 0;
+      for_each_segment(teams, row, [&](const Segment& segment, int index) {
+        load_centered(segment, index);
+        sum += sum_of_squares(values);
+      });
+      sum = mean_over_row(params, sum);
+      if (cancels) variance = sum;
+    }
+  } else {
+    variance = mean_over_row(params, sums[0]);
   }
-  float factor = approximate_rsqrt(mean_over_row(params, sum) + params.epsilon);
+  float factor = approximate_rsqrt(variance + params.epsilon);
   // A team below the matrix would otherwise show the biases to a scaler.
   if (row >= teams.rows) factor = float_of(kNanBits);
   for_each_segment(teams, row, [&](const Segment& segment, int index) {
-    load_again(segment, index);
-    if (!kShortRows && params.centers) center_all(segment);
+    load_centered(segment, index);
     Inputs y;
     normalize(y, values, params, segment, factor);
     writer.put(y, segment, index);
@@ -435,7 +450,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, resident_blocks())
     of_bias.write();
   } else {
     for (i64 group = blockIdx.x; group < teams.groups; group += gridDim.x) {
-      forward_row(params, row_in_group(teams, group), writer);
+      if (kShortRows && !params.centers) {
+        forward_row<false>(params, row_in_group(teams, group), writer);
+      } else {
+        forward_row<true>(params, row_in_group(teams, group), writer);
+      }
     }
   }
   writer.end();

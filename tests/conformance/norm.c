@@ -280,6 +280,19 @@ TEST(norm, a_mean_far_larger_than_the_spread_and_rows_of_zeros) {
   check_norm(norm);
 }
 
+// Teams that share a warp, one to a block, and rows of several segments.
+TEST(norm, neighbouring_rows_whose_means_are_below_and_above_their_spread) {
+  static const int64_t kWidths[] = {72, 1544, 8328};
+  static const float kMeans[] = {0, 300, 0.9F, -1.1F, -30};
+  for (int i = 0; i < COUNT(kWidths); ++i) {
+    Norm* norm = new_norm((NormSpec){COUNT(kMeans), kWidths[i], kOutputSpecs[0], FP8RT_NORM_LAYER,
+                                     FP8RT_FLOAT32, FP8RT_FLOAT32, FP8RT_FLOAT32});
+    FOR_EACH_ELEMENT(norm->x, row, col) set(norm->x, row, col, kMeans[row] + random_normal());
+    push(norm->x);
+    check_norm(norm);
+  }
+}
+
 TEST(norm, a_scaler_sees_only_the_rows_that_exist) {
   Norm* norm = new_norm(
       (NormSpec){1, 64, kOutputSpecs[2], .weight_type = FP8RT_FLOAT32, .bias_type = FP8RT_FLOAT32});

@@ -157,7 +157,8 @@ i64 forward_blocks(const NormForward& step, const RowTeams& teams, i64 staged,
   const i64 resident =
       std::min(kResidentThreads / threads_of(teams),
                traits.shared_bytes_per_multiprocessor / (staged + portable::kRowsStaticBytes));
-  return blocks_in_turn(teams.groups, kGroupsOfBlock, resident, traits);
+  // A bias doubles what a block stages at its start.
+  return blocks_in_turn(teams.groups, kGroupsOfBlock * (step.norm.bias ? 2 : 1), resident, traits);
 }
 
 struct NormLaunch {
