@@ -73,6 +73,7 @@ struct CastLongRowsParams {
   RowTeams teams;
   View x;
   ResultParams result;
+  View factors;  ///< For `cast_scaled_rows`.
 };
 
 /// Forward has the result y. Backward has grad_x, grad_up and y.

@@ -32,8 +32,13 @@ Device with_settings(Device device, const Settings& settings) {
 
 /// Whether the step at `index` has been lowered with the next one.
 bool lower_pair(Steps steps, size_t index, Sequence& sequence) {
+  if (index + 1 == steps.size()) return false;
+  if (const auto* scaling = std::get_if<ScaleColumns>(&steps[index])) {
+    const auto* quantize = std::get_if<Quantize>(&steps[index + 1]);
+    return quantize != nullptr && lower_together(*scaling, *quantize, sequence);
+  }
   const auto* step = std::get_if<Quantize>(&steps[index]);
-  if (step == nullptr || index + 1 == steps.size()) return false;
+  if (step == nullptr) return false;
   if (const Quantize* partner = partner_of(steps, index))
     return lower_together(*step, *partner, sequence);
   const auto* sum = std::get_if<SumRows>(&steps[index + 1]);

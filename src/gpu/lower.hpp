@@ -39,6 +39,8 @@ void lower_stack_copy(const Matrix& x, const Matrix& out, Sequence& sequence);
 bool lower_together(const Quantize& first, const Quantize& second, Sequence& sequence);
 /// The same for a sum of the matrix that is quantized, which one read may serve.
 bool lower_together(const Quantize& step, const SumRows& sum, Sequence& sequence);
+/// The same for products that are made only to be quantized.
+bool lower_together(const ScaleColumns& step, const Quantize& quantize, Sequence& sequence);
 
 /// Whether the matmul kernel that would be chosen can write the step's fused output.
 bool fuses(const Matmul& step, const Traits& traits);

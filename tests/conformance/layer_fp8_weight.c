@@ -1,4 +1,6 @@
 // Layers whose weight is quantized once, or exists only in FP8.
+#include <math.h>
+
 #include "support/layer.h"
 
 static void forward_with(const Layer* layer, const Quantized* weight) {
@@ -78,6 +80,21 @@ TEST(layer_fp8_weight, row_scales_are_folded_into_the_gradient) {
     const Layer* layer = new_layer(
         (LayerSpec){random_size(300), random_size(1500), random_size(200), .recipe = i % 3,
                     .in_type = PICK(kFloatTypes), .random_layouts = i >= 2});
+    const Quantized* weight = frozen_weight(layer, FP8RT_BLOCK_ROW);
+    input_gradient_through(layer, weight);
+    expect_folded_gradient(layer, weight);
+    end_case();
+  }
+}
+
+// Teams that share a warp, one to a block, and rows of several segments.
+TEST(layer_fp8_weight, row_scales_are_folded_into_aligned_rows_of_any_width) {
+  static const int64_t kWidths[] = {72, 1544, 8328};
+  for (int i = 0; i < COUNT(kWidths); ++i) {
+    const Layer* layer = new_layer((LayerSpec){sized(37, 5), kWidths[i], 16, FP8RT_RECIPE_ROW,
+                                               .in_type = sized(kFloatTypes[i], FP8RT_BFLOAT16)});
+    set(layer->g.values, 1, 9, INFINITY);
+    push(layer->g.values);
     const Quantized* weight = frozen_weight(layer, FP8RT_BLOCK_ROW);
     input_gradient_through(layer, weight);
     expect_folded_gradient(layer, weight);

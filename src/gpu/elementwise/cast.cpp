@@ -106,6 +106,17 @@ Fill take_progress(const Matrix& x, Sequence& sequence) {
   return {sequence.scratch().take(static_cast<u64>(floats) * sizeof(float)), floats, 0};
 }
 
+portable::CastLongRowsParams long_rows_params(const Matrix& x, const portable::RowTeams& teams,
+                                              const portable::CastScaler& scaler,
+                                              const CastTarget& target) {
+  return {.teams = teams,
+          .x = view_of(x),
+          .result = {.by_rows = output_of(target),
+                     .scaler = scaler,
+                     .has_fp8 = 1,
+                     .is_e5m2 = is_e5m2(target.out.codes.dtype) ? 1 : 0}};
+}
+
 bool cast_long_rows(const Matrix& x, const portable::CastScaler& scaler, const CastTarget& target,
                     Sequence& sequence) {
   const Traits& traits = sequence.traits();
@@ -118,12 +129,8 @@ bool cast_long_rows(const Matrix& x, const portable::CastScaler& scaler, const C
   }
   Geometry geometry = grid_for({1, teams.groups}, threads_of(teams));
   geometry.shared_bytes = static_cast<u32>(shared_bytes);
-  const portable::ResultParams result{.by_rows = output_of(target),
-                                      .scaler = scaler,
-                                      .has_fp8 = 1,
-                                      .is_e5m2 = is_e5m2(codes.dtype) ? 1 : 0};
   sequence.launch(cast_long_rows_kernel(x.dtype, is_fnuz(codes.dtype)), geometry,
-                  portable::CastLongRowsParams{teams, view_of(x), result});
+                  long_rows_params(x, teams, scaler, target));
   sequence.note("writes an output's codes and scales");
   return true;
 }
@@ -231,6 +238,28 @@ bool cast_whole_lines(const Matrix& x, const portable::CastScaler& scaler,
   const Block block = targets[0].out.block;
   return (block == kRowBlock && cast_long_rows(x, scaler, targets[0], sequence)) ||
          (block == kColumnBlock && cast_columns(x, scaler, targets[0], sequence));
+}
+
+bool cast_scaled_rows(const ScaleColumns& step, const Quantize& quantize, Sequence& sequence) {
+  const Matrix& x = step.x;
+  const auto& [out, transposed] = quantize.outs;
+  if (quantize.x != step.out || !out || transposed || out->block != kRowBlock || x.empty() ||
+      x.cols % kVectorLength != 0) {
+    return false;
+  }
+  const Kernel kernel = cast_scaled_rows_kernel(x.dtype, is_fnuz(out->codes.dtype));
+  if (sequence.purpose() == Purpose::prepare) {
+    // A single row has no pitch to spoil its alignment, so either way may be taken.
+    sequence.also_prepare(kernel);
+    return false;
+  }
+  if (!has_whole_vectors(x) || !out->codes.has_aligned_rows(kVectorLength)) return false;
+  const portable::RowTeams teams = streaming_teams(x, 1, sequence.traits());
+  auto params = long_rows_params(x, teams, cast_scaler(quantize), {.out = *out});
+  params.factors = view_of(step.factors);
+  sequence.launch(kernel, grid_for({1, teams.groups}, threads_of(teams)), params);
+  sequence.note("folds the weight's row scales into ", x, " and quantizes the result");
+  return true;
 }
 
 void provide_for_whole_lines(const Matrix& x, std::span<const CastTarget> targets,

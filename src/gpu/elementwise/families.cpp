@@ -124,6 +124,8 @@ constexpr KernelFamily kCastTiles{"cast_tiles", "portable/cast_tiles.cu", kCastO
                                   one_for_each_cast<cast_tiles_kernel>};
 constexpr KernelFamily kCastLongRows{"cast_long_rows", "portable/cast_long_rows.cu",
                                      kLongRowsOptions, every_pass<cast_long_rows_kernel, 0>};
+constexpr KernelFamily kCastScaledRows{"cast_scaled_rows", "portable/cast_scaled_rows.cu",
+                                       kLongRowsOptions, every_pass<cast_scaled_rows_kernel, 0>};
 constexpr KernelFamily kCastColumns{"cast_columns", "portable/cast_columns.cu", kCastOptions,
                                     one_for_each_cast<cast_columns_kernel>};
 constexpr KernelFamily kAmaxRows{"amax_rows", "portable/amax_rows.cu", kInputOptions,
@@ -172,7 +174,7 @@ constexpr std::array kFamilies{
     &kConvertRows,    &kNorm,         &kActivationRows, &kActivationTiles, &kActivationFragments,
     &kActivationAmax, &kCastLongRows, &kCastColumns,    &kFindSlots,       &kCastGroups,
     &kSumGroups,      &kScaleGroups,  &kRoute,          &kDispatch,        &kActivateGroups,
-    &kSumDots,        &kCombine};
+    &kSumDots,        &kCombine,      &kCastScaledRows};
 
 template <class... Values>
 Kernel kernel_of(const KernelFamily& family, Values... values) {
@@ -196,6 +198,9 @@ Kernel cast_rows_kernel(DType input, DType format, bool delayed) {
 Kernel cast_tiles_kernel(DType input, DType format) { return kernel_of(kCastTiles, input, format); }
 Kernel cast_long_rows_kernel(DType input, bool fnuz) {
   return kernel_of(kCastLongRows, input, fnuz);
+}
+Kernel cast_scaled_rows_kernel(DType input, bool fnuz) {
+  return kernel_of(kCastScaledRows, input, fnuz);
 }
 Kernel cast_columns_kernel(DType input, DType format) {
   return kernel_of(kCastColumns, input, format);

@@ -17,6 +17,7 @@ Kernel cast_fragments_kernel(DType input, DType format, bool rowwise, bool align
 Kernel cast_rows_kernel(DType input, DType format, bool delayed = false);
 Kernel cast_tiles_kernel(DType input, DType format);
 Kernel cast_long_rows_kernel(DType input, bool fnuz);
+Kernel cast_scaled_rows_kernel(DType input, bool fnuz);
 Kernel cast_columns_kernel(DType input, DType format);
 Kernel amax_rows_kernel(DType input);
 Kernel amax_tiles_kernel(DType input);

@@ -267,6 +267,10 @@ bool lower_together(const Quantize& step, const SumRows& sum, Sequence& sequence
   return true;
 }
 
+bool lower_together(const ScaleColumns& step, const Quantize& quantize, Sequence& sequence) {
+  return elementwise::cast_scaled_rows(step, quantize, sequence);
+}
+
 bool lower_together(const Quantize& first, const Quantize& second, Sequence& sequence) {
   using namespace elementwise;
   const std::array both{Fragments(first), Fragments(second)};
