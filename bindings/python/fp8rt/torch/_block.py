@@ -136,8 +136,12 @@ def _backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
         call = Backward(
             grads, x, parameters, scales, kept, tickets, training, x_dtype, wanted, design
         )
-        is_watched = is_dynamo_compiling() or type(some) not in PLAIN or dispatch_modes()
-        found = _block_backward(*call.flat()) if is_watched else _block_passes.backward(call)
+        if is_dynamo_compiling() or type(some) not in PLAIN or dispatch_modes():
+            # A compiler folds this into the kernel before, where the operator would make a copy.
+            grads[:] = [None if it is None else it.contiguous() for it in grads]
+            found = _block_backward(*call.flat())
+        else:
+            found = _block_passes.backward(call)
     return *found, *(None,) * (len(needed) - _DIFFERENTIABLE)
 
 

@@ -2,7 +2,8 @@
 an MLP. Each part is optional.
 
 Forward hands FP8 from part to part, and keeps only the norm's input and the activation's. Backward
-reads those anyway, and makes from them the transposes that the weights' gradients need.
+reads those anyway, and makes from them the transposes that the weights' gradients need. An MLP's
+backward is two calls, so that the activation's temporaries go before the other gradients come.
 """
 
 from collections.abc import Callable, Sequence
@@ -158,19 +159,22 @@ class _Layer:
             self.call.invoke("linear_forward", *tensors, **options)
         return y
 
-    def gradient_output(self, y: Matrix, for_weight: bool, for_bias: bool) -> dict[str, Any]:
-        """Where an activation writes the gradient of this layer's output."""
-        # A frozen weight's row scales are multiplied into the gradient before that is quantized.
-        has_row_scales = self.weight.layout.block == _abi.BLOCK_ROW
-        if for_bias or has_row_scales or self.use[0] == "recording":
-            return {"values": self.call.dense(y.shape, y.layout.dtype)}
+    def gradient_output(
+        self, shape: tuple[int, ...], for_weight: bool, data: Matrix | None = None
+    ) -> tuple[Matrix, dict[str, Any]]:
+        """Bytes for the gradient of this layer's output, new unless given, and an `fp8rt_output`
+        in them."""
         recipe = gradient_recipe(self.recipe, self.of_input)
         how = Encoding(recipe.format, self.of_input.block)
-        return {
-            "scaler": self.scalers[2] or self.call.scaler(recipe),
-            "quantized": self.call.quantized(y.shape, *how),
-            "transposed": self.new_transpose(y.shape, how) if for_weight else None,
-        }
+        parts = (shape, how), for_weight and (matrix_shape(shape)[::-1], how)
+        data, quantized, transposed = saved_matrices(self.call, data, *parts)
+        scaler = self.scalers[2] or self.call.scaler(recipe)
+        return data, {"scaler": scaler, "quantized": quantized, "transposed": transposed}
+
+    def needs_real_gradient(self, for_bias: bool) -> bool:
+        # A frozen weight's row scales are multiplied into the gradient before that is quantized.
+        has_row_scales = self.weight.layout.block == _abi.BLOCK_ROW
+        return for_bias or has_row_scales or self.use[0] == "recording"
 
     def backward(self, grad_y: Matrix, input_t: Any, *gradients: Any, **options: Any) -> None:
         """Writes those of grad_x, grad_weight and grad_bias that are not None."""
@@ -284,45 +288,60 @@ def _forward(call: Call, x: Matrix, *arguments: Any) -> Any:
     return *outputs, *[None] * (LAYERS - len(outputs)), saved
 
 
-def _mlp_backward(
-    block: _Block, grad_y: Matrix, hidden: Any, gradients: list[Any], is_passed_on: bool
-) -> list[dict[str, Any]]:
-    """Through the last layer and the activation. It gives an `fp8rt_output` for each reader."""
-    call, last, (gate, up) = block.call, block.layers[-1], hidden
-    *of_readers, (grad_weight, grad_bias) = gradients
-    shape = block.activated_shape(gate)
-    activated_t = grad_weight and last.new_transpose(shape)
+def _new_gradient(call: Call, parameter: Matrix) -> Matrix:
+    if is_by_column(parameter.shape, parameter.layout[3:5]):
+        return call.dense(parameter.shape[::-1], parameter.layout.dtype).transposed()
+    return call.dense(parameter.shape, parameter.layout.dtype)
+
+
+def _activation_backward(call: Call, grad_y: Matrix, *arguments: Any) -> Any:
+    """Through an MLP's last layer and its activation. It gives the gradients of gate and up, each
+    real or as the bytes of a `gradient_output`, and those of that layer's weight and bias."""
+    *operands, gate, up, saved, design, use, wanted = arguments
+    block, shape = _Block(call, operands, design, use), grad_y.shape
+    last, own = block.layers[-1], 1 + 2 * len(block.layers)
+    block.lay_out_saved(saved, (*shape[:-1], block.layers[0].weight.shape[1]))
+    grad_weight, grad_bias = (
+        _new_gradient(call, it) if on else None
+        for it, on in zip((last.weight, last.bias), wanted[own:], strict=False)
+    )
+    activated_t = grad_weight and last.new_transpose(block.activated_shape(gate))
     activated = activated_t and last.input_output(transposed=activated_t)
-    outputs: list[Any] = []
-    if is_passed_on or any(map(any, of_readers)):
-        grad_activated = call.dense(shape, gate.layout.dtype)
+    found: list[Any] = [None, None]
+    grad_y_t = None
+    if any(wanted[:own]):
+        # Only a layer's own quantizing shows a loss scaler that a static scale has overflowed.
+        is_static = last.scalers[2] and last.scalers[2].recipe.scaling == _abi.SCALING_STATIC
+        if grad_weight and not (is_static or last.needs_real_gradient(bool(grad_bias))):
+            scaler, codes, grad_y_t = last.gradient_output(shape, True)[1].values()
+            call.invoke("quantize", scaler, grad_y, grad_y := codes, grad_y_t, config=None)
+        grad_activated = call.dense(block.activated_shape(gate), gate.layout.dtype)
         last.backward(grad_y, None, grad_activated, None, None)
-        outputs = [
-            layer.gradient_output(y, *map(bool, wanted))
-            for layer, y, wanted in zip(block.readers, hidden, of_readers, strict=False)
-        ]
-        results = *(*outputs, None)[:2], activated
-        call.invoke("activation_backward", grad_activated, gate, up, *results, **block.activation)
+        outputs: list[Any] = [None, None, activated]
+        for at, (layer, y) in enumerate(zip(block.readers, (gate, up), strict=False)):
+            for_weight, for_bias = wanted[3 + 2 * at : 5 + 2 * at]
+            if layer.needs_real_gradient(for_bias):
+                found[at] = call.dense(y.shape, y.layout.dtype)
+                outputs[at] = {"values": found[at]}
+            else:
+                found[at], outputs[at] = layer.gradient_output(y.shape, for_weight)
+        call.invoke("activation_backward", grad_activated, gate, up, *outputs, **block.activation)
     elif activated:
         call.invoke("activation_forward", gate, up, activated, **block.activation)
-    last.backward(grad_y, activated_t, None, grad_weight, grad_bias)
-    return outputs
+    last.backward(grad_y, activated_t, None, grad_weight, grad_bias, grad_y_transposed=grad_y_t)
+    return *found, grad_weight, grad_bias
 
 
 def _backward(call: Call, *arguments: Any) -> Any:
-    grads, (x, *operands, gate, up, saved) = arguments[:LAYERS], arguments[LAYERS:-4]
+    """Through the layers that read the input, and the norm. In an MLP, the block's own gradient
+    comes before theirs."""
+    grads, (x, *operands, saved) = arguments[:LAYERS], arguments[LAYERS:-4]
     design, use, x_dtype, (for_x, *wanted) = arguments[-4:]
     block, grad_y = _Block(call, operands, design, use), grads[0]
     parameters = block.parameters
     shape = x.shape if x else (*grad_y.shape[:-1], parameters[2].shape[1])
-
-    def new_gradient(parameter: Matrix) -> Matrix:
-        if is_by_column(parameter.shape, parameter.layout[3:5]):
-            return call.dense(parameter.shape[::-1], parameter.layout.dtype).transposed()
-        return call.dense(parameter.shape, parameter.layout.dtype)
-
     gradients = [
-        new_gradient(it) if on else None for it, on in zip(parameters, wanted, strict=True)
+        _new_gradient(call, it) if on else None for it, on in zip(parameters, wanted, strict=True)
     ]
     of_norm, *of_layers = zip(gradients[::2], gradients[1::2], strict=True)
     is_passed_on = for_x or any(of_norm)
@@ -333,20 +352,22 @@ def _backward(call: Call, *arguments: Any) -> Any:
         grad_normed = grad_y
     else:
         _, input_t = block.lay_out_saved(saved, shape)
-        outputs = [{"values": it} for it in grads]
-        if design.activation:
-            of_mlp = of_layers[: len(block.layers)]
-            outputs = _mlp_backward(block, grad_y, (gate, up), of_mlp, is_passed_on)
         first = block.readers[0]
-        if design.norm and any(weight for weight, _ in of_layers[: len(block.readers)]):
+        if design.norm and any(weight for weight, _ in of_layers):
             normed = first.input_output(transposed=(input_t := first.new_transpose(shape)))
             call.invoke("norm_forward", x, None, None, normed, **block.norm)
         if design.norm and is_passed_on:
             grad_normed = call.output("grad_x", None, shape, dtype=x_dtype)
-        for layer, given, own in zip(block.readers, outputs, of_layers, strict=False):
-            options = {"grad_y_transposed": given.get("transposed")}
-            options["accumulate_grad_x"] = layer is not first
-            grad = given.get("values") or given["quantized"]
+        # Reading the sum so far costs a narrow layer's product as much as multiplying does, and a
+        # wide one's next to nothing.
+        readers = sorted(block.readers, key=lambda it: it.weight.shape[0])
+        for layer in readers:
+            grad, own = grads[layer.index + bool(design.activation)], of_layers[layer.index]
+            options: dict[str, Any] = {"accumulate_grad_x": layer is not readers[0]}
+            if grad.layout.dtype == _abi.UINT8:
+                y_shape = *shape[:-1], layer.weight.shape[0]
+                _, output = layer.gradient_output(y_shape, bool(own[0]), grad)
+                grad, options["grad_y_transposed"] = output["quantized"], output["transposed"]
             layer.backward(grad, input_t, grad_normed, *own, **options)
     if design.norm and is_passed_on:
         tensors = grad_normed, x, grad_y if design.adds_input else None, {"values": grad_x}
@@ -356,12 +377,14 @@ def _backward(call: Call, *arguments: Any) -> Any:
 
 _ROLES = dict.fromkeys([*PARAMETERS, *FROZEN_SCALES], ANY_DTYPE)
 _FORWARD = Operation(_forward, {"x": INPUT} | _ROLES | {"first_amax": OPTIONAL_INPUT})
+_ACTIVATION_BACKWARD = Operation(
+    _activation_backward,
+    {"grad_y": INPUT} | _ROLES | {"gate": INPUT, "up": OPTIONAL_INPUT, "saved": ANY_DTYPE},
+)
 _BACKWARD = Operation(
     _backward,
-    {"grad_y": INPUT}
-    | dict.fromkeys(["grad_y1", "grad_y2", "x"], OPTIONAL_INPUT)
+    {"grad_y": INPUT, "grad_y1": ANY_DTYPE, "grad_y2": ANY_DTYPE, "x": OPTIONAL_INPUT}
     | _ROLES
-    | dict.fromkeys(["gate", "up"], OPTIONAL_INPUT)
     | {"saved": ANY_DTYPE},
 )
 
@@ -413,8 +436,21 @@ def backward(call: Backward) -> tuple[Tensor | None, ...]:
     """The wanted gradients of x and of the parameters."""
     grads, x, parameters, scales, kept, tickets, training, x_dtype, wanted, design = call
     scalers, use = _begin_pass(tickets, grads[0].device, training, is_forward=False)
-    operands, options = (*grads, x, *parameters, *scales, *kept), (design, use, x_dtype, (*wanted,))
-    grad_x, *found = run(_BACKWARD, operands, options, scalers)
+    wanted, last, of_last = [*wanted], slice(0), []
+    if design.activation:
+        operands = grads[0], *parameters, *scales, *kept
+        *of_hidden, grad_weight, grad_bias = run(
+            _ACTIVATION_BACKWARD, operands, (design, use, (*wanted,)), scalers
+        )
+        at = 1 + 2 * len(weights_in(parameters))
+        grads, last, of_last = (grads[0], *of_hidden), slice(at, at + 2), [grad_weight, grad_bias]
+        wanted[last] = False, False
+    results: list[Any] = [None] * len(wanted)
+    if any(wanted):
+        operands = *grads, x, *parameters, *scales, kept[-1]
+        results = [*run(_BACKWARD, operands, (design, use, x_dtype, (*wanted,)), scalers)]
+    results[last] = of_last
+    grad_x, *found = results
     return grad_x, *(
         grad.t() if grad is not None and is_by_column(it.shape, it.stride()) else grad
         for grad, it in zip(found, parameters, strict=True)

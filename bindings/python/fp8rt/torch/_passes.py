@@ -91,6 +91,7 @@ def saved_matrices(call: Call, data: Matrix | None, *parts: Any) -> list[Any]:
     if data.layout != dense_layout(_abi.UINT8, (max(size, data.layout.cols),)):
         raise Error(f"the saved tensor must have {size} contiguous bytes, as forward wrote them")
     for matrix in filter(None, matrices):
+        matrix.place = data.place
         matrix.address += data.address
         matrix.scales += data.address
     return [data, *matrices]
