@@ -1,10 +1,12 @@
 """`convert` fuses the decoders of transformers, and nothing that worked before can tell."""
 
+import contextlib
 import copy
 import functools
 import inspect
 import pickle
 import types
+from unittest import mock
 
 import accelerate
 import pytest
@@ -16,7 +18,7 @@ from torch_support import RECIPES, assert_same, saved_by
 from transformers.models.llama import modeling_llama
 
 import fp8rt
-from fp8rt.torch import Scalers, _block_passes, convert
+from fp8rt.torch import Scalers, _block_passes, _rotary, convert
 
 # Fusing moves a value by a rounding of float32, which now and then changes a code. FP8 itself
 # moves a layer's results by 4% with row scales and by 6% with e5m2, and a block chains several.
@@ -280,6 +282,39 @@ def test_a_patched_class_takes_effect(monkeypatch, kind, is_early):
     monkeypatch.setattr(kind, "forward", patched)
     found = step(convert(fused) if is_early else fused)
     assert_close(found, step(convert(decoder("llama"), fuse=False)), FUSING)
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo2", "phi3"])
+def test_only_a_fused_attention_has_the_quicker_rotary_embedding(family):
+    for model, expected in zip(both(decoder(family)), (2, 0), strict=True):
+        with mock.patch.object(_rotary.Rotary, "forward", wraps=_rotary.Rotary.forward) as spy:
+            step(model)
+        assert spy.call_count == expected * len(model.layers)
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, lambda: FlopCounterMode(display=False)])
+def test_the_rotary_embedding_is_that_of_transformers_for_any_tables(mode):
+    torch.manual_seed(0)
+    q, k = (torch.randn(2, 3, it, 6, dtype=torch.float64, requires_grad=True) for it in (2, 1))
+    cos, sin = torch.randn(2, 1, 3, 6, dtype=torch.float64)
+    ours = functools.partial(_rotary._embed, None, False)
+
+    def embed(q, k, apply=ours):
+        return apply(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+
+    with mode():
+        torch.testing.assert_close(embed(q, k), embed(q, k, modeling_llama.apply_rotary_pos_emb))
+        assert torch.autograd.gradcheck(embed, (q, k), fast_mode=True)
+        assert torch.autograd.gradgradcheck(embed, (q, k), fast_mode=True)
+
+
+@pytest.mark.parametrize("name", ["apply_rotary_pos_emb", "rotate_half"])
+def test_a_patched_rotary_embedding_takes_effect(monkeypatch, name):
+    fused, _ = both(decoder("llama"))
+    step(fused)
+    monkeypatch.setattr(modeling_llama, name, spy := mock.Mock(wraps=getattr(modeling_llama, name)))
+    step(fused)
+    assert spy.called
 
 
 def test_an_unknown_activation_or_subclass_stays_unfused(blocks):

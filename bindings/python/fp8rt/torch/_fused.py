@@ -18,6 +18,7 @@ from ._block_dispatch import NO_NORM, Layers, Norm, block
 from ._layers import Linear, Projected, TransposedLayer
 from ._operators import PLAIN
 from ._quantized_linear import QuantizedLinear
+from ._rotary import with_own_rotary
 from ._state import is_checkpointed
 
 _SMALLEST_EPSILON = torch.finfo(torch.float32).tiny
@@ -309,11 +310,16 @@ class FusedAttention(Fused):
     def forward(self, hidden_states: Any, *given: Any, **named: Any) -> Any:
         layers = [self._modules.get(name) for name in self._layers]
         is_alone = len(layers) == 1 and type(hidden_states) is not Normed
-        outputs = None if is_alone or not self._is_known() else _run(hidden_states, layers)
+        is_known = self._is_known()
+        outputs = _run(hidden_states, layers) if is_known and not is_alone else None
         if outputs is None:
-            return super().forward(_values(hidden_states), *given, **named)
-        x = hidden_states.x if type(hidden_states) is Normed else hidden_states
-        return super().forward(Projected(x.shape, layers, outputs), *given, **named)
+            hidden_states = _values(hidden_states)
+        else:
+            x = hidden_states.x if type(hidden_states) is Normed else hidden_states
+            hidden_states = Projected(x.shape, layers, outputs)
+        if is_dynamo_compiling() or not is_known:
+            return super().forward(hidden_states, *given, **named)
+        return with_own_rotary(self, self._original.forward)(self, hidden_states, *given, **named)
 
 
 class _WithStandIns:
