@@ -154,7 +154,7 @@ FP8RT_DEVICE void load_sum(Inputs& x, const NormParams& params, const Segment& s
   segment.stream(x, params.x);
   if (params.addend.cols == 0) return;
   Inputs residual;
-  segment.stream(residual, params.addend);
+  segment.stream(residual, read_late(params.addend));
 #pragma unroll
   for (int vector = 0; vector < kVectorsPerThread; ++vector) {
     x[vector] = round_values<kInput>([&](int i) {
@@ -213,7 +213,7 @@ FP8RT_DEVICE void forward_row(const NormParams& params, i64 row, RowWriter& writ
   for_each_segment(teams, row, [&](const Segment& segment, int index) {
     Inputs x;
     load_sum(x, params, segment);
-    if (params.sum.cols != 0) segment.store(x, params.sum);
+    if (params.sum.cols != 0) segment.store(x, read_late(params.sum));
     if (caches) SegmentCache::put(x, index);
     unpack_all(x, values);
     sums[0] += sum_of_squares(values);
