@@ -1,6 +1,8 @@
 """PEFT's adapters on FP8 weights."""
 
+import contextlib
 import copy
+import functools
 
 import accelerate
 import peft
@@ -10,6 +12,8 @@ import transformers
 from decoders import assert_close, decoder, inputs, step
 from test_torch_quantize import FP8, SMOOTH, same_state, twin_of
 from torch import nn
+from torch.utils import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 from torch_support import assert_same, sample
 
 import fp8rt
@@ -83,6 +87,43 @@ def test_the_quick_forward_is_pefts_own(device, way):
         gradients = torch.autograd.grad(y, leaves, sample(*y.shape, device=device, dtype=y.dtype))
         results.append({str(at): it for at, it in enumerate((y, *gradients))})
     assert_close(*results, 1e-2 if way in ("bfloat16", "autocast") else 1e-3)
+
+
+class Detaching(nn.Module):
+    def forward(self, x):
+        return x.detach()
+
+
+@pytest.mark.parametrize("dropout", [nn.Dropout(inplace=True), Detaching()])
+def test_an_unusual_dropout_acts_as_in_peft(device, dropout):
+    (_, layer), results = one_layer(device), []
+    layer.lora_dropout["default"] = dropout
+    x = sample(9, 300, device=device).requires_grad_()
+    for forward in (type(layer).forward, peft.tuners.lora.Linear.forward):
+        torch.manual_seed(0)
+        y = forward(layer, x.clone())
+        results.append({"y": y, "x": torch.autograd.grad(y.sum(), x)[0]})
+    assert_close(*results, 1e-3)
+
+
+@pytest.mark.parametrize("way", ["selective", "counted backward", "autocast backward"])
+def test_a_checkpoints_passes_may_run_in_different_modes(device, way):
+    (model, layer), counter = one_layer(device), FlopCounterMode(display=False)
+    x = sample(9, 300, device=device).requires_grad_()
+    leaves = [it for it in (x, *model.parameters()) if it.requires_grad]
+    expected, options = torch.autograd.grad(layer(x).sum(), leaves), {}
+    mode = counter if way == "counted backward" else torch.autocast(device.type, torch.bfloat16)
+    if way == "selective":
+        mode, kept = contextlib.nullcontext(), [torch.ops.fp8rt.linear.default]
+        contexts = checkpoint.create_selective_checkpoint_contexts
+        options["context_fn"] = functools.partial(contexts, kept)
+    total = checkpoint.checkpoint(layer, x.clone(), use_reentrant=False, **options).sum()
+    with mode:
+        found = torch.autograd.grad(total, leaves)
+    assert_close(*(dict(zip("xab", it, strict=True)) for it in (found, expected)), 1e-2)
+    if mode is counter:
+        flops = counter.get_flop_counts()["Global"]
+        assert flops[torch.ops.fp8rt.linear_backward] == 2 * 9 * 300 * 200
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")

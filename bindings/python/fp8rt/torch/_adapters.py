@@ -188,14 +188,14 @@ class Fp8LinearLora(Fp8Lora):
         adapters = None if given or named else self._plain_adapters(x)
         if not adapters:
             return super().forward(x, *given, **named)
-        base, is_traced = self._modules["base_layer"], is_dynamo_compiling() or dispatch_modes()
-        if len(adapters) == 1 and not is_traced and _runs_plainly(base, x):
-            dropout, *factors = adapters[0]
+        base, (dropout, *factors) = self._modules["base_layer"], adapters[0]
+        # Under any dispatch mode too, since one may come or go before a checkpoint repeats this.
+        if len(adapters) == 1 and _runs_plainly(base, x) and _is_plain_dropout(dropout):
             return low_rank_linear(x, base, dropout(x), *factors)
         rows = x.flatten(0, -2)
         y = base(rows)
         # A selective checkpoint may keep the base layer's output.
-        add = torch.addmm if is_traced else Tensor.addmm_
+        add = torch.addmm if is_dynamo_compiling() or dispatch_modes() else Tensor.addmm_
         for dropout, down, up, scaling in adapters:
             low = functional.linear(dropout(rows), down.to(y.dtype))
             y = add(y, low, up.to(y.dtype).t(), alpha=scaling)
@@ -226,9 +226,15 @@ class Fp8LinearLora(Fp8Lora):
 
 def _runs_plainly(layer: Any, x: Tensor) -> bool:
     """Whether its call would be one pass over x, in x's dtype."""
-    if not _is_frozen(layer) or layer._input_limit is not None or is_transformed():
+    if is_dynamo_compiling() or is_transformed() or x.is_meta or x.is_nested:
         return False
-    return not (x.is_meta or x.is_nested) and autocast_dtype(x) in (None, x.dtype)
+    return _is_frozen(layer) and layer._input_limit is None and autocast_dtype(x) in (None, x.dtype)
+
+
+def _is_plain_dropout(module: Any) -> bool:
+    """Whether it may run before the base layer, and passes gradients on."""
+    is_known = type(module) is nn.Identity or (type(module) is nn.Dropout and not module.inplace)
+    return is_known and _is_unwatched(module)
 
 
 def _is_of_peft(module: nn.Module, name: str) -> bool:

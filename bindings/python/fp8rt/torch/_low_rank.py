@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _passes
-from ._operators import second_derivative_error
+from ._operators import backward_for, dispatch_modes, linear, second_derivative_error
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -22,8 +21,8 @@ class _LowRankLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Any, dropped: Any, *rest: Any) -> Any:
         down, up, (scaling, weight, weight_scale, input_scale, scales) = rest
-        frozen = weight_scale, None, False, scales, False, None, False, False, input_scale
-        y, _ = _passes.forward(x, weight, bias, *frozen)
+        y = linear(x, weight, bias, scales, weight_scale, input_scale)
+        y = y.clone() if dispatch_modes() else y  # A selective checkpoint may keep it.
         rows, down, up = _rows(x if dropped is None else dropped), down.to(x.dtype), up.to(x.dtype)
         low = torch.mm(rows, down.t())
         _rows(y).addmm_(low, up.t(), alpha=scaling)
@@ -43,7 +42,7 @@ class _LowRankLinear(torch.autograd.Function):
             frozen = weight if for_x else None, weight_scale if for_x else None, None, False, scales
             dtypes = rows.dtype if for_x else None, None, bias_dtype if for_bias else None
             options = False, False, rows.shape[1], *dtypes, False
-            grad_x, _, grad_bias = _passes.backward(grad_y, None, None, *frozen, *options)
+            grad_x, _, grad_bias = backward_for(grad_y)(grad_y, None, None, *frozen, *options)
         # With beta at 0 the first operand gives only a shape, and alpha costs no pass.
         grad_rows = _rows(grad_y)
         grad_low = torch.addmm(low, grad_rows, up, beta=0, alpha=scaling)
@@ -52,7 +51,8 @@ class _LowRankLinear(torch.autograd.Function):
         if for_dropped:
             grad_dropped = torch.mm(grad_low, down).view(*grad_y.shape[:-1], rows.shape[1])
         elif grad_x is not None:
-            _rows(grad_x).addmm_(grad_low, down)
+            # Backward may be under an autocast of its own, and `addmm_` has no count of FLOPs.
+            torch.addmm(total := _rows(grad_x), grad_low.to(down.dtype), down, out=total)
         return grad_x, grad_bias, grad_dropped, grad_down, grad_up, None
 
 

@@ -161,16 +161,20 @@ def second_derivative_error() -> Error:
     )
 
 
+def backward_for(grad_y: Tensor) -> Any:
+    """A layer's backward pass, as an operator if something is watching."""
+    is_watched = is_dynamo_compiling() or type(grad_y) not in PLAIN or dispatch_modes()
+    return _linear_backward if is_watched or grad_y.is_meta else _passes.backward
+
+
 def _backward(ctx: Any, grad_y: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
     needed = ctx.needs_input_grad
     if grad_y is None or True not in needed[:3]:
         return (None,) * len(needed)
     if is_grad_enabled():
         raise second_derivative_error()
-    is_watched = is_dynamo_compiling() or type(grad_y) not in PLAIN or dispatch_modes()
-    run = _linear_backward if is_watched or grad_y.is_meta else _passes.backward
     x, *saved = ctx.saved_tensors
-    grad_x, grad_weight, grad_bias = run(grad_y, *saved, *ctx.options)
+    grad_x, grad_weight, grad_bias = backward_for(grad_y)(grad_y, *saved, *ctx.options)
     if x is not None:
         rows = math.prod(x.shape[:-1])
         grad_y, x = grad_y.reshape(rows, grad_y.shape[-1]), x.reshape(rows, x.shape[-1])
