@@ -4,8 +4,10 @@ import contextlib
 import copy
 import functools
 import inspect
+import itertools
 import pickle
 import types
+import weakref
 from unittest import mock
 
 import accelerate
@@ -18,6 +20,7 @@ from torch_support import RECIPES, assert_same, saved_by
 from transformers.models.llama import modeling_llama
 
 import fp8rt
+from fp8rt._frameworks._torch import place_of
 from fp8rt.torch import Scalers, _block_passes, _rotary, convert
 
 # Fusing moves a value by a rounding of float32, which now and then changes a code. FP8 itself
@@ -152,6 +155,29 @@ def test_a_layer_holds_only_its_norms_inputs_and_the_activations(device):
     # Two norms' inputs, gate and up, q, k, v and attention's output; o_proj's input and weight.
     values = 512 * (2 * WIDTH + 2 * HIDDEN + 3 * WIDTH)
     assert held[1] - held[0] <= 2 * values + 512 * WIDTH + WIDTH**2 + 4 * 512 * 4 + 1024
+
+
+def test_an_mlps_backward_frees_its_temporaries_before_most_gradients_come(monkeypatch):
+    config = modeling_llama.LlamaConfig(hidden_size=128, intermediate_size=512)
+    mlp = convert(modeling_llama.LlamaMLP(config).bfloat16())
+    x = torch.randn(128, 128, dtype=torch.bfloat16, requires_grad=True)
+    place, changes = place_of(x.device), []
+    empty = place.allocator()
+
+    def allocate(*request):
+        storage = (tensor := empty(*request)).untyped_storage()
+        changes.append(storage.nbytes())
+        weakref.finalize(storage, changes.append, -storage.nbytes())
+        return tensor
+
+    monkeypatch.setattr(place, "lends_workspace", False)  # Its size is the device's own affair.
+    with fp8rt.Context("cpu", cpu_threads=1):
+        y = mlp(x)
+        monkeypatch.setattr(place, "allocator", lambda: allocate)
+        y.backward(torch.ones_like(y))
+    gradients = sum(it.grad.nbytes for it in (x, *mlp.parameters()))
+    # For each hidden value: gate's and up's gradients with their transposes, and one byte more.
+    assert gradients < max(itertools.accumulate(changes)) <= gradients + 5.25 * 128 * 512
 
 
 @pytest.mark.parametrize("fuse", [True, False])
