@@ -227,11 +227,16 @@ enum {
   FP8RT_E4M3FN = 16,
   FP8RT_E5M2 = 17,
   FP8RT_E4M3FNUZ = 18,
-  FP8RT_E5M2FNUZ = 19
+  FP8RT_E5M2FNUZ = 19,
+  FP8RT_E8M0FNU = 32 /* for MXFP8's scales: a byte e is 2^(e - 127), and 255 is NaN */
 };
 
 /* The rectangle that one scale covers, as rows x columns. Blocks at the edges may be partial. The
- * scales form a float32 matrix of [blocks down, blocks across]. */
+ * scales form a matrix of [blocks down, blocks across].
+ *
+ * They are float32, but for 1x32 and 32x1 blocks, which are MXFP8 (OCP microscaling) and have e8m0.
+ * A checkpoint's uint8 [N, K / 32] serves as it is; swizzled scales do not. Quantizing rounds those
+ * scales up, and needs a dynamic scaler with no margin. */
 typedef int32_t fp8rt_block;
 enum {
   FP8RT_BLOCK_TENSOR = 0,
@@ -239,7 +244,9 @@ enum {
   FP8RT_BLOCK_COLUMN = 2,
   FP8RT_BLOCK_1X128 = 3,
   FP8RT_BLOCK_128X1 = 4,
-  FP8RT_BLOCK_128X128 = 5
+  FP8RT_BLOCK_128X128 = 5,
+  FP8RT_BLOCK_1X32 = 6,
+  FP8RT_BLOCK_32X1 = 7
 };
 
 typedef int32_t fp8rt_layout;
@@ -320,7 +327,7 @@ fp8rt_status fp8rt_tensor_describe(const fp8rt_tensor* tensor, fp8rt_tensor_desc
                                    fp8rt_error* error);
 
 /* Views share their source's memory and scales, and copy nothing. A range of rows starts on a
- * block's edge where blocks are 128 high. The scales' view is a float32 matrix.
+ * block's edge where blocks are 32 or 128 high. The scales' view is a float32 or e8m0 matrix.
  *
  * A range that shares a scale with rows outside it is refused as an output, and so are its views:
  * that is a part of a tensor with tensor or column scales, or one that ends inside a block. Its
@@ -503,7 +510,8 @@ fp8rt_status fp8rt_amax(const fp8rt_tensor* x, fp8rt_block block, fp8rt_tensor* 
                         const fp8rt_run* run, fp8rt_error* error);
 
 /* Copies bytes, and scales, between tensors that differ only in layout. Between two of float32,
- * float16 and bfloat16 it casts, rounding to nearest even.
+ * float16 and bfloat16 it casts, rounding to nearest even. It also casts e8m0 to float32, and moves
+ * bytes between e8m0 and uint8.
  *
  * It also converts e4m3fn to e4m3fnuz, for a checkpoint on a device whose native format that is.
  * Every value stays exactly as it was, since the scales double; only -0 becomes 0. */
@@ -557,8 +565,9 @@ typedef struct fp8rt_matmul_options {
 /* out[M, N] = activation(alpha * a[M, K] @ b[K, N] + bias + beta * residual), rounded once, for M,
  * N and K up to 2^31 - 1024.
  *
- * a and b are FP8, both OCP or both fnuz. Along K a scale is constant or changes every 128: a's
- * block is tensor, row, 1x128 or 128x128, and b's is tensor, column, 128x1 or 128x128.
+ * a and b are FP8, both OCP or both fnuz. Along K a scale is constant, or changes every 32 or 128:
+ * a's block is tensor, row, 1x32, 1x128 or 128x128, and b's is the transpose of one of those.
+ * If both are FP8, both are MXFP8 or neither.
  *
  * a may also be float16 or bfloat16, except over ragged K. That is a weight-only matmul: b's codes,
  * of any format, are widened exactly, sums are float32, and `fast_accum` has no effect.
@@ -583,7 +592,8 @@ typedef int32_t fp8rt_recipe;
 enum {
   FP8RT_RECIPE_TENSOR = 0, /* one scale for each operand, from a scaler of any kind */
   FP8RT_RECIPE_ROW = 1,    /* row blocks */
-  FP8RT_RECIPE_BLOCK = 2   /* 1x128 blocks, and 128x128 for the weight */
+  FP8RT_RECIPE_BLOCK = 2,  /* 1x128 blocks, and 128x128 for the weight */
+  FP8RT_RECIPE_MX = 3      /* MXFP8: 1x32 blocks. Not for groups or experts */
 };
 
 /* One struct can serve every call of a layer. A scaler left NULL is a dynamic one of e4m3, or of
@@ -639,8 +649,9 @@ fp8rt_status fp8rt_linear_forward(const fp8rt_tensor* x, const fp8rt_tensor* wei
 /* Writes each gradient that is not NULL, as float32, float16 or bfloat16. grad_x needs
  * `saved_weight`, and grad_weight `saved_input`. grad_bias, 1 x N, is the sum of grad_y's rows.
  *
- * For a weight that exists only in FP8, with tensor, row or 128x128 blocks, `saved_weight` is its
- * transposed view. A GPU repacks that on every call, unless it is first copied to a row-major one.
+ * For a weight that exists only in FP8, with any block but 1x128, `saved_weight` is its transposed
+ * view. A GPU repacks that on every call, unless it is first copied to a row-major one. With 1x32
+ * blocks every call quantizes it again along N, unless it is given that transpose instead.
  *
  * grad_y may be FP8 already. grad_weight then needs the option `grad_y_transposed`. grad_bias, and
  * the transposed view of a weight with row blocks, need real values and are refused. */
@@ -664,7 +675,8 @@ fp8rt_status fp8rt_linear_backward(const fp8rt_tensor* grad_y, const fp8rt_tenso
  *   Default: T.
  *
  * Each group gets the codes and scales that it would get alone, except that grouped rows share one
- * tensor scale. Their blocks are tensor, row or 1x128.
+ * tensor scale. Their blocks are tensor, row or 1x128. A stack can be quantized to MXFP8, but no
+ * grouped or batched product takes it.
  *
  * fp8rt_quantize takes a stack, or grouped rows x[T, K], but then no amaxes and no `config`. What
  * it writes in unused rows is unspecified. With `ends`, `out_transposed` is a padded transpose

@@ -31,6 +31,7 @@ enum class DType : i32 {
   e5m2 = 17,
   e4m3fnuz = 18,
   e5m2fnuz = 19,
+  e8m0 = 32,
 };
 
 enum class DTypeKind : u8 {
@@ -39,6 +40,7 @@ enum class DTypeKind : u8 {
   fnuz,  ///< FP8 codes with no infinity, one NaN and no -0.
   bytes,
   index,
+  scale,  ///< Powers of two: see mx.h.
 };
 
 struct DTypeTraits {
@@ -72,6 +74,8 @@ constexpr DTypeTraits traits_of(DType dtype) {
       return {"e4m3fnuz", DTypeKind::fnuz, 1, 240.0F, 0x80};
     case DType::e5m2fnuz:
       return {"e5m2fnuz", DTypeKind::fnuz, 1, 57344.0F, 0x80};
+    case DType::e8m0:
+      return {"e8m0fnu", DTypeKind::scale, 1};
   }
   return {nullptr, DTypeKind::bytes, 1};
 }

@@ -29,7 +29,7 @@ ops::MatmulOptions matmul_options_from(const fp8rt_matmul_options* options) {
 
 ops::LinearOptions linear_options_from(const fp8rt_linear_options* options) {
   const fp8rt_linear_options given = read_struct("options", options);
-  check_enum("recipe", given.recipe, FP8RT_RECIPE_BLOCK, "fp8rt_recipe");
+  check_enum("recipe", given.recipe, FP8RT_RECIPE_MX, "fp8rt_recipe");
   return {.recipe = static_cast<ops::LayerRecipe>(given.recipe),
           .fast_accum = given.fast_accum != 0,
           .accumulate = given.accumulate != 0,
@@ -82,7 +82,7 @@ ops::MatmulGrouping grouping_from(const fp8rt_matmul_options* options) {
 
 ops::ExpertsOptions experts_options_from(const fp8rt_experts_options* options) {
   const fp8rt_experts_options given = read_struct("options", options);
-  check_enum("recipe", given.recipe, FP8RT_RECIPE_BLOCK, "fp8rt_recipe");
+  check_enum("recipe", given.recipe, FP8RT_RECIPE_MX, "fp8rt_recipe");
   return {.recipe = static_cast<ops::LayerRecipe>(given.recipe),
           .activation = activation_from(given.activation),
           .clamp = given.clamp,

@@ -48,6 +48,17 @@ i64 span_of_one(const Matrix& matrix) {
   return std::max(matrix.rows * matrix.row_stride, matrix.cols * matrix.col_stride);
 }
 
+Matrix laid_out_scales(i64 rows, i64 cols, Block block) {
+  const i64 down = block.count_down(rows);
+  const i64 across = block.count_across(cols);
+  // A matmul reads a word of a row's e8m0 scales at once, but the float32 ones of many rows.
+  if (block == kMxBlock) return {0, DType::e8m0, down, across, round_up(across, 4), 1};
+  if (block.is_mx()) return {0, DType::e8m0, down, across, 1, round_up(down, 4)};
+  return block.down == 1 && block.across > 1
+             ? Matrix::dense(0, DType::float32, across, down).transposed()
+             : Matrix::dense(0, DType::float32, down, across);
+}
+
 }  // namespace
 
 Matrix Matrix::stacked(i64 count) const {
@@ -88,13 +99,7 @@ u64 allocation_bytes(const Matrix& matrix) {
 }
 
 Quantized padded_quantized(DType format, i64 rows, i64 cols, Block block) {
-  const i64 down = block.count_down(rows);
-  const i64 across = block.count_across(cols);
-  // A matmul reads the scales of many rows at once, for each block along K.
-  const Matrix scales = block.down == 1 && block.across > 1
-                            ? Matrix::dense(0, scale_dtype(block), across, down).transposed()
-                            : Matrix::dense(0, scale_dtype(block), down, across);
-  return {padded_matrix(format, rows, cols), scales, block};
+  return {padded_matrix(format, rows, cols), laid_out_scales(rows, cols, block), block};
 }
 
 Quantized with_scale_groups(Quantized layout, i64 groups) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "common/mx.h"
 #include "common/types.h"
 
 namespace fp8rt {
@@ -114,6 +115,7 @@ struct Block {
 
   bool operator==(const Block&) const = default;
   bool is_tensor() const { return down == kWhole && across == kWhole; }
+  bool is_mx() const { return down == kMxLength || across == kMxLength; }
   Block transposed() const { return {across, down}; }
 
   /// The block that holds a row or a column. A shift, since inner loops ask.
@@ -128,9 +130,12 @@ struct Block {
 
 constexpr Block kRowBlock{1, Block::kWhole};
 constexpr Block kColumnBlock{Block::kWhole, 1};
+constexpr Block kMxBlock{1, kMxLength};
 
 /// The dtype of the scales that go with a block.
-constexpr DType scale_dtype(Block /*block*/) { return DType::float32; }
+inline DType scale_dtype(Block block) { return block.is_mx() ? DType::e8m0 : DType::float32; }
+
+inline float e8m0_value(u8 scale) { return std::bit_cast<float>(e8m0_bits(scale)); }
 
 /// FP8 codes with their scales, [blocks down, blocks across]. In a stack each matrix has its own.
 struct Quantized {

@@ -42,12 +42,12 @@ struct Amax {
   Matrix out;
 };
 
-/// Moves bits, unless it is between two real dtypes.
+/// Moves bits, unless it is between two real dtypes, or from e8m0 to float32.
 struct Copy {
   Matrix x;
   Matrix out;
 
-  bool casts() const { return is_real(x.dtype) && x.dtype != out.dtype; }
+  bool casts() const { return is_real(out.dtype) && x.dtype != out.dtype; }
 };
 
 /// Turns e4m3fn codes and their scales, where they lie, into e4m3fnuz ones of the same values.
@@ -112,7 +112,8 @@ struct FusedOutput {
 };
 
 /// out[M, N] = activation(alpha * a[M, K] @ b[N, K]^T + bias + beta * residual): both operands have
-/// K across, so each block is tensor, row, 1x128 or 128x128. M and N are positive, and K may be 0.
+/// K across, so each block is tensor, row, 1x32, 1x128 or 128x128. M and N are positive, and K may
+/// be 0.
 struct Matmul {
   Quantized a;  ///< If weight-only, its codes are 16-bit values, and it has no scales.
   Quantized b;
@@ -120,7 +121,7 @@ struct Matmul {
   std::optional<Matrix> bias;  ///< 1 x N.
   bool accumulate = false;     ///< The residual is `out` itself.
   bool fast_accum = false;
-  std::optional<FusedOutput> fused;  ///< Only where Backend::fuses agreed.
+  std::optional<FusedOutput> fused;  ///< Only where Backend::fuses agreed. Never MXFP8.
   std::string config;                ///< Pinned by the caller, unchecked; or empty.
   bool batch_is_k = false;           ///< It is K, and not M, that `prepare` lets shrink.
   std::optional<Matrix> residual;    ///< Of out's dtype, which is real. Never with `accumulate`.
@@ -203,7 +204,7 @@ struct Activate {
   }
 };
 
-// ---- Grouped steps. Each group gets what the dense step would give it alone.
+// ---- Grouped steps. Each group gets what the dense step would give it alone. None has MXFP8.
 
 /// Quantize of each matrix of a stack, with any block. A static or delayed scaler's one scale is
 /// written for all of them, and it records the amax of the whole stack.

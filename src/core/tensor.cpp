@@ -39,18 +39,21 @@ static_assert(static_cast<i32>(DType::float32) == FP8RT_FLOAT32 &&
               static_cast<i32>(DType::uint8) == FP8RT_UINT8 &&
               static_cast<i32>(DType::int64) == FP8RT_INT64 &&
               static_cast<i32>(DType::e4m3fn) == FP8RT_E4M3FN &&
-              static_cast<i32>(DType::e5m2fnuz) == FP8RT_E5M2FNUZ);
+              static_cast<i32>(DType::e5m2fnuz) == FP8RT_E5M2FNUZ &&
+              static_cast<i32>(DType::e8m0) == FP8RT_E8M0FNU);
 static_assert(kStateScale == FP8RT_STATE_SCALE && kStateMultiplier == FP8RT_STATE_MULTIPLIER &&
               kStatePending == FP8RT_STATE_PENDING && kStateFrozen == FP8RT_STATE_FROZEN &&
               kStateHistory == FP8RT_STATE_HISTORY);
 
 // In the order of fp8rt_block.
-constexpr std::array<Block, 6> kBlocks{{{Block::kWhole, Block::kWhole},
+constexpr std::array<Block, 8> kBlocks{{{Block::kWhole, Block::kWhole},
                                         {1, Block::kWhole},
                                         {Block::kWhole, 1},
                                         {1, Block::kLength},
                                         {Block::kLength, 1},
-                                        {Block::kLength, Block::kLength}}};
+                                        {Block::kLength, Block::kLength},
+                                        {1, kMxLength},
+                                        {kMxLength, 1}}};
 
 }  // namespace
 

@@ -11,7 +11,7 @@
 namespace fp8rt::cpu {
 
 /// Products are summed in float32 this many at a time, and those sums in float64. That bounds the
-/// error at any K, and it is also the distance at which block scales change.
+/// error at any K, and it is also the distance at which block scales change. MXFP8's change sooner.
 constexpr i64 kDepth = 128;
 
 constexpr i64 kCacheLine = 64;
@@ -50,8 +50,9 @@ struct DotProduct {
   const u8* b;
   i64 lookahead;  ///< The bytes from `b` to the next call's.
   i64 depth;
-  const double* a_scales;  ///< [depth / kDepth][kMostDotRows], or null to leave the sums unscaled.
-  const double* b_scales;  ///< [depth / kDepth].
+  i64 scale_depth;         ///< The length of a block, which divides kDepth.
+  const double* a_scales;  ///< [blocks][kMostDotRows], or null to leave the sums unscaled.
+  const double* b_scales;  ///< [blocks].
   double* totals;
 };
 

@@ -120,6 +120,10 @@ Matrix with_contiguous_rows(const Matrix& matrix, void* buffer) {
 }
 
 void read_row(const Kernels& kernels, const Matrix& row, float* values) {
+  if (row.dtype == DType::e8m0) {
+    for (i64 col = 0; col < row.cols; ++col) values[col] = value_at(row, 0, col);
+    return;
+  }
   std::array<float, kPiece> buffer;
   for (i64 col = 0; col < row.cols; col += kPiece) {
     const Matrix piece = row.col_range(col, std::min(kPiece, row.cols - col));

@@ -36,8 +36,12 @@ struct Tiling {
   i64 tile_rows = 1;
   i64 tile_cols = 1;
 
-  /// For whatever transposes, gathers, or has scales that change along a row.
-  static Tiling squares(const Matrix& matrix) { return {matrix.rows, matrix.cols, kSide, kSide}; }
+  /// For whatever transposes, gathers, or has scales that change along a row. A square is no longer
+  /// than a block.
+  static Tiling squares(const Matrix& matrix, Block block = {}) {
+    const i64 side = block.is_mx() ? kMxLength : kSide;
+    return {matrix.rows, matrix.cols, side, side};
+  }
 
   /// Long runs of consecutive elements, which the processor prefetches best.
   static Tiling strips(const Matrix& matrix, i64 most_cols) {

@@ -72,6 +72,9 @@ Experts::Experts(Call& call, const ExpertsInputs& inputs, const ExpertsOptions& 
   check_size("weights", weights, ids.rows, ids.cols, "the shape of ids");
   check_real_or_fp8("up", inputs.up);
   check_real_or_fp8("down", inputs.down);
+  check_not_mx(options.recipe);
+  check_not_mx("up", up.block);
+  check_not_mx("down", down.block);
   const i64 count = up.codes.matrices;
   const i64 wide = up.codes.rows;
   if (up.codes.cols != hidden() || down.codes.rows != hidden() || down.codes.matrices != count ||

@@ -47,11 +47,25 @@ i64 most_rows_within(i64 padded_rows, i64 groups) {
   return std::max<i64>((padded_rows / Groups::kSlot - groups + 1) * Groups::kSlot - 1, 0);
 }
 
+void add_stack_quantizing(Call& call, const QuantizeStack& stack) {
+  const auto is_mx = [](const auto& out) { return out && out->block.is_mx(); };
+  if (std::ranges::none_of(stack.outs, is_mx)) {
+    call.add(stack);
+    return;
+  }
+  for (i64 i = 0; i < stack.x.matrices; ++i) {
+    const auto part = [i](const auto& out) { return out ? std::optional(out->matrix(i)) : out; };
+    call.add(Quantize{stack.scaler, stack.x.matrix(i), {part(stack.outs[0]), part(stack.outs[1])}});
+  }
+}
+
 /// Checks and declares a and b.
 GroupedMatmul use_factors(Call& call, const Tensor& a, const Tensor& b, const Matrix& out,
                           const MatmulGrouping& grouping) {
   GroupedMatmul step{.product = {.a = a.quantized(), .b = b.quantized().transposed()}};
   const Matmul& product = step.product;
+  check_not_mx("a", product.a.block);
+  check_not_mx("b", b.quantized().block);
   if (grouping.total_rows != 0 && !grouping.ragged_k) invalid("total_rows is set without ragged_k");
   if (grouping.keep_unused_rows && (grouping.ends == nullptr || grouping.ragged_k)) {
     invalid("keep_unused_rows is set, but only a matmul over ragged rows has such rows");
@@ -119,7 +133,19 @@ Groups use_groups(Call& call, const Grouping& grouping, i64 rows) {
   return groups;
 }
 
+void check_not_mx(const char* name, Block block) {
+  if (!block.is_mx()) return;
+  unsupported(name, " has ", block, " blocks, but groups, batches and experts take no MXFP8; ",
+              "multiply one matrix at a time, or quantize with 128-wide blocks");
+}
+
+void check_not_mx(LayerRecipe recipe) {
+  if (recipe != LayerRecipe::mx) return;
+  unsupported("the recipe is mx, but groups and experts take no MXFP8; use the block recipe");
+}
+
 void check_grouped_block(const char* name, Block block) {
+  check_not_mx(name, block);
   if (block.is_tensor() || block.down == 1) return;
   unsupported(name, " has ", block, " blocks, but grouped rows take tensor, row or 1x128 blocks");
 }
@@ -180,7 +206,7 @@ void grouped_quantize(const Scaler& scaler, const Tensor& x, const QuantizeArgum
                            "the shape of x transposed")
                     .transposed();
     }
-    if (has_work) call.add(QuantizeStack{view, source, outs});
+    if (has_work) add_stack_quantizing(call, {view, source, outs});
   }
   call.submit();
 }
@@ -228,7 +254,7 @@ void grouped_matmul(const Tensor& a, const Tensor& b, const Tensor& out,
   product.out = exact;
   if (!shape.empty()) call.add(std::move(step));
   if (exact.is_stack()) {
-    call.add(QuantizeStack{scaler, exact, {out.quantized()}});
+    add_stack_quantizing(call, {scaler, exact, {out.quantized()}});
   } else {
     call.add(Quantize{scaler, exact, {out.quantized()}});
   }

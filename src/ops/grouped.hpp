@@ -12,6 +12,9 @@ Groups use_groups(Call& call, const Grouping& grouping, i64 rows);
 /// For offsets that are still to be made.
 Groups checked_groups(i64 count, i64 rows, i64 expected_rows);
 
+/// Grouped and batched products take no MXFP8.
+void check_not_mx(const char* name, Block block);
+void check_not_mx(LayerRecipe recipe);
 /// Invalid unless a scale of this block lies within one group, or serves them all.
 void check_grouped_block(const char* name, Block block);
 

@@ -27,6 +27,7 @@ Matmul grouped_input_gradient(Call& call, const Matrix& grad_y, Saved saved, con
   check_size("saved_weight", weight.codes, weight.codes.rows, grad_y.cols,
              "with as many columns as grad_y");
   check_product_sizes("grad_y", grad_y, "saved_weight", weight.codes);
+  check_not_mx("saved_weight", weight.block);
   check_passes_gradients("saved_weight", weight.block);
   call.use("saved_weight", *saved.weight, Access::read, Form::stack);
   return {.b = weight,
@@ -39,6 +40,7 @@ Matmul grouped_input_gradient(Call& call, const Matrix& grad_y, Saved saved, con
 
 Quantized saved_input_of(const Tensor& x, const Tensor& weight, const LinearOptions& options,
                          const Grouping& grouping) {
+  check_not_mx(options.recipe);
   const LayerOperand input = checked_operands(x, weight, options).input;
   const Groups groups = groups_of(grouping, x.matrix().rows);
   check_one_for_each_group("weight", weight.matrix(), groups);
@@ -50,6 +52,8 @@ void grouped_linear_forward(const Tensor& x, const Tensor& weight, const Tensor*
                             const Grouping& grouping, const Run& run) {
   Call call("linear_forward", x.context(), run);
   if (options.residual != nullptr) unsupported("residual is set, but a grouped layer takes none");
+  check_not_mx(options.recipe);
+  check_not_mx("weight", weight.quantized().block);
   LayerOperands operands = checked_operands(x, weight, options);
   const Matrix& input = x.matrix();
   const Matrix& w = weight.matrix();
@@ -98,6 +102,7 @@ void grouped_linear_backward(const Tensor& grad_y, Saved saved, Gradients gradie
                              const LinearOptions& options, const Grouping& grouping,
                              const Run& run) {
   Call call("linear_backward", grad_y.context(), run);
+  check_not_mx(options.recipe);
   const Matrix& g = grad_y.matrix();
   const LayerOperand gradient = use_gradient_operand(call, grad_y, saved, options);
   check_grouped_block("grad_y", grad_y.quantized().block);

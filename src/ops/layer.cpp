@@ -29,6 +29,7 @@ class Family {
 
 Block block_of(LayerRecipe recipe, int rows_of_a_block) {
   if (recipe == LayerRecipe::tensor) return {};
+  if (recipe == LayerRecipe::mx) return kMxBlock;
   return recipe == LayerRecipe::row ? kRowBlock : Block{rows_of_a_block, Block::kLength};
 }
 
@@ -59,6 +60,7 @@ LayerOperands::LayerOperands(const Context& context, const LinearOptions& option
       unsupported("the recipe has ", operand->block, " blocks, but ", operand->scaler_name, " is ",
                   scaling, " and has one scale for the whole tensor; use the tensor recipe");
     }
+    check_margin_suits(operand->scaler_name, operand->scaler.recipe, operand->block);
   }
   for (LayerOperand* operand : {&input, &weight, &gradient}) {
     // Under one scale, gradients need e5m2's range. Blocks give e4m3 enough of it.
@@ -80,7 +82,7 @@ void check_operand(const char* name, const Tensor& operand, char sum) {
   if (is_fp8(operand.dtype()) && operand.quantized().block.across == 1) {
     unsupported(name, " has ", operand.quantized().block,
                 " blocks, whose scale changes with every step along ", sum,
-                "; quantize it with tensor, row, 1x128 or 128x128 blocks");
+                "; quantize it with tensor, row, 1x32, 1x128 or 128x128 blocks");
   }
 }
 
@@ -131,9 +133,9 @@ const Tensor& needed_by(const char* gradient, const char* name, const Tensor* sa
 }
 
 void check_passes_gradients(const char* name, Block block) {
-  if (block.across == 1 && block != kColumnBlock) {
+  if (block.across == 1 && block != kColumnBlock && !block.is_mx()) {
     unsupported(name, " has ", block, " blocks, whose scale changes with every step along N; ",
-                "a weight that exists only in FP8 needs tensor, row or 128x128 blocks");
+                "a weight that exists only in FP8 needs tensor, row, 1x32 or 128x128 blocks");
   }
 }
 

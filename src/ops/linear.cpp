@@ -102,6 +102,18 @@ void fold_weight_scales(Call& call, const Matrix& grad_y, const LayerOperand& gr
   call.add(Fill{product.b.scales.address, 1, 1});
 }
 
+/// An MXFP8 weight's blocks run along K, and this product sums along N. Its values are exact in
+/// bfloat16, and scales are powers of two, so new blocks round only what becomes subnormal.
+Quantized requantized_along_rows(Call& call, const Quantized& transposed) {
+  const Matrix& codes = transposed.codes;
+  const Matrix values = call.scratch().take_matrix(DType::bfloat16, codes.cols, codes.rows);
+  const Quantized out =
+      call.scratch().take_quantized(codes.dtype, codes.rows, codes.cols, kMxBlock);
+  call.add(Dequantize{transposed.transposed(), values});
+  call.add(Quantize{{{.format = codes.dtype}}, values, {std::nullopt, out.transposed()}});
+  return out;
+}
+
 }  // namespace
 
 Quantized saved_input_of(const Tensor& x, const Tensor& weight, const LinearOptions& options) {
@@ -151,6 +163,8 @@ void linear_forward(const Tensor& x, const Tensor& weight, const Tensor* bias, c
                   : x.quantized();
   product.b = quantizes_weight ? add_quantizing(call, operands.weight, w, saved_weight)
                                : weight.quantized();
+  check_scales_pair(quantizes_input ? "the recipe" : "x", product.a.block,
+                    quantizes_weight ? "the recipe" : "weight", product.b.block);
   if (!product.out.empty()) call.add(std::move(product));
   call.submit();
 }
@@ -181,6 +195,9 @@ void linear_backward(const Tensor& grad_y, Saved saved, Gradients gradients,
                              "with a value for each of grad_y's columns");
   }
 
+  if (for_x && for_x->b.block == kMxBlock.transposed()) {
+    for_x->b = requantized_along_rows(call, for_x->b);
+  }
   Quantize quantizing{gradient.scaler, g};
   if (for_x && for_x->b.block == kColumnBlock) {
     check_gradient_is_real(g, "a saved_weight with column blocks");
@@ -196,6 +213,14 @@ void linear_backward(const Tensor& grad_y, Saved saved, Gradients gradients,
     check_gradient_is_real(g, "grad_weight without the option grad_y_transposed");
     for_weight->a = gradient.take_scratch(call, g.transposed());
     quantizing.outs[1] = for_weight->a.transposed();
+  }
+  if (for_x) {
+    check_scales_pair(is_fp8(g.dtype) ? "grad_y" : "the recipe", for_x->a.block, "saved_weight",
+                      saved.weight->quantized().block);
+  }
+  if (for_weight) {
+    check_scales_pair(options.grad_y_transposed != nullptr ? "grad_y_transposed" : "the recipe",
+                      for_weight->a.block, "saved_input", for_weight->b.block);
   }
   if (quantizing.outs[0] || quantizing.outs[1]) call.add(quantizing);
   if (grad_bias) call.add(SumRows{g, *grad_bias, options.accumulate});

@@ -22,13 +22,14 @@ void check_operands(const Quantized& a, const Quantized& b) {
   }
   if (a.block.across == 1) {
     unsupported("a has ", a.block, " blocks, whose scale changes with every step along K; ",
-                "quantize a with tensor, row, 1x128 or 128x128 blocks");
+                "quantize a with tensor, row, 1x32, 1x128 or 128x128 blocks");
   }
   if (b.block.down == 1) {
     unsupported("b has ", b.block, " blocks, whose scale changes with every step along K; ",
-                "quantize b with tensor, column, 128x1 or 128x128 blocks, or quantize the ",
+                "quantize b with tensor, column, 32x1, 128x1 or 128x128 blocks, or quantize the ",
                 "weight [N, K] by rows and pass its transposed view");
   }
+  if (is_fp8(dtype)) check_scales_pair("a", a.block, "b", b.block);
 }
 
 void check_output(const Quantized& out, const MatmulOptions& options) {
@@ -80,7 +81,7 @@ bool are_same_elements(const Matrix& left, const Matrix& right) {
 
 void add_with_fp8_output(Call& call, Matmul step, const ScalerView& scaler, const Quantized& out) {
   step.fused = FusedOutput{scaler, out.scales, out.block};
-  if (!out.codes.empty() && !step.residual && call.backend().fuses(step)) {
+  if (!out.codes.empty() && !step.residual && !out.block.is_mx() && call.backend().fuses(step)) {
     call.add(std::move(step));
     return;
   }
@@ -96,6 +97,13 @@ void add_with_fp8_output(Call& call, Matmul step, const ScalerView& scaler, cons
 }
 
 }  // namespace
+
+void check_scales_pair(const char* name, Block block, const char* other_name, Block other) {
+  if (block.is_mx() == other.is_mx()) return;
+  unsupported(name, " has ", block, " blocks and ", other_name, " has ", other,
+              " blocks, but MXFP8 meets no other FP8; quantize both with 1x32 blocks along their ",
+              "sum, as a layer's mx recipe does");
+}
 
 void check_matmul(const Quantized& a, const Quantized& b, const Quantized& out,
                   const MatmulOptions& options) {

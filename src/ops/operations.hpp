@@ -56,6 +56,7 @@ void copy(const Tensor& x, const Tensor& out, const Run& run);
 void add_copy(Call& call, const Matrix& x, const Matrix& out);
 /// Invalid unless the scaler writes this tensor's format and block.
 void check_scaler_serves(const Scaler& scaler, const char* name, const Quantized& out);
+void check_margin_suits(const char* name, const Recipe& recipe, Block block);
 /// Checks and declares an FP8 output that has the shape of `source`, for that `reason`.
 Quantized use_output(Call& call, const Scaler& scaler, const char* name, const Tensor& out,
                      const Matrix& source, const char* reason);
@@ -78,6 +79,8 @@ void matmul(const Tensor& a, const Tensor& b, const Tensor& out, const MatmulOpt
             const Run& run);
 
 /// The checks that every form of matmul makes.
+/// The FP8 factors of a product are both MXFP8, or neither.
+void check_scales_pair(const char* name, Block block, const char* other_name, Block other);
 void check_matmul(const Quantized& a, const Quantized& b, const Quantized& out,
                   const MatmulOptions& options);
 
@@ -87,7 +90,7 @@ void use_residual(Call& call, const Tensor& residual, const char* out_name, Matm
 // ---- linear.cpp
 
 /// The values are those of fp8rt_recipe.
-enum class LayerRecipe : i32 { tensor = 0, row = 1, block = 2 };
+enum class LayerRecipe : i32 { tensor = 0, row = 1, block = 2, mx = 3 };
 
 /// Any scaler may be null.
 struct LinearOptions {

@@ -55,6 +55,12 @@ Matrix words_of(const Matrix& matrix, int word) {
           2 * matrix.col_stride};
 }
 
+bool can_copy(DType from, DType to) {
+  if (from == to || (is_real(from) && is_real(to))) return true;
+  if (from == DType::e8m0) return to == DType::float32 || to == DType::uint8;
+  return from == DType::uint8 && to == DType::e8m0;
+}
+
 void add_matrix_copy(Call& call, const Matrix& x, const Matrix& out) {
   if (x.dtype != DType::int64) {
     call.add(Copy{x, out});
@@ -76,6 +82,12 @@ void add_copy(Call& call, const Matrix& x, const Matrix& out) {
   for (i64 i = 0; i < x.matrices; ++i) add_matrix_copy(call, x.matrix(i), out.matrix(i));
 }
 
+void check_margin_suits(const char* name, const Recipe& recipe, Block block) {
+  if (recipe.margin == 0 || !block.is_mx()) return;
+  unsupported(name, " has a margin of ", recipe.margin, ", but MXFP8's ", block,
+              " blocks take none, since their scales are rounded up");
+}
+
 void check_scaler_serves(const Scaler& scaler, const char* name, const Quantized& out) {
   const Recipe& recipe = scaler.recipe();
   if (out.codes.dtype != recipe.format) {
@@ -85,6 +97,7 @@ void check_scaler_serves(const Scaler& scaler, const char* name, const Quantized
     unsupported(name, " has ", out.block, " blocks, but a ", recipe.scaling,
                 " scaler has one scale for the whole tensor; use a dynamic scaler");
   }
+  check_margin_suits("the scaler", recipe, out.block);
 }
 
 Quantized use_output(Call& call, const Scaler& scaler, const char* name, const Tensor& out,
@@ -151,11 +164,10 @@ void copy(const Tensor& x, const Tensor& out, const Run& run) {
   const Quantized& from = x.quantized();
   const Quantized& to = out.quantized();
   const bool to_fnuz = x.dtype() == DType::e4m3fn && out.dtype() == DType::e4m3fnuz;
-  const bool casts = is_real(x.dtype()) && is_real(out.dtype());
-  if (x.dtype() != out.dtype() && !to_fnuz && !casts) {
+  if (!to_fnuz && !can_copy(x.dtype(), out.dtype())) {
     invalid("x is ", x.dtype(), " and out is ", out.dtype(),
             ", but a copy keeps the dtype, casts among float32, float16 and bfloat16, or goes ",
-            "from e4m3fn to e4m3fnuz");
+            "from e4m3fn to e4m3fnuz, from e8m0fnu to float32, or between e8m0fnu and uint8");
   }
   if (from.block != to.block) {
     invalid("x has ", from.block, " blocks and out has ", to.block,

@@ -40,7 +40,7 @@ TEST(bad_handles, tensor_descriptions) {
   expect_no_tensor("-1|negative", TENSOR(.dtype = f32, .rows = -1, .cols = 1));
   expect_no_tensor("layout|4", TENSOR(.dtype = f32, .layout = 4));
   expect_no_tensor("scales_layout|-1", TENSOR(.dtype = fp8, .scales_layout = -1));
-  expect_no_tensor("block|6", TENSOR(.dtype = fp8, .block = 6));
+  expect_no_tensor("block|8", TENSOR(.dtype = fp8, .block = 8));
   expect_no_tensor("block|float32", TENSOR(.dtype = f32, .block = FP8RT_BLOCK_ROW));
   expect_no_tensor("col_stride|4",
                    TENSOR(.dtype = f32, .layout = FP8RT_LAYOUT_ROW_MAJOR, .col_stride = 4));

@@ -48,8 +48,8 @@ TEST(bad_layers, forward) {
   other.recipe = FP8RT_RECIPE_ROW;
   FORWARD(FP8RT_UNSUPPORTED, "input_scaler is delayed|tensor recipe", x, w, NULL, y, NULL, NULL,
           &other);
-  other.recipe = 3;
-  FORWARD(FP8RT_INVALID, "recipe|3", x, w, NULL, y, NULL, NULL, &other);
+  other.recipe = 4;
+  FORWARD(FP8RT_INVALID, "recipe|4", x, w, NULL, y, NULL, NULL, &other);
   const fp8rt_run cramped =
       SIZED(fp8rt_run, .workspace = describe(new_buffer(8)).address, .workspace_bytes = 8);
   INVALID("workspace has 8", fp8rt_linear_forward, x, w, NULL, y, saved_x, saved_w, options,

@@ -59,7 +59,8 @@ static void check_random_case(int index, fp8rt_scaling scaling, fp8rt_block bloc
                          any_layout ? random_input_layout() : (Layout){kAligned});
   fill_input(x, magnitude);
 
-  Scaler* scaler = new_scaler(random_scaler_desc(scaling, format));
+  Scaler* scaler =
+      new_scaler(is_mx(block) ? dynamic_desc(format) : random_scaler_desc(scaling, format));
   const Quantizing call = with_outputs(x, format, block, (Outputs)(1 + index % 3), any_layout);
   check_quantize(scaler, supplied ? with_amaxes(call, block, magnitude) : call);
   if (scaling == FP8RT_SCALING_DELAYED) {
@@ -82,11 +83,16 @@ TEST(quantize, row_scales) { check_random_cases(FP8RT_SCALING_DYNAMIC, FP8RT_BLO
 TEST(quantize, column_scales) { check_random_cases(FP8RT_SCALING_DYNAMIC, FP8RT_BLOCK_COLUMN); }
 TEST(quantize, blocks_of_1x128) { check_random_cases(FP8RT_SCALING_DYNAMIC, FP8RT_BLOCK_1X128); }
 TEST(quantize, blocks_of_128x1) { check_random_cases(FP8RT_SCALING_DYNAMIC, FP8RT_BLOCK_128X1); }
+TEST(quantize, blocks_of_1x32) { check_random_cases(FP8RT_SCALING_DYNAMIC, FP8RT_BLOCK_1X32); }
+TEST(quantize, blocks_of_32x1) { check_random_cases(FP8RT_SCALING_DYNAMIC, FP8RT_BLOCK_32X1); }
 TEST(quantize, square_blocks) { check_random_cases(FP8RT_SCALING_DYNAMIC, FP8RT_BLOCK_128X128); }
 
 TEST(quantize, supplied_amaxes_stand_in_for_the_tensors_own) {
   for (int i = 0; i < sized(54, 18); ++i) {
     check_random_case(i, FP8RT_SCALING_DYNAMIC, kBlocks[i / 3 % 6], true);
+  }
+  for (int i = 0; i < sized(12, 6); ++i) {
+    check_random_case(i, FP8RT_SCALING_DYNAMIC, i % 2 ? FP8RT_BLOCK_32X1 : FP8RT_BLOCK_1X32, true);
   }
   for (int i = 0; i < sized(12, 3); ++i) {
     check_random_case(i, FP8RT_SCALING_DELAYED, FP8RT_BLOCK_TENSOR, true);
@@ -187,8 +193,8 @@ TEST(quantize, a_row_of_nan_leaves_the_other_rows_alone) {
 }
 
 TEST(quantize, amax_skips_what_is_not_finite_in_any_block_and_layout) {
-  for (int i = 0; i < sized(90, 18); ++i) {
-    const fp8rt_block block = kBlocks[i / 3 % 6];
+  for (int i = 0; i < sized(96, 24); ++i) {
+    const fp8rt_block block = i / 3 % (FP8RT_BLOCK_32X1 + 1);
     const int64_t rows = one_in(20) ? 0 : random_size(400);
     const int64_t cols = one_in(20) ? 0 : random_size(400);
     Matrix* x = new_matrix("x", kFloatTypes[i % 3], rows, cols, random_input_layout());

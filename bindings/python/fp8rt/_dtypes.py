@@ -12,7 +12,7 @@ Block: TypeAlias = str | tuple[int, int]
 
 class DTypeTraits(NamedTuple):
     name: str
-    kind: Literal["float", "fp8", "integer"]
+    kind: Literal["float", "fp8", "integer", "scale"]
     scalar: Any
     dlpack_code: int
 
@@ -28,6 +28,7 @@ DTYPES = {
     _abi.E5M2: DTypeTraits("e5m2", "fp8", ml_dtypes.float8_e5m2, 12),
     _abi.E4M3FNUZ: DTypeTraits("e4m3fnuz", "fp8", ml_dtypes.float8_e4m3fnuz, 11),
     _abi.E5M2FNUZ: DTypeTraits("e5m2fnuz", "fp8", ml_dtypes.float8_e5m2fnuz, 13),
+    _abi.E8M0FNU: DTypeTraits("e8m0fnu", "scale", ml_dtypes.float8_e8m0fnu, 14),
 }
 
 
@@ -36,7 +37,7 @@ def _by_name(*kinds: str) -> dict[str, int]:
 
 
 FLOATS, FORMATS = _by_name("float"), _by_name("fp8")
-PLAIN, RESULTS = _by_name("float", "integer"), _by_name("float", "fp8")
+PLAIN, RESULTS = _by_name("float", "integer", "scale"), _by_name("float", "fp8")
 DTYPE_NAMES = {code: traits.name for code, traits in DTYPES.items()}
 NUMPY_DTYPES: dict[int, np.dtype[Any]] = {code: np.dtype(it.scalar) for code, it in DTYPES.items()}
 NUMPY_CODES = {dtype: code for code, dtype in NUMPY_DTYPES.items()}
@@ -57,7 +58,10 @@ BLOCKS = {
     _abi.BLOCK_1X128: BlockTraits((1, 128), 1, 128),
     _abi.BLOCK_128X1: BlockTraits((128, 1), 128, 1),
     _abi.BLOCK_128X128: BlockTraits((128, 128), 128, 128),
+    _abi.BLOCK_1X32: BlockTraits((1, 32), 1, 32, _abi.E8M0FNU),
+    _abi.BLOCK_32X1: BlockTraits((32, 1), 32, 1, _abi.E8M0FNU),
 }
+MX_BLOCKS = [code for code, traits in BLOCKS.items() if traits.scale_dtype == _abi.E8M0FNU]
 BLOCK_NAMES = {code: traits.name for code, traits in BLOCKS.items()}
 BLOCK_TRANSPOSES = {
     code: other

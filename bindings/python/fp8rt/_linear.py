@@ -32,7 +32,9 @@ from ._quantize import Pair, Recipe, Runner
 from ._quantized import Quantized
 from ._scaler import Scaler
 
+# Groups and experts take only these.
 RECIPES = {"tensor": _abi.RECIPE_TENSOR, "row": _abi.RECIPE_ROW, "block": _abi.RECIPE_BLOCK}
+DENSE_RECIPES = {**RECIPES, "mx": _abi.RECIPE_MX}
 ROLES = ("input", "weight", "gradient")
 Wanted: TypeAlias = str | Collection[str] | None
 
@@ -287,7 +289,7 @@ class Linear:
 
     def __init__(
         self,
-        recipe: Literal["tensor", "row", "block"] | None = None,
+        recipe: Literal["tensor", "row", "block", "mx"] | None = None,
         *,
         input_scaler: Scaler | None = None,
         weight_scaler: Scaler | None = None,
@@ -304,14 +306,14 @@ class Linear:
             recipe = "tensor" if self._state else "row"
         self._name = recipe
         self._recipe = LayerRecipe(
-            choice("recipe", recipe, RECIPES),
+            choice("recipe", recipe, DENSE_RECIPES),
             flag("fast_accum", fast_accum),
             tuple(None if each is None else each._recipe for each in self._roles),
         )
         encodings(context_of("cpu"), self._recipe)  # Refuses unsuitable scalers now.
 
     @property
-    def recipe(self) -> Literal["tensor", "row", "block"]:
+    def recipe(self) -> Literal["tensor", "row", "block", "mx"]:
         return self._name
 
     @property

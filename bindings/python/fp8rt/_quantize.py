@@ -151,7 +151,8 @@ def quantize(
     The format and the block default to those of `out`, or else to "e4m3fn" and "tensor". `amax`,
     shaped like the scales, stands in for x's own. With `transposed`, the result is a pair whose
     second is exactly `quantize(x.T)`; `out` is then a pair too, and `amax` may be a tuple of two.
-    `config` pins a line of `Plan.configs()`.
+    `config` pins a line of `Plan.configs()`. The block (1, 32) is MXFP8, whose scales are powers of
+    two, rounded up.
 
     Leading dimensions fold into rows. In a `stack`, each matrix of the last two is quantized alone
     instead, which is the default where a 128x128 block would span two of them. `ends` and `counts`

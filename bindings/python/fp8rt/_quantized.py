@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from . import _abi
 from ._arguments import ORDERS, AnyArray, DTypeLike, block_code, choice, dtype_code, flag
-from ._array import download, upload
+from ._array import Array, download, from_host, upload
 from ._call import OUTPUT, QUANTIZED, Call, Operation, check_device, check_unpadded, run
 from ._context import Context, DeviceLike
-from ._dtypes import BLOCKS, DTYPE_NAMES, FORMATS, Block, scales_shape
+from ._dtypes import BLOCKS, DTYPE_NAMES, FORMATS, MX_BLOCKS, NUMPY_DTYPES, Block, scales_shape
 from ._errors import Error
 from ._frameworks import as_float32, as_matrix, place_of
 from ._matrix import (
@@ -72,12 +72,15 @@ class Quantized(Wrapper):
     def scales(self) -> NDArray[np.float32]:
         """A NumPy copy of the scales, as [blocks down, blocks across] for each matrix of a stack.
 
-        It waits for the stream.
+        They are float32, MXFP8's too. It waits for the stream.
         """
-        return download(self._matrix.scales_view())
+        return download(self._matrix.scales_view()).astype(np.float32, copy=False)
 
     def arrays(self) -> tuple[AnyArray, AnyArray]:
-        """`codes()` and `scales()` as row-major copies on the device, in the input's framework."""
+        """`codes()` and `scales()` as row-major copies on the device, in the input's framework.
+
+        MXFP8's scales stay float8_e8m0fnu, as checkpoints and other libraries take them.
+        """
         codes, scales = run(_SPLIT, (self,))
         return codes, scales
 
@@ -156,6 +159,17 @@ _DEQUANTIZE = Operation(_dequantize, {"x": QUANTIZED, "out": OUTPUT})
 _REPACK = Operation(_repack, {"x": QUANTIZED})
 
 
+def _as_e8m0(values: NDArray[np.float32]) -> NDArray[Any]:
+    bits = values.view(np.uint32)
+    scales = (bits >> 23).astype(np.uint8).view(NUMPY_DTYPES[_abi.E8M0FNU])
+    if not np.array_equal(scales.astype(np.float32), values, equal_nan=True):
+        raise Error(
+            "scales has a value that is no power of two from 2^-127 to 2^127, but MXFP8's blocks "
+            "need those; for a checkpoint's bytes, pass uint8 or float8_e8m0fnu"
+        )
+    return scales
+
+
 def _filled(
     place: Place, old: Layout, codes: NDArray[Any], scales: NDArray[Any], stacking: Stacking
 ) -> Quantized:
@@ -165,7 +179,8 @@ def _filled(
     array = place.dense((size,), _abi.UINT8).owner
     matrix = place.adopt(array, codes.shape, layout, offset, stacking)
     upload(matrix.codes_view(), codes)
-    upload(matrix.scales_view(), scales)
+    view = matrix.scales_view()
+    upload(view, _as_e8m0(scales) if view.layout.dtype == _abi.E8M0FNU else scales)
     return Quantized(matrix)
 
 
@@ -188,17 +203,20 @@ def is_aligned(matrix: Matrix) -> bool:
 
 # Where two blocks need scales of one shape they cut the matrix alike, but only the square ones suit
 # both sides of a matmul.
-_LIKELIEST_BLOCKS = [_abi.BLOCK_TENSOR, _abi.BLOCK_128X128, *BLOCKS]
+_LIKELIEST_BLOCKS = [_abi.BLOCK_TENSOR, _abi.BLOCK_128X128]
+_LIKELIEST_BLOCKS += [block for block in BLOCKS if block not in MX_BLOCKS]
 
 
-def _infer_block(rows: int, cols: int, shape: tuple[int, ...]) -> int:
-    blocks, wanted = _LIKELIEST_BLOCKS, matrix_shape(shape)
-    if len(shape) == 1:  # A vector would often fit several that cut it differently.
+def _infer_block(rows: int, cols: int, shape: tuple[int, ...], are_bytes: bool) -> int:
+    blocks, wanted = MX_BLOCKS if are_bytes else _LIKELIEST_BLOCKS + MX_BLOCKS, matrix_shape(shape)
+    if len(shape) == 1 and not are_bytes:  # A vector would often fit several that cut it differently.
         blocks, wanted = [_abi.BLOCK_TENSOR, _abi.BLOCK_ROW], (shape[0], 1)
     for block in blocks:
         if scales_shape(rows, cols, block) == wanted:
             return block
     hint = "; a vector has a scale for each row, unless block is given" * (len(shape) == 1)
+    if are_bytes:
+        hint = "; scales in bytes are MXFP8's, one for 32 elements, neither swizzled nor padded"
     raise Error(
         f"scales has shape {list(shape)}, which fits no block of a {rows}x{cols} matrix{hint}"
     )
@@ -214,18 +232,43 @@ def _check_stack(codes: tuple[int, ...], scales: tuple[int, ...], height: int) -
 
 
 def _block_of_stack(
-    codes: tuple[int, ...], scales: tuple[int, ...], named: int | None
+    codes: tuple[int, ...], scales: tuple[int, ...], blocks: list[int]
 ) -> int | None:
     """The block, if there is a grid of scales for each matrix and the folded one has none."""
     if len(codes) < 3 or codes[:-2] != scales[:-2] or math.prod(codes[:-2]) < 2:
         return None
-    blocks = _LIKELIEST_BLOCKS if named is None else [named]
     fitting = [
         block for block in blocks if scales_shape(codes[-2], codes[-1], block) == scales[-2:]
     ]
     heights = (BLOCKS[block].rows for block in fitting)
     folds = any(height and codes[-2] % height == 0 for height in heights)
     return fitting[0] if fitting and not folds else None
+
+
+def _read_scales(scales: AnyArray, place: Place) -> Matrix:
+    """As e8m0 if they are bytes, and else as float32."""
+    if not str(getattr(scales, "dtype", "")).endswith(("uint8", "e8m0fnu")):
+        return as_float32("scales", scales, place)
+    matrix = as_matrix("scales", scales, place)
+    if matrix.place is not place and not isinstance(scales, Array):
+        matrix = from_host(place, download(matrix))
+        matrix.original = scales
+    view = matrix.view(matrix.shape, matrix.layout._replace(dtype=_abi.E8M0FNU))
+    view.original = matrix.original
+    return view
+
+
+def _suited_to(block: int, scales: Matrix) -> Matrix:
+    if scales.layout.dtype == BLOCKS[block].scale_dtype:
+        return scales
+    if block not in MX_BLOCKS:
+        raise Error(
+            f"scales are bytes and block is {BLOCKS[block].name!r}, but only MXFP8's (1, 32) and "
+            "(32, 1) take those; convert them to float32"
+        )
+    converted = from_host(scales.place, _as_e8m0(download(scales)))
+    converted.original = scales
+    return converted
 
 
 def from_codes(
@@ -239,7 +282,8 @@ def from_codes(
     """A checkpoint's bytes and scales, not requantized.
 
     `codes` is an FP8 array, or uint8 with a `format`. Without a `block`, the scales' shape decides.
-    Codes [G, N, K] may have scales [G, blocks down, blocks across].
+    Codes [G, N, K] may have scales [G, blocks down, blocks across]. MXFP8's are uint8 or
+    float8_e8m0fnu [N, K / 32], or their values as floats.
     The codes are borrowed, unless a GPU would have to repack them on every matmul: then they are
     copied once, now. `copy` forces the choice.
     """
@@ -251,13 +295,18 @@ def from_codes(
             f"codes has dtype {DTYPE_NAMES[layout.dtype]} and format is {format!r}, but codes must "
             "be FP8 of that format, or uint8 with a format"
         )
-    values = as_float32("scales", scales, place)
+    values = _read_scales(scales, place)
     check_device("scales", values, place)
     named = None if block is None else block_code("block", block)
-    if (code := _block_of_stack(matrix.shape, values.shape, named)) is not None:
+    are_bytes = values.layout.dtype == _abi.E8M0FNU
+    blocks = [named] if named is not None else MX_BLOCKS if are_bytes else _LIKELIEST_BLOCKS
+    if (code := _block_of_stack(matrix.shape, values.shape, blocks)) is not None:
+        values = _suited_to(code, values)
         borrowed = matrix.stacked("codes").scaled_by(values.stacked("scales"), dtype, code)
     else:
-        code = _infer_block(layout.rows, layout.cols, values.shape) if named is None else named
+        sizes = layout.rows, layout.cols
+        code = _infer_block(*sizes, values.shape, are_bytes) if named is None else named
+        values = _suited_to(code, values)
         _check_stack(matrix.shape, values.shape, BLOCKS[code].rows)
         grid = values.shaped("scales", scales_shape(layout.rows, layout.cols, code))
         borrowed = matrix.scaled_by(grid, dtype, code)

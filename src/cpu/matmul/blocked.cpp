@@ -112,8 +112,8 @@ void BlockedGemm::run_tile(const Tile& tile, Address memory) const {
   const bool is_scaled = gemm_.scales_each_block();
   std::fill_n(buffers.totals, tile.rows * buffers.totals_pitch, 0.0);
 
-  for (i64 k = 0; k < gemm_.k(); k += kDepth) {
-    const i64 depth = std::min(kDepth, gemm_.k() - k);
+  for (i64 k = 0; k < gemm_.k(); k += gemm_.depth()) {
+    const i64 depth = std::min(gemm_.depth(), gemm_.k() - k);
     decode_a({tile.row, k, tile.rows, depth}, buffers);
     for (i64 col = 0; col < tile.cols; col += kernels.tile_cols) {
       decode_b({tile.col + col, k, std::min(kernels.tile_cols, tile.cols - col), depth}, buffers);

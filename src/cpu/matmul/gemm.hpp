@@ -37,7 +37,10 @@ struct Gemm {
     return static_cast<double>(n()) * static_cast<double>(k()) * static_cast<double>(m() + 3) / 16;
   }
 
-  /// Whether scales apply to each kDepth of the sum, rather than once to all of it.
+  /// The length of a partial sum.
+  i64 depth() const { return a.block.is_mx() || b.block.is_mx() ? kMxLength : kDepth; }
+
+  /// Whether scales apply to each `depth` of the sum, rather than once to all of it.
   bool scales_each_block() const {
     return a.block.across != Block::kWhole || b.block.across != Block::kWhole;
   }
@@ -46,7 +49,7 @@ struct Gemm {
 /// The scale of one code of an operand. In float64 the product of two is exact.
 inline double scale_at(const Quantized& operand, i64 row, i64 k) {
   if (operand.scales.empty()) return 1;
-  return float_at(operand.scales, Block::index_of(row, operand.block.down),
+  return value_at(operand.scales, Block::index_of(row, operand.block.down),
                   Block::index_of(k, operand.block.across));
 }
 

@@ -30,7 +30,7 @@ void AxpyGemv::run(Address /*scratch*/) const {
 void AxpyGemv::run_tile(const Tile& tile) const {
   std::array<double, kTileOutputs> totals;
   std::fill_n(totals.data(), tile.rows * tile.cols, 0.0);
-  for (i64 k = 0; k < gemm_.k(); k += kDepth) add_block(tile, k, totals.data());
+  for (i64 k = 0; k < gemm_.k(); k += gemm_.depth()) add_block(tile, k, totals.data());
   for (i64 col = 0; col < tile.cols; col += kMostTileCols) {
     const Tile part{0, tile.col + col, tile.rows, std::min(kMostTileCols, tile.cols - col)};
     run_epilogue(machine_.kernels, gemm_, part, &totals[col], tile.cols);
@@ -40,7 +40,7 @@ void AxpyGemv::run_tile(const Tile& tile) const {
 void AxpyGemv::add_block(const Tile& tile, i64 k, double* totals) const {
   const Kernels& kernels = machine_.kernels;
   const FormatKernels& b_kernels = kernels.format(gemm_.b.codes.dtype);
-  const i64 depth = std::min(kDepth, gemm_.k() - k);
+  const i64 depth = std::min(gemm_.depth(), gemm_.k() - k);
 
   std::array<u16, kMostDotRows * kDepth> gathered;
   std::array<float, kMostDotRows * kDepth> a;

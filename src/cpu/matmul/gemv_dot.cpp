@@ -24,7 +24,8 @@ class Panel {
         b_kernels_(kernels.format(gemm.b.codes.dtype)),
         first_(first),
         pitch_(depth_for(gemm.m())),
-        depth_(std::min(pitch_, gemm.k() - first)) {
+        depth_(std::min(pitch_, gemm.k() - first)),
+        scaled_blocks_(gemm.scales_each_block() ? ceil_div(depth_, gemm.depth()) : 0) {
     std::array<u16, kValues / 2> gathered;
     for (i64 row = 0; row < gemm.m(); ++row) {
       const Matrix codes = Tile{row, first, 1, depth_}.of(gemm.a.codes);
@@ -32,9 +33,9 @@ class Panel {
       decode_operand(kernels, codes.dtype, with_contiguous_rows(codes, gathered.data()).address,
                      depth_, 1 / b_kernels_.dot_unit, values);
       std::fill(values + depth_, values + round_up(depth_, kDepth), 0.0F);
-      for (i64 block = 0; block < scaled_blocks(); ++block) {
+      for (i64 block = 0; block < scaled_blocks_; ++block) {
         a_scales_[row / kMostDotRows][block * kMostDotRows + row % kMostDotRows] =
-            scale_at(gemm.a, row, first + block * kDepth);
+            scale_at(gemm.a, row, first + block * gemm.depth());
       }
     }
   }
@@ -42,22 +43,20 @@ class Panel {
   /// Adds to totals[i] the product of a's row i with one row of b.
   void add_products(i64 b_row, double* totals) const {
     std::array<double, kBlocks> b_scales;
-    for (i64 block = 0; block < scaled_blocks(); ++block) {
-      b_scales[block] = scale_at(gemm_.b, b_row, first_ + block * kDepth);
+    for (i64 block = 0; block < scaled_blocks_; ++block) {
+      b_scales[block] = scale_at(gemm_.b, b_row, first_ + block * gemm_.depth());
     }
     const u8* codes = pointer<const u8>(gemm_.b.codes.at(b_row, first_));
     for (i64 row = 0; row < gemm_.m(); row += kMostDotRows) {
-      const double* a_scales = scaled_blocks() > 0 ? a_scales_[row / kMostDotRows].data() : nullptr;
+      const double* a_scales = scaled_blocks_ > 0 ? a_scales_[row / kMostDotRows].data() : nullptr;
       b_kernels_.dot[std::min<i64>(gemm_.m() - row, kMostDotRows) - 1](
-          {&values_[row * pitch_], pitch_, codes, gemm_.b.codes.row_stride, depth_, a_scales,
-           b_scales.data(), totals + row});
+          {&values_[row * pitch_], pitch_, codes, gemm_.b.codes.row_stride, depth_, gemm_.depth(),
+           a_scales, b_scales.data(), totals + row});
     }
   }
 
  private:
-  static constexpr i64 kBlocks = kValues / kDepth;
-
-  i64 scaled_blocks() const { return gemm_.scales_each_block() ? ceil_div(depth_, kDepth) : 0; }
+  static constexpr i64 kBlocks = kValues / 2 / kMxLength;
 
   alignas(64) std::array<float, kValues> values_;
   std::array<std::array<double, kBlocks * kMostDotRows>, kMostRows / kMostDotRows> a_scales_;
@@ -66,6 +65,7 @@ class Panel {
   i64 first_;
   i64 pitch_;
   i64 depth_;
+  i64 scaled_blocks_;
 };
 
 }  // namespace

@@ -58,16 +58,15 @@ struct Dot {
 
   static void run(const DotProduct& dot) {
     // Without scales to apply, each lane can take a good share of its kDepth products in a row.
-    const i64 panel = dot.a_scales != nullptr ? kDepth : kDepth * kGroup<Isa> / 2;
+    const i64 panel = dot.a_scales != nullptr ? dot.scale_depth : kDepth * kGroup<Isa> / 2;
     std::array<F64, kRows> totals{};
-    for (i64 first = 0; first < dot.depth; first += panel) {
+    for (i64 first = 0, block = 0; first < dot.depth; first += panel, ++block) {
       const Sums sums = sum(dot, first, std::min(first + panel, dot.depth));
 #pragma GCC unroll 4
       for (int i = 0; i < kRows; ++i) {
         const Pair<F64> halves = Isa::to_float64(sums[i].low + sums[i].high);
         F64 part = halves.low + halves.high;
         if (dot.a_scales != nullptr) {
-          const i64 block = first / kDepth;
           part *= dot.a_scales[block * kMostDotRows + i] * dot.b_scales[block];
         }
         totals[i] += part;
@@ -111,10 +110,11 @@ struct Dot {
       for (int i = 0; i < kRows; ++i)
         sums[i] = {sums[i].low + others[i].low, sums[i].high + others[i].high};
     }
-    for (; k < end; k += kGroup<Isa>) {
-      Tail<Isa, u8> codes(dot.b + k, std::min(end - k, kGroup<Isa>));
-      add_group(dot.a + k, dot.a_pitch, codes.data(), sums);
+    for (; k + kGroup<Isa> <= end; k += kGroup<Isa>) {
+      prefetch(dot.b + k, dot.lookahead);
+      add_group(dot.a + k, dot.a_pitch, dot.b + k, sums);
     }
+    if (k < end) add_group(dot.a + k, dot.a_pitch, Tail<Isa, u8>(dot.b + k, end - k).data(), sums);
     return sums;
   }
 };

@@ -12,7 +12,7 @@ Amax oriented(const Amax& step) {
 
 Tiling tiling_for(const Amax& step) {
   const bool in_strips = step.x.has_contiguous_rows() && !changes_along_rows(step.block);
-  return in_strips ? Tiling::strips(step.x, kInputStripCols) : Tiling::squares(step.x);
+  return in_strips ? Tiling::strips(step.x, kInputStripCols) : Tiling::squares(step.x, step.block);
 }
 
 }  // namespace

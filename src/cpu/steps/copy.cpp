@@ -64,6 +64,10 @@ std::string explain(const Machine& machine, const Copy& step) {
 void run(const Machine& machine, const ToFnuz& step) {
   change_in_parallel<u8>(machine, step.x.codes,
                          [](u8& code) { code = static_cast<u8>(as_fnuz(code)); });
+  if (step.x.block.is_mx()) {
+    change_in_parallel<u8>(machine, step.x.scales, [](u8& scale) { scale = e8m0_doubled(scale); });
+    return;
+  }
   change_in_parallel<float>(machine, step.x.scales,
                             [](float& scale) { scale *= kFnuzScaleFactor; });
 }

@@ -14,7 +14,8 @@ Dequantize oriented(const Dequantize& step) {
 Tiling tiling_for(const Dequantize& step) {
   const bool in_strips = step.x.codes.has_contiguous_rows() && step.out.has_contiguous_rows() &&
                          !changes_along_rows(step.x.block);
-  return in_strips ? Tiling::strips(step.out, kDecodedCols) : Tiling::squares(step.out);
+  return in_strips ? Tiling::strips(step.out, kDecodedCols)
+                   : Tiling::squares(step.out, step.x.block);
 }
 
 void dequantize_tile(const Kernels& kernels, const Dequantize& step, const Tile& tile) {

@@ -1,5 +1,5 @@
 // Quantizing needs no scratch, because an output's float32 scales hold its amaxes, then its
-// multipliers, and only at the end its scales.
+// multipliers, and only at the end its scales. Under MXFP8 those are on the stack.
 #include "common/replay_counter.h"
 #include "cpu/steps/scales.hpp"
 
@@ -27,7 +27,8 @@ class Quantizer {
           outputs_[count_++] = {orient(*out), amax ? std::optional(orient(*amax)) : amax};
       in_strips &= output.codes.has_contiguous_rows() && !changes_along_rows(output.block);
     }
-    tiling_ = in_strips ? Tiling::strips(x_, kInputStripCols) : Tiling::squares(x_);
+    tiling_ =
+        in_strips ? Tiling::strips(x_, kInputStripCols) : Tiling::squares(x_, outputs_[0].block);
   }
 
   void run() const {
@@ -68,7 +69,43 @@ class Quantizer {
         outputs(), [&](const Output& out) { return out.given_amaxes || tiling_.holds(out.block); });
   }
 
+  void quantize_mx(const Tile& tile, const Output& out) const {
+    const Matrix scales = tile.of_scales(out.scales, out.block);
+    std::array<float, kMxLength> values{};
+    const BlockValues factors{
+        Matrix::dense(address_of(values.data()), DType::float32, scales.rows, scales.cols),
+        out.block};
+    const Tile whole{0, 0, tile.rows, tile.cols};
+    if (out.given_amaxes) {
+      copy_elements(tile.of_scales(*out.given_amaxes, out.block), factors.values);
+    } else {
+      measure_tile(machine_.kernels, tile.of(x_), whole, {&factors, 1});
+    }
+    const auto largest = std::bit_cast<u32>(largest_value(recipe_.format));
+    std::array<u8, kMxLength> bytes;
+    for (size_t i = 0; i < values.size(); ++i) {
+      bytes[i] = static_cast<u8>(e8m0_for(std::bit_cast<u32>(supplied(values[i])), largest));
+      values[i] = std::bit_cast<float>(e8m0_multiplier_bits(bytes[i]));
+    }
+    copy_elements(Matrix::dense(address_of(bytes.data()), scales.dtype, scales.rows, scales.cols),
+                  scales);
+
+    alignas(64) std::array<u8, size_t{kMxLength} * kMxLength> buffer;
+    const Matrix staged =
+        Matrix::dense(address_of(buffer.data()), recipe_.format, tile.rows, tile.cols);
+    const Matrix codes = tile.of(out.codes);
+    encode_into(codes.has_contiguous_rows() ? codes : staged, tile,
+                {whole, factors.values, out.block});
+    if (!codes.has_contiguous_rows()) copy_elements(staged, codes);
+  }
+
   void run_dynamic() const {
+    if (outputs_[0].block.is_mx()) {
+      tiling_.for_each(machine_.pool, [&](const Tile& tile) {
+        for (const Output& out : outputs()) quantize_mx(tile, out);
+      });
+      return;
+    }
     std::array<BlockValues, 2> storage;
     size_t measured = 0;
     for (const Output& out : outputs()) {
@@ -167,19 +204,20 @@ class Quantizer {
     for (const Output& out : outputs()) {
       const Matrix codes = tile.of(out.codes);
       if (tiling_.tile_cols > Tiling::kSide || (count_ == 1 && codes.has_contiguous_rows())) {
-        encode_into(codes, tile, out);
+        encode_into(codes, tile, {tile, out.scales, out.block});
         continue;
       }
       // Blocks that are their own transpose give both outputs the same codes.
-      if (!is_staged || out.block != out.block.transposed()) encode_into(staged, tile, out);
+      if (!is_staged || out.block != out.block.transposed()) {
+        encode_into(staged, tile, {tile, out.scales, out.block});
+      }
       is_staged = true;
       copy_elements(staged, codes);
     }
   }
 
-  void encode_into(const Matrix& codes, const Tile& tile, const Output& out) const {
+  void encode_into(const Matrix& codes, const Tile& tile, const TileFactors& multipliers) const {
     const auto encode = machine_.kernels.encoder(x_.dtype, recipe_.format);
-    const TileFactors multipliers(tile, out.scales, out.block);
     // Encoding is bound by arithmetic, so the next tile comes from memory for free meanwhile.
     const bool is_last_across = tile.col + tile.cols == x_.cols;
     const i64 lookahead =

@@ -41,14 +41,15 @@ class TileFactors {
  public:
   TileFactors(const Tile& tile, const Matrix& factors, Block block)
       : factors_(tile.of_scales(factors, block)) {
-    if (factors_.cols > 1) factors_ = with_contiguous_rows(factors_, gathered_.data());
+    if (factors_.cols <= 1) return;
+    for (i64 col = 0; col < factors_.cols; ++col) gathered_[col] = value_at(factors_, 0, col);
   }
   TileFactors(const TileFactors&) = delete;
   TileFactors& operator=(const TileFactors&) = delete;
 
   Factors of_row(i64 row) const {
-    if (factors_.cols > 1) return {.each = pointer<const float>(factors_.address)};
-    return {.all = float_at(factors_, factors_.rows > 1 ? row : 0, 0)};
+    if (factors_.cols > 1) return {.each = gathered_.data()};
+    return {.all = value_at(factors_, factors_.rows > 1 ? row : 0, 0)};
   }
 
  private:

@@ -57,7 +57,8 @@ class Values {
 
   Block block(std::string_view name) const {
     return one_of<Block>(
-        name, {{}, {1, Block::kWhole}, {1, Block::kLength}, {Block::kLength, Block::kLength}});
+        name,
+        {{}, {1, Block::kWhole}, kMxBlock, {1, Block::kLength}, {Block::kLength, Block::kLength}});
   }
 
   Ragged ragged() const {

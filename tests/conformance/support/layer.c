@@ -47,7 +47,8 @@ static LayerOperand new_operand(const LayerSpec* spec, const char* name, int64_t
 static fp8rt_scaler* handle_of(const Scaler* scaler) { return scaler ? scaler->handle : NULL; }
 
 Layer* new_layer(LayerSpec spec) {
-  static const fp8rt_block kByRecipe[] = {FP8RT_BLOCK_TENSOR, FP8RT_BLOCK_ROW, FP8RT_BLOCK_1X128};
+  static const fp8rt_block kByRecipe[] = {FP8RT_BLOCK_TENSOR, FP8RT_BLOCK_ROW, FP8RT_BLOCK_1X128,
+                                          FP8RT_BLOCK_1X32};
   if (!spec.in_type) spec.in_type = FP8RT_BFLOAT16;
   if (!spec.out_type) spec.out_type = FP8RT_FLOAT32;
   note("layer: M %" PRId64 ", N %" PRId64 ", K %" PRId64 ", recipe %d, accumulate %d", spec.m,
@@ -105,12 +106,9 @@ static void follow(const LayerOperand* operand) {
 }
 
 void expect_layer_product(Quantized* a, const Quantized* b, Matrix* out, Product addends) {
-  static const fp8rt_block kTransposed[] = {FP8RT_BLOCK_TENSOR, FP8RT_BLOCK_COLUMN,
-                                            FP8RT_BLOCK_ROW,    FP8RT_BLOCK_128X1,
-                                            FP8RT_BLOCK_1X128,  FP8RT_BLOCK_128X128};
   Matrix codes = transposed_matrix(b->codes);
   Matrix scales = transposed_matrix(b->scales);
-  Quantized b_transposed = {&codes, &scales, kTransposed[b->block]};
+  Quantized b_transposed = {&codes, &scales, transposed_block(b->block)};
   Product product = addends;
   product.problem.m = out->rows;
   product.problem.n = out->cols;

@@ -58,7 +58,8 @@ static void place_in_buffer(Matrix* matrix, Layout layout) {
   matrix->buffer = new_buffer(matrix->buffer_bytes);
   matrix->address = describe(matrix->buffer).address + (uint64_t)matrix->origin;
   matrix->image = allocate(matrix->buffer_bytes, 1);
-  memset(matrix->image, is_fp8(matrix->dtype) ? (int)nan_code(matrix->dtype) : kHugeByte,
+  const int guard_byte = matrix->dtype == FP8RT_E8M0FNU ? kNanByte : kHugeByte;
+  memset(matrix->image, is_fp8(matrix->dtype) ? (int)nan_code(matrix->dtype) : guard_byte,
          (size_t)matrix->buffer_bytes);
 }
 
@@ -99,8 +100,8 @@ Quantized* new_quantized(const char* name, fp8rt_dtype format, int64_t rows, int
     quantized->tensor = quantized->codes->tensor;
     return quantized;
   }
-  quantized->scales = new_matrix(scales_name, FP8RT_FLOAT32, blocks_down(block, rows),
-                                 blocks_across(block, cols), scales);
+  quantized->scales = new_matrix(scales_name, is_mx(block) ? FP8RT_E8M0FNU : FP8RT_FLOAT32,
+                                 blocks_down(block, rows), blocks_across(block, cols), scales);
   fp8rt_tensor_desc desc = desc_of(quantized->codes);
   desc.block = block;
   desc.scales_layout = layout_of(quantized->scales);

@@ -18,7 +18,8 @@ uint32_t nan_code(fp8rt_dtype format);
 
 float decode(fp8rt_dtype dtype, uint32_t bits);
 
-// Rounds to nearest even. An FP8 format saturates, and the others overflow to infinity.
+// Rounds to nearest even. An FP8 format saturates, and the others overflow to infinity. e8m0 rounds
+// down, and takes only what lies in its range.
 uint32_t encode(fp8rt_dtype dtype, float value);
 
 // The gap between the dtype's two values on either side of `value`.
@@ -43,6 +44,7 @@ int64_t blocks_across(fp8rt_block block, int64_t cols);
 int64_t block_of_row(fp8rt_block block, int64_t row);
 int64_t block_of_col(fp8rt_block block, int64_t col);
 fp8rt_block transposed_block(fp8rt_block block);
+bool is_mx(fp8rt_block block);
 
 void oracle_amax(Grid x, fp8rt_block block, Grid amaxes);
 

@@ -17,6 +17,7 @@ static const Format kFormats[] = {
     [FP8RT_FLOAT32] = {32, 23, 127},
     [FP8RT_UINT8] = {8},
     [FP8RT_INT32] = {32},
+    [FP8RT_E8M0FNU] = {8},
     [FP8RT_FLOAT16] = {16, 10, 15, 0x7BFF, true, true, float16_table},
     [FP8RT_BFLOAT16] = {16, 7, 127, 0x7F7F, true, true, bfloat16_table},
     [FP8RT_E4M3FN] = {8, 3, 7, 0x7E, false, true, fp8_tables[0]},
@@ -40,7 +41,7 @@ void oracle_initialize(void) {
 
 int size_of(fp8rt_dtype dtype) { return kFormats[dtype].bits / 8; }
 
-bool is_fp8(fp8rt_dtype dtype) { return dtype >= FP8RT_E4M3FN; }
+bool is_fp8(fp8rt_dtype dtype) { return dtype >= FP8RT_E4M3FN && dtype <= FP8RT_E5M2FNUZ; }
 
 float largest_value(fp8rt_dtype format) { return decode(format, kFormats[format].last_finite); }
 
@@ -55,6 +56,7 @@ float decode(fp8rt_dtype dtype, uint32_t bits) {
     memcpy(&value, &bits, sizeof value);
     return value;
   }
+  if (dtype == FP8RT_E8M0FNU) return bits == 255 ? NAN : ldexpf(1, (int)bits - 127);
   const Format* format = &kFormats[dtype];
   const uint32_t sign = 1U << (format->bits - 1);
   const uint32_t code = bits & (sign - 1);
@@ -91,6 +93,7 @@ uint32_t encode(fp8rt_dtype dtype, float value) {
     memcpy(&bits, &value, sizeof bits);
     return bits;
   }
+  if (dtype == FP8RT_E8M0FNU) return isnan(value) ? 255 : (uint32_t)(ilogbf(value) + 127);
   if (isnan(value)) return nan_code(dtype);
   const Format* format = &kFormats[dtype];
   const uint32_t last = format->last_finite + (is_fp8(dtype) ? 0 : 1);

@@ -4,8 +4,8 @@
 #include "oracle.h"
 
 // A block's rows and columns. 0 is the whole dimension.
-static const int64_t kHeight[] = {0, 1, 0, 1, 128, 128};
-static const int64_t kWidth[] = {0, 0, 1, 128, 1, 128};
+static const int64_t kHeight[] = {0, 1, 0, 1, 128, 128, 1, 32};
+static const int64_t kWidth[] = {0, 0, 1, 128, 1, 128, 32, 1};
 
 static int64_t count_blocks(int64_t length, int64_t size) {
   return length == 0 ? 1 : (size + length - 1) / length;
@@ -13,7 +13,8 @@ static int64_t count_blocks(int64_t length, int64_t size) {
 
 static int64_t find_block(int64_t length, int64_t index) {
   if (length == 0) return 0;
-  return length == 1 ? index : index / 128;
+  if (length == 1) return index;
+  return length == 32 ? index / 32 : index / 128;
 }
 
 int64_t blocks_down(fp8rt_block block, int64_t rows) { return count_blocks(kHeight[block], rows); }
@@ -26,6 +27,8 @@ fp8rt_block transposed_block(fp8rt_block block) {
   while (kHeight[other] != kWidth[block] || kWidth[other] != kHeight[block]) ++other;
   return other;
 }
+
+bool is_mx(fp8rt_block block) { return block == FP8RT_BLOCK_1X32 || block == FP8RT_BLOCK_32X1; }
 
 static float* entry_for(Grid per_block, fp8rt_block block, int64_t row, int64_t col) {
   return &per_block.at[block_of_row(block, row) * per_block.cols + block_of_col(block, col)];
@@ -69,9 +72,27 @@ static uint8_t code_for(const fp8rt_scaler_desc* desc, float x, float multiplier
   return (uint8_t)encode(desc->format, !isfinite(x) || shows_overflow ? NAN : scaled);
 }
 
+static void quantize_mx(const fp8rt_scaler_desc* desc, Grid x, fp8rt_block block, Grid amaxes,
+                        uint8_t* codes, Grid scales) {
+  const double largest = largest_value(desc->format);
+  for (int64_t i = 0; i < scales.rows * scales.cols; ++i) {
+    double scale = 0x1p-127;
+    while (largest * scale < usable(amaxes.at[i])) scale *= 2;
+    scales.at[i] = (float)scale;
+  }
+  for (int64_t i = 0; i < x.rows * x.cols; ++i) {
+    const float scale = *entry_for(scales, block, i / x.cols, i % x.cols);
+    codes[i] = code_for(desc, x.at[i], scale == 0x1p-127F ? 1 : 1 / scale);
+  }
+}
+
 void model_quantize(Model* model, Grid x, fp8rt_block block, Grid amaxes, uint8_t* codes,
                     Grid scales) {
   const fp8rt_scaler_desc* desc = &model->desc;
+  if (is_mx(block)) {
+    quantize_mx(desc, x, block, amaxes, codes, scales);
+    return;
+  }
   const float known = remembered(model);
   const int64_t blocks = scales.rows * scales.cols;
 

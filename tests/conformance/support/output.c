@@ -49,7 +49,8 @@ Output* new_result_output(const char* name, const Matrix* like, OutputSpec spec,
   const bool needs_range = is_gradient && spec.block == FP8RT_BLOCK_TENSOR;
   const fp8rt_dtype usual = needs_range ? native.e5m2 : native.e4m3;
   const fp8rt_dtype format = spec.format ? spec.format : usual;
-  output->scaler = new_scaler(random_scaler_desc(spec.scaling, format));
+  output->scaler = new_scaler(is_mx(spec.block) ? dynamic_desc(format)
+                                                : random_scaler_desc(spec.scaling, format));
   output->all.scaler = output->scaler->handle;
   if (is_gradient && spec.scaling == FP8RT_SCALING_STATIC) {
     output->scaler->model.desc.overflow = FP8RT_OVERFLOW_NAN;

@@ -84,14 +84,16 @@ void expect_refusal(fp8rt_status status, fp8rt_status expected, const char* word
 }
 
 const char* dtype_name(fp8rt_dtype dtype) {
-  static const char* const kNames[] = {
-      [FP8RT_FLOAT32] = "float32",   [FP8RT_FLOAT16] = "float16",   [FP8RT_BFLOAT16] = "bfloat16",
-      [FP8RT_UINT8] = "uint8",       [FP8RT_E4M3FN] = "e4m3fn",     [FP8RT_E5M2] = "e5m2",
-      [FP8RT_E4M3FNUZ] = "e4m3fnuz", [FP8RT_E5M2FNUZ] = "e5m2fnuz", [FP8RT_INT32] = "int32"};
+  static const char* const kNames[] = {[FP8RT_FLOAT32] = "float32",   [FP8RT_FLOAT16] = "float16",
+                                       [FP8RT_BFLOAT16] = "bfloat16", [FP8RT_UINT8] = "uint8",
+                                       [FP8RT_E4M3FN] = "e4m3fn",     [FP8RT_E5M2] = "e5m2",
+                                       [FP8RT_E4M3FNUZ] = "e4m3fnuz", [FP8RT_E5M2FNUZ] = "e5m2fnuz",
+                                       [FP8RT_INT32] = "int32",       [FP8RT_E8M0FNU] = "e8m0"};
   return kNames[dtype];
 }
 
 const char* block_name(fp8rt_block block) {
-  static const char* const kNames[] = {"tensor", "row", "column", "1x128", "128x1", "128x128"};
+  static const char* const kNames[] = {"tensor", "row",     "column", "1x128",
+                                       "128x1",  "128x128", "1x32",   "32x1"};
   return kNames[block];
 }
