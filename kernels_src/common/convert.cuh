@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/intrinsics.cuh"
+#include "common/mx.h"
 #include "common/types.h"
 
 namespace fp8rt {
@@ -9,10 +10,11 @@ namespace fp8rt {
 constexpr u32 kInfinityBits = 0x7F800000;
 constexpr u32 kNanBits = 0x7FFFFFFF;
 
-/// The value of a real dtype's bits, of which a 16-bit type reads the low half.
+/// The value of e8m0's or a real dtype's bits, of which a 16-bit type reads the low half.
 template <DType Type>
 FP8RT_DEVICE float widen(u32 bits) {
-  static_assert(is_real(Type));
+  static_assert(is_real(Type) || Type == DType::e8m0);
+  if constexpr (Type == DType::e8m0) return float_of(e8m0_bits(bits));
   if constexpr (Type == DType::float16) return convert_from_float16(static_cast<u16>(bits));
   return float_of(Type == DType::bfloat16 ? bits << 16 : bits);
 }

@@ -1,4 +1,4 @@
-// Casts from one real dtype to another.
+// Casts from one real dtype to another, or from e8m0 to float32.
 #include "portable/elementwise.h"
 #include "portable/tiling.cuh"
 #include "portable/values.cuh"

@@ -18,6 +18,9 @@ FP8RT_DEVICE void load_scales(float (&scales)[kVectorLength], const DequantizePa
   };
   const auto scale_of = [&](int index) {
     const i64 down = block_index(row, params.block.down);
+    if (params.is_mx) {
+      return widen<DType::e8m0>(global<u8>(params.scales.at<1>(down, block_of(index))));
+    }
     return load_scale(params.scales, down, block_of(index));
   };
   const float first = scale_of(0);

@@ -36,7 +36,7 @@ struct CopyTilesParams {
 struct ToFnuzParams {
   View x;
   Teams teams;
-  i32 holds_scales;
+  DType dtype;  ///< That of scales, or else the codes'.
 };
 
 struct DequantizeParams {
@@ -46,6 +46,7 @@ struct DequantizeParams {
   Teams teams;
   BlockShape block;
   DType format;
+  i32 is_mx;
 };
 
 struct FillParams {

@@ -141,6 +141,29 @@ struct CastColumnsParams {
   u32 lag;         ///< No less than a strip's tiles.
 };
 
+/// In the orientation in which its blocks lie along its rows. One that is absent is all zeros.
+struct MxOutput {
+  View codes;
+  View scales;
+  View amaxes;    ///< Shaped like the scales, or with no rows.
+  i32 is_turned;  ///< `codes` is transposed, since that way its rows are contiguous.
+};
+
+/// A kernel that is not `square` streams rows into the first output, which is not turned and has no
+/// amaxes.
+struct CastMxParams {
+  View x;
+  Tiling tiles;
+  u64 segments;   ///< Of a row, when streaming.
+  i32 log2_team;  ///< The lanes that share a segment.
+  i32 log2_band;  ///< The square tiles down a band. `tiles` counts bands, and the tiles in each.
+  float largest;  ///< Of the format.
+  i32 is_e5m2;
+  MxOutput outs[2];  ///< With blocks along x's rows, and along its columns.
+  View sums;         ///< Has no rows if it is absent.
+  i32 measures;      ///< It writes the outputs' amaxes, and nothing else.
+};
+
 /// Divides a matrix into fragments of kVectorLength vectors, each of which one thread takes whole.
 /// Consecutive fragments fill a strip, from left to right and then down, and strips fill the matrix
 /// in the same order. A tile is a fragment for each of a block's threads.

@@ -33,6 +33,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) fp8rt_random(const Random
       store_real(address, params.dtype, float_of(kNanBits));
     } else if (is_fp8(params.dtype)) {
       global<u8>(address) = static_cast<u8>(signed_code(random_bits(params.seed, i), params.dtype));
+    } else if (params.dtype == DType::e8m0) {
+      global<u8>(address) =
+          static_cast<u8>((bits_of(params.factor) >> 23) + (random_bits(params.seed, i) & 1));
     } else {
       store_real(address, params.dtype,
                  real_value(random_bits(params.seed, i), params.distribution) * params.factor);

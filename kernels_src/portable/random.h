@@ -8,7 +8,7 @@ enum class Distribution : i32 {
   /// Of either sign, from 1/4 up to 4, with at most three bits of mantissa. Every dtype holds them
   /// exactly, also after a factor that is a small power of two. FP8 ignores the factor.
   signed_values,
-  scales,  ///< From 1 up to 1.5.
+  scales,  ///< From 1 up to 1.5. In e8m0, the two powers of two around the factor.
   poison,  ///< NaN.
 };
 

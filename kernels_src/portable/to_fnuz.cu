@@ -1,5 +1,6 @@
 // Turns e4m3fn codes into e4m3fnuz ones where they lie, or else changes their scales to suit.
 #include "common/fnuz.h"
+#include "common/mx.h"
 #include "portable/elementwise.h"
 #include "portable/tiling.cuh"
 
@@ -23,10 +24,12 @@ FP8RT_DEVICE void convert(const ToFnuzParams& params, const Tile& tile, Convert 
 extern "C" __global__ void __launch_bounds__(kThreads, 2) fp8rt_to_fnuz(const ToFnuzParams params) {
   follow_previous_kernel();
   for_each_tile(params.teams.tiles, [&](const Tile& tile) {
-    if (params.holds_scales) {
+    if (params.dtype == DType::float32) {
       convert<4>(params, tile, [](u32 bits) { return bits_of(float_of(bits) * kFnuzScaleFactor); });
     } else {
-      convert<1>(params, tile, [](u32 code) { return as_fnuz(code); });
+      convert<1>(params, tile, [&](u32 byte) -> u32 {
+        return params.dtype == DType::e8m0 ? e8m0_doubled(static_cast<u8>(byte)) : as_fnuz(byte);
+      });
     }
   });
 }

@@ -34,7 +34,7 @@ FP8RT_DEVICE i64 block_index(i64 index, int length) {
   return length == kWhole ? 0 : index >> log2_of(length);
 }
 
-// All that knows the scales' dtype.
+// Of float32 scales.
 
 FP8RT_DEVICE float load_scale(const View& scales, i64 down, i64 across) {
   return global<float>(scales.at<sizeof(float)>(down, across));

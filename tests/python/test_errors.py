@@ -54,7 +54,7 @@ INVALID = {
     "codes has dtype e5m2": lambda: from_codes(CODES.view("float8_e5m2"), 1.0, "e4m3fn"),
     "scales has shape [3], which fits no": lambda: from_codes(CODES, [1, 2, 3], "e5m2"),
     "must have shape [4, 1]": lambda: from_codes(CODES, 1.0, "e5m2", "row"),
-    "scales has dtype uint8": lambda: from_codes(CODES, CODES[0], "e5m2"),
+    "scales has dtype int32": lambda: from_codes(CODES, CODES[0].astype(np.int32), "e5m2"),
     "a is float32": lambda: matmul(X, q()),
     "b is of type ndarray": lambda: matmul(q(), X),
     "a is 4x4 and b is 2x4": lambda: matmul(q(), q()[:2]),

@@ -209,7 +209,9 @@ _LIKELIEST_BLOCKS += [block for block in BLOCKS if block not in MX_BLOCKS]
 
 def _infer_block(rows: int, cols: int, shape: tuple[int, ...], are_bytes: bool) -> int:
     blocks, wanted = MX_BLOCKS if are_bytes else _LIKELIEST_BLOCKS + MX_BLOCKS, matrix_shape(shape)
-    if len(shape) == 1 and not are_bytes:  # A vector would often fit several that cut it differently.
+    if (
+        len(shape) == 1 and not are_bytes
+    ):  # A vector would often fit several that cut it differently.
         blocks, wanted = [_abi.BLOCK_TENSOR, _abi.BLOCK_ROW], (shape[0], 1)
     for block in blocks:
         if scales_shape(rows, cols, block) == wanted:

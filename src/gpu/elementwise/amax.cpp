@@ -2,6 +2,7 @@
 
 #include "gpu/elementwise/families.hpp"
 #include "gpu/elementwise/layout.hpp"
+#include "gpu/elementwise/mx.hpp"
 #include "gpu/lower.hpp"
 #include "portable/elementwise.h"
 
@@ -40,6 +41,10 @@ int reduce_tensor(const Matrix& x, AmaxTarget target, Address out,
 }
 
 void reduce_blocks(const Matrix& x, std::span<const BlockAmaxes> tables, Sequence& sequence) {
+  if (tables[0].block.is_mx()) {
+    reduce_mx_blocks(x, tables[0].amaxes, tables[0].block, sequence);
+    return;
+  }
   if (tables.size() == 1 && tables[0].block == kRowBlock) {
     reduce_rows(x, tables[0].amaxes, sequence);
     return;

@@ -77,9 +77,9 @@ void lower(const ToFnuz& step, Sequence& sequence) {
     if (given.empty()) continue;
     const Matrix x = is_column_major(given) ? given.transposed() : given;
     const portable::Teams teams = teams_for(x.rows, aligned_vectors(x));
-    const bool holds_scales = is_real(x.dtype);
+    const bool holds_scales = !is_fp8(x.dtype);
     sequence.launch(to_fnuz_kernel(), grid_for(teams.tiles),
-                    portable::ToFnuzParams{view_of(x), teams, holds_scales ? 1 : 0});
+                    portable::ToFnuzParams{view_of(x), teams, x.dtype});
     sequence.note(holds_scales ? "doubles the scales" : "turns the codes into e4m3fnuz");
   }
 }
@@ -94,9 +94,10 @@ void lower(const Dequantize& step, Sequence& sequence) {
     out = as_one_row(out);
   }
   const portable::Teams teams = teams_for(out.rows, aligned_vectors(out));
-  sequence.launch(dequantize_kernel(out.dtype), grid_for(teams.tiles),
-                  portable::DequantizeParams{view_of(x.codes), view_of(x.scales), view_of(out),
-                                             teams, shape_of(x.block), x.codes.dtype});
+  sequence.launch(
+      dequantize_kernel(out.dtype), grid_for(teams.tiles),
+      portable::DequantizeParams{view_of(x.codes), view_of(x.scales), view_of(out), teams,
+                                 shape_of(x.block), x.codes.dtype, x.block.is_mx() ? 1 : 0});
   sequence.note("dequantizes ", step.out, " from ", x.codes.dtype);
 }
 

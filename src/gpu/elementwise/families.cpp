@@ -28,6 +28,7 @@ constexpr std::array kRowPassOptions{kInput, kTilePassOptions[1], KernelOption{"
                                      kTilePassOptions[2]};
 constexpr std::array kAmaxPassOptions{kInput, kTilePassOptions[1]};
 constexpr std::array kLongRowsOptions{kInput, kTilePassOptions[2]};
+constexpr std::array kMxOptions{kInput, kTilePassOptions[2], KernelOption{"square"}};
 constexpr std::array kNormOptions{kInput, kRowPassOptions[1], kRowPassOptions[2],
                                   kRowPassOptions[3], KernelOption{"short_rows"}};
 
@@ -85,6 +86,7 @@ std::vector<Kernel> every_conversion(const Traits& /*traits*/, Space /*space*/) 
       if (input != output) kernels.push_back(convert_rows_kernel(input, output));
     }
   }
+  kernels.push_back(convert_rows_kernel(DType::e8m0, DType::float32));
   return kernels;
 }
 
@@ -128,6 +130,8 @@ constexpr KernelFamily kCastScaledRows{"cast_scaled_rows", "portable/cast_scaled
                                        kLongRowsOptions, every_pass<cast_scaled_rows_kernel, 0>};
 constexpr KernelFamily kCastColumns{"cast_columns", "portable/cast_columns.cu", kCastOptions,
                                     one_for_each_cast<cast_columns_kernel>};
+constexpr KernelFamily kCastMx{"cast_mx", "portable/cast_mx.cu", kMxOptions,
+                               every_pass<cast_mx_kernel, 0, 1>};
 constexpr KernelFamily kAmaxRows{"amax_rows", "portable/amax_rows.cu", kInputOptions,
                                  one_for_each<amax_rows_kernel, kReals>};
 constexpr KernelFamily kAmaxTiles{"amax_tiles", "portable/amax_tiles.cu", kInputOptions,
@@ -174,7 +178,7 @@ constexpr std::array kFamilies{
     &kConvertRows,    &kNorm,         &kActivationRows, &kActivationTiles, &kActivationFragments,
     &kActivationAmax, &kCastLongRows, &kCastColumns,    &kFindSlots,       &kCastGroups,
     &kSumGroups,      &kScaleGroups,  &kRoute,          &kDispatch,        &kActivateGroups,
-    &kSumDots,        &kCombine,      &kCastScaledRows};
+    &kSumDots,        &kCombine,      &kCastScaledRows, &kCastMx};
 
 template <class... Values>
 Kernel kernel_of(const KernelFamily& family, Values... values) {
@@ -204,6 +208,9 @@ Kernel cast_scaled_rows_kernel(DType input, bool fnuz) {
 }
 Kernel cast_columns_kernel(DType input, DType format) {
   return kernel_of(kCastColumns, input, format);
+}
+Kernel cast_mx_kernel(DType input, bool fnuz, bool square) {
+  return kernel_of(kCastMx, input, fnuz, square);
 }
 Kernel amax_rows_kernel(DType input) { return kernel_of(kAmaxRows, input); }
 Kernel amax_tiles_kernel(DType input) { return kernel_of(kAmaxTiles, input); }

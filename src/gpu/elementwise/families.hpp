@@ -19,6 +19,7 @@ Kernel cast_tiles_kernel(DType input, DType format);
 Kernel cast_long_rows_kernel(DType input, bool fnuz);
 Kernel cast_scaled_rows_kernel(DType input, bool fnuz);
 Kernel cast_columns_kernel(DType input, DType format);
+Kernel cast_mx_kernel(DType input, bool fnuz, bool square);
 Kernel amax_rows_kernel(DType input);
 Kernel amax_tiles_kernel(DType input);
 Kernel dequantize_kernel(DType output);

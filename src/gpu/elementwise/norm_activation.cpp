@@ -60,10 +60,12 @@ bool has_fnuz(const Destination& result) {
   return result.has_fp8() && is_fnuz(result.scaler.recipe.format);
 }
 
+bool has_mx(const Destination& result) { return result.has_fp8() && block_of(result).is_mx(); }
+
 /// Whether a RowWriter can write its FP8 outputs, given the room to cache a row.
 bool lies_along_rows(const Destination& result) {
   if (!result.has_fp8()) return true;
-  if (result.outs[1]) return false;
+  if (result.outs[1] || has_mx(result)) return false;
   const Quantized& out = *result.outs[0];
   return (out.block.is_tensor() || out.block.down == 1) &&
          out.codes.has_aligned_rows(portable::kVectorLength);
@@ -271,8 +273,9 @@ i64 rows_cache_bytes(const Activate& step, const RowTeams& teams) {
 
 Walk choose_walk(const Activate& step, const RowTeams& teams, const Traits& traits) {
   const bool fnuz = std::ranges::any_of(step.results, has_fnuz);
-  if (std::ranges::any_of(
-          step.results, [&](const Destination& r) { return r.has_fp8() && has_fnuz(r) != fnuz; })) {
+  if (std::ranges::any_of(step.results, [&](const Destination& r) {
+        return has_mx(r) || (r.has_fp8() && has_fnuz(r) != fnuz);
+      })) {
     return Walk::unfused;
   }
   bool by_rows = std::ranges::all_of(step.results, lies_along_rows) &&

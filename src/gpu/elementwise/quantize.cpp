@@ -9,6 +9,7 @@
 #include "gpu/elementwise/families.hpp"
 #include "gpu/elementwise/fragments.hpp"
 #include "gpu/elementwise/layout.hpp"
+#include "gpu/elementwise/mx.hpp"
 #include "gpu/lower.hpp"
 #include "gpu/setting.hpp"
 #include "gpu/winners.hpp"
@@ -223,6 +224,10 @@ void quantize(const Quantize& step, bool flipped, Sequence& sequence, PartialSum
         .out = *out, .amaxes = is_tensor ? std::nullopt : step.amaxes.at(i), .sums = sums};
   }
   const std::span targets(storage.data(), count);
+  if (!targets.empty() && targets[0].out.block.is_mx()) {
+    cast_mx(step.x, flipped, targets, sequence);
+    return;
+  }
   choose_cast_kernels(step.x, targets);
   if (sequence.purpose() == Purpose::prepare)
     prepare_for_fewer_rows(step, flipped, targets, sequence);
