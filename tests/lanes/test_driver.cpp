@@ -2,6 +2,7 @@
 #include <hip/hip_runtime_api.h>
 
 #include <array>
+#include <set>
 
 #include "gpu/graph.hpp"
 #include "support.hpp"
@@ -121,8 +122,8 @@ void the_blocks_of_a_cooperative_grid_run_at_once_and_keep_their_own_lds(void** 
       dynamic[thread] = thread;
       if (thread == 0) {
         out[512 + blockIdx.x] = blockIdx.x + 1;
-        __hip_atomic_fetch_add(&out[1000], 1, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_AGENT);
-        while (__hip_atomic_load(&out[1000], __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT) < gridDim.x) {
+        __scoped_atomic_fetch_add(&out[1000], 1, __ATOMIC_RELEASE, __MEMORY_SCOPE_DEVICE);
+        while (__scoped_atomic_load_n(&out[1000], __ATOMIC_ACQUIRE, __MEMORY_SCOPE_DEVICE) < gridDim.x) {
           __builtin_amdgcn_s_sleep(1);
         }
       }
@@ -183,6 +184,69 @@ void waiting_for_an_earlier_event_does_not_ruin_a_recording(void** /*state*/) {
   driver->destroy_stream(stream);
 }
 
+Address borrow_scratch(gpu::Driver& driver, u64 bytes, Stream stream) {
+  const Address address = driver.allocate_scratch(bytes, stream);
+  driver.release_scratch(address, stream);
+  return address;
+}
+
+bool is_allocated(const gpu::Driver& driver, Address address) {
+  return driver.can_reach({address, address + 1});
+}
+
+void scratch_on_gfx12_serves_one_stream_and_one_call_at_a_time(void** /*state*/) {
+  const auto driver = gpu::hip::open_driver(1, Log());
+  const Stream stream = driver->create_stream();
+  const Address first = borrow_scratch(*driver, 1000, stream);
+  assert_int_not_equal(borrow_scratch(*driver, 1000, 0), first);
+  assert_int_equal(driver->allocate_scratch(10, stream), first);
+  assert_int_not_equal(borrow_scratch(*driver, 10, stream), first);
+  driver->release_scratch(first, stream);
+  const Address larger = borrow_scratch(*driver, 1 << 20, stream);
+  assert_true(driver->can_reach({larger, larger + (1 << 20)}));
+  driver->destroy_stream(stream);
+}
+
+void scratch_on_gfx12_is_bounded(void** /*state*/) {
+  auto driver = gpu::hip::open_driver(1, Log());
+  const Address huge = borrow_scratch(*driver, driver->device().memory_bytes / 64 + 1, 0);
+  driver->synchronize(0);
+  assert_false(is_allocated(*driver, huge));
+
+  std::array<Stream, 100> streams{};
+  std::array<Address, streams.size()> blocks{};
+  for (size_t i = 0; i < streams.size(); ++i) {
+    streams.at(i) = driver->create_stream();
+    blocks.at(i) = borrow_scratch(*driver, 1, streams.at(i));
+  }
+  // A freed block's address may be given out again.
+  std::set<Address> kept(blocks.begin(), blocks.end());
+  std::erase_if(kept, [&](Address block) { return !is_allocated(*driver, block); });
+  assert_in_range(kept.size(), 1, 65);
+  for (const Stream stream : streams) driver->destroy_stream(stream);
+  driver = gpu::hip::open_driver(1, Log());
+  assert_false(is_allocated(*driver, blocks.back()));
+}
+
+void a_graph_on_gfx12_has_its_own_scratch_for_as_long_as_it_lives(void** /*state*/) {
+  auto driver = gpu::hip::open_driver(1, Log());
+  const Stream stream = driver->create_stream();
+  const Address eager = borrow_scratch(*driver, 1000, stream);
+  driver->begin_capture(stream);
+  const Address recorded = borrow_scratch(*driver, 1000, stream);
+  assert_int_equal(borrow_scratch(*driver, 1000, stream), recorded);
+  auto* const graph = driver->end_capture(stream);
+  assert_int_not_equal(recorded, eager);
+  assert_int_equal(borrow_scratch(*driver, 1000, stream), eager);
+
+  driver = gpu::hip::open_driver(1, Log());
+  assert_true(is_allocated(*driver, recorded));
+  driver->destroy_graph(graph);
+  driver->destroy_stream(stream);
+  driver = gpu::hip::open_driver(1, Log());
+  assert_false(is_allocated(*driver, recorded));
+}
+
 void a_forked_child_gets_a_clear_error_and_the_cpu(void** /*state*/) {
   const Session session(kSecondGpu);
   assert_true(in_child([&] {
@@ -213,6 +277,9 @@ int main() {
       JIT_TEST(a_cooperative_kernel_is_kept_out_of_a_recording),
       JIT_TEST(a_graph_destroyed_at_once_still_runs_on_rocm_6_1),
       JIT_TEST(waiting_for_an_earlier_event_does_not_ruin_a_recording),
+      JIT_TEST(scratch_on_gfx12_serves_one_stream_and_one_call_at_a_time),
+      JIT_TEST(scratch_on_gfx12_is_bounded),
+      JIT_TEST(a_graph_on_gfx12_has_its_own_scratch_for_as_long_as_it_lives),
       JIT_TEST(a_forked_child_gets_a_clear_error_and_the_cpu),
   };
   return cmocka_run_group_tests(tests, nullptr, nullptr);

@@ -32,8 +32,9 @@ constexpr int kDependentGridsVersion = 13000;
 class CudaDriver final : public RuntimeDriver {
  public:
   CudaDriver(int ordinal, const Log& log)
-      : RuntimeDriver(library(), ordinal, primary_context(library(), ordinal), kHasPools, log),
+      : RuntimeDriver(library(), ordinal, primary_context(library(), ordinal), log),
         cuda_(library()) {
+    create_pool(kHasPools);
     Traits& traits = device_.traits;
     const RelaxedContext scope(cuda_, context_);
     u64 id = 0;

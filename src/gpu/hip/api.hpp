@@ -28,6 +28,7 @@ struct PointerProperties {
 #define FP8RT_HIP_CONSTANTS(X)                                      \
   X(kInvalidValue, hipErrorInvalidValue, 1)                         \
   X(kInvalidDevice, hipErrorInvalidDevice, 101)                     \
+  X(kUntimedEvent, hipEventDisableTiming, 2)                        \
   X(kHasCooperativeLaunch, hipDeviceAttributeCooperativeLaunch, 10) \
   X(kL2Bytes, hipDeviceAttributeL2CacheSize, 19)                    \
   X(kMultiprocessors, hipDeviceAttributeMultiprocessorCount, 63)    \

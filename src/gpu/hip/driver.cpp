@@ -2,6 +2,7 @@
 
 #include "core/error.hpp"
 #include "gpu/hip/library.hpp"
+#include "gpu/hip/scratch_cache.hpp"
 #include "gpu/hip/targets.hpp"
 #include "gpu/runtime/driver.hpp"
 #include "gpu/runtime/scope.hpp"
@@ -12,7 +13,38 @@ namespace {
 class HipDriver final : public RuntimeDriver {
  public:
   HipDriver(int ordinal, const Log& log)
-      : RuntimeDriver(library(), ordinal, context_of(ordinal), kHasPools, log), hip_(library()) {}
+      : RuntimeDriver(library(), ordinal, context_of(ordinal), log), hip_(library()) {
+    // On gfx12, fresh memory from a pool has been seen to lose stores.
+    if (device_.traits.architecture.starts_with("gfx12")) {
+      scratch_ = &ScratchCache::of(hip_, ordinal, kept_scratch_bytes());
+    } else {
+      create_pool(kHasPools);
+    }
+  }
+
+  ~HipDriver() override {
+    with_scratch([](ScratchCache& cache) { cache.clear(); });
+  }
+
+  Address allocate_scratch(u64 bytes, Stream stream) override {
+    if (scratch_ == nullptr) return RuntimeDriver::allocate_scratch(bytes, stream);
+    const RelaxedContext scope(hip_, context_);
+    const Address address = scratch_->take(bytes, handle_of(stream));
+    if (address == 0) {
+      hip_.report(kOutOfMemory, concat("allocate ", bytes, " bytes of scratch on ", device_.label));
+    }
+    return address;
+  }
+
+  void release_scratch(Address address, Stream stream) noexcept override {
+    if (scratch_ == nullptr) RuntimeDriver::release_scratch(address, stream);
+    with_scratch([&](ScratchCache& cache) { cache.give_back(address); });
+  }
+
+  void synchronize(Stream stream) override {
+    RuntimeDriver::synchronize(stream);
+    with_scratch([&](ScratchCache& cache) { cache.trim(handle_of(stream)); });
+  }
 
   std::unique_ptr<jit::Compiler> make_compiler(const Settings& settings) const override {
     jit::HiprtcTarget target = split_target(hip_.target_of(ordinal_));
@@ -80,7 +112,19 @@ class HipDriver final : public RuntimeDriver {
   }
 
  private:
+  /// Making the GPU current fails only where there is nothing left to free.
+  template <class Work>
+  void with_scratch(Work work) const noexcept {
+    if (scratch_ == nullptr) return;
+    try {
+      const RelaxedContext scope(hip_, context_);
+      work(*scratch_);
+    } catch (...) {  // NOLINT(bugprone-empty-catch)
+    }
+  }
+
   const Library& hip_;
+  ScratchCache* scratch_ = nullptr;  ///< In place of a pool.
 };
 
 }  // namespace

@@ -6,13 +6,6 @@
 #include "gpu/runtime/scope.hpp"
 
 namespace fp8rt::gpu::runtime {
-namespace {
-
-/// Between waits the pool keeps this share of the GPU's memory, so that a steady loop never asks
-/// the system for more and one huge call does not starve other allocators for long.
-constexpr u64 kPoolShare = 64;
-
-}  // namespace
 
 template <class... Parameters, class... Arguments>
 void RuntimeDriver::call(const char* action, Result (*function)(Parameters...),
@@ -38,27 +31,24 @@ void RuntimeDriver::quietly(Result (*function)(Parameters...),
 }
 
 /// The default pool belongs to the whole process, and gives all its memory back at every wait.
-void RuntimeDriver::create_pool() {
+void RuntimeDriver::create_pool(int has_pools) {
+  const RelaxedContext scope(library_, context_);
+  if (library_.attribute_of(library_.handle_of_device(ordinal_), has_pools) == 0) return;
   const PoolProperties properties{.allocation_type = kPinnedAllocation,
                                   .location_type = kDeviceLocation,
                                   .location_id = ordinal_};
   library_.check(library_.pool_create(&pool_, &properties), "create a memory pool");
-  u64 threshold = device_.memory_bytes / kPoolShare;
-  const Result result = library_.pool_set(pool_, kReleaseThreshold, &threshold);
-  if (result != kSuccess) library_.pool_destroy(pool_);
-  library_.check(result, "set up the memory pool");
+  u64 threshold = kept_scratch_bytes();
+  library_.check(library_.pool_set(pool_, kReleaseThreshold, &threshold), "set up the memory pool");
 }
 
-RuntimeDriver::RuntimeDriver(const Library& library, int ordinal, Context context, int has_pools,
-                             const Log& log)
+RuntimeDriver::RuntimeDriver(const Library& library, int ordinal, Context context, const Log& log)
     : ordinal_(ordinal),
       context_(context),
       device_(library.describe_device(ordinal)),
       library_(library) {
   log.write(FP8RT_LOG_INFO, "found ", library.release, ", with ", device_.label, ", ",
             device_.traits.name);
-  const RelaxedContext scope(library_, context_);
-  if (library.attribute_of(library.handle_of_device(ordinal), has_pools) != 0) create_pool();
 }
 
 RuntimeDriver::~RuntimeDriver() {

@@ -19,8 +19,8 @@ class RuntimeDriver : public Driver {
 
   Address allocate(u64 bytes) final;
   void release(Address address) noexcept final;
-  Address allocate_scratch(u64 bytes, Stream stream) final;
-  void release_scratch(Address address, Stream stream) noexcept final;
+  Address allocate_scratch(u64 bytes, Stream stream) override;
+  void release_scratch(Address address, Stream stream) noexcept override;
   Address allocate_replay_counter(Stream stream) final;
   bool can_reach(Extent extent) const final;
 
@@ -29,7 +29,7 @@ class RuntimeDriver : public Driver {
 
   Stream create_stream() final;
   void destroy_stream(Stream stream) noexcept final;
-  void synchronize(Stream stream) final;
+  void synchronize(Stream stream) override;
   bool is_default(Stream stream) const final { return stream <= kPerThreadStream; }
 
   EventHandle create_event() final;
@@ -47,9 +47,14 @@ class RuntimeDriver : public Driver {
   void destroy_graph(GraphHandle graph) noexcept final;
 
  protected:
-  /// `has_pools` is the vendor's number for that attribute of a device.
-  RuntimeDriver(const Library& library, int ordinal, Context context, int has_pools,
-                const Log& log);
+  RuntimeDriver(const Library& library, int ordinal, Context context, const Log& log);
+
+  /// Makes the pool for scratch, if the device can have one. `has_pools` is the vendor's number for
+  /// that attribute.
+  void create_pool(int has_pools);
+  /// The scratch that is kept between waits, so that a steady loop never asks the system for more
+  /// and one huge call does not starve other allocators for long.
+  u64 kept_scratch_bytes() const { return device_.memory_bytes / 64; }
 
   /// Where the allocation that holds `address` ends, if this GPU's kernels can use it. The GPU is
   /// current.
@@ -66,7 +71,6 @@ class RuntimeDriver : public Driver {
   void call(const char* action, Result (*function)(Parameters...), Arguments... arguments) const;
   template <class... Parameters, class... Arguments>
   void quietly(Result (*function)(Parameters...), Arguments... arguments) const noexcept;
-  void create_pool();
 
   const Library& library_;
   Pool pool_ = nullptr;

@@ -103,6 +103,9 @@ hipError_t hipMemPoolCreate(hipMemPool_t* pool, const hipMemPoolProps* propertie
   return call([&] {
     require(properties->allocType == hipMemAllocationTypePinned &&
             properties->location.type == hipMemLocationTypeDevice);
+    // The real ones lose stores there.
+    require(state().devices.at(properties->location.id)->generation != "GFX12",
+            hipErrorNotSupported);
     *pool = reinterpret_cast<hipMemPool_t>(new int(properties->location.id));
   });
 }
