@@ -4,6 +4,15 @@
 #include "common/language_amd.cuh"
 #include "common/types.h"
 
+// Early releases of ROCm 6 have these only under names that later ones deprecate.
+#ifndef __MEMORY_SCOPE_DEVICE
+#define __MEMORY_SCOPE_DEVICE __HIP_MEMORY_SCOPE_AGENT
+#define __scoped_atomic_load_n __hip_atomic_load
+#define __scoped_atomic_fetch_add __hip_atomic_fetch_add
+#define __scoped_atomic_fetch_max __hip_atomic_fetch_max
+#define __scoped_atomic_fetch_or __hip_atomic_fetch_or
+#endif
+
 namespace fp8rt {
 
 /// The same instructions make one family of formats on one chip, and the other on the next.
@@ -82,18 +91,18 @@ FP8RT_DEVICE void load_for_last_time(T& to, Address address) {
 }
 
 FP8RT_DEVICE void atomic_max(Address address, float magnitude) {
-  __hip_atomic_fetch_max(&global<u32>(address), bits_of(magnitude), __ATOMIC_RELAXED,
-                         __HIP_MEMORY_SCOPE_AGENT);
+  __scoped_atomic_fetch_max(&global<u32>(address), bits_of(magnitude), __ATOMIC_RELAXED,
+                            __MEMORY_SCOPE_DEVICE);
 }
 
 FP8RT_DEVICE u32 atomic_increment(Address address) {
-  return __hip_atomic_fetch_add(&global<u32>(address), 1U, __ATOMIC_RELAXED,
-                                __HIP_MEMORY_SCOPE_AGENT);
+  return __scoped_atomic_fetch_add(&global<u32>(address), 1U, __ATOMIC_RELAXED,
+                                   __MEMORY_SCOPE_DEVICE);
 }
 
 FP8RT_DEVICE u32 atomic_decrement(Address address) {
-  return __hip_atomic_fetch_add(&global<u32>(address), ~0U, __ATOMIC_RELAXED,
-                                __HIP_MEMORY_SCOPE_AGENT);
+  return __scoped_atomic_fetch_add(&global<u32>(address), ~0U, __ATOMIC_RELAXED,
+                                   __MEMORY_SCOPE_DEVICE);
 }
 
 FP8RT_DEVICE bool compare_and_swap(Address address, u32 expected, u32 desired) {
@@ -102,21 +111,21 @@ FP8RT_DEVICE bool compare_and_swap(Address address, u32 expected, u32 desired) {
 }
 
 FP8RT_DEVICE u32 atomic_or(Address address, u32 bits) {
-  return __hip_atomic_fetch_or(&global<u32>(address), bits, __ATOMIC_RELAXED,
-                               __HIP_MEMORY_SCOPE_AGENT);
+  return __scoped_atomic_fetch_or(&global<u32>(address), bits, __ATOMIC_RELAXED,
+                                  __MEMORY_SCOPE_DEVICE);
 }
 
 FP8RT_DEVICE void atomic_add(Address address, u64 value) {
-  __hip_atomic_fetch_add(&global<u64>(address), value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_AGENT);
+  __scoped_atomic_fetch_add(&global<u64>(address), value, __ATOMIC_RELEASE, __MEMORY_SCOPE_DEVICE);
 }
 
 template <class T>
 FP8RT_DEVICE void load_now(T& to, Address address) {
-  to = __hip_atomic_load(&global<T>(address), __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+  to = __scoped_atomic_load_n(&global<T>(address), __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
 }
 
 FP8RT_DEVICE u64 load_acquire(Address address) {
-  return __hip_atomic_load(&global<u64>(address), __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT);
+  return __scoped_atomic_load_n(&global<u64>(address), __ATOMIC_ACQUIRE, __MEMORY_SCOPE_DEVICE);
 }
 
 FP8RT_DEVICE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"); }

@@ -38,7 +38,7 @@ void lds_has_its_limits(void** /*state*/) {
 void blocks_wait_for_each_other_only_in_a_cooperative_grid_that_fits(void** /*state*/) {
   const std::string spin = R"(
     if (blockIdx.x == 0) out[0] = 0;
-    __hip_atomic_fetch_add(&out[0], 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+    __scoped_atomic_fetch_add(&out[0], 1, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
     while (out[0] != 2) __builtin_amdgcn_s_sleep(1);)";
   assert_contains(outcome_of(spin, {.grid = {2, 1, 1}, .threads = 1}), "never happens");
   assert_contains(outcome_of("", {.grid = {5, 1, 1}, .threads = 64, .cooperative = true}),
