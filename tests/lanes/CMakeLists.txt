@@ -55,7 +55,7 @@ exec \"$@\"
 
 add_custom_target(lanes DEPENDS lanes_runtime lanes_compiler fp8rt_conformance)
 
-foreach(suite driver faults)
+foreach(suite driver faults layouts)
   add_executable(lanes_${suite} test_${suite}.cpp)
   target_link_libraries(lanes_${suite} PRIVATE jit_support "-Wl,--no-as-needed" lanes_runtime)
   target_compile_definitions(lanes_${suite} PRIVATE __HIP_PLATFORM_AMD__)

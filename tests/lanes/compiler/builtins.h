@@ -86,13 +86,6 @@ Sums multiply(Operand a, Operand b, Sums sums) {
 #define __builtin_amdgcn_sched_barrier(mask) static_cast<void>(0)
 #define __builtin_amdgcn_s_setprio(priority) static_cast<void>(0)
 
-#define __hip_atomic_load(at, order, scope) __atomic_load_n(at, order)
-#define __hip_atomic_store(at, value, order, scope) __atomic_store_n(at, value, order)
-#define __hip_atomic_exchange(at, value, order, scope) __atomic_exchange_n(at, value, order)
-#define __hip_atomic_fetch_add(at, value, order, scope) __atomic_fetch_add(at, value, order)
-#define __hip_atomic_fetch_or(at, value, order, scope) __atomic_fetch_or(at, value, order)
-#define __hip_atomic_fetch_max(at, value, order, scope) __atomic_fetch_max(at, value, order)
-
 #define __builtin_amdgcn_ds_bpermute lanes::lanes_bpermute
 #define __builtin_amdgcn_readlane lanes::lanes_readlane
 #define __builtin_amdgcn_readfirstlane lanes::lanes_readfirstlane
@@ -144,6 +137,28 @@ LANES_MFMA(32x32x8bf16_1k, 32, 8, bf16, bf16)
 #define LANES_FP8_MFMA(a, b) \
   LANES_MFMA(16x16x32_##a##_##b, 16, 32, a, b) LANES_MFMA(32x32x16_##a##_##b, 32, 16, a, b)
 LANES_FP8_PAIRINGS(LANES_FP8_MFMA)
+#endif
+
+// Of the formats, only 0 (e4m3) and 1 (e5m2) are modelled. `byte_a` and `byte_b` select the scales.
+#define LANES_SCALED_MFMA(name, side)                                                            \
+  template <class Operand, class Sums>                                                           \
+  Sums __builtin_amdgcn_mfma_scale_f32_##name##_f8f6f4(Operand a, Operand b, Sums sums,          \
+                                                       int format_a, int format_b, int byte_a,   \
+                                                       int scales_a, int byte_b, int scales_b) { \
+    static_assert(sizeof(Operand) == 32 && sizeof(Sums) == side * side / 64 * sizeof(float));    \
+    if ((format_a | format_b) > 1) __builtin_trap();                                             \
+    lanes::lanes_multiply_scaled({side, lanes::Element{format_a}, lanes::Element{format_b}}, &a, \
+                                 &b, scales_a >> 8 * byte_a, scales_b >> 8 * byte_b, &sums);     \
+    return sums;                                                                                 \
+  }
+
+#ifdef __gfx950__
+LANES_SCALED_MFMA(16x16x128, 16)
+LANES_SCALED_MFMA(32x32x64, 32)
+// Here a builtin is a function, which clang's own test would not find.
+#undef __has_builtin
+#define __has_builtin(name) LANES_HAS##name
+#define LANES_HAS__builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4 1
 #endif
 
 #ifdef __GFX12__

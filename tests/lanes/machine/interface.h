@@ -50,6 +50,9 @@ int lanes_readlane(int value, int lane);
 int lanes_readfirstlane(int value);
 int lanes_dpp(int old, int value, int control, int row_mask, int bank_mask, bool zero_if_absent);
 void lanes_multiply(MatrixInstruction instruction, const void* a, const void* b, void* sums);
+/// The operands have 32 codes, and the scales are e8m0.
+void lanes_multiply_scaled(MatrixInstruction instruction, const void* a, const void* b,
+                           unsigned char scale_of_a, unsigned char scale_of_b, void* sums);
 
 unsigned lanes_encode(Element element, float value);
 }
