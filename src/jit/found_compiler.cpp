@@ -75,7 +75,11 @@ std::string FoundCompiler::absence() const {
 }
 
 Compiled RtcLibrary::compile(const Program& program, std::vector<std::string> options) const {
-  options.insert(options.end(), own_options.begin(), own_options.end());
+  for (const std::string& own : own_options) {
+    const std::string prefix = own.substr(0, own.find('=')) + '=';
+    std::erase_if(options, [&](const std::string& option) { return option.starts_with(prefix); });
+    options.push_back(own);
+  }
   for (const std::string& macro : program.macros) options.push_back("-D" + macro);
 
   std::vector<std::string> paths;

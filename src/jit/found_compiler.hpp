@@ -17,7 +17,8 @@ namespace fp8rt::jit {
 struct RtcLibrary : rtc::Api {
   std::string name;  ///< "NVRTC 13.0".
   std::string identity;
-  /// They follow Compiler::options, and are no part of a cache key.
+  /// They follow Compiler::options, or replace those of the same name, and are no part of a cache
+  /// key.
   std::vector<std::string> own_options;
 
   Compiled compile(const Program& program, std::vector<std::string> options) const;

@@ -25,12 +25,23 @@ void load_builtins(const std::string& folder, int major, int minor) {
   }
 }
 
-bool supports(const RtcLibrary& library, const rtc::NvrtcApi& nvrtc, int capability) {
+/// The newest architecture that the library knows and whose code runs on that one, or 0.
+int nearest_known(const RtcLibrary& library, const rtc::NvrtcApi& nvrtc, int capability) {
   int count = 0;
   library.check(nvrtc.count_architectures(&count));
   std::vector<int> capabilities(static_cast<size_t>(count));
   library.check(nvrtc.get_architectures(capabilities.data()));
-  return std::ranges::find(capabilities, capability) != capabilities.end();
+  int nearest = 0;
+  for (const int known : capabilities) {
+    if (known / 10 == capability / 10 && known <= capability) nearest = std::max(nearest, known);
+  }
+  return nearest;
+}
+
+/// Only sm_90a has wgmma, and only sm_120a and sm_121a the block-scaled mma.sync. Every release
+/// that knows these GPUs has those.
+bool needs_own_features(int capability) {
+  return capability == 90 || capability == 120 || capability == 121;
 }
 
 class Nvrtc final : public FoundCompiler {
@@ -38,15 +49,16 @@ class Nvrtc final : public FoundCompiler {
   Nvrtc(NvrtcTarget target, const Settings& settings) : FoundCompiler(settings), target_(target) {}
 
   std::vector<std::string> options() const override {
-    // Only sm_90a has wgmma. Contracting, flushing or approximating would break docs/numerics.md.
-    return {concat("-arch=sm_", target_.capability, target_.capability == 90 ? "a" : ""),
-            "-std=c++20",
-            "-default-device",
-            "--no-source-include",
-            "--fmad=false",
-            "--ftz=false",
-            "--prec-div=true",
-            "--prec-sqrt=true"};
+    // Contracting, flushing or approximating would break docs/numerics.md.
+    return {
+        concat("-arch=sm_", target_.capability, needs_own_features(target_.capability) ? "a" : ""),
+        "-std=c++20",
+        "-default-device",
+        "--no-source-include",
+        "--fmad=false",
+        "--ftz=false",
+        "--prec-div=true",
+        "--prec-sqrt=true"};
   }
 
   bool can_run_output_of(std::string_view identity) const override {
@@ -85,7 +97,8 @@ class Nvrtc final : public FoundCompiler {
     load_builtins(parent_of(file.path), major, minor);
     check_major(major);
     library.name = concat("NVRTC ", major, '.', minor);
-    if (target_.capability != 0 && !supports(library, nvrtc, target_.capability)) {
+    const int nearest = nearest_known(library, nvrtc, target_.capability);
+    if (target_.capability != 0 && nearest == 0) {
       fail(FP8RT_UNAVAILABLE, library.name, " does not compile for sm_", target_.capability);
     }
     if (target_.capability == 89 && std::pair(major, minor) < std::pair(12, 4)) {
@@ -96,6 +109,8 @@ class Nvrtc final : public FoundCompiler {
     }
     library.identity = identity_prefix(major) + fingerprint(file.path);
     library.own_options = {"--ptxas-options=-v"};
+    // As 12.8 must for sm_103 and sm_121. Code with an older GPU's own features would not run.
+    if (nearest != target_.capability) library.own_options.push_back(concat("-arch=sm_", nearest));
     // NVRTC's own cache would skip ptxas, and with it the report.
     if (std::pair(major, minor) >= std::pair(12, 9)) library.own_options.emplace_back("--no-cache");
     return library;

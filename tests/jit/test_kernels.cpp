@@ -6,7 +6,7 @@
 #include "core/text.hpp"
 #include "jit/nvrtc.hpp"
 #include "sample.hpp"
-#include "support.hpp"
+#include "tuning_support.hpp"
 
 namespace fp8rt::test {
 namespace {
@@ -173,9 +173,19 @@ void other_architectures_compile_a_kernel_of_each_family(void** /*state*/) {
     assert_ok(session.compile(lines));
     assert_true(!families.empty() && session.info().kernels_compiled == families.size());
   }
-  for (const char* architecture : {"sm_86", "sm_100"}) {
+  for (const char* architecture : {"sm_86", "sm_87", "sm_100", "sm_103", "sm_110", "sm_121"}) {
     assert_ok(Session({.offline_architecture = architecture}).compile("fill"));
   }
+}
+
+/// As NVRTC 12.8 must for sm_121, whose own features the older GPU's code cannot have.
+void a_gpu_that_is_newer_than_the_compiler_gets_its_familys_plain_code(void** /*state*/) {
+  const auto compiler = jit::make_nvrtc({.capability = 129}, {});
+  assert_true(compiler->load());
+  const char* source = R"(extern "C" __global__ void k() {})";
+  assert_contains(compiler->compile({"k", {{"k.cu", source}}}).report, "for 'sm_121'");
+  assert_contains(failure_of([] { jit::make_nvrtc({.capability = 190}, {})->load(); }).what(),
+                  "does not compile for sm_190");
 }
 
 void only_listed_kernels_can_be_named(void** /*state*/) {
@@ -223,6 +233,7 @@ int main() {
       JIT_TEST(the_check_notices_local_memory_and_an_ignored_setmaxnreg),
       JIT_TEST(the_check_notices_an_accumulator_touched_in_flight),
       JIT_TEST(no_jump_table_stands_before_a_matmuls_stores),
+      JIT_TEST(a_gpu_that_is_newer_than_the_compiler_gets_its_familys_plain_code),
       JIT_TEST(only_listed_kernels_can_be_named),
       JIT_TEST(an_offline_context_has_an_architecture_and_no_device),
       JIT_TEST(promoting_has_no_register_bank_conflicts),

@@ -12,13 +12,18 @@ struct TypicalGpu {
   int l2_mib;
 };
 
-// An A100, an A10, an L40S, an H100 SXM, a B200 and an RTX 5090.
-constexpr std::array<TypicalGpu, 6> kTypicalGpus{{{80, 108, 164, 40},
-                                                  {86, 72, 100, 6},
-                                                  {89, 142, 100, 96},
-                                                  {90, 132, 228, 50},
-                                                  {100, 148, 228, 126},
-                                                  {120, 170, 100, 96}}};
+constexpr std::array<TypicalGpu, 10> kTypicalGpus{{
+    {80, 108, 164, 40},    // A100
+    {86, 72, 100, 6},      // A10
+    {87, 16, 164, 4},      // Jetson AGX Orin
+    {89, 142, 100, 96},    // L40S
+    {90, 132, 228, 50},    // H100 SXM
+    {100, 148, 228, 126},  // B200
+    {103, 148, 228, 126},  // B300
+    {110, 20, 228, 32},    // Jetson AGX Thor
+    {120, 170, 100, 96},   // RTX 5090
+    {121, 48, 100, 24},    // DGX Spark
+}};
 
 }  // namespace
 
