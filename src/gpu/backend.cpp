@@ -9,6 +9,7 @@
 #include "gpu/graph.hpp"
 #include "gpu/lower.hpp"
 #include "gpu/matmul/choice.hpp"
+#include "gpu/matmul/mma/fit.hpp"
 #include "gpu/tuning/tuner.hpp"
 
 namespace fp8rt::gpu {
@@ -94,9 +95,9 @@ DeviceInfo GpuBackend::info() const {
 
 NativeFormats GpuBackend::native_formats() const {
   const Traits& traits = device_.traits;
-  if (!traits.is_amd()) return {.in_hardware = traits.capability >= 89};
-  const std::string_view architecture = traits.architecture;
-  return {.fnuz = architecture == "gfx942", .in_hardware = architecture != "gfx90a"};
+  const bool fnuz = matmul::has_fp8_instruction(DType::e4m3fnuz, traits);
+  const bool ocp = traits.is_hopper() || matmul::has_fp8_instruction(DType::e4m3fn, traits);
+  return {.fnuz = fnuz, .in_hardware = fnuz || ocp};
 }
 
 Address GpuBackend::allocate(u64 bytes) { return driver()->allocate(bytes); }

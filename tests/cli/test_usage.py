@@ -64,6 +64,12 @@ def test_info_shows_the_cpu_and_the_cache(run):
     assert "elsewhere" in outcome.out
 
 
+def test_info_says_when_fp8_is_emulated(run, monkeypatch):
+    assert "emulates" not in run("info").out
+    monkeypatch.setattr("fp8rt._cli.info.Context", lambda *_, **__: fp8rt.Context(offline="sm_80"))
+    assert "fp8rt emulates FP8 in 16 bits on sm_80" in run("info").out
+
+
 def test_info_fails_after_its_report_on_a_device_that_cannot_be_used(run):
     outcome = run("info --device tpu")
     assert "tpu" in outcome.refusal()

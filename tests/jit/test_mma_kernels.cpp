@@ -24,12 +24,9 @@ std::string disassembly_of(const Entry& entry) {
   return read_file(listing);
 }
 
-/// On sm_90 and sm_100, ptxas turns an FP8 mma.sync into conversions and float16 ones.
 std::string instruction_of(const std::string& line, std::string_view architecture) {
   if (has(line, "lhs=bfloat16")) return "HMMA.16816.F32.BF16 ";
-  if (has(line, "mma=fp16") || architecture == "sm_90" || architecture == "sm_100") {
-    return "HMMA.16816.F32 ";
-  }
+  if (has(line, "mma=fp16")) return "HMMA.16816.F32 ";
   return concat("QMMA.16832.F32.", has(line, "lhs=e5m2") ? "E5M2." : "E4M3.",
                 has(line, "rhs=e5m2") ? "E5M2 " : "E4M3 ");
 }
@@ -71,7 +68,7 @@ void sm_80_widens(void** /*state*/) { check_kernels("sm_80", FP8RT_SPACE_DEFAULT
 void sm_86_widens(void** /*state*/) { check_kernels("sm_86", FP8RT_SPACE_DEFAULT, false); }
 void sm_89_has_fp8(void** /*state*/) { check_kernels("sm_89", FP8RT_SPACE_EXHAUSTIVE, true); }
 void sm_90_widens_fnuz(void** /*state*/) { check_kernels("sm_90", FP8RT_SPACE_DEFAULT, false); }
-void sm_100_has_fp8(void** /*state*/) { check_kernels("sm_100", FP8RT_SPACE_DEFAULT, true); }
+void sm_100_widens(void** /*state*/) { check_kernels("sm_100", FP8RT_SPACE_DEFAULT, false); }
 void sm_120_has_fp8(void** /*state*/) { check_kernels("sm_120", FP8RT_SPACE_DEFAULT, true); }
 
 }  // namespace
@@ -80,8 +77,8 @@ void sm_120_has_fp8(void** /*state*/) { check_kernels("sm_120", FP8RT_SPACE_DEFA
 int main() {
   using namespace fp8rt::test;
   const CMUnitTest tests[] = {
-      JIT_TEST(sm_80_widens),      JIT_TEST(sm_86_widens),   JIT_TEST(sm_89_has_fp8),
-      JIT_TEST(sm_90_widens_fnuz), JIT_TEST(sm_100_has_fp8), JIT_TEST(sm_120_has_fp8),
+      JIT_TEST(sm_80_widens),      JIT_TEST(sm_86_widens),  JIT_TEST(sm_89_has_fp8),
+      JIT_TEST(sm_90_widens_fnuz), JIT_TEST(sm_100_widens), JIT_TEST(sm_120_has_fp8),
   };
   return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

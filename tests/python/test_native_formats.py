@@ -5,6 +5,7 @@ import pytest
 
 import fp8rt
 from fp8rt import placeholder
+from fp8rt._emulation import emulation_notice
 from oracle import sample
 
 
@@ -41,3 +42,28 @@ def test_a_checkpoint_converts_to_fnuz_exactly(kind, block):
 def test_only_e4m3fn_converts():
     with pytest.raises(fp8rt.Error, match="the format is e5m2, but only e4m3fn"):
         fp8rt.quantize(sample(4, 4), "e5m2").as_fnuz()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "emulated"),
+    [
+        ("sm_87", {"row", "block", "mx"}),
+        ("sm_90", {"mx"}),
+        ("sm_121", set()),
+        ("gfx90a", {"row", "block", "mx"}),
+        ("gfx950", set()),
+    ],
+)
+def test_emulated_recipes_get_a_notice(architecture, emulated):
+    context = fp8rt.Context(offline=architecture)
+    assert {it for it in ("row", "block", "mx") if emulation_notice(context, it)} == emulated
+
+
+def test_datacentre_blackwell_needs_cublaslt_and_emulates_block_scales(monkeypatch):
+    context = fp8rt.Context(offline="sm_103")
+    assert "'block' recipe in 16 bits on sm_103" in emulation_notice(context, "block")
+    for in_hardware in (False, True):
+        formats = fp8rt.Formats(e4m3="e4m3fn", e5m2="e5m2", in_hardware=in_hardware)
+        monkeypatch.setattr(fp8rt.Context, "native_formats", formats)
+        assert ("Install cuBLASLt" in (emulation_notice(context) or "")) != in_hardware
+    assert emulation_notice(fp8rt.Context("cpu")) is None

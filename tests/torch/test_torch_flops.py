@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -81,6 +82,16 @@ def test_each_part_has_its_share_and_its_reason():
     assert report_of(model, filter=lambda _, name: name == "head").share == pytest.approx(0.9)
     with pytest.raises(fp8rt.Error, match="report is True, but must be a function"):
         convert(model, report=True)
+
+
+@pytest.mark.parametrize("change", [convert, fp8rt.torch.quantize])
+def test_a_gpu_that_emulates_fp8_gets_one_warning(change, monkeypatch):
+    ampere = SimpleNamespace(current=lambda _: fp8rt.Context(offline="sm_80"))
+    monkeypatch.setattr("fp8rt.torch._convert.Context", ampere)
+    monkeypatch.setattr("fp8rt.torch._convert._is_gpu", lambda _: True)
+    with pytest.warns(UserWarning, match="emulates FP8 in 16 bits on sm_80") as caught:
+        change(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)))
+    assert [it.filename for it in caught] == [__file__]
 
 
 @pytest.mark.parametrize(

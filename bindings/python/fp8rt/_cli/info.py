@@ -5,6 +5,7 @@ import platform
 from importlib import metadata
 
 from .. import Context, Error, describe_system
+from .._emulation import emulation_notice
 from . import options as shared
 from .output import one_line
 
@@ -19,8 +20,10 @@ def add_to(commands: shared.Commands) -> None:
 def run(options: argparse.Namespace) -> None:
     failure = None
     try:
-        info = Context(options.device, cache_dir=options.cache_dir).info
-        print(f"Will use {info.device}: {info.name}")
+        context = Context(options.device, cache_dir=options.cache_dir)
+        print(f"Will use {context.info.device}: {context.info.name}")
+        if notice := emulation_notice(context) or emulation_notice(context, "block"):
+            print(notice)
     except Error as error:
         failure = error
         print(f"No device will be used: {one_line(error)}")

@@ -9,6 +9,8 @@ import torch
 from torch.nn.utils import parametrize
 
 from .._arguments import flag, refuse
+from .._context import Context
+from .._emulation import emulation_notice
 from .._errors import Error
 from ._attention import Fp8MultiheadAttention
 from ._experts import Fp8Experts, as_one_layer, has_registrys_forward, is_experts, is_wrapper
@@ -78,6 +80,7 @@ def convert(
     )
     for warning in warnings_about(names, reasons, outcome):
         warnings.warn(warning, stacklevel=2)
+    warn_if_emulated([layer for layer, _, _ in changes], template.recipe)
     if report is not None:
         report(outcome)
 
@@ -133,6 +136,19 @@ def warnings_about(
         cause = "the filter accepted none" if reasons else "the model has none"
         cause = next((why for why in reasons.values() if why in expected), None) or cause
         yield f"fp8rt found no linear layer to {verb}: {cause}"
+
+
+def warn_if_emulated(layers: list[torch.nn.Module], recipe: str) -> None:
+    """Once, for the first GPU that holds any of the layers and emulates the recipe."""
+    for device in dict.fromkeys(it.device for layer in layers for it in layer.parameters()):
+        if _is_gpu(device) and (notice := emulation_notice(Context.current(device), recipe)):
+            warnings.warn(notice, stacklevel=3)
+            return
+
+
+def _is_gpu(device: torch.device) -> bool:
+    """A fake tensor can name one that is not there."""
+    return device.type == "cuda" and torch.cuda.is_available()
 
 
 def check_arguments(model: object, filter: object, report: object) -> None:

@@ -23,6 +23,7 @@ from ._convert import (
     check_arguments,
     disable_fused_paths,
     reasons_not_to_convert,
+    warn_if_emulated,
     warnings_about,
 )
 from ._experts import is_experts, is_wrapper, stack_names
@@ -78,6 +79,8 @@ def quantize(
     outcome = report_on(model, reasons)
     for warning in warnings_about(names, reasons, outcome, "quantize", USUAL_REASONS):
         warnings.warn(warning, stacklevel=2)
+    if not weight_only:
+        warn_if_emulated(layers, recipe)
     if report is not None:
         report(outcome)
 

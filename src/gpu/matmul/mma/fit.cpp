@@ -88,7 +88,8 @@ bool sums_in_the_invariant_order(const MmaConfig& config, const Problem& problem
          order_of(*std::ranges::find(configs.rbegin(), configs.rend(), 1, &MmaConfig::split));
 }
 
-bool has_fp8_instruction(DType format, const Traits& traits) {
+/// Whether the compiler takes one, even if it makes several of float16 out of it.
+bool can_use_fp8_instruction(DType format, const Traits& traits) {
   if (is_real(format)) return false;
   if (is_fnuz(format)) return traits.architecture == "gfx942";
   return traits.capability >= 89 || traits.architecture == "gfx950" || has_wmma(traits);
@@ -96,10 +97,15 @@ bool has_fp8_instruction(DType format, const Traits& traits) {
 
 }  // namespace
 
+bool has_fp8_instruction(DType format, const Traits& traits) {
+  const bool is_emulated = traits.capability >= 90 && traits.capability < 120;
+  return can_use_fp8_instruction(format, traits) && !is_emulated;
+}
+
 mma::Instruction instruction_for(DType format, const Traits& traits) {
-  const bool allowed = traits.forced_mma != mma::Instruction::fp16;
-  return allowed && has_fp8_instruction(format, traits) ? mma::Instruction::fp8
-                                                        : mma::Instruction::fp16;
+  if (!can_use_fp8_instruction(format, traits)) return mma::Instruction::fp16;
+  return traits.forced_mma.value_or(has_fp8_instruction(format, traits) ? mma::Instruction::fp8
+                                                                        : mma::Instruction::fp16);
 }
 
 mma::Sums sums_for(mma::Instruction instruction, const Problem& problem) {
@@ -135,7 +141,7 @@ std::optional<Obstacle> MmaConfig::kernel_obstacle(const Problem& problem,
   if (problem.is_weight_only() && widening != mma::Widening::block) {
     return Obstacle{Kind::unsuited, "a 16-bit a needs mma=fp16 widen=block"};
   }
-  if (instruction() == mma::Instruction::fp8 && !has_fp8_instruction(problem.a, traits)) {
+  if (instruction() == mma::Instruction::fp8 && !can_use_fp8_instruction(problem.a, traits)) {
     return Obstacle{Kind::unsuited, "this GPU has no FP8 instruction for the format; use mma=fp16"};
   }
   if (is_fp8(problem.out)) {

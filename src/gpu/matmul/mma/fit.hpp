@@ -5,6 +5,10 @@
 
 namespace fp8rt::gpu::matmul {
 
+/// Whether mma.sync, MFMA or WMMA takes the format in hardware. From sm_90 to sm_110 ptxas only
+/// emulates that, and more slowly than the kernel widens.
+bool has_fp8_instruction(DType format, const Traits& traits);
+
 /// What the heuristic and the tuner use for the format.
 mma::Instruction instruction_for(DType format, const Traits& traits);
 
