@@ -31,7 +31,7 @@ from ._passes import (
     scalers_for,
     static_scaler,
 )
-from ._state import Use, state_of
+from ._state import Use, note_forward, state_of
 
 # Enough for query, key and value, and for gate, up and down.
 LAYERS = 3
@@ -417,6 +417,7 @@ def forward(call: Forward, known: tuple[Call, list[int]] | None = None) -> Any:
     `known` is `traced_forward` of a call like this one, with this one's addresses.
     """
     x, parameters, scales, tickets, training, out_dtype, design = call
+    note_forward()
     if known:
         traced, addresses = known
         return traced.pick(traced.run((x, *parameters, *scales, None), addresses, ()))

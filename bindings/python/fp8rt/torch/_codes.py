@@ -45,7 +45,7 @@ class Codes(Tensor):
             if not _NEEDS_VALUES.fullmatch(name) and not any(is_real(it) for it in args):
                 result = func(*args, **(kwargs or {}))
                 if not is_real(result):
-                    return _as_codes(result)
+                    return as_codes(result)
         raise Error(_NOT_VALUES, Status.UNSUPPORTED)
 
     @classmethod
@@ -57,16 +57,16 @@ class Codes(Tensor):
                 return result
             if is_real(result):
                 raise Error(_NOT_VALUES, Status.UNSUPPORTED)
-            return _as_codes(result)
+            return as_codes(result)
 
 
 def plain(codes: Tensor) -> Tensor:
     return codes.detach().view(torch.uint8).view(codes.dtype)
 
 
-def _as_codes(result: Any) -> Any:
+def as_codes(result: Any) -> Any:
     if type(result) in (tuple, list):  # As from `chunk` and `unbind`.
-        return type(result)(map(_as_codes, result))
+        return type(result)(map(as_codes, result))
     is_new = _formats.is_fp8(result) and not isinstance(result, Codes)
     return result.as_subclass(Codes) if is_new else result
 
@@ -80,6 +80,6 @@ def codes_property(name: str) -> Any:
             return torch.compiler.disable(lambda: getattr(module, name))()
         if name not in module._buffers:
             raise AttributeError(name)
-        return _as_codes(module._buffers[name])
+        return as_codes(module._buffers[name])
 
     return property(read, doc="The codes. Converting them to a real dtype raises an error.")

@@ -18,6 +18,7 @@ from ._formats import REAL_DTYPES
 from ._fp8_module import Fp8Module
 from ._fuse import set_fusing
 from ._layers import Linear, TrainableLayer, TransposedLayer, change_class, own_forward, subclass
+from ._operators import is_dtensor
 from ._report import Report, largest_left, report_on
 from ._state import Recipe, template_of
 
@@ -43,6 +44,7 @@ def convert(
     *,
     keep_weight: bool | None = None,
     fp8_grad_weight: bool = True,
+    fp8_all_gather: bool = True,
     report: Callable[[Report], object] | None = None,
 ) -> Model:
     """Makes the linear layers for which `filter(layer, name)` holds multiply in FP8.
@@ -51,12 +53,13 @@ def convert(
     One that is in FP8 already gets the new recipe. An `nn.MultiheadAttention` is taken whole if
     the filter accepts its `out_proj`, and a stack of experts if it accepts a layer that stands for
     them. `report` is called with a `Report` of what is taken and what is left. With `fuse`, the
-    norms and MLPs that fp8rt knows run fused with those layers. The other arguments are as for
-    `Linear`.
+    norms and MLPs that fp8rt knows run fused with those layers. With `fp8_all_gather`, FSDP2
+    gathers their weights in FP8. The other arguments are as for `Linear`.
     """
     check_arguments(model, filter, report)
     template, fuse = template_of(recipe), flag("fuse", fuse)
     keep_weight = None if keep_weight is None else flag("keep_weight", keep_weight)
+    fp8_all_gather = flag("fp8_all_gather", fp8_all_gather)
 
     # All that can fail comes first, so that an error leaves the model as it was.
     names = {module: name for name, module in model.named_modules()}
@@ -87,6 +90,8 @@ def convert(
     for layer, fp8_class, options in changes:
         change_class(layer, fp8_class)
         layer._adopt(*options)
+        layer._fp8_all_gather = fp8_all_gather
+        layer._join_fsdp()
     disable_fused_paths(model, {layer for layer, _, _ in changes})
     set_fusing(model, fuse)
     return model
@@ -207,7 +212,7 @@ def _obstacle(layer: torch.nn.Module) -> str | None:
     for parameter in layer.parameters():
         if torch.nn.parameter.is_lazy(parameter):
             return "it is lazy and has not run yet"
-        if base is None and is_wrapper(parameter):
+        if base is None and is_wrapper(parameter) and not is_dtensor(parameter):
             return f"it holds a {type(parameter).__name__}"
         if parameter.dtype not in REAL_DTYPES:
             return f"it holds {parameter.dtype}"

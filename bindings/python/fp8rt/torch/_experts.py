@@ -5,11 +5,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from .._errors import Error, Status
 from .._linear import Linear as Products
 from ._fused import activation_of, home_of
 from ._grouped import experts, grouped_linear, multiply_groups
-from ._operators import PLAIN, autocast_dtype, check_transforms
+from ._layers import GatheredInFp8
+from ._operators import PLAIN, autocast_dtype, check_transforms, is_dtensor
 from ._passes import WEIGHT_ONLY
+from ._state import LayerState
 
 _REGISTRY = "transformers.integrations.moe"
 
@@ -43,13 +46,16 @@ def stacks_of(module: Any) -> list[Any]:
 def as_one_layer(module: Any) -> nn.Linear:
     """What a filter, which expects a linear layer, is shown: all experts' first weights as one."""
     stack, layer = stacks_of(module)[0], nn.Linear(1, 1, bias=False, device="meta")
-    weight = stack.detach().reshape(-1, stack.shape[1 if module.is_transposed else 2])
+    values = stack.detach()
+    if is_dtensor(stack):  # Reshaping it may gather it.
+        values = torch.empty(stack.shape, dtype=stack.dtype, device="meta")
+    weight = values.reshape(-1, stack.shape[1 if module.is_transposed else 2])
     layer.out_features, layer.in_features = weight.shape
     layer.weight = nn.Parameter(weight, stack.requires_grad)
     return layer
 
 
-class Fp8Experts(nn.Module):
+class Fp8Experts(GatheredInFp8):
     """Its scales are dynamic under every recipe, since an expert's share of the tokens varies."""
 
     # The class that this one extends, and the `forward` that it had then.
@@ -61,6 +67,7 @@ class Fp8Experts(nn.Module):
     def _adopt(self, template: Products, fuses: bool) -> None:
         self._scales: str = template.recipe
         self._fast_accum, self._fuses = template.fast_accum, fuses
+        LayerState.changes += 1
 
     def forward(
         self,
@@ -79,19 +86,31 @@ class Fp8Experts(nn.Module):
             getattr(self, f"{it}_bias") if self.has_bias else None for it in stack_names(self)
         ]
         x = hidden_states.to(autocast_dtype(hidden_states) or hidden_states.dtype)
-        inputs = x, top_k_index, top_k_weights, *stacks, *biases, *scales
+        routed = x, top_k_index, top_k_weights
+        if type(stacks[0]) in PLAIN or not is_dtensor(stacks[0]):
+            return self._route(low_rank, *routed, *stacks, *biases, *scales).to(hidden_states.dtype)
+        from ._dtensor import by_expert
+
+        def own_experts(first: int, x: Tensor, ids: Tensor, *rest: Any) -> Any:
+            return self._route(low_rank, x, ids - first, *rest, *scales)
+
+        if low_rank:
+            raise Error("an adapter cannot join stacks that are DTensors", Status.UNSUPPORTED)
+        y = by_expert(own_experts, routed, (*stacks, *biases), x.shape[-1])
+        return y.to(hidden_states.dtype)
+
+    def _route(self, low_rank: Any, *inputs: Any) -> Any:
         if not low_rank and (activation := self._fused_activation()):
             learns = any(it is not None and it.requires_grad for it in inputs)
             options = self._scales, activation, self._fast_accum
-            y = experts(*inputs, *options, learns and torch.is_grad_enabled())[0]
-        else:
-            y = self._step_by_step(low_rank, *inputs)
-        return y.to(hidden_states.dtype)
+            return experts(*inputs, *options, learns and torch.is_grad_enabled())[0]
+        return self._step_by_step(low_rank, *inputs)
 
     def _stacks(self) -> Any:
         """Both stacks as [G, N, K], and their scales if they are FP8; or None to step aside."""
         stacks = stacks_of(self)
-        is_wrapped = any(is_wrapper(it) for it in stacks) and not torch.compiler.is_exporting()
+        is_wrapped = any(is_wrapper(it) and not is_dtensor(it) for it in stacks)
+        is_wrapped = is_wrapped and not torch.compiler.is_exporting()
         if is_wrapped or self._original.forward is not self._known_methods["forward"]:
             return None
         return [it.mT if self.is_transposed else it for it in stacks], (None, None)

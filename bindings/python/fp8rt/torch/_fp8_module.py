@@ -1,6 +1,7 @@
 """What all modules do whose weights exist only in FP8: move, save, load and offload them."""
 
 import collections
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,11 +15,19 @@ from .._matrix import GPU_ALIGNMENT, round_up
 from . import _formats
 from ._codes import Codes, is_real, plain
 from ._fp8_weight import SQUARES, Fp8Weight
-from ._layers import change_class
+from ._layers import GatheredInFp8, change_class
 from ._passes import WEIGHT_ONLY, as_static_state
 
+# The modules that shard a model's parameters, and whether they scatter them.
+_SHARDERS = {
+    "torch.distributed.fsdp._fully_shard._fully_shard": False,
+    "torch.distributed.tensor._api": True,
+    "transformers.distributed.tensor_parallel": False,
+    "transformers.distributed.expert_parallel": False,
+}
 
-class Fp8Module(torch.nn.Module):
+
+class Fp8Module(GatheredInFp8):
     """Each weight is a buffer of codes, in the model's own orientation, beside `<name>_scale`."""
 
     _buffers: dict[str, Any]
@@ -35,6 +44,29 @@ class Fp8Module(torch.nn.Module):
     def fp8_weights(self) -> dict[str, Fp8Weight]:
         """In the formats that checkpoints use, whatever the device's are."""
         return {name: _portable(self._held(name)) for name in self._code_names}
+
+    def named_modules(self, *given: Any, **named: Any) -> Any:
+        self._notice_sharding()
+        return super().named_modules(*given, **named)
+
+    def named_parameters(self, *given: Any, **named: Any) -> Any:
+        self._notice_sharding()
+        return super().named_parameters(*given, **named)
+
+    def _notice_sharding(self) -> None:
+        """Nothing tells a module that it is about to be sharded, except who asks for its parts."""
+        if torch.compiler.is_dynamo_compiling() or not dist.is_available():
+            return
+        frame: Any = sys._getframe(2) if dist.is_initialized() else None
+        while frame and frame.f_globals.get("__name__") in (torch.nn.Module.__module__, __name__):
+            frame = frame.f_back
+        caller = frame and frame.f_globals.get("__name__")
+        if caller == "torch.distributed._composable.contract":  # It decorates `fully_shard`.
+            caller = getattr(frame.f_locals.get("func"), "__module__", None)
+        if caller in _SHARDERS:
+            from ._sharded_codes import make_shardable
+
+            make_shardable(self, widen=_SHARDERS[caller])
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_codes = name in getattr(self, "_code_names", ())

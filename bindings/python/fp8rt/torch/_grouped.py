@@ -21,7 +21,14 @@ from .._linear import RECIPES, LayerRecipe, encodings
 from .._matrix import Matrix, Stacking, aligned_stack
 from .._offsets import Offsets, checked_offsets
 from .._quantize import Recipe
-from ._operators import autocast_dtype, check_transforms, define, library, second_derivative_error
+from ._operators import (
+    autocast_dtype,
+    check_transforms,
+    define,
+    is_dtensor,
+    library,
+    second_derivative_error,
+)
 from ._passes import (
     ANY_DTYPE,
     ANY_STACK,
@@ -31,6 +38,7 @@ from ._passes import (
     packed_bytes,
     scaled_stack,
 )
+from ._state import note_forward
 
 
 def _padded_input(call: Call, x: Matrix, offsets: Offsets, scales: str, saved: Any) -> Any:
@@ -100,6 +108,11 @@ _BACKWARD = Operation(
 )
 
 
+def _run_forward(*given: Any) -> Any:
+    note_forward()
+    return run(_FORWARD, given[:5], given[5:])
+
+
 def _run_backward(grad_y: Tensor, saved: Any, weight: Tensor, ends: Tensor, *rest: Any) -> Any:
     # With its parameter's strides, which autograd would otherwise copy it into.
     grad_weight = None if saved is None else torch.empty_like(weight)
@@ -112,7 +125,7 @@ def _run_backward(grad_y: Tensor, saved: Any, weight: Tensor, ends: Tensor, *res
 _grouped_linear = define(
     "grouped_linear(Tensor x, Tensor weight, Tensor? bias, Tensor ends, Tensor? weight_scale, "
     "str scales, bool fast_accum, ScalarType? out_dtype, bool save_input) -> (Tensor, Tensor)",
-    lambda *given: run(_FORWARD, given[:5], given[5:]),
+    _run_forward,
 )
 _grouped_linear_backward = define(
     "grouped_linear_backward(Tensor grad_y, Tensor? saved, Tensor weight, Tensor ends, "
@@ -203,7 +216,19 @@ def grouped_linear(
             "must be [T, K], [G, N, K] and [G]"
         )
     check_transforms(x, weight, bias)
-    return multiply_groups(x, weight, bias, ends, None, recipe, fast_accum)
+    if not (is_dtensor(x) or is_dtensor(weight)):
+        return multiply_groups(x, weight, bias, ends, None, recipe, fast_accum)
+    from ._dtensor import by_expert
+
+    def own_groups(first: int, x: Tensor, ends: Tensor, weight: Tensor, bias: Any) -> Tensor:
+        """Their rows are rolled to the front, by a distance that only the device knows."""
+        ends = torch.cat([ends.new_zeros(1), ends]).cummax(0).values.clamp(max=len(x))
+        start, rows = ends[first], torch.arange(len(x), device=x.device)
+        ends, x = ends[first + 1 : first + 1 + len(weight)] - start, x[(rows + start) % len(x)]
+        y = multiply_groups(x, weight, bias, ends, None, recipe, fast_accum)
+        return y[(rows - start) % len(x)]
+
+    return by_expert(own_groups, (x, ends), (weight, bias), weight.shape[1])
 
 
 def multiply_groups(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
@@ -239,6 +264,7 @@ def _fields(scales: Any, activation: Any, fast_accum: bool = False) -> Any:
 
 
 def _run_experts(*given: Any) -> Any:
+    note_forward()
     *inputs, scales, activation, fast_accum, saves = given
     return run(_EXPERTS, (*inputs, None), (_fields(scales, activation, fast_accum), saves))
 

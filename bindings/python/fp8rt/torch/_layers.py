@@ -1,7 +1,8 @@
 """Layers that keep a real-valued weight and multiply in FP8."""
 
+import importlib
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,9 +28,29 @@ def _blank(make: Callable[..., type], *arguments: Any) -> Any:
     return object.__new__(make(*arguments))
 
 
+def _is_of_parallel_style(value: Any) -> bool:
+    return str(getattr(value, "__module__", "")).startswith("transformers.distributed.")
+
+
+def _wrapped_forwards(module: torch.nn.Module, wrapper: Any) -> Iterator[tuple[Any, str]]:
+    """The objects and attributes in which transformers' parallel styles keep its `forward`."""
+    if not _is_of_parallel_style(wrapper):
+        return
+    if isinstance(wrapper, types.FunctionType):
+        places = [(cell, "cell_contents") for cell in wrapper.__closure__ or ()]
+    else:
+        places = [(wrapper, name) for name in getattr(wrapper, "__dict__", ())]
+    for holder, name in places:
+        if getattr(held := getattr(holder, name), "__self__", None) is module:
+            yield holder, name
+        else:
+            yield from _wrapped_forwards(module, held)
+
+
 def own_forward(module: torch.nn.Module) -> Any:
-    """The function that a call ends in, past any hook of accelerate."""
+    """The function that a call ends in, past any hook of accelerate or parallel style."""
     bound = vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward")
+    bound = next((getattr(*it) for it in _wrapped_forwards(module, bound)), bound)
     if bound is None:
         return type(module).forward
     return bound.__func__ if getattr(bound, "__self__", None) is module else bound
@@ -39,7 +60,10 @@ def change_class(module: torch.nn.Module, kind: type[torch.nn.Module]) -> None:
     """accelerate's hooks hold the old class's `forward`, and leave it behind when they go."""
     is_its_class = own_forward(module) is type(module).forward
     module.__class__ = kind
-    if is_its_class and "_hf_hook" in vars(module):
+    if is_its_class and (places := [*_wrapped_forwards(module, vars(module).get("forward"))]):
+        for holder, name in places:
+            setattr(holder, name, types.MethodType(kind.forward, module))
+    elif is_its_class and "_hf_hook" in vars(module):
         module._old_forward = types.MethodType(kind.forward, module)
     elif is_its_class:
         vars(module).pop("forward", None)
@@ -58,7 +82,26 @@ class Projected:
         return self._outputs.pop(at)
 
 
-class TrainableLayer(torch.nn.Module):
+class GatheredInFp8(torch.nn.Module):
+    """Notices when `fully_shard` takes it, so that no other model pays for FSDP's import."""
+
+    _fp8_all_gather = True
+
+    @property
+    def _is_fsdp_managed_module(self) -> bool:
+        return is_sharded(self)
+
+    @_is_fsdp_managed_module.setter
+    def _is_fsdp_managed_module(self, value: bool) -> None:
+        self.__dict__["_is_fsdp_managed_module"] = value
+        self._join_fsdp()
+
+    def _join_fsdp(self) -> None:
+        if is_sharded(self):
+            importlib.import_module("._fsdp", __package__)
+
+
+class TrainableLayer(GatheredInFp8):
     """Keeps a layer's scalers in step with its device and its weights."""
 
     _state_type = LayerState

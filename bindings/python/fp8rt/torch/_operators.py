@@ -216,6 +216,11 @@ def is_transformed() -> bool:
     return bool(_is_jit_tracing() or _is_in_torch_func() or forward_ad._current_level >= 0)
 
 
+def is_dtensor(tensor: object) -> bool:
+    """Without importing its class, which takes a second."""
+    return hasattr(tensor, "device_mesh")
+
+
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     if not _is_any_autocast_enabled():
         return None
@@ -259,6 +264,11 @@ def linear(
         if _is_jit_tracing() or _is_in_torch_func() or forward_ad._current_level >= 0:
             check_transforms(x, weight, bias)
         is_watched = is_watched or type(weight) not in PLAIN or x.is_meta or dispatch_modes()
+    if is_watched and (is_dtensor(x) or is_dtensor(weight)):
+        from . import _dtensor
+
+        options = scales, weight_scale, input_scale, state, keep_weight, training
+        return _dtensor.linear(linear, x, weight, bias, *options)
     dtype, learns = autocast_dtype(x), is_grad_enabled()
     saves_input, sharing, shared, quantized = learns and weight.requires_grad, None, None, None
     saves_input = saves_input and (state is None or state.fp8_grad_weight)

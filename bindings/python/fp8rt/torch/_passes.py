@@ -19,7 +19,7 @@ from .._linear import RECIPES, LayerRecipe, check_weight, encodings
 from .._matrix import ALIGNMENT, Matrix, aligned_layout, dense_layout, round_up
 from .._quantize import Recipe
 from ._formats import is_fp8
-from ._state import Use, state_of
+from ._state import Use, note_forward, state_of
 
 ANY_DTYPE = Role(lambda name, tensor, _: as_matrix(name, tensor), is_optional=True)
 ANY_STACK = Role(lambda name, tensor, _: as_matrix(name, tensor, None, True), is_optional=True)
@@ -256,6 +256,7 @@ def forward(
 
     x.T goes to the start of `shared` if that is given, unless x comes `quantized`.
     """
+    note_forward()
     scalers, use = (), NO_SCALERS
     if ticket is not None:
         # By the weight, so that an input on the wrong device does not move the scalers.

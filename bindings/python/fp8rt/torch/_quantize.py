@@ -30,9 +30,11 @@ from ._experts import is_experts, is_wrapper, stack_names
 from ._fp8_module import Fp8Module
 from ._fp8_weight import BLOCKS, E4M3_MAX, SMALLEST_SCALE, quantize_weight, rounded_up
 from ._fuse import set_fusing
+from ._operators import is_dtensor
 from ._quantized_experts import QuantizedExperts
 from ._quantized_linear import QuantizedLinear
 from ._report import Report, report_on
+from ._state import is_sharded
 
 _HEAD, _ROUTER = "it is the model's head", "it routes tokens"
 _TIED, _ADAPTER = "its weight is tied", "it belongs to an adapter"
@@ -73,7 +75,7 @@ def quantize(
     names = {module: name for name, module in model.named_modules()}
     reasons = reasons_to_leave(model, filter)
     for layer in (it for it, reason in reasons.items() if reason is None):
-        reasons[layer] = _check_values(layer, names[layer])
+        reasons[layer] = _check_values(layer, names[layer], recipe)
     layers = [layer for layer, reason in reasons.items() if reason is None]
     input_scales = {} if calibration is None else _calibrate(model, layers, calibration, names)
     outcome = report_on(model, reasons)
@@ -110,17 +112,25 @@ def is_transposed(layer: nn.Module) -> bool:
 
 
 def _quantize_layer(layer: Any, recipe: str, weight_only: bool, input_scale: Tensor | None) -> None:
+    weights = {name: getattr(layer, name) for name in weight_names(layer)}
     first, *others = (
-        quantize_weight(getattr(layer, name), recipe, is_transposed(layer))
-        for name in weight_names(layer)
+        quantize_weight(_whole(it), recipe, is_transposed(layer)) for it in weights.values()
     )
     if others:
         QuantizedExperts.take_over(layer, first, others[0], weight_only)
     else:
         QuantizedLinear.take_over(layer, first._replace(input_scale=input_scale), weight_only)
+    if any(map(is_dtensor, weights.values())):
+        from ._sharded_codes import shard_like
+
+        shard_like(layer, weights)
 
 
-def _check_values(layer: nn.Module, path: str) -> str | None:
+def _whole(tensor: Any) -> Any:
+    return tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()
+
+
+def _check_values(layer: nn.Module, path: str, recipe: str) -> str | None:
     """The reason to leave it, if it has no values. Ones that FP8 cannot hold are an error."""
     for name in weight_names(layer):
         weight = getattr(layer, name).detach()
@@ -128,8 +138,13 @@ def _check_values(layer: nn.Module, path: str) -> str | None:
             return "its weight is offloaded or on the meta device"
         if not weight.numel():
             return "its weight is empty"
-        if not torch.stack(weight.aminmax()).isfinite().all():
-            raise Error(f"{f'{path}.{name}'.lstrip('.')} holds NaN or infinity")
+        name = f"{path}.{name}".lstrip(".")
+        if is_dtensor(weight) and recipe == "block":
+            from ._sharded_codes import check_blocks
+
+            check_blocks(weight, name)
+        if not torch.stack(_whole(weight).aminmax()).isfinite().all():
+            raise Error(f"{name} holds NaN or infinity")
     return None
 
 
@@ -140,7 +155,7 @@ def reasons_to_leave(model: nn.Module, filter: Filter | None) -> Reasons:
     owners = collections.Counter(id(it) for each in names for it in each._parameters.values())
     if filter is None:
         reasons |= {layer: reason for layer, reason in _sensitive(names) if layer in reasons}
-    found = [*_out_of_reach(names)]
+    found = [*out_of_reach(names)]
     for layer in reasons:
         if isinstance(layer, nn.MultiheadAttention):
             found += [(layer, _ATTENTION), (layer.out_proj, _ATTENTION)]
@@ -150,8 +165,10 @@ def reasons_to_leave(model: nn.Module, filter: Filter | None) -> Reasons:
             found.append((layer, "its weight is computed"))
         elif any(owners[id(it)] > 1 for it in weights):
             found.append((layer, _TIED))
-        elif wrapper := next((type(it).__name__ for it in weights if is_wrapper(it)), None):
-            found.append((layer, f"it holds a {wrapper}"))
+        elif is_sharded(layer) and any(map(is_dtensor, weights)):
+            found.append((layer, "FSDP holds its weight, so quantize before fully_shard"))
+        elif wrappers := [it for it in weights if is_wrapper(it) and not is_dtensor(it)]:
+            found.append((layer, f"it holds a {type(wrappers[0]).__name__}"))
     for layer, reason in found:
         if layer in reasons:
             reasons[layer] = reasons[layer] or reason
@@ -170,7 +187,7 @@ def _sensitive(names: Mapping[Any, str]) -> Iterator[tuple[Any, str]]:
             yield from ((it, _ROUTER) for router in routers for it in router.modules())
 
 
-def _out_of_reach(names: Mapping[Any, str]) -> Iterator[tuple[Any, str]]:
+def out_of_reach(names: Mapping[Any, str]) -> Iterator[tuple[Any, str]]:
     """The layers whose real weights other modules need."""
     for module in names:
         yield from ((it, _ADAPTER) for it in adapters_of(module))
@@ -215,7 +232,7 @@ def _calibrate(
     def record(layer: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> None:
         x, *_ = (*given, *named.values())
         if x.numel():
-            amax = x.abs().amax().float()
+            amax = _whole(x.abs().amax()).float()
             amaxes[layer] = amax.maximum(amaxes.get(layer, amax))
 
     dense = (layer for layer in layers if not is_experts(layer))
@@ -238,6 +255,8 @@ def _calibrate(
     if not count:
         raise Error("calibration holds no batch")
     for layer, amax in amaxes.items():
+        for group in layer.weight.device_mesh.get_all_groups() if is_dtensor(layer.weight) else ():
+            torch.distributed.all_reduce(amax, torch.distributed.ReduceOp.MAX, group)
         if not amax.isfinite():
             raise Error(f"in calibration, the input of {names[layer]} held NaN or infinity")
     # One that saw only zeros has learned nothing, and stays dynamic.

@@ -22,6 +22,7 @@ from .._errors import Error, Status
 from ._convert import bare_name
 from ._fp8_module import Fp8Module
 from ._fp8_weight import SQUARES, Fp8Weight
+from ._operators import is_dtensor
 from ._quantization_config import Described, Scheme, config_for, fused_name, has_partial_blocks
 
 Tensors = dict[str, Tensor]
@@ -61,6 +62,11 @@ def _wrap(base: Any, save_fp8: Callable[..., Any]) -> None:
 def _save_for_transformers(save: Any, model: Any, call: inspect.BoundArguments) -> Any:
     if getattr(model, "_hf_peft_config_loaded", False):  # It saves only the adapter.
         return save(*call.args, **call.kwargs)
+    if any(map(is_dtensor, (call.arguments.get("state_dict") or model.state_dict()).values())):
+        raise Error(
+            "this model's FP8 weights are sharded; save its state_dict as a distributed checkpoint",
+            Status.UNSUPPORTED,
+        )
     tensors, description = _checkpoint_of(model, call.arguments.get("state_dict"))
     call.arguments.update(state_dict=tensors, save_original_format=False)
     # On a copy, since other models may have been built from the same object.

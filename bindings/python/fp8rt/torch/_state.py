@@ -37,6 +37,7 @@ _Sighting: TypeAlias = tuple[int, int | None, int]
 PATIENCE = 8
 
 _CPU = torch.device("cpu")
+_graph_task = torch._C._current_graph_task_id
 # An exported program carries its tickets to other processes, where they must match no layer.
 _numbers = itertools.count(secrets.randbits(62))
 _by_number: "weakref.WeakValueDictionary[int, LayerState]" = weakref.WeakValueDictionary()
@@ -79,9 +80,24 @@ class _Clock:
 _clock = functools.cache(_Clock)
 
 
+class Recomputation:
+    """Counts the forward passes that ran during a backward pass, as checkpointed ones do."""
+
+    count = 0
+
+
+def is_in_backward() -> bool:
+    return bool(_graph_task() >= 0)
+
+
+def note_forward() -> None:
+    if _graph_task() >= 0:
+        Recomputation.count += 1
+
+
 def _age_on_device(states: list["LayerState"]) -> None:
     """The clock's work, as launches that a graph replays: it unseeds the scalers that are stale."""
-    rows = [(state.age, *_head_of(it)) for state in states for it in state.delayed_scalers]
+    rows = [(state.age, *head_of(it)) for state in states for it in state.delayed_scalers]
     _graph_memory.append(rows)
     aged.update(states)
     ages, scales, multipliers, _, frozen = zip(*rows, strict=True)
@@ -90,7 +106,7 @@ def _age_on_device(states: list["LayerState"]) -> None:
     torch._foreach_mul_(scales + multipliers, keeps + keeps)
 
 
-def _head_of(scaler: Scaler) -> Any:
+def head_of(scaler: Scaler) -> Any:
     """Views of its scale, its multiplier, its pending amax and whether it is frozen."""
     view = Handle(lib.tensor_destroy, lib.scaler_view_state, scaler._handle)
     call(lib.tensor_describe, view, desc := _abi.TensorDesc())
@@ -227,7 +243,7 @@ class LayerState:
         roles, recipes = self.products._roles, self.products._recipe.scalers
         if not (training and self._has_delayed):
             return roles if self._has_static else (), ("dynamic", recipes)
-        is_new = is_forward and torch._C._current_graph_task_id() < 0  # Not a recomputation.
+        is_new = is_forward and not is_in_backward()  # Not a recomputation.
         is_inference = is_new and _is_inference()
         if is_forward:
             self._passes += is_new and not is_inference
@@ -239,7 +255,7 @@ class LayerState:
         """A view of a delayed input scaler's pending amax."""
         scaler = self.products.input_scaler
         if self._input_amax is None and scaler and scaler.scaling == "delayed":
-            self._input_amax = _head_of(scaler)[_abi.STATE_PENDING]
+            self._input_amax = head_of(scaler)[_abi.STATE_PENDING]
         return self._input_amax
 
     def _is_stale_at(self, now: _Sighting) -> bool:
