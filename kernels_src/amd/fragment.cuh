@@ -13,11 +13,25 @@
 
 namespace fp8rt::mma {
 
-/// What each lane brings to one instruction. One read of LDS feeds `kpack` of them.
-constexpr int kInstructionWords = kWidens ? amd::kFloat16Words : 2;
-constexpr int kFragmentWords = kInstructionWords * FP8RT_KPACK;
-static_assert(kFragmentWords * 4 <= kChunkBytes && kTile.widening != Widening::warp);
-constexpr int kSliceBytes = kWarpSize / kSide * kFragmentWords * 4;
+/// The groups of lanes that divide an instruction's K.
+constexpr int kLaneGroups = kWarpSize / kSide;
+
+#ifdef FP8RT_HAS_SCALED_MFMA
+/// It serves other scales too, with exponents that mean 1, if a step is long enough for it.
+constexpr bool kIsBlockScaled = !kWidens && kStepBlocks >= kLaneGroups;
+#else
+constexpr bool kIsBlockScaled = false;
+#endif
+
+/// What each lane brings to one instruction.
+constexpr int kInstructionWords = kIsBlockScaled ? 8 : kWidens ? amd::kFloat16Words : 2;
+/// One read of LDS feeds `kpack` of them, unless each would then mix two blocks of MXFP8.
+constexpr bool kPacks = !kIsMx || kWidens || kLaneGroups * kChunkBytes <= kMxLength;
+constexpr int kFragmentWords = kInstructionWords * (kPacks ? FP8RT_KPACK : 1);
+constexpr int kReads = kIsBlockScaled ? 2 : 1;
+constexpr int kReadWords = kFragmentWords / kReads;
+static_assert(kReadWords * 4 <= kChunkBytes && kTile.widening != Widening::warp);
+constexpr int kSliceBytes = kLaneGroups * kFragmentWords * 4;
 constexpr bool kUnrollsSlices = true;
 constexpr bool kMayCarrySlice = false;
 constexpr int kAdjacentSums = 4;
@@ -27,17 +41,21 @@ FP8RT_DEVICE u32 sum_col(int index) { return amd::accumulator_row<kSide>(lane(),
 
 struct Fragment {
   u32 words[kFragmentWords];
+  u32 exponent;  ///< If the instruction takes one.
 };
 
-FP8RT_DEVICE const u8* fragment_place(Role /*role*/, const Panel& panel, u32 row, u32 byte) {
-  return panel.at(row + lane() % kSide, byte + lane() / kSide * kFragmentWords * 4);
-}
-
 template <Role>
-FP8RT_DEVICE Fragment read_fragment(const u8* place) {
-  const auto words = *reinterpret_cast<const Vector<u32, kFragmentWords>*>(place);
+FP8RT_DEVICE Fragment read_fragment(const Panel& panel, u32 row, u32 byte) {
+  const u32 own_row = row + lane() % kSide;
+  const u32 group = lane() / kSide;
   Fragment fragment;
-  unrolled<kFragmentWords>([&](int index) { fragment.words[index] = words[index]; });
+  unrolled<kReads>([&](int read) {
+    const u8* place = panel.at(own_row, byte + (read * kLaneGroups + group) * kReadWords * 4);
+    const auto words = *reinterpret_cast<const Vector<u32, kReadWords>*>(place);
+    unrolled<kReadWords>([&](int word) { fragment.words[read * kReadWords + word] = words[word]; });
+  });
+  fragment.exponent =
+      kIsMx && kIsBlockScaled ? panel.exponent(own_row, byte / kMxLength + group) : kE8m0One;
   return fragment;
 }
 
@@ -47,7 +65,12 @@ FP8RT_DEVICE void multiply(const Fragment& lhs, const Fragment& rhs, float (&sum
   unrolled<kFragmentWords / kInstructionWords>([&](int part) {
     const u32* a = rhs.words + part * kInstructionWords;
     const u32* b = lhs.words + part * kInstructionWords;
-    if constexpr (!kWidens) {
+    if constexpr (kIsBlockScaled) {
+#ifdef FP8RT_HAS_SCALED_MFMA
+      accumulator = amd::multiply_block_scaled<kSide, kRhs, kLhs>(a, b, rhs.exponent, lhs.exponent,
+                                                                  accumulator);
+#endif
+    } else if constexpr (!kWidens) {
       accumulator = amd::multiply_fp8<kSide, kRhs, kLhs>(a, b, accumulator);
     } else if constexpr (kWidensToBfloat16) {
       accumulator = amd::multiply_bfloat16<kSide>(a, b, accumulator);

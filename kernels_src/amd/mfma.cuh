@@ -55,4 +55,25 @@ FP8RT_DEVICE Accumulator<Side> multiply_bfloat16(const u32* a, const u32* b, Acc
 
 #undef FP8RT_MFMA
 
+#if defined(__gfx950__) && __has_builtin(__builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4)
+#define FP8RT_HAS_SCALED_MFMA
+
+/// Sums 2048 / Side products, at twice the rate of `multiply_fp8`. With g = l / Side, lane l brings
+/// the g-th 16 codes of each half of K, and in a low byte the e8m0 scale of the g-th 32 of all K.
+template <int Side, DType A, DType B>
+FP8RT_DEVICE Accumulator<Side> multiply_block_scaled(const u32* a, const u32* b, u32 of_a, u32 of_b,
+                                                     Accumulator<Side> c) {
+  using Input = Vector<int, 8>;
+  constexpr int kFormatOfA = is_e5m2(A) ? 1 : 0;
+  constexpr int kFormatOfB = is_e5m2(B) ? 1 : 0;
+  if constexpr (Side == 16) {
+    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(
+        from_words<Input>(a), from_words<Input>(b), c, kFormatOfA, kFormatOfB, 0, of_a, 0, of_b);
+  } else {
+    return __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(
+        from_words<Input>(a), from_words<Input>(b), c, kFormatOfA, kFormatOfB, 0, of_a, 0, of_b);
+  }
+}
+#endif
+
 }  // namespace fp8rt::amd

@@ -29,7 +29,10 @@ class PanelFeeder {
   static constexpr u32 kElementBytes = size_of(Format);
   static constexpr int kRowsPerPass = kTeamThreads / kRowChunks;
   static constexpr int kScalePasses =
-      kScalesAlongK && is_fp8(Format) ? ceil_div(Rows, kTeamThreads) : 0;
+      kScalesAlongK && !kIsMx && is_fp8(Format) ? ceil_div(Rows, kTeamThreads) : 0;
+  static constexpr int kExponentRowsPerPass = kTeamThreads / kStepBlocks;
+  static constexpr int kExponentPasses =
+      kIsMx && is_fp8(Format) ? ceil_div(Rows, kExponentRowsPerPass) : 0;
 
  public:
   static constexpr int kPasses = ceil_div(Rows, kRowsPerPass);
@@ -69,9 +72,32 @@ class PanelFeeder {
     start_scales(panel, k);
   }
 
+  /// MXFP8's scales come a byte at a time, since they may have any strides. No copy in the
+  /// background is so narrow, so they always wait in registers. Their padding is not read.
+  FP8RT_DEVICE void start_exponents(u32 step, u32 last_k) {
+    const u32 k = step + exponent_block() * kMxLength;
+    Address from = operand_.scales + (first_row_ + exponent_row(0)) * operand_.scale_row_bytes +
+                   k / kMxLength * operand_.scale_k_bytes;
+    unrolled<kExponentPasses>([&](int pass) {
+      exponents_[pass] = exponent_row(pass) < rows_ && k <= last_k ? global<u8>(from) : kE8m0One;
+      from += kExponentRowsPerPass * operand_.scale_row_bytes;
+    });
+  }
+
+  FP8RT_DEVICE void finish_exponents(const Panel& panel) const {
+    unrolled<kExponentPasses>([&](int pass) {
+      if (Rows < kExponentRowsPerPass && exponent_row(pass) >= Rows) return;
+      panel.exponent(exponent_row(pass), exponent_block()) = exponents_[pass];
+    });
+  }
+
  private:
   static FP8RT_DEVICE int chunk_row() { return thread_in_team() / kRowChunks; }
   static FP8RT_DEVICE int scale_row(int pass) { return pass * kTeamThreads + thread_in_team(); }
+  static FP8RT_DEVICE int exponent_row(int pass) {
+    return pass * kExponentRowsPerPass + thread_in_team() / kStepBlocks;
+  }
+  static FP8RT_DEVICE u32 exponent_block() { return threadIdx.x % kStepBlocks; }
 
   FP8RT_DEVICE bool has_row(int pass) const { return pass * kRowsPerPass < rows_ - chunk_row(); }
 
@@ -99,6 +125,7 @@ class PanelFeeder {
   Address chunks_;  ///< This thread's first, in the first round.
   CodeTransfer<Format> codes_[kPasses];
   ScaleTransfer scales_[ceil_div(Rows, kTeamThreads)];
+  u32 exponents_[ceil_div(Rows, kExponentRowsPerPass)];
 };
 
 class Feeder {
@@ -113,6 +140,8 @@ class Feeder {
     lhs_.start_scales(first.lhs, scale_k(last_round()));
     rhs_.start_scales(first.rhs, scale_k(last_round()));
     commit_transfers();
+    start_exponents(last_round());
+    if constexpr (!kTransfersInRegisters) fill_exponents(first, 0);
   }
 
   /// Sends the next step to the stage, when called for each of `Pieces` in turn. If the step waited
@@ -133,10 +162,23 @@ class Feeder {
     lhs_.fill_scales(stage.lhs, scale_k(round_));
     rhs_.fill_scales(stage.rhs, scale_k(round_));
     commit_transfers();
+    fill_exponents(stage, kTransfersInRegisters ? round_ : round_ + kRoundDepth);
     round_ += kRoundDepth;
   }
 
  private:
+  FP8RT_DEVICE void start_exponents(u32 round) {
+    lhs_.start_exponents(round + team() * kDepth, last_k_);
+    rhs_.start_exponents(round + team() * kDepth, last_k_);
+  }
+
+  /// Those that wait go to the stage, and those of the `next` round take their place.
+  FP8RT_DEVICE void fill_exponents(const Stage& stage, u32 next) {
+    lhs_.finish_exponents(stage.lhs);
+    rhs_.finish_exponents(stage.rhs);
+    start_exponents(next);
+  }
+
   FP8RT_DEVICE u32 last_round() const { return last_k_ / kRoundDepth * kRoundDepth; }
   FP8RT_DEVICE u32 scale_k(u32 round) const { return min(round + team() * kDepth, last_k_); }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/intrinsics.cuh"
+#include "common/mx.h"
 #include "mma/matmul.h"
 
 namespace fp8rt::mma {
@@ -46,7 +47,10 @@ constexpr bool kWidens = Instruction{FP8RT_MMA} == Instruction::fp16;
 /// In shared memory.
 constexpr int kValueBytes = kTile.row_bytes() / kDepth;
 constexpr bool kPromotes = kTile.sums != Sums::direct;
-constexpr bool kScalesAlongK = kTile.sums == Sums::scaled;
+constexpr bool kScalesAlongK = kTile.scales_along_k();
+constexpr bool kIsMx = kTile.sums == Sums::mx;
+/// The blocks of MXFP8 in one row of a step.
+constexpr int kStepBlocks = kDepth / kMxLength;
 
 /// One lane's share of a fragment of sums, and of its warp's part of the tile.
 constexpr int kLaneSums = kSide * kSide / kWarpSize;

@@ -17,7 +17,16 @@ constexpr int kRowBytes = kTile.row_bytes();
 /// One operand's part of a stage.
 struct Panel {
   u8* rows;
-  float* scales;  ///< One for each row, if they change along K.
+  float* scales;  ///< One for each row, if they change along K. MXFP8 has `exponent` instead.
+
+  FP8RT_DEVICE u8& exponent(u32 row, u32 block) const {
+    return reinterpret_cast<u8*>(scales)[row * kStepBlocks + block];
+  }
+
+  /// Without its first `count` rows, a multiple of 16.
+  FP8RT_DEVICE Panel below(int count) const {
+    return {rows + count * kRowBytes, reinterpret_cast<float*>(&exponent(count, 0))};
+  }
 
   /// Each row has its chunks in another order, so that a column of them is spread over the banks.
   /// The orders repeat every 16 rows, if not sooner.
@@ -36,7 +45,8 @@ struct Stage {
   static FP8RT_DEVICE Stage of_team(u8* shared, u32 index) {
     u8* rows = shared + (team() * kStages + index) * kStageBytes;
     auto* scales = reinterpret_cast<float*>(rows + (kRows + kCols) * kRowBytes);
-    return {{rows, scales}, {rows + kRows * kRowBytes, scales + kRows}};
+    constexpr int kLhsWords = kIsMx ? kRows * kStepBlocks / 4 : kRows;
+    return {{rows, scales}, {rows + kRows * kRowBytes, scales + kLhsWords}};
   }
 };
 

@@ -168,8 +168,8 @@ FP8RT_DEVICE void store_tile(const MatmulParams& params, Corner corner, u8* shar
   const u32 rows = min(params.lhs.rows - corner.row, static_cast<u32>(kRows));
   const u32 cols = min(params.rhs.rows - corner.col, static_cast<u32>(kCols));
   sync_block();
-  staging.of_rows.load(params.lhs, corner.row, !kWeightOnly);
-  staging.of_cols.load(params.rhs, corner.col, true);
+  staging.of_rows.load(params.lhs, corner.row, !kWeightOnly && !kIsMx);
+  staging.of_cols.load(params.rhs, corner.col, !kIsMx);
   // Unrolling this loop would repeat all the code that stores, which takes long to compile.
 #pragma unroll 1
   for (u32 first = 0; first < rows; first += kStripRows) {

@@ -27,6 +27,9 @@ enum class Sums : i32 {
   promoted,
   /// Promoted, and scaled on the way.
   scaled,
+  /// With MXFP8's scales: by the instruction where it takes them, and then promoted. Otherwise each
+  /// block of 32 is promoted, and scaled on the way.
+  mx,
 };
 
 /// What one thread copies at once, and what shared memory is swizzled in.
@@ -56,8 +59,10 @@ struct Tile {
   constexpr int threads() const { return warps() * warp_size; }
 
   constexpr int row_bytes() const { return widening == Widening::block ? 2 * k : k; }
+  constexpr bool scales_along_k() const { return sums == Sums::scaled || sums == Sums::mx; }
+  /// A row's scales are a float32, or up to four bytes.
   constexpr int stage_bytes() const {
-    return (rows + cols) * (row_bytes() + (sums == Sums::scaled ? 4 : 0));
+    return (rows + cols) * (row_bytes() + (scales_along_k() ? 4 : 0));
   }
 
   /// A finished tile leaves in strips, each with one row of fragments from every warp.

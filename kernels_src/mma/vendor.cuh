@@ -11,11 +11,10 @@
 //   kSliceBytes         the part of a stage's rows that one fragment has
 //   kUnrollsSlices      whether there are the registers to unroll the loop over them
 //   kMayCarrySlice      whether one may wait in registers across a barrier
-//   fragment_place      where a lane reads, for the fragment that starts at a row and a byte
-//   read_fragment       a lane's share of it
+//   kIsBlockScaled      whether it applies MXFP8's scales itself
+//   read_fragment       a lane's share of the fragment that starts at a row and a byte
 //   multiply            adds the product of two to a fragment of sums
-//   sum_row, sum_col    where in that a lane's sums lie; each kAdjacentSums of them are side by
-//   side
+//   sum_row, sum_col    where in that a lane's sums lie, in runs of kAdjacentSums
 #pragma once
 
 #if defined(__AMDGCN__) || FP8RT_WIDEN == 1  // Widening::block

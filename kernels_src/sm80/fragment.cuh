@@ -9,9 +9,11 @@ namespace fp8rt::mma {
 
 constexpr int kSliceBytes = 2 * kChunkBytes;
 constexpr bool kWidensHere = kTile.widening == Widening::warp;
-/// On sm_90 and sm_100, ptxas makes several instructions of each FP8 one.
+/// From sm_90 to sm_110, ptxas makes several instructions of each FP8 one.
 constexpr bool kIsEmulated = !kWidens && __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200;
 constexpr bool kUnrollsSlices = !kIsEmulated;
+/// It serves other scales too, with exponents that mean 1: on a GeForce it has twice the rate.
+constexpr bool kIsBlockScaled = !kWidens && sm80::kHasBlockScaledMma;
 constexpr bool kMayCarrySlice = !kWidensHere;
 constexpr int kAdjacentSums = 2;
 
@@ -22,6 +24,7 @@ FP8RT_DEVICE u32 sum_col(int index) { return index / 4 * 8 + lane() % 4 * 2 + in
 struct Fragment {
   static constexpr int kParts = kWidensHere ? 2 : 1;
   u32 parts[kParts][4];
+  u32 exponents[2];  ///< For each of those instructions, if it takes MXFP8's.
 };
 
 // The four matrices of a read are the upper and the lower 8 rows of two chunks, in the order that
@@ -29,17 +32,19 @@ struct Fragment {
 constexpr int lower_bit(Role role) { return role == Role::lhs ? 1 : 2; }
 constexpr int chunk_bit(Role role) { return role == Role::lhs ? 2 : 1; }
 
-FP8RT_DEVICE const u8* fragment_place(Role role, const Panel& panel, u32 row, u32 byte) {
-  const u32 matrix = lane() / 8;
-  return panel.at(row + matrix / lower_bit(role) % 2 * 8 + lane() % 8,
-                  byte + matrix / chunk_bit(role) % 2 * kChunkBytes);
-}
-
 template <Role Of>
-FP8RT_DEVICE Fragment read_fragment(const u8* place) {
+FP8RT_DEVICE Fragment read_fragment(const Panel& panel, u32 row, u32 byte) {
+  const u32 own = lane() / 8;
   u32 words[4];
-  sm80::load_four_matrices(words, place);
+  sm80::load_four_matrices(words, panel.at(row + own / lower_bit(Of) % 2 * 8 + lane() % 8,
+                                           byte + own / chunk_bit(Of) % 2 * kChunkBytes));
   Fragment fragment;
+  if constexpr (kIsMx && kIsBlockScaled) {
+    unrolled<2>([&](int half) {
+      const u32 lower = Of == Role::lhs ? lane() % 2 : half;
+      fragment.exponents[half] = panel.exponent(row + lower * 8 + lane() / 4, byte / kMxLength);
+    });
+  }
   unrolled<4>([&](int matrix) {
     if constexpr (kWidensHere) {
       // A chunk becomes a part, in which a word's two pairs take the places of the two chunks.
@@ -62,6 +67,10 @@ FP8RT_DEVICE void multiply(const Fragment& lhs, const Fragment& rhs, float (&sum
         sm80::mma_bfloat16(lhs.parts[part], b, sums + 4 * half);
       } else if constexpr (kWidens) {
         sm80::mma_float16(lhs.parts[part], b, sums + 4 * half);
+      } else if constexpr (kIsBlockScaled) {
+        sm80::mma_block_scaled<kLhs, kRhs>(lhs.parts[part], b,
+                                           kIsMx ? lhs.exponents[half] : kE8m0One,
+                                           kIsMx ? rhs.exponents[half] : kE8m0One, sums + 4 * half);
       } else {
         sm80::mma_fp8<kLhs, kRhs>(lhs.parts[part], b, sums + 4 * half);
       }

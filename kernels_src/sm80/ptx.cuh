@@ -87,21 +87,46 @@ FP8RT_DEVICE void mma_bfloat16(const u32* a, const u32* b, float* sums) {
   FP8RT_MMA_SYNC("m16n8k16", "bf16.bf16");
 }
 
+#define FP8RT_WITH_FORMATS(INSTRUCTION)                     \
+  static_assert(!is_fnuz(A) && !is_fnuz(B));                \
+  if constexpr (A == DType::e4m3fn && B == DType::e4m3fn) { \
+    INSTRUCTION("m16n8k32", "e4m3.e4m3");                   \
+  } else if constexpr (A == DType::e4m3fn) {                \
+    INSTRUCTION("m16n8k32", "e4m3.e5m2");                   \
+  } else if constexpr (B == DType::e4m3fn) {                \
+    INSTRUCTION("m16n8k32", "e5m2.e4m3");                   \
+  } else {                                                  \
+    INSTRUCTION("m16n8k32", "e5m2.e5m2");                   \
+  }
+
 /// From sm_89 on.
 template <DType A, DType B>
 FP8RT_DEVICE void mma_fp8(const u32* a, const u32* b, float* sums) {
-  static_assert(!is_fnuz(A) && !is_fnuz(B));
-  if constexpr (A == DType::e4m3fn && B == DType::e4m3fn) {
-    FP8RT_MMA_SYNC("m16n8k32", "e4m3.e4m3");
-  } else if constexpr (A == DType::e4m3fn) {
-    FP8RT_MMA_SYNC("m16n8k32", "e4m3.e5m2");
-  } else if constexpr (B == DType::e4m3fn) {
-    FP8RT_MMA_SYNC("m16n8k32", "e5m2.e4m3");
-  } else {
-    FP8RT_MMA_SYNC("m16n8k32", "e5m2.e5m2");
-  }
+  FP8RT_WITH_FORMATS(FP8RT_MMA_SYNC)
 }
 
+#if defined(__CUDA_ARCH_FEAT_SM120_ALL) || defined(__CUDA_ARCH_FEAT_SM121_ALL)
+constexpr bool kHasBlockScaledMma = true;
+#else
+constexpr bool kHasBlockScaledMma = false;
+#endif
+
+#define FP8RT_MMA_BLOCK_SCALED(shape, types)                                                     \
+  asm("mma.sync.aligned.kind::mxf8f6f4.block_scale.scale_vec::1X." shape ".row.col.f32." types   \
+      ".f32.ue8m0 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, %10, {0, 0}, " \
+      "%11, {0, 0};"                                                                             \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                               \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(of_a), "r"(of_b))
+
+/// The scales are e8m0, in the low bytes. Of lanes 4g to 4g + 3, the first two bring those of rows
+/// g and g + 8 of `a`, and the first that of column g of `b`.
+template <DType A, DType B>
+FP8RT_DEVICE void mma_block_scaled(const u32* a, const u32* b, u32 of_a, u32 of_b, float* sums) {
+  FP8RT_WITH_FORMATS(FP8RT_MMA_BLOCK_SCALED)
+}
+
+#undef FP8RT_MMA_BLOCK_SCALED
+#undef FP8RT_WITH_FORMATS
 #undef FP8RT_MMA_SYNC
 
 }  // namespace fp8rt::sm80

@@ -9,6 +9,7 @@ struct Case {
   DType a;
   DType b;
   std::string config;  ///< Empty for the heuristic's.
+  Block block{};
 };
 
 std::vector<MachineCode> compile(const char* architecture, const std::vector<Case>& cases) {
@@ -18,6 +19,7 @@ std::vector<MachineCode> compile(const char* architecture, const std::vector<Cas
     Matmul step = matmul_of(4096, 4096, 4096);
     step.a.codes.dtype = each.a;
     step.b.codes.dtype = each.b;
+    step.a.block = step.b.block = each.block;
     step.config = each.config;
     lines.push_back(kernel_of(*backend, step));
   }
@@ -42,8 +44,28 @@ void gfx942_multiplies_fnuz_codes(void** /*state*/) {
   expect_instructions("gfx942", "v_mfma_f32_16x16x16_f16", "v_mfma_f32_16x16x32_fp8_fp8");
 }
 void gfx950_multiplies_ocp_codes(void** /*state*/) {
-  expect_instructions("gfx950", "v_mfma_f32_16x16x32_fp8_bf8", "v_mfma_f32_16x16x16_f16");
+  expect_instructions("gfx950", "v_mfma_scale_f32_16x16x128_f8f6f4", "v_mfma_f32_16x16x16_f16");
 }
+
+/// A wave's 64x32x128 of each step takes the scaled instruction alone, whatever the scales.
+void gfx950_runs_at_full_rate_unless_a_step_is_too_short(void** /*state*/) {
+  const auto pinned = [](const char* rest, Block block) {
+    return Case{DType::e5m2, DType::e4m3fn, concat("mma=fp8 stages=1 tile=128x128x", rest), block};
+  };
+  const std::vector<MachineCode> codes =
+      compile("gfx950", {pinned("128", kMxBlock), pinned("128", kLineScales),
+                         pinned("128 matrix_instr_nonkdim=32", kMxBlock), pinned("64", Block{})});
+  for (const MachineCode& code : std::span(codes).first(2)) {
+    assert_true(code.count("v_mfma_scale_f32_16x16x128_f8f6f4") == 8 && code.count("v_mfma") == 8);
+    // Only the second operand, which is a, is e5m2.
+    assert_true(code.count("blgp:1") == 8 && code.count("cbsz") == 0);
+  }
+  assert_true(codes[2].count("v_mfma_scale_f32_32x32x64_f8f6f4") == 4 &&
+              codes[2].count("v_mfma") == 4);
+  assert_int_equal(codes[3].count("v_mfma_f32_16x16x32_fp8_bf8"), 16);
+  for (const MachineCode& code : codes) assert_int_equal(code.scratch_bytes, 0);
+}
+
 void gfx1201_multiplies_ocp_codes(void** /*state*/) {
   expect_instructions("gfx1201", "v_wmma_f32_16x16x16_fp8_bf8", "v_wmma_f32_16x16x16_f16");
 }
@@ -89,6 +111,7 @@ int main() {
       AMD_TEST(gfx90a_widens_and_takes_bfloat16_for_e5m2),
       AMD_TEST(gfx942_multiplies_fnuz_codes),
       AMD_TEST(gfx950_multiplies_ocp_codes),
+      AMD_TEST(gfx950_runs_at_full_rate_unless_a_step_is_too_short),
       AMD_TEST(gfx1201_multiplies_ocp_codes),
       AMD_TEST(matrix_instr_nonkdim_picks_the_instruction),
       AMD_TEST(kpack_sets_the_width_of_lds_reads),

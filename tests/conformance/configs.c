@@ -110,6 +110,8 @@ TEST(configs, few_tiles_row_scales_fast) { check_middling(kScaleKinds[1], true);
 TEST(configs, few_tiles_square_blocks) { check_middling(kScaleKinds[2], false); }
 TEST(configs, few_tiles_line_blocks) { check_middling(kScaleKinds[3], false); }
 
+TEST(configs, mx_scales) { check_middling((Pairing){FP8RT_BLOCK_1X32, FP8RT_BLOCK_32X1}, false); }
+
 TEST(configs, weight_only) {
   fp8rt_context* const whole = context;
   const int64_t heights[] = {27, 60, 9, 300};

@@ -63,6 +63,19 @@ void each_gpu_takes_fp8_in_its_own_formats_and_widens_the_others(void** /*state*
   }
 }
 
+void mx_takes_the_mma_family_on_every_gpu(void** /*state*/) {
+  Matmul step = matmul_of(300, 300, 300, DType::bfloat16, kMxBlock, kMxBlock);
+  for (const char* architecture : kArchitectures) {
+    assert_contains(kernel_of(*open_for(architecture), step), "sums=mx");
+  }
+  const auto hopper = open_for("sm_90");
+  assert_contains(kernel_of(*hopper, step), "mma=fp16");
+  assert_contains(explain_pinned(*hopper, step, "tile=128x128x128"), "MXFP8 needs");
+  step.a = {Matrix::dense(step.a.codes.address, DType::bfloat16, 300, 300)};
+  assert_contains(kernel_of(*hopper, step), "widen=block sums=mx");
+  assert_contains(explain_pinned(*hopper, step, "mma=wgmma tile=16x128"), "no MXFP8");
+}
+
 void a_very_long_sum_is_promoted_unless_it_may_be_fast(void** /*state*/) {
   Matmul step = matmul_of(300, 300, 1 << 20);
   assert_contains(kernel_of(*open_for("sm_80"), step), "sums=promoted");
@@ -246,6 +259,7 @@ int main() {
   using namespace fp8rt::test;
   const CMUnitTest tests[] = {
       JIT_TEST(each_gpu_takes_fp8_in_its_own_formats_and_widens_the_others),
+      JIT_TEST(mx_takes_the_mma_family_on_every_gpu),
       JIT_TEST(a_very_long_sum_is_promoted_unless_it_may_be_fast),
       JIT_TEST(prepare_covers_every_m_with_few_listed_kernels),
       JIT_TEST(prepare_covers_every_batch_of_a_weight_gradient),

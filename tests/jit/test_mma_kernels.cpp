@@ -1,5 +1,6 @@
 // Compiles the mma.sync matmul for each NVIDIA architecture, and reads ptxas's report and the
 // disassembly.
+#include <algorithm>
 #include <cstdlib>
 
 #include "core/text.hpp"
@@ -27,19 +28,16 @@ std::string disassembly_of(const Entry& entry) {
 std::string instruction_of(const std::string& line, std::string_view architecture) {
   if (has(line, "lhs=bfloat16")) return "HMMA.16816.F32.BF16 ";
   if (has(line, "mma=fp16")) return "HMMA.16816.F32 ";
-  return concat("QMMA.16832.F32.", has(line, "lhs=e5m2") ? "E5M2." : "E4M3.",
-                has(line, "rhs=e5m2") ? "E5M2 " : "E4M3 ");
+  const bool is_block_scaled = architecture.starts_with("sm_12");
+  return concat(is_block_scaled ? "QMMA.SF" : "QMMA", ".16832.F32.",
+                has(line, "lhs=e5m2") ? "E5M2." : "E4M3.", has(line, "rhs=e5m2") ? "E5M2" : "E4M3",
+                is_block_scaled ? ".E8 " : " ");
 }
 
-void check_kernels(const char* architecture, fp8rt_space space, bool has_fp8) {
+void check_lines(const char* architecture, const std::vector<std::string>& chosen) {
   const Session session({.offline_architecture = architecture});
-  std::vector<std::string> all = session.kernels(space);
-  std::erase_if(all, [](const std::string& line) { return !line.starts_with("matmul_sm80 "); });
-  const std::vector<std::string> chosen = sample_of(all);
-  print_message("%s: compiling %zu of %zu kernels\n", architecture, chosen.size(), all.size());
   std::string lines;
   for (const std::string& line : chosen) lines += line + '\n';
-  assert_true(has(lines, "mma=fp16") && has(lines, "mma=fp8") == has_fp8);
   assert_ok(session.compile(lines));
 
   assert_int_equal(session.log(FP8RT_LOG_DEBUG).size(), chosen.size());
@@ -61,8 +59,38 @@ void check_kernels(const char* architecture, fp8rt_space space, bool has_fp8) {
       assert_contains(concat(entry.contents, has(code, wanted) ? " has " : " lacks ", wanted),
                       " has ");
     }
+    // No part of it falls back to a slower instruction.
+    if (has(code, "QMMA")) assert_false(has(code, "HMMA"));
+    if (has(code, "QMMA.SF")) assert_false(has(code, "QMMA.16832"));
   }
 }
+
+void check_kernels(const char* architecture, fp8rt_space space, bool has_fp8) {
+  std::vector<std::string> all = Session({.offline_architecture = architecture}).kernels(space);
+  std::erase_if(all, [](const std::string& line) { return !line.starts_with("matmul_sm80 "); });
+  const std::vector<std::string> chosen = sample_of(all);
+  print_message("%s: compiling %zu of %zu kernels\n", architecture, chosen.size(), all.size());
+  const auto any_has = [&](std::string_view word) {
+    return std::ranges::any_of(chosen, [&](const std::string& line) { return has(line, word); });
+  };
+  assert_true(any_has("mma=fp16") && any_has("mma=fp8") == has_fp8);
+  check_lines(architecture, chosen);
+}
+
+/// The largest tile, which has the fewest registers to spare, with each kind of sums.
+void check_full_rate(const char* architecture, const std::vector<const char*>& kinds) {
+  std::vector<std::string> lines;
+  lines.reserve(kinds.size());
+  for (const char* sums : kinds) {
+    lines.push_back(
+        concat("matmul_sm80 lhs=e5m2 rhs=e4m3fn mma=fp8 widen=none sums=", sums,
+               " rows=128 cols=128 k=128 warps_down=2 warps_across=4 split=1 stages=3"));
+  }
+  check_lines(architecture, lines);
+}
+
+void sm_120_is_block_scaled(void** /*state*/) { check_full_rate("sm_120", {"promoted", "mx"}); }
+void sm_121_is_block_scaled(void** /*state*/) { check_full_rate("sm_121", {"direct", "mx"}); }
 
 void sm_80_widens(void** /*state*/) { check_kernels("sm_80", FP8RT_SPACE_DEFAULT, false); }
 void sm_86_widens(void** /*state*/) { check_kernels("sm_86", FP8RT_SPACE_DEFAULT, false); }
@@ -77,8 +105,9 @@ void sm_120_has_fp8(void** /*state*/) { check_kernels("sm_120", FP8RT_SPACE_DEFA
 int main() {
   using namespace fp8rt::test;
   const CMUnitTest tests[] = {
-      JIT_TEST(sm_80_widens),      JIT_TEST(sm_86_widens),  JIT_TEST(sm_89_has_fp8),
-      JIT_TEST(sm_90_widens_fnuz), JIT_TEST(sm_100_widens), JIT_TEST(sm_120_has_fp8),
+      JIT_TEST(sm_80_widens),           JIT_TEST(sm_86_widens),           JIT_TEST(sm_89_has_fp8),
+      JIT_TEST(sm_90_widens_fnuz),      JIT_TEST(sm_100_widens),          JIT_TEST(sm_120_has_fp8),
+      JIT_TEST(sm_120_is_block_scaled), JIT_TEST(sm_121_is_block_scaled),
   };
   return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

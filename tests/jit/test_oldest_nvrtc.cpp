@@ -31,6 +31,10 @@ void every_main_loop_compiles(void** /*state*/) {
     lines += concat("matmul_sm90_weight_only activations=bfloat16 weights=e4m3fn ", loop, '\n');
     ++count;
   }
+  lines +=
+      "matmul_sm80 lhs=e4m3fn rhs=e4m3fn mma=fp16 widen=warp sums=mx rows=64 cols=64 k=128 "
+      "warps_down=2 warps_across=2 split=1 stages=3\n";
+  ++count;
   const Session session;
   assert_ok(session.compile(lines));
   assert_int_equal(session.info().kernels_compiled, count);

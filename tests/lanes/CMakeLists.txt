@@ -77,12 +77,13 @@ add_test(NAME lanes.gfx942_tuning
          COMMAND env FP8RT_LANES_SKIP_REPLAYS=1 ${emulate} gfx942 ${conformance} tuning)
 # Every kernel runs in waves of 32 too. The groups left out combine or repeat the same kernels.
 add_conformance_on(gfx1201 -tuning -layer -layer_fp8_weight -graphs -streams -threads -plans -stale
-                   -layer_fp8_input -activation.any_* -activation.blocks_* -activation.over_*
+                   -configs.mx_scales -layer_fp8_input -activation.any_* -activation.blocks_* -activation.over_*
                    -norm.any_* -norm.blocks_* -norm.long_* -experts.a_plan_*
                    -matmul_fp8_output.with_several_tiles_for_each_multiprocessor)
 # Their waves are gfx942's. What differs is how they convert and multiply.
 # Only gfx950 has the LDS to quantize all of an activation's gradients in tiles.
-add_conformance_on(gfx950 codes matmul_numerics matmul_options
+add_conformance_on(gfx950 codes matmul_numerics matmul_options matmul_mx configs.mx_scales
+                   matmul_shapes.random_*
                    activation.several_tiles_each_way_under_every_scale
                    experts.every_recipe experts.whole_blocks_* experts.halves_*)
 add_conformance_on(gfx90a codes matmul_numerics matmul_options
@@ -112,6 +113,10 @@ add_mutation(a_wrong_mfma_layout gfx942 matmul_shapes.random_with_tensor_scales
              "amd/mfma.cuh|lane / Side * 4|(lane / Side ^ 1) * 4")
 add_mutation(a_wrong_wmma_layout gfx1201 matmul_shapes.random_with_tensor_scales
              "amd/wmma.cuh|lane / Side * 8 + index|index / 4 * 8 + lane / Side * 4 + index % 4")
+add_mutation(codes_under_the_wrong_scale gfx950 matmul_mx.the_epilogue
+             "amd/fragment.cuh|read * kLaneGroups + group|group * kReads + read")
+add_mutation(a_read_of_the_scales_padding gfx950 matmul_mx.nan_in_the_padding_*
+             "mma/feed.cuh|&& k <= last_k|")
 add_mutation(half_a_wave gfx942 quantize.square_blocks
              "common/intrinsics_amd.cuh|lane < kWarpSize|lane < 32")
 add_mutation(a_conversion_without_its_clamp gfx942 codes.every_bfloat16_value

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/epilogue.h"
+#include "common/mx.h"
 #include "core/steps.hpp"
 #include "gpu/traits.hpp"
 
@@ -64,6 +65,8 @@ struct Problem {
   static Problem of(AnyMatmul any);
 
   bool is_weight_only() const { return is_real(a); }
+  /// Unless `a` is 16-bit, it has such scales too.
+  bool is_mx() const { return b_block.across == kMxLength; }
   bool is_grouped() const { return groups > 0; }
   /// Of the output.
   i64 matrices() const { return is_grouped() && ragged != Ragged::rows ? groups : 1; }

@@ -46,7 +46,7 @@ void append(std::string& text, const HopperConfig& config) {
 
 bool HopperConfig::supports(const Problem& problem, const Traits& traits) {
   return traits.is_hopper() && !traits.forced_mma && !is_fnuz(problem.a) &&
-         !problem.is_weight_only();
+         !problem.is_weight_only() && !problem.is_mx();
 }
 
 bool HopperConfig::owns(std::string_view line, const Traits& traits) {

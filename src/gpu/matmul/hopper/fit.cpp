@@ -142,6 +142,7 @@ Grid grid_of(const HopperConfig& config, const Problem& problem) {
 
 std::optional<Obstacle> HopperConfig::kernel_obstacle(const Problem& problem,
                                                       const Traits& /*traits*/) const {
+  if (problem.is_mx()) return Obstacle{Kind::unsuited, "MXFP8 needs a line with mma=fp16"};
   if (problem.is_weight_only())
     return Obstacle{Kind::unsuited, "a 16-bit a needs a line with mma=wgmma or mma=fp16"};
   if (is_fnuz(problem.a))

@@ -109,6 +109,7 @@ mma::Instruction instruction_for(DType format, const Traits& traits) {
 }
 
 mma::Sums sums_for(mma::Instruction instruction, const Problem& problem) {
+  if (problem.is_mx()) return mma::Sums::mx;
   // So long a weight-only sum is too rare for kernels of its own.
   if (problem.scales_along_k() || (problem.is_weight_only() && problem.k > kLongestDirectK)) {
     return mma::Sums::scaled;

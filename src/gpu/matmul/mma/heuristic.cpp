@@ -201,6 +201,12 @@ std::vector<MmaConfig> every_mma_kernel(const Problem& problem, const Traits& tr
       add_every_layout({.widening = widening, .amd = knobs}, configs);
     }
   }
+  if (instruction == Instruction::fp8 && traits.architecture == "gfx950") {
+    // Such a step is too short for the scaled MFMA, and would run at half the rate.
+    std::erase_if(configs, [](const MmaConfig& config) {
+      return config.k == 64 && config.amd && config.amd->matrix_instr_nonkdim == 16;
+    });
+  }
   return configs;
 }
 

@@ -11,7 +11,7 @@ namespace {
 
 using OptionKind = KernelOption::Kind;
 
-constexpr std::array<std::string_view, 3> kSums{"direct", "promoted", "scaled"};
+constexpr std::array<std::string_view, 4> kSums{"direct", "promoted", "scaled", "mx"};
 
 constexpr size_t kAmdKnobs = 3;
 constexpr std::array<KernelOption, 15> kOptions{{{"lhs", OptionKind::dtype},
@@ -41,12 +41,14 @@ std::vector<Problem> kinds_of_problem() {
       problems.push_back({.a = a, .b = b, .fast_accum = true});
       problems.push_back({.k = kLongK, .a = a, .b = b});
       problems.push_back({.a = a, .b = b, .a_block = {1, Block::kLength}});
+      problems.push_back({.a = a, .b = b, .a_block = {1, kMxLength}, .b_block = {1, kMxLength}});
     }
   }
   for (const DType a : {DType::bfloat16, DType::float16}) {
     for (const DType b : kFormats) {
       problems.push_back({.a = a, .b = b});
       problems.push_back({.a = a, .b = b, .b_block = {1, Block::kLength}});
+      problems.push_back({.a = a, .b = b, .b_block = {1, kMxLength}});
     }
   }
   return problems;

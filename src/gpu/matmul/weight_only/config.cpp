@@ -113,7 +113,8 @@ device::Tile WeightOnlyConfig::tile(const Problem& problem) const {
 
 bool WeightOnlyConfig::supports(const Problem& problem, const Traits& traits) {
   return traits.is_hopper() && !traits.forced_mma && problem.is_weight_only() &&
-         !is_fnuz(problem.b) && (!problem.is_grouped() || problem.ragged == Ragged::rows);
+         !is_fnuz(problem.b) && !problem.is_mx() &&
+         (!problem.is_grouped() || problem.ragged == Ragged::rows);
 }
 
 bool WeightOnlyConfig::owns(std::string_view line, const Traits& traits) {
@@ -150,7 +151,8 @@ WeightOnlyConfig WeightOnlyConfig::parse(std::string_view line, const Traits& /*
 std::optional<Obstacle> WeightOnlyConfig::kernel_obstacle(const Problem& problem,
                                                           const Traits& traits) const {
   if (!supports(problem, traits)) {
-    return Obstacle{Kind::unsuited, "mma=wgmma is for a 16-bit a and an OCP b, and takes no batch"};
+    return Obstacle{Kind::unsuited,
+                    "mma=wgmma is for a 16-bit a and an OCP b, and takes no batch and no MXFP8"};
   }
   if (std::ranges::find(kHeights, rows) == kHeights.end()) {
     return Obstacle{Kind::unsuited, "a tile has 16, 32, 64, 128 or 256 rows"};
