@@ -133,12 +133,6 @@ FP8RT_DEVICE void run_block(const MatmulParams& params) {
     if constexpr (kMovesRegisters) claim_registers<kConsumerRegisters>();
     consume<Store>(params, {warp});
   }
-
-  // No block may end while another can still reach into its shared memory.
-  if (multicast_blocks(params) > 1) {
-    cluster_arrive_relaxed();
-    cluster_wait();
-  }
 }
 
 }  // namespace fp8rt::sm90

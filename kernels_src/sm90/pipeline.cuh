@@ -159,6 +159,15 @@ class StageWriter {
     }
   }
 
+  /// Waits until every stage that was filled has been released.
+  FP8RT_DEVICE void drain() {
+#pragma unroll 1
+    for (u32 waited = 0; waited < stages_; ++waited) {
+      barrier_wait(barriers_.empty(cursor_.stage), cursor_.parity ^ 1);
+      cursor_.advance(stages_);
+    }
+  }
+
  private:
   const MatmulParams& params_;
   Barriers barriers_;

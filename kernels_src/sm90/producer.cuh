@@ -163,6 +163,8 @@ FP8RT_DEVICE void load_codes(const MatmulParams& params, Side side) {
   });
   // Any sooner, and what the next kernel prefetches would hold up this one's loads.
   allow_next_kernel();
+  // This block must not end while another's release is on its way.
+  if (side.index == 0 && multicast_blocks(params) > 1) writer.drain();
 }
 
 /// Copies a tile's scales for one step, one for every `kSpan` rows. They may have any strides.

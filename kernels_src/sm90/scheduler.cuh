@@ -149,7 +149,16 @@ class TileQueue {
     __syncwarp();
   }
 
-  FP8RT_DEVICE void wait_until_released() const { barrier_wait(empty(), parity_); }
+  /// In the cluster's first block, which must not end while another's release is on its way. It
+  /// has waited for all but the latest of the `count` entries that held a tile.
+  static FP8RT_DEVICE void drain(const MatmulParams& params, u32 count) {
+    if (multicast_blocks(params) == 1) return;
+#pragma unroll 1
+    for (u32 index = count - min(count, kQueueLength - 1); index < count; ++index) {
+      const TileQueue entry(params, index);
+      barrier_wait(entry.empty(), entry.parity_);
+    }
+  }
 
  private:
   static constexpr u32 kIndex = 16;
@@ -216,8 +225,7 @@ FP8RT_DEVICE void for_each_tile(const MatmulParams& params, bool claims, Body bo
   const bool is_last = lane() == 0 && atomic_increment(finished_clusters) == params.clusters - 1;
   store_if<u32>(is_last, claimed_tiles, 0);
   store_if<u32>(is_last, finished_clusters, 0);
-  // This block must not end while another's release is on its way.
-  if (count > 0 && multicast_blocks(params) > 1) TileQueue(params, count - 1).wait_until_released();
+  TileQueue::drain(params, count);
 }
 
 #else
@@ -241,6 +249,7 @@ FP8RT_DEVICE void for_each_tile(const MatmulParams& params, bool claims, Body bo
     }
     ++count;
   } while (!kSplit && index < params.raster.tiles);
+  if (claims && claims_tiles(params) && cluster_rank() == 0) TileQueue::drain(params, count - 1);
 }
 
 #endif
