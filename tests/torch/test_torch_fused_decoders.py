@@ -334,6 +334,16 @@ def test_the_rotary_embedding_is_that_of_transformers_for_any_tables(mode):
         assert torch.autograd.gradgradcheck(embed, (q, k), fast_mode=True)
 
 
+@pytest.mark.parametrize(("batch", "tables"), [(1, 1), (3, 1), (3, 3)])
+def test_the_rotary_embedding_of_one_token_is_that_of_transformers(device, batch, tables):
+    torch.manual_seed(0)
+    q, k = (torch.randn(batch, 1, it, 6, device=device).transpose(1, 2) for it in (4, 2))
+    given = q, k, *torch.randn(2, tables, 1, 6, device=device)
+    with torch.no_grad():
+        found = _rotary._embed(None, False, *given)
+    torch.testing.assert_close(found, modeling_llama.apply_rotary_pos_emb(*given))
+
+
 @pytest.mark.parametrize("name", ["apply_rotary_pos_emb", "rotate_half"])
 def test_a_patched_rotary_embedding_takes_effect(monkeypatch, name):
     fused, _ = both(decoder("llama"))

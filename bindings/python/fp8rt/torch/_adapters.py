@@ -191,7 +191,7 @@ class Fp8LinearLora(Fp8Lora):
         base, (dropout, *factors) = self._modules["base_layer"], adapters[0]
         # Under any dispatch mode too, since one may come or go before a checkpoint repeats this.
         if len(adapters) == 1 and _runs_plainly(base, x) and _is_plain_dropout(dropout):
-            return low_rank_linear(x, base, dropout(x), *factors)
+            return low_rank_linear(x, base, dropout.forward(x), *factors)
         rows = x.flatten(0, -2)
         y = base(rows)
         # A selective checkpoint may keep the base layer's output.
@@ -210,17 +210,21 @@ class Fp8LinearLora(Fp8Lora):
             return None
         # Gradients could underflow in float16, unless that was asked for.
         may_round = x.dtype == torch.bfloat16 or autocast_dtype(x) is not None
-        for name in (it for it in self.active_adapters if it in modules["lora_A"]):
-            layers, scaling = (modules["lora_A"][name], modules["lora_B"][name]), self.scaling[name]
+        # Straight from the tables, since a module's attributes take a microsecond each.
+        downs, ups = modules["lora_A"]._modules, modules["lora_B"]._modules
+        for name in [it for it in self.active_adapters if it in downs]:
+            weights, scaling = [], self.scaling[name]
             if name in self.lora_variant or isinstance(scaling, Tensor):
                 return None
-            if not all(type(it) is nn.Linear and _is_unwatched(it) for it in layers):
-                return None
-            weights = [it.weight for it in layers]
-            fits = all(type(it) in PLAIN and (may_round or it.dtype == x.dtype) for it in weights)
-            if not fits or any(it.bias is not None for it in layers):
-                return None
-            adapters.append((modules["lora_dropout"][name], *weights, scaling))
+            for layer in (downs[name], ups[name]):
+                if type(layer) is not nn.Linear or not _is_unwatched(layer):
+                    return None
+                weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias", 0)
+                fits = type(weight) in PLAIN and (may_round or weight.dtype == x.dtype)
+                if not fits or bias is not None:
+                    return None
+                weights.append(weight)
+            adapters.append((modules["lora_dropout"]._modules[name], *weights, scaling))
         return adapters
 
 

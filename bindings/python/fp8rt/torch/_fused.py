@@ -206,9 +206,11 @@ class Fused(nn.Module):
 
 
 def _is_fused(module: Any, *mixins: type[Fused]) -> bool:
-    if not isinstance(module, mixins) or type(module).forward is not type(module)._own_forward:
+    """Whether a call would go straight to the mixin's `forward`, which then checks the rest."""
+    kind = type(module)
+    if not issubclass(kind, mixins) or kind.forward is not kind._own_forward:
         return False
-    return _is_unwatched(module, isinstance(module, FusedAttention)) and module._is_known()
+    return _is_unwatched(module, issubclass(kind, FusedAttention))
 
 
 class FusedNorm(Fused):
@@ -351,10 +353,13 @@ class FusedDecoderLayer(Fused):
             are_fused = _is_fused(modules.get(name), FusedNorm)
             for reader in readers:
                 are_fused = are_fused and _is_fused(modules.get(reader), FusedAttention, FusedMlp)
-            if are_fused:
-                stand_ins[name] = modules[name]._defer
-                if self._adds_mlp and readers == ("mlp",):
-                    stand_ins["mlp"] = modules["mlp"]._defer
+            if not are_fused:
+                continue
+            stand_ins[name], first = modules[name]._defer, modules[readers[0]]
+            if self._adds_mlp and readers == ("mlp",):
+                stand_ins["mlp"] = first._defer
+            elif not first._forward_hooks:
+                stand_ins[readers[0]] = first.forward
         module = _WithStandIns(self, stand_ins) if stand_ins else self
         return self._original.forward(module, *given, **named)
 

@@ -77,7 +77,7 @@ class Projected:
 
     def output_of(self, layer: torch.nn.Module) -> Any:
         # It leaves the list, so that it can be freed as soon as its reader is done.
-        at = [it is layer for it in self._layers].index(True)
+        at = 0 if self._layers[0] is layer else [it is layer for it in self._layers].index(True)
         del self._layers[at]
         return self._outputs.pop(at)
 

@@ -4,17 +4,17 @@ As separate operators they are ten nodes of autograd's graph, which a GPU runs f
 can queue them, and their gradients of x take a pass of their own to add up.
 """
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ._operators import backward_for, dispatch_modes, linear, second_derivative_error
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+    return tensor.flatten(0, -2)
 
 
 class _LowRankLinear(torch.autograd.Function):
@@ -24,7 +24,7 @@ class _LowRankLinear(torch.autograd.Function):
         y = linear(x, weight, bias, scales, weight_scale, input_scale)
         y = y.clone() if dispatch_modes() else y  # A selective checkpoint may keep it.
         rows, down, up = _rows(x if dropped is None else dropped), down.to(x.dtype), up.to(x.dtype)
-        low = torch.mm(rows, down.t())
+        low = functional.linear(rows, down)
         _rows(y).addmm_(low, up.t(), alpha=scaling)
         ctx.save_for_backward(rows, low, down, up, weight, weight_scale)
         ctx.options = scaling, scales, None if bias is None else bias.dtype
@@ -52,8 +52,13 @@ class _LowRankLinear(torch.autograd.Function):
             grad_dropped = torch.mm(grad_low, down).view(*grad_y.shape[:-1], rows.shape[1])
         elif grad_x is not None:
             # Backward may be under an autocast of its own, and `addmm_` has no count of FLOPs.
-            torch.addmm(total := _rows(grad_x), grad_low.to(down.dtype), down, out=total)
+            grad_low = grad_low if grad_low.dtype == down.dtype else grad_low.to(down.dtype)
+            torch.addmm(total := _rows(grad_x), grad_low, down, out=total)
         return grad_x, grad_bias, grad_dropped, grad_down, grad_up, None
+
+
+_apply = super(torch.autograd.Function, _LowRankLinear).apply
+_LowRankLinear._backward_cls.apply = _LowRankLinear.backward
 
 
 def low_rank_linear(
@@ -62,4 +67,4 @@ def low_rank_linear(
     """`layer(x) + dropped @ down.T @ up.T * scaling`, all in x's dtype."""
     weight, bias, *of_weight = layer._arguments()
     constants = scaling, weight, *of_weight
-    return _LowRankLinear.apply(x, bias, None if dropped is x else dropped, down, up, constants)
+    return _apply(x, bias, None if dropped is x else dropped, down, up, constants)

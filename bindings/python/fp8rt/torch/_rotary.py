@@ -5,7 +5,9 @@ matmuls they are a tenth of a step. This one launches three each way. A compiler
 """
 
 import functools
+import inspect
 import types
+from operator import is_
 from typing import Any
 
 import torch
@@ -21,6 +23,9 @@ _KNOWN = {
     "dtype unsqueeze rotate_half to": True,
 }
 _compiler_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
+# For each class's `forward`: its globals, the values that they had, and the copy made of it then.
+_copies: dict[Any, tuple[Any, Any, Any]] = {}
+_NO_COPY = None, None, None
 
 
 def _rotate(x: Tensor, cos: Tensor, sines: Any, sign: int) -> Any:
@@ -62,14 +67,21 @@ def _embed(original: Any, keeps_dtype: bool, *given: Any, **named: Any) -> Any:
     are_alike = (cos.shape, cos.dtype) == (sin.shape, sin.dtype)
     if not (fits and are_alike) or cos.requires_grad or sin.requires_grad:
         return original(*given)
-    tables = cos.unsqueeze(1), sin.unsqueeze(1).chunk(2, -1), -1
-    new_q, new_k = _rotate(q, *tables), _rotate(k, *tables)
+    if cos.shape[0] > 1:
+        cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    tables, (batch, heads, length, _) = (cos, sin.chunk(2, -1), -1), q.shape
+    if length == 1 and not is_grad_enabled() and (k.shape[::2], k.dtype) == ((batch, 1), q.dtype):
+        # Decoding waits for the host, to which a copy costs less than three launches.
+        both = _rotate(torch.cat((q, k), 1), *tables)
+        new_q, new_k = both.split_with_sizes((heads, k.shape[1]), 1)
+    else:
+        new_q, new_k = _rotate(q, *tables), _rotate(k, *tables)
     return (new_q.to(q.dtype), new_k.to(k.dtype)) if keeps_dtype else (new_q, new_k)
 
 
 def _names_in(function: Any, scope: dict[str, Any]) -> str:
     """Those that it uses, if that module defined it."""
-    if hasattr(type(function), "kernel_layer_name") and "forward" not in vars(function):
+    if hasattr(type(function), "kernel_layer_name"):
         # Where the package `kernels` is installed, it wraps the function in a module.
         cells = type(function).forward.__closure__
         function = cells[0].cell_contents if cells else None
@@ -97,7 +109,14 @@ def _rebound(forward: Any) -> Any:
 
 def with_own_rotary(attention: torch.nn.Module, forward: Any) -> Any:
     """What to call for its `forward`. Other models keep the rotary embedding of transformers."""
-    from_hub = vars(attention).get("_kernel_funcs", {}).values()
-    is_kernelized = any("forward" in vars(it) for it in from_hub)
     # A compiler that has given up on the caller may still take the copy, and add to its globals.
-    return forward if is_kernelized or _compiler_hook() or is_transformed() else _rebound(forward)
+    if _compiler_hook() or is_transformed():
+        return forward
+    scope, values, copy = _copies.get(forward, _NO_COPY)
+    if copy is None or len(scope) != len(values) or not all(map(is_, scope.values(), values)):
+        scope = getattr(inspect.unwrap(forward), "__globals__", {})
+        _copies[forward] = scope, [*scope.values()], (copy := _rebound(forward))
+    for function in (scope.get(_NAME), *vars(attention).get("_kernel_funcs", {}).values()):
+        if "forward" in getattr(function, "__dict__", ()):  # It has a kernel from the hub.
+            return forward
+    return copy
