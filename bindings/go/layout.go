@@ -14,6 +14,8 @@ const (
 	Block1x128   Block = 3
 	Block128x1   Block = 4
 	Block128x128 Block = 5
+	Block1x32    Block = 6 // MXFP8, whose scales are E8M0FNU
+	Block32x1    Block = 7
 )
 
 // A Layout says where a matrix's strides come from.
@@ -36,7 +38,7 @@ type TensorDesc struct {
 	Address              uintptr // of element (0, 0), or 0 for a placeholder
 	Alignment            int     // that a placeholder's address will have; default: 256
 
-	// An FP8 tensor also has float32 scales, of [blocks down, blocks across].
+	// An FP8 tensor also has scales, of [blocks down, blocks across]: float32, or bytes for MXFP8.
 	Block                            Block
 	ScalesLayout                     Layout
 	ScalesRowStride, ScalesColStride int

@@ -11,6 +11,7 @@ const (
 	RecipeTensor Recipe = 0 // one scale for each operand, from a scaler of any kind
 	RecipeRow    Recipe = 1 // row blocks
 	RecipeBlock  Recipe = 2 // 1x128 blocks, and 128x128 for the weight
+	RecipeMX     Recipe = 3 // MXFP8: 1x32 blocks; not for groups or experts
 )
 
 // Linear runs the three products of a layer with input x[M, K] and weight[N, K] in FP8. It holds

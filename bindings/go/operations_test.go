@@ -32,6 +32,16 @@ func TestMatmulOptions(t *testing.T) {
 	wantSlice(t, "the FP8 result", f.values(q), 22, 8, 7, 7)
 }
 
+func TestMXFP8(t *testing.T) {
+	f := onDefaultDevice(t)
+	q := f.quantized(f.scaler(ScalerDesc{Format: E4M3FN}), f.floats(2, 2, 448, 0, 0, 896), Block1x32)
+	scales, y := make([]byte, 2), f.zeros(2, 2)
+	check(t, Download(Run{}, must(q.Scales())(t), scales))
+	wantSlice(t, "the scales", scales, 127, 128)
+	check(t, Matmul(Run{}, q, must(q.Transposed())(t), y, nil))
+	wantSlice(t, "the product", f.values(y), 448*448, 0, 0, 896*896)
+}
+
 func TestWeightOnlyMatmul(t *testing.T) {
 	f := onDefaultDevice(t)
 	w := f.quantized(f.scaler(ScalerDesc{Format: E4M3FN}), f.floats(2, 3, 1, 2, 4, 0, -1, 2), BlockTensor)

@@ -86,7 +86,7 @@ func (t *Tensor) Matrices(first, count int) (*Tensor, error) {
 	})
 }
 
-// Scales returns a float32 view of an FP8 tensor's scales.
+// Scales returns a view of an FP8 tensor's scales: Float32, or for MXFP8 E8M0FNU.
 func (t *Tensor) Scales() (*Tensor, error) {
 	c := begin("Tensor.Scales")
 	defer c.end()

@@ -17,6 +17,7 @@ enum class DType : fp8rt_dtype {
   e5m2 = FP8RT_E5M2,
   e4m3fnuz = FP8RT_E4M3FNUZ,
   e5m2fnuz = FP8RT_E5M2FNUZ,
+  e8m0fnu = FP8RT_E8M0FNU,  ///< For MXFP8's scales.
 };
 
 /// The bytes of one element, or 0 for a dtype that this header does not know.
@@ -35,6 +36,7 @@ enum class DType : fp8rt_dtype {
     case DType::e5m2:
     case DType::e4m3fnuz:
     case DType::e5m2fnuz:
+    case DType::e8m0fnu:
       return 1;
   }
   return 0;

@@ -13,6 +13,7 @@ enum class Recipe : fp8rt_recipe {
   tensor = FP8RT_RECIPE_TENSOR,
   row = FP8RT_RECIPE_ROW,
   block = FP8RT_RECIPE_BLOCK,
+  mx = FP8RT_RECIPE_MX,
 };
 
 // NOLINTBEGIN(readability-redundant-member-init): -Wextra lets callers omit fields with defaults.

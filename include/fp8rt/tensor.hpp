@@ -22,6 +22,8 @@ enum class Block : fp8rt_block {
   tile_1x128 = FP8RT_BLOCK_1X128,
   tile_128x1 = FP8RT_BLOCK_128X1,
   tile_128x128 = FP8RT_BLOCK_128X128,
+  tile_1x32 = FP8RT_BLOCK_1X32,  ///< MXFP8, whose scales are e8m0fnu.
+  tile_32x1 = FP8RT_BLOCK_32X1,
 };
 
 enum class Layout : fp8rt_layout {

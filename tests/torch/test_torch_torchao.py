@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch_support import assert_near, sample, saved_by
 
+import fp8rt
 from fp8rt.torch import Linear
 
 
@@ -30,6 +31,27 @@ def test_a_layer_saves_torchaos_codes_and_scales(recipe, dtype):
         codes, scales = found[: original.numel()], found[original.numel() :].view(torch.float32)
         np.testing.assert_array_equal(codes, theirs._data.view(torch.uint8).flatten())
         np.testing.assert_array_equal(scales[: theirs._scale.numel()], 1 / theirs._scale.flatten())
+
+
+def every_finite_bfloat16_as_an_amax():
+    amaxes = torch.arange(0x7F80, dtype=torch.int16).view(torch.bfloat16)[:, None]
+    others = torch.rand(len(amaxes), 31, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    return torch.cat([amaxes, (amaxes * others).bfloat16()], 1).reshape(-1, 128)
+
+
+@pytest.mark.parametrize("format", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_mxfp8_is_torchaos_rceil_mode(device, format, dtype):
+    from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
+
+    normal = sample(192, 128, device="cpu", dtype=dtype)
+    x = torch.cat([every_finite_bfloat16_as_an_amax().to(dtype), normal])
+    pair = fp8rt.quantize(x.to(device), format, (1, 32), transposed=True)
+    alone = fp8rt.quantize(x.to(device), format, (1, 32))
+    for ours, values in zip((*pair, alone), (x, x.T.contiguous(), x), strict=True):
+        scales, codes = to_mx(values, format, 32, ScaleCalculationMode.RCEIL)
+        for found, expected in zip(ours.arrays(), (codes, scales), strict=True):
+            np.testing.assert_array_equal(found.view(torch.uint8).cpu(), expected.view(torch.uint8))
 
 
 def test_both_passes_give_what_torchaos_layer_gives():

@@ -60,7 +60,7 @@ struct Call {
 
   void layer() const {
     const DType format = choose.fp8();
-    LinearOptions options{.recipe = choose.one_of<Recipe>(3), .accumulate = maybe()};
+    LinearOptions options{.recipe = choose.one_of<Recipe>(4), .accumulate = maybe()};
     if (maybe()) options.input_scaler = make.scaler(format);
     const bool is_frozen = maybe();
     const Tensor& x = make.real(m, k);

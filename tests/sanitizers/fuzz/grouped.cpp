@@ -65,7 +65,7 @@ struct GroupedCall {
   }
 
   void layer() const {
-    LinearOptions options{.recipe = choose.one_of<Recipe>(3), .accumulate = maybe()};
+    LinearOptions options{.recipe = choose.one_of<Recipe>(4), .accumulate = maybe()};
     group(options);
     const bool is_frozen = maybe();
     const Tensor& x = make.real(t, k);
@@ -99,7 +99,7 @@ struct GroupedCall {
         make.tensor(dtype, t, k),
         make.indices(maybe() ? DType::int64 : DType::int32, t, top_k, groups), make.real(t, top_k),
         projection(maybe(), wide, k), projection(maybe(), k, n)};
-    ExpertsOptions options{.recipe = choose.one_of<Recipe>(3)};
+    ExpertsOptions options{.recipe = choose.one_of<Recipe>(4)};
     if (maybe()) options.up_bias = make.real(groups, wide);
     if (maybe()) options.down_bias = make.real(groups, k);
     Tensor& y = make.tensor(dtype, t, k);

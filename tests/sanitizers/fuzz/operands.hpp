@@ -32,7 +32,7 @@ class Choices {
 
   DType real() { return one_of(3, DType::float32); }
   DType fp8() { return one_of(4, DType::e4m3fn); }
-  Block block() { return one_of<Block>(6); }
+  Block block() { return one_of<Block>(8); }
 
  private:
   std::string_view bytes_;

@@ -123,7 +123,7 @@ def add_shapes(parser: Parser, required: bool = False) -> None:
 
 
 def add_scales(parser: Parser, default: list[str] | None) -> None:
-    summary = "block is 1x128 by 128x128, and block1d is 1x128 by 128x1"
+    summary = "block is 1x128 by 128x128, block1d is 1x128 by 128x1, and mx is MXFP8"
     add_list(parser, "--scales", SCALES, default, summary)
 
 

@@ -15,10 +15,12 @@ EPILOGUES = ("plain", "bias", "accumulate", "bias+accumulate")
 GROUPED_CALLS = ("forward", "wgrad", "experts")
 FORMATS = ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+MX_BLOCK = "1x32"
 # The package's name for each block that the options name.
 BLOCKS: dict[str, Any] = {
     "tensor": "tensor",
     "row": "row",
+    "1x32": (1, 32),
     "1x128": (1, 128),
     "128x128": (128, 128),
 }
@@ -60,7 +62,7 @@ class Scales(NamedTuple):
 
     @property
     def is_blockwise(self) -> bool:
-        return "128" in self.a
+        return isinstance(BLOCKS[self.a], tuple)
 
 
 SCALES = {
@@ -68,6 +70,7 @@ SCALES = {
     "row": Scales("row", "row"),
     "block": Scales("1x128", "128x128"),
     "block1d": Scales("1x128", "1x128"),
+    "mx": Scales(MX_BLOCK, MX_BLOCK),
 }
 
 

@@ -148,6 +148,8 @@ def grouped_problems(
     for each in problems:
         if each.dtype not in ITEM_BYTES:
             raise CommandError(f"{each.shape} is grouped, so --out-dtypes cannot have {each.dtype}")
+        if each.scales == "mx":
+            raise CommandError(f"{each.shape} is grouped, so --scales cannot have mx")
         if each.mode == WEIGHT_ONLY and each.call != "forward":
             raise CommandError(f"--grouped {each.call} has no {WEIGHT_ONLY} mode")
         if each.call == "experts" and (each.shape.n % 2 or each.scales == "block1d"):

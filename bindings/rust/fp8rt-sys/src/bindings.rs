@@ -172,6 +172,7 @@ pub const FP8RT_E4M3FN: i32 = 16;
 pub const FP8RT_E5M2: i32 = 17;
 pub const FP8RT_E4M3FNUZ: i32 = 18;
 pub const FP8RT_E5M2FNUZ: i32 = 19;
+pub const FP8RT_E8M0FNU: i32 = 32;
 pub type fp8rt_block = i32;
 pub const FP8RT_BLOCK_TENSOR: i32 = 0;
 pub const FP8RT_BLOCK_ROW: i32 = 1;
@@ -179,6 +180,8 @@ pub const FP8RT_BLOCK_COLUMN: i32 = 2;
 pub const FP8RT_BLOCK_1X128: i32 = 3;
 pub const FP8RT_BLOCK_128X1: i32 = 4;
 pub const FP8RT_BLOCK_128X128: i32 = 5;
+pub const FP8RT_BLOCK_1X32: i32 = 6;
+pub const FP8RT_BLOCK_32X1: i32 = 7;
 pub type fp8rt_layout = i32;
 pub const FP8RT_LAYOUT_STRIDED: i32 = 0;
 pub const FP8RT_LAYOUT_ROW_MAJOR: i32 = 1;
@@ -586,6 +589,7 @@ pub type fp8rt_recipe = i32;
 pub const FP8RT_RECIPE_TENSOR: i32 = 0;
 pub const FP8RT_RECIPE_ROW: i32 = 1;
 pub const FP8RT_RECIPE_BLOCK: i32 = 2;
+pub const FP8RT_RECIPE_MX: i32 = 3;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct fp8rt_linear_options {

@@ -23,6 +23,8 @@ c_enum! {
         E4M3Fnuz = FP8RT_E4M3FNUZ,
         /// FP8 up to 57344, native on gfx942.
         E5M2Fnuz = FP8RT_E5M2FNUZ,
+        /// MXFP8's scales, which travel as `u8`: a byte `e` is 2^(e - 127), and 255 is NaN.
+        E8M0Fnu = FP8RT_E8M0FNU,
     }
 }
 

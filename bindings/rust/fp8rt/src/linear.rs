@@ -15,6 +15,8 @@ c_enum! {
         Row = FP8RT_RECIPE_ROW,
         /// 1x128, and 128x128 for the weight.
         Block = FP8RT_RECIPE_BLOCK,
+        /// MXFP8: 1x32. Not for groups or experts.
+        Mx = FP8RT_RECIPE_MX,
     }
 }
 

@@ -91,7 +91,8 @@ fn dense_bytes(tensor: &Tensor) -> u64 {
         DType::I64 => 8,
         DType::F32 | DType::I32 => 4,
         DType::F16 | DType::Bf16 => 2,
-        DType::U8 | DType::E4M3Fn | DType::E5M2 | DType::E4M3Fnuz | DType::E5M2Fnuz => 1,
+        DType::U8 | DType::E8M0Fnu => 1,
+        DType::E4M3Fn | DType::E5M2 | DType::E4M3Fnuz | DType::E5M2Fnuz => 1,
     };
     (tensor.elements() * element) as u64
 }

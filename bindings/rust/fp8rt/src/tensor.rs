@@ -130,7 +130,7 @@ impl Tensor {
         }
     }
 
-    /// A view of an FP8 tensor's scales, as `f32` of shape `[blocks down, blocks across]`.
+    /// A view of an FP8 tensor's scales, `[blocks down, blocks across]`: `f32`, or e8m0 for MXFP8.
     pub fn scales(&self) -> Result<Self> {
         // SAFETY: the handle is live, and the view gets the same owner.
         unsafe {

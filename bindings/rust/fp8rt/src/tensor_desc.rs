@@ -18,6 +18,10 @@ c_enum! {
         Tile128x1 = FP8RT_BLOCK_128X1,
         /// 128 rows by 128 columns.
         Tile128x128 = FP8RT_BLOCK_128X128,
+        /// 32 elements of a row, under an e8m0 scale: MXFP8.
+        Tile1x32 = FP8RT_BLOCK_1X32,
+        /// The same down a column.
+        Tile32x1 = FP8RT_BLOCK_32X1,
     }
 }
 

@@ -67,6 +67,25 @@ impl Tensor {
         codes: &[u8],
         scales: &[f32],
     ) -> Result<Self> {
+        Self::with_scales(stream, desc, codes, scales)
+    }
+
+    /// As [`from_codes`](Self::from_codes), for MXFP8, whose `scales` are e8m0 bytes.
+    pub fn from_mx_codes(
+        stream: &mut Stream,
+        desc: TensorDesc,
+        codes: &[u8],
+        scales: &[u8],
+    ) -> Result<Self> {
+        Self::with_scales(stream, desc, codes, scales)
+    }
+
+    fn with_scales<T: Element>(
+        stream: &mut Stream,
+        desc: TensorDesc,
+        codes: &[u8],
+        scales: &[T],
+    ) -> Result<Self> {
         if !desc.dtype.is_fp8() {
             return Err(Error::invalid(format!("dtype is {:?}, but codes are FP8", desc.dtype)));
         }
@@ -74,7 +93,7 @@ impl Tensor {
         // SAFETY: the two uploads fill it or fail.
         let mut tensor = unsafe { Self::uninitialized(stream, desc) }?;
         let mut scales_view = tensor.scales()?;
-        check_slice::<f32>("scales", scales_view.desc(), scales.len())?;
+        check_slice::<T>("scales", scales_view.desc(), scales.len())?;
         stream.upload(&mut tensor, codes)?;
         stream.upload(&mut scales_view, scales)?;
         Ok(tensor)
@@ -151,7 +170,7 @@ impl Stream {
 /// The library checks only the size in bytes, and would take `f16` for `bf16`.
 fn check_slice<T: Plain>(name: &str, desc: TensorDesc, length: usize) -> Result<()> {
     let (dtype, [rows, cols]) = (desc.dtype, desc.shape);
-    let wanted = if dtype.is_fp8() { DType::U8 } else { dtype };
+    let wanted = if dtype.is_fp8() || dtype == DType::E8M0Fnu { DType::U8 } else { dtype };
     let elements = rows.checked_mul(cols).and_then(|each| each.checked_mul(desc.matrices));
     if (T::HOST_DTYPE, Some(length)) != (wanted, elements) {
         return Err(Error::invalid(format!(

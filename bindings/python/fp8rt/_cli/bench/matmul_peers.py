@@ -12,6 +12,7 @@ from ... import Quantized, from_codes
 from ..output import first_line
 from ..problems import (
     BLOCKS,
+    MX_BLOCK,
     SCALES,
     Shape,
     activations_for,
@@ -21,7 +22,7 @@ from ..problems import (
     round_up,
 )
 from .backends import Array, Backend
-from .recipes import LARGEST
+from .recipes import LARGEST, NO_MX_PEER
 from .reference import ROUNDOFF, Operand, Product, WrongAnswerError, amax_of, encode, matmul_limit
 from .results import BF16, Row
 from .runner import Entry, Runner
@@ -52,7 +53,8 @@ class Operands:
         """a and w. Scales span a factor of 4, so a misplaced one spoils the answer."""
         generator, pair = np.random.default_rng(self._seed), []
         for codes, block in zip(self._codes, SCALES[scales], strict=True):
-            values = np.exp2(generator.uniform(-7, -5, block_counts(block, *codes.shape)))
+            exponents = generator.uniform(-7, -5, block_counts(block, *codes.shape))
+            values = np.exp2(exponents.round() if block == MX_BLOCK else exponents)
             pair.append(Operand(codes, self.backend.from_numpy(values.astype(np.float32)), block))
         return pair
 
@@ -93,6 +95,8 @@ def peers(runner: Runner, operands: Operands, row: Row) -> Iterator[Entry]:
     if "torch" in runner.peers and isinstance(operands, WeightOnlyOperands):
         limit = 3 * ROUNDOFF[operands.dtype] + 1e-3
         yield Entry(row, "torch", _dequantized_mm(operands, row, operands.dtype, limit))
+    elif "torch" in runner.peers and row.scales == "mx":
+        row.notes.append(NO_MX_PEER)
     elif "torch" in runner.peers and (
         peer := _closest_scaled_mm(operands, row, runner.options.dtype)
     ):

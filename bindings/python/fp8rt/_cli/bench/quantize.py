@@ -12,6 +12,7 @@ from ... import Quantized, from_codes
 from ..problems import (
     BLOCKS,
     ITEM_BYTES,
+    MX_BLOCK,
     Layout,
     Quantize,
     Shape,
@@ -30,6 +31,7 @@ from .reference import (
     amax_of,
     check_amax,
     checked_rows,
+    mx_multiplier_for,
     relative_error,
     sample_rows,
 )
@@ -147,7 +149,8 @@ class Input:
                 delayed.seed()
 
         def check() -> float:
-            results = [[backend.download(part) for part in each.arrays()] for each in outputs]
+            parts = (map(backend.download, each.arrays()) for each in outputs)
+            results = [(codes, backend.cast(scales, "float32")) for codes, scales in parts]
             for reference, result in zip(self._expected(case), results, strict=True):
                 reference.check(*result)
             if delayed:
@@ -214,7 +217,7 @@ def _ml_dtypes_quantize(
     """Each output's codes and scales, and then a delayed scaler's amax."""
     values = x.astype(np.float32, copy=False)
     outputs = [_quantize(values, case.block, multiplier)]
-    if case.transposed and case.block in ("row", "1x128"):
+    if case.transposed and case.block in ("row", MX_BLOCK, "1x128"):
         outputs.append(_quantize(np.ascontiguousarray(values.T), case.block, None))
     elif case.transposed:
         codes, scales = outputs[0]
@@ -223,7 +226,9 @@ def _ml_dtypes_quantize(
 
 
 def _quantize(values: Array, block: str, multiplier: Array) -> tuple[Array, Array]:
-    if multiplier is None:
+    if block == MX_BLOCK:
+        multipliers = mx_multiplier_for(_amaxes(values, block), "e4m3fn")
+    elif multiplier is None:
         multipliers = np.float32(_LARGEST) / _amaxes(values, block)
     else:
         multipliers = multiplier.reshape(1, 1)

@@ -6,6 +6,8 @@ from typing import Literal
 EPSILON = 1e-6
 HISTORY = 1024
 LARGEST = {"e4m3fn": 448.0, "e5m2": 57344.0}
+# It multiplies MXFP8 only on Blackwell and MI350, with swizzled scales.
+NO_MX_PEER = "torch is not timed on MXFP8"
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ CASES = {STATIC: Case("static")} | {
     for name, scaling, block in [
         ("dynamic", "dynamic", "tensor"),
         ("delayed", "delayed", "tensor"),
-        *((block, "dynamic", block) for block in ("row", "1x128", "128x128")),
+        *((block, "dynamic", block) for block in ("row", "1x32", "1x128", "128x128")),
     ]
     for suffix in ("", "+T")
 }
@@ -59,4 +61,5 @@ RECIPES = {
     "delayed": Recipe("tensor", delayed=True),
     "row": Recipe("row"),
     "block": Recipe("block"),
+    "mx": Recipe("mx"),
 }

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..problems import block_counts, block_extent
+from ..problems import MX_BLOCK, block_counts, block_extent
 from .backends import Array, Backend
 from .recipes import LARGEST
 
@@ -63,6 +63,12 @@ def amax_of(values: Array) -> float:
 
 def multiplier_for(amax: Array, format: str) -> Array:
     return np.float32(LARGEST[format]) / np.asarray(amax, np.float32)
+
+
+def mx_multiplier_for(amax: Array, format: str) -> Array:
+    """The largest power of two that keeps the amax in range."""
+    exponents = np.ceil(np.log2(np.asarray(amax, np.float64) / LARGEST[format]))
+    return np.exp2(-exponents).astype(np.float32)
 
 
 def check_amax(recorded: float, amax: float) -> None:
@@ -132,8 +138,11 @@ class Reference:
             amaxes = (
                 [[amax]] if amax else backend.to_numpy(backend.xp.amax(abs(self._tiles()), (1, 3)))
             )
-            self.multipliers = multiplier_for(np.where(amaxes, amaxes, LARGEST[format]), format)
+            choose = mx_multiplier_for if block == MX_BLOCK else multiplier_for
+            self.multipliers = choose(np.where(amaxes, amaxes, LARGEST[format]), format)
             scales = 1 / self.multipliers
+            if block == MX_BLOCK:
+                scales = np.where(amaxes, scales, np.float32(2**-127))
         self.operand = Operand(self._codes(1), backend.from_numpy(scales), block, format)
 
     def check(self, codes: Array, scales: Array) -> None:

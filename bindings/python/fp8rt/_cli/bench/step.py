@@ -7,7 +7,7 @@ import numpy as np
 
 from ..problems import ITEM_BYTES, SCALES, Shape, Step
 from .backends import Array
-from .recipes import HISTORY, LARGEST, RECIPES, Recipe
+from .recipes import HISTORY, LARGEST, NO_MX_PEER, RECIPES, Recipe
 from .reference import (
     ROUNDOFF,
     Operand,
@@ -177,7 +177,7 @@ class Layer:
 
 def run(runner: Runner, shapes: list[Shape]) -> Iterator[Row]:
     prepare(runner, shapes, fast=True)
-    cases = runner.options.cases
+    cases = [name for name in runner.options.cases if name != "mx"]
     peer = CompiledPeer(runner, [(name, (x.m, x.n, x.k)) for x in shapes for name in cases])
 
     def measure(layer: Layer, products: Products, rows: list[Row], shared: Row) -> None:
@@ -186,7 +186,10 @@ def run(runner: Runner, shapes: list[Shape]) -> Iterator[Row]:
             entries += [
                 Entry(row, name, layer.ours(row, products, name)) for name in runner.contexts
             ]
-            entries += layer.compiled(row, products, peer) if "torch" in runner.peers else []
+            if "torch" in runner.peers and row.case in cases:
+                entries += layer.compiled(row, products, peer)
+            elif "torch" in runner.peers:
+                row.notes.append(NO_MX_PEER)
         if BF16 in runner.peers:
             entries.append(Entry(shared, BF16, layer.without_fp8()))
         runner.measure(entries)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad, silu
 
-from ..problems import SCALES, block_extent
+from ..problems import MX_BLOCK, SCALES, block_extent
 from .recipes import CASES, EPSILON, FUSED_CASES, HISTORY, LARGEST, RECIPES, Case, FusedCase, Recipe
 
 Tensor = Any
@@ -15,6 +15,7 @@ Operand = tuple[Tensor, Tensor]
 Program = Callable[..., Any]
 
 _DTYPES = {"e4m3fn": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+_EXPONENT_BITS = 0x7F800000
 
 
 def program_and_inputs(
@@ -59,13 +60,15 @@ def _by_blocks(x: Tensor, block: str, format: str) -> Operand:
     whole = _padded(x, height, width)
     tiles = whole.reshape(whole.shape[0] // height, height, whole.shape[1] // width, width)
     multipliers = _multiplier(tiles.abs().amax((1, 3)), format)
+    if block == MX_BLOCK:
+        multipliers = (multipliers.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
     codes = _cast(tiles, multipliers[:, None, :, None], format).reshape(whole.shape)
     return codes[: x.shape[0], : x.shape[1]].contiguous(), multipliers.reciprocal()
 
 
 def _transpose(x: Tensor, operand: Operand, block: str, format: str) -> Operand:
     """x.T quantized. Square blocks keep their codes."""
-    if block in ("row", "1x128"):
+    if block in ("row", MX_BLOCK, "1x128"):
         return _by_blocks(x.t(), block, format)
     codes, scales = operand
     return codes.t().contiguous(), scales if block == "tensor" else scales.t().contiguous()

@@ -74,6 +74,21 @@ fn new_tensors_hold_zeros_where_others_were_freed() -> Result<()> {
 }
 
 #[test]
+fn mxfp8_scales_travel_as_bytes() -> Result<()> {
+    let mut stream = stream();
+    let desc = TensorDesc::new(E5M2, [2, 1]).block(Block::Tile1x32);
+    let ones = [0x3C; 2];
+    let tensor = Tensor::from_mx_codes(&mut stream, desc, &ones, &[126, 130])?;
+    assert_eq!(stream.download::<u8>(&tensor.scales()?)?, [126, 130]);
+    let mut values = zeros(&mut stream, F32, [2, 1]);
+    stream.dequantize(&tensor, &mut values)?;
+    assert_holds(&mut stream, &values, &[0.5, 8.0]);
+    let from_floats = Tensor::from_codes(&mut stream, desc, &ones, &[0.5, 8.0]);
+    assert_fails(from_floats, ErrorKind::Invalid, "of U8");
+    Ok(())
+}
+
+#[test]
 fn views_alias_their_source_and_outlive_it() -> Result<()> {
     let mut stream = stream();
     let x = floats(&mut stream, [2, 3], &X);
