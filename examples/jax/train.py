@@ -1,11 +1,14 @@
 """Trains a small transformer on Python's manual, in bf16 and in each FP8 recipe.
 
-    python examples/jax/train.py [--steps 300] [bf16 tensor delayed row block]
+    python examples/jax/train.py [--steps 300] [--mesh 2x2] [bf16 tensor delayed row block]
 
-Every run starts from the same weights and sees the same batches.
+Every run starts from the same weights and sees the same batches. A mesh is FSDP by tensor
+parallelism, over as many GPUs or else host devices. Only the arrays' shardings differ there.
 """
 
 import argparse
+import math
+import re
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
@@ -13,6 +16,7 @@ import jax
 import numpy as np
 import optax
 from flax import nnx
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 from transformer import LAYERS, Config, Transformer
 
@@ -20,6 +24,12 @@ import fp8rt.jax
 from fp8rt.jax.nnx import ScalerState
 
 BATCH, LENGTH, HELD_OUT_BATCHES = 8, 32, 32
+# For stacks of weights [depth, inputs, outputs]. Any other array is replicated.
+COLUMNS, ROWS = PartitionSpec(None, "data", "model"), PartitionSpec(None, "model", "data")
+SPECS = dict.fromkeys(("query", "key", "value", "gate", "up"), COLUMNS) | {
+    "output": ROWS,
+    "down": ROWS,
+}
 
 
 class Run(NamedTuple):
@@ -43,11 +53,24 @@ def cross_entropy(model: Transformer, batch: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
 
-def train(layer: str, steps: int) -> Run:
+def make_mesh(data: int, model: int) -> Mesh:
+    return jax.make_mesh((data, model), ("data", "model"), (AxisType.Auto,) * 2)
+
+
+def shard(state: nnx.State, mesh: Mesh) -> nnx.State:
+    def place(path: tuple[str, ...], variable: nnx.Variable) -> nnx.Variable:
+        spec = SPECS.get(path[-2], PartitionSpec()) if path[-1] == "kernel" else PartitionSpec()
+        return jax.device_put(variable, NamedSharding(mesh, spec))
+
+    return nnx.map_state(place, state)
+
+
+def train(layer: str, steps: int, mesh: Mesh | None = None) -> Run:
     model = Transformer(Config(), layer, nnx.Rngs(0))
     graph, params, scalers = nnx.split(model, nnx.Param, ScalerState)
     schedule = optax.warmup_cosine_decay_schedule(0, 3e-3, steps // 10, steps)
-    optimizer = optax.flatten(optax.adamw(schedule))
+    # One flat array compiles sooner, but could not be sharded as the weights are.
+    optimizer = optax.adamw(schedule) if mesh else optax.flatten(optax.adamw(schedule))
 
     def loss(params: nnx.State, scalers: nnx.State, batch: jax.Array) -> jax.Array:
         return cross_entropy(nnx.merge(graph, params, scalers), batch)
@@ -62,27 +85,39 @@ def train(layer: str, steps: int) -> Run:
         return optax.apply_updates(params, changes), fp8rt.jax.update(scalers, seen), moments, value
 
     batches, held_out = load_batches(steps)
+    if mesh is not None:
+        params, scalers = shard(params, mesh), shard(scalers, mesh)
+        by_data = NamedSharding(mesh, PartitionSpec(None, "data"))
+        batches, held_out = jax.device_put((batches, held_out), by_data)
     moments, losses = optimizer.init(params), []
     for batch in batches:
         params, scalers, moments, value = step(params, scalers, moments, batch)
-        losses.append(value)
+        losses.append(float(value))
     evaluate = jax.jit(loss)
-    held_out_loss = np.mean([evaluate(params, scalers, batch) for batch in held_out])
-    return Run(float(losses[0]), float(held_out_loss), nnx.merge(graph, params, scalers))
+    held_out_loss = np.mean([float(evaluate(params, scalers, batch)) for batch in held_out])
+    return Run(losses[0], float(held_out_loss), nnx.merge(graph, params, scalers))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("layers", nargs="*", help=f"any of {', '.join(LAYERS)} (default: all)")
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--mesh", metavar="DATAxMODEL", help="such as 2x2")
     arguments = parser.parse_args()
     if unknown := set(arguments.layers) - set(LAYERS):
         parser.error(f"no such layer: {', '.join(sorted(unknown))}")
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
+    mesh = None
+    if arguments.mesh:
+        if not re.fullmatch(r"[1248]x[12]", arguments.mesh):
+            parser.error(f"--mesh must divide a batch of {BATCH} and {Config().heads} heads")
+        sizes = [int(size) for size in arguments.mesh.split("x")]
+        jax.config.update("jax_num_cpu_devices", math.prod(sizes))
+        mesh = make_mesh(*sizes)
     print(f"{'layer':8} {'first loss':>10} {'held-out loss':>14}")
     for layer in arguments.layers or LAYERS:
-        run = train(layer, arguments.steps)
+        run = train(layer, arguments.steps, mesh)
         print(f"{layer:8} {run.first_loss:10.4f} {run.held_out_loss:14.4f}", flush=True)
 
 

@@ -27,6 +27,13 @@ def _on_the_cpu_by_default():
         yield
 
 
+@pytest.fixture
+def one_device():
+    """Tells traces that no other device takes part, as they know where there is only one."""
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:1], ("one",))):
+        yield
+
+
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request, _on_the_cpu_by_default):
     """JAX's default device, for the length of the test."""

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import fp8rt.jax
 import oracle
@@ -67,6 +68,15 @@ tensor_linear = functools.partial(fp8rt.jax.linear, recipe="tensor")
 
 def scaled_linear(x, w, scalers):
     return fp8rt.jax.linear(x, w, scalers=scalers)
+
+
+def make_mesh(axis_type=AxisType.Auto, **sizes):
+    types = (axis_type,) * len(sizes)
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=jax.devices("cpu"))
+
+
+def placed(mesh, array, *spec):
+    return jax.device_put(array, NamedSharding(mesh, PartitionSpec(*spec)))
 
 
 def amaxes_of(*arrays):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from layer_oracle import assert_all_close, expected
+from layer_oracle import assert_all_close, expected, make_mesh
 
 from fp8rt.jax import track
 from fp8rt.jax.nnx import Linear
@@ -90,6 +90,18 @@ def test_training_follows_bf16(device, layer, monkeypatch):
     assert baseline.held_out_loss < baseline.first_loss * 2 / 3
     assert run.held_out_loss == pytest.approx(baseline.held_out_loss, rel=0.01)
     assert_every_layer_matches_the_oracle(run.model, monkeypatch)
+
+
+def test_training_on_a_mesh_follows_one_device():
+    run = train.train("delayed", 20, make_mesh(data=2, model=2))
+    baseline = bf16_run(jax.devices("cpu")[0])
+    assert run.first_loss == pytest.approx(baseline.first_loss, rel=0.01)
+    assert run.held_out_loss < 0.75 * run.first_loss
+    assert run.model.blocks.down.kernel[...].sharding.spec == train.ROWS
+    for scaler in run.model.blocks.down.scalers.get_value():
+        copies = [np.asarray(each.data) for each in scaler.state.addressable_shards]
+        assert np.array_equal(copies, [scaler.state] * 4)
+        assert (np.count_nonzero(np.asarray(scaler.history), 1) == 20).all()
 
 
 def test_the_benchmark_prints_a_row_for_each_program(capsys, monkeypatch):

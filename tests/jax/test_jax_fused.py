@@ -160,7 +160,7 @@ def launches(function, *arguments):
     return re.findall(r'custom_call_target="fp8rt_(\w+)"', text)
 
 
-def test_nothing_that_is_cheap_to_recompute_is_saved_or_quantized_apart():
+def test_nothing_that_is_cheap_to_recompute_is_saved_or_quantized_apart(one_device):
     tensor = functools.partial(fused, recipe="tensor")
     pull_back = jax.eval_shape(lambda *inputs: jax.vjp(tensor, *inputs)[1], *BLOCK)
     saved = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(pull_back))
@@ -170,7 +170,7 @@ def test_nothing_that_is_cheap_to_recompute_is_saved_or_quantized_apart():
     assert (calls.count("quantize"), calls.count("matmul"), len(calls)) == (4, 9, 18)
 
 
-def test_frozen_layers_save_nothing():
+def test_frozen_layers_save_nothing(one_device):
     def saved(layer, trained):
         pull_back = jax.eval_shape(lambda it: jax.vjp(layer, it)[1], trained)
         return [each.shape for each in jax.tree.leaves(pull_back)]

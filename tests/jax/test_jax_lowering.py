@@ -153,6 +153,6 @@ def test_an_unread_gradient_is_not_computed():
 
 
 def test_only_fp8_is_saved_for_the_backward_pass():
-    pull_back = jax.eval_shape(lambda *a: jax.vjp(tensor_linear, *a)[1], bf16(64, 32), bf16(32, 16))
+    _, pull_back = jax.vjp(tensor_linear, sample(64, 32), sample(32, 16))
     saved = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(pull_back))
     assert saved == 64 * 32 + 32 * 16 + 2 * 4

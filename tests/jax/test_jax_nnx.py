@@ -4,14 +4,25 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 import pytest
 from flax import nnx
-from layer_oracle import amaxes_of, assert_all_close, assert_close, assert_same, expected, passes
+from layer_oracle import (
+    amaxes_of,
+    assert_all_close,
+    assert_close,
+    assert_same,
+    expected,
+    make_mesh,
+    passes,
+    placed,
+)
 
 import fp8rt
 from fp8rt.jax import Scalers
-from fp8rt.jax.nnx import Linear, ScalerState
-from oracle import sample
+from fp8rt.jax.nnx import DelayedDotGeneral, Linear, ScalerState, value_and_grad
+from oracle import relative_error, sample
 
 X, GRAD_Y = sample(2, 8, 32), sample(2, 8, 16)
 DELAYED = functools.partial(Scalers.delayed, history=2)
@@ -85,3 +96,46 @@ def test_nnx_grad_over_seeded_scalers_follows_the_inputs(device):
 def test_linear_takes_a_variable_as_jnp_does():
     w = sample(32, 16)
     assert_same(fp8rt.jax.linear(X, nnx.Param(jnp.asarray(w))), fp8rt.jax.linear(X, w))
+
+
+@nnx.jit
+def train_step(model, optimizer, x, grad_y):
+    _, grads = value_and_grad(lambda model: jnp.sum(model(x) * grad_y))(model)
+    optimizer.update(model, grads)
+    return grads
+
+
+@pytest.mark.parametrize("is_hooked", [False, True], ids=["Linear", "dot_general"])
+def test_an_ordinary_step_keeps_scalers_up(device, is_hooked):
+    options = {"dot_general": DelayedDotGeneral(2)} if is_hooked else {"scalers_init": DELAYED}
+    layer = (nnx.LinearGeneral if is_hooked else Linear)(
+        32, 16, rngs=nnx.Rngs(0), **INIT, **options
+    )
+    optimizer, w = nnx.Optimizer(layer, optax.sgd(0), wrt=nnx.Param), layer.kernel[...]
+    train_step(layer, optimizer, X, GRAD_Y)
+    grads = train_step(layer, optimizer, X / 3, GRAD_Y / 3)
+    old, new = amaxes_of(X, w, GRAD_Y), amaxes_of(X / 3, w, GRAD_Y / 3)
+    assert set(grads) == {"kernel", "bias"}
+    assert_close(grads["kernel"][...], expected(X / 3, w, GRAD_Y / 3, amaxes=old)[2])
+    scalers = (layer.dot_general if is_hooked else layer).scalers.get_value()
+    assert [it.history.tolist() for it in scalers] == np.transpose([new, old]).tolist()
+
+
+def test_attention_converts_by_its_arguments_on_a_mesh():
+    def run(**hooks):
+        options = {
+            "decode": False,
+            "use_bias": False,
+            "kernel_init": nnx.initializers.normal(0.015),
+        }
+        layer = nnx.MultiHeadAttention(2, 32, rngs=nnx.Rngs(0), **options, **hooks)
+        x = placed(make_mesh(data=2, sequence=2), X, "data")
+        return layer, train_step(layer, nnx.Optimizer(layer, optax.sgd(0), wrt=nnx.Param), x, x)
+
+    layer, found = run(qkv_dot_general=DelayedDotGeneral(1), out_dot_general=fp8rt.jax.dot_general)
+    for pair in zip(*map(jax.tree.leaves, (found, run()[1])), strict=True):
+        assert 0.01 < relative_error(*map(np.asarray, pair)) < 0.15
+    # The three projections share their scalers.
+    kernels = np.stack([each.kernel[...] for each in (layer.query, layer.key, layer.value)])
+    histories = [each.history.item() for each in layer.query.dot_general.scalers.get_value()]
+    assert histories[:2] == amaxes_of(X, kernels)

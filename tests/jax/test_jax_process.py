@@ -1,6 +1,5 @@
 """Loading, contexts and caches: what takes a fresh process."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -64,12 +63,22 @@ def test_python_and_the_handlers_share_one_copy_of_the_library():
     assert names == ["libfp8rt", "libfp8rt_xla"]
 
 
-def test_the_persistent_cache_serves_another_process(tmp_path):
+def test_the_persistent_cache_serves_another_process_and_tells_recipes_apart(tmp_path):
     source = """
 import jax, numpy as np, fp8rt.jax
+jax.config.update("jax_num_cpu_devices", 2)
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("data",)), jax.P("data"))
+x = np.float32([[448, 448], [1e-4, 1e-4]] * 2)
+inputs = [(x, False), (jax.device_put(x, rows), False), (jax.device_put(x, rows), True)]
 jax.monitoring.register_event_listener(lambda event, **_: event.endswith("hits") and print("hit"))
-gradient = jax.jit(jax.grad(lambda w, x: fp8rt.jax.linear(x, w, recipe='tensor').sum()))
-print(gradient(np.ones((2, 1), np.float32), np.float32([[448, 2]])).tolist())
+for x, drops_names in inputs:
+    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", drops_names)
+    for recipe in ("tensor", "row"):
+        def layer(w, x):
+            y = fp8rt.jax.linear(x, w, recipe=recipe)
+            return y.sum(), y
+        _, y = jax.jit(jax.grad(layer, has_aux=True))(np.ones((2, 1), np.float32), x)
+        print(y.tolist()[1][0] > 0)
 """
     cache = {
         "JAX_PLATFORMS": "cpu",
@@ -77,8 +86,8 @@ print(gradient(np.ones((2, 1), np.float32), np.float32([[448, 2]])).tolist())
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
     first, second = python(source, **cache), python(source, **cache)
-    assert json.loads(first) == [[pytest.approx(448)], [pytest.approx(2)]]
-    assert second == "hit\n" + first
+    assert first.replace("hit", "").split() == ["False", "True"] * 3
+    assert second.split() == ["hit", "False", "hit", "True"] * 3
 
 
 def test_a_default_context_serves_compiled_functions(device):

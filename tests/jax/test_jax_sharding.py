@@ -6,7 +6,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from layer_oracle import (
     RECIPES,
@@ -15,8 +15,10 @@ from layer_oracle import (
     assert_close,
     assert_same,
     expected,
+    make_mesh,
     passes,
     pending_of,
+    placed,
     scaled_linear,
 )
 
@@ -28,15 +30,6 @@ from oracle import sample
 X = sample(4, 2, 8, 32) * np.float32([1, 100, 0.01, 3])[:, None, None, None]
 W, GRAD_Y = sample(32, 16), sample(4, 2, 8, 16)
 BY_DATA = {"in_specs": (P("data"), P(), P()), "out_specs": P("data")}
-
-
-def make_mesh(axis_type=AxisType.Auto, **sizes):
-    types = (axis_type,) * len(sizes)
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=jax.devices("cpu"))
-
-
-def placed(mesh, array, *spec):
-    return jax.device_put(array, NamedSharding(mesh, P(*spec)))
 
 
 def run_without_gathering(function, *arguments):
@@ -155,27 +148,3 @@ def test_an_unchecked_shard_map_may_not_add_amaxes_up():
     layer = jax.shard_map(scaled_linear, mesh=make_mesh(data=4), check_vma=False, **BY_DATA)
     with pytest.raises(fp8rt.Error, match="check_vma=False, which would add up its amaxes"):
         jax.jit(passes(layer))(GRAD_Y, X, W, Scalers.delayed(1))
-
-
-def test_outside_shard_map():
-    automatic, explicit = (
-        placed(make_mesh(kind, data=4), X, "data") for kind in (AxisType.Auto, AxisType.Explicit)
-    )
-    assert_close(jax.jit(fp8rt.jax.linear)(automatic, W), expected(X, W, GRAD_Y, "row")[0])
-    with pytest.raises(fp8rt.Error, match=r"x is sharded as .*data.*inside jax\.shard_map"):
-        fp8rt.jax.linear(explicit, W)
-
-
-@pytest.mark.parametrize(
-    ("layer", "spec", "message"),
-    [
-        (jax.vmap(fp8rt.jax.linear, (0, None)), P("data"), "vmap's batch is sharded as"),
-        (fp8rt.jax.linear, P(reduced={"data"}), "x is sharded as"),
-        (fp8rt.jax.linear, P(unreduced={"data"}), "x is an unreduced sum"),
-    ],
-)
-def test_other_explicit_shardings_are_refused(layer, spec, message):
-    mesh = make_mesh(AxisType.Explicit, data=4)
-    x = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=NamedSharding(mesh, spec))
-    with jax.set_mesh(mesh), pytest.raises(fp8rt.Error, match=message):
-        jax.jit(layer).trace(x, W)

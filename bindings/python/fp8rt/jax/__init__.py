@@ -10,9 +10,11 @@ from . import _handlers
 # First, so that an old JAX is refused before any module meets an API that it lacks.
 _handlers.register()
 
+from ._dot import dot_general, einsum  # noqa: E402
+from ._frozen import matmul  # noqa: E402
 from ._linear import linear, mlp, ragged_dot  # noqa: E402
 from ._norm import Norm  # noqa: E402
-from ._quantize import Quantized, matmul, quantize  # noqa: E402
+from ._quantize import Quantized, quantize  # noqa: E402
 from ._remat import products_saveable  # noqa: E402
 from ._scaler import Scaler, Scalers  # noqa: E402
 from ._tracking import track, update  # noqa: E402
@@ -22,6 +24,8 @@ __all__ = [
     "Quantized",
     "Scaler",
     "Scalers",
+    "dot_general",
+    "einsum",
     "linear",
     "matmul",
     "mlp",

@@ -94,11 +94,16 @@ def _clause(word: str, fields: Mapping[str, float]) -> str:
     return word + "".join(f" {name}={spelled[name]}" for name, value in fields.items() if value)
 
 
-def default_context() -> Context:
-    """That of JAX's default device. A trace has no device, so it takes this one's formats."""
+def default_device() -> Any:
     device = jax.config.jax_default_device
     if device is None or isinstance(device, str):
-        device = jax.local_devices(backend=device)[0]
+        return jax.local_devices(backend=device)[0]
+    return device
+
+
+def default_context() -> Context:
+    """That of JAX's default device. A trace has no device, so it takes this one's formats."""
+    device = default_device()
     if device.platform not in ("gpu", "cuda", "rocm"):
         return Context.current("cpu")
     vendor = "hip" if "rocm" in device.client.platform_version.lower() else "cuda"
@@ -128,12 +133,16 @@ def _result_types(*arguments: Any, call: Call) -> list[Any]:
     return [*(aval_beside(arguments[0], each) for each in written), *states]
 
 
-def _lower(platform: str, context: Any, *arguments: Any, call: Call) -> Any:
-    size = workspace_for(platform, call)
-    # Those of `with` blocks are not lent: XLA runs a function after its caller has moved on.
+def lend_contexts() -> None:
+    """Those of `with` blocks are not lent: XLA runs a function after its caller has moved on."""
     for default in list(_defaults.values()):
         _lent.add(default)
         call_library(library().fp8rt_xla_lend_context, default._handle)
+
+
+def _lower(platform: str, context: Any, *arguments: Any, call: Call) -> Any:
+    size = workspace_for(platform, call)
+    lend_contexts()
     workspace = aval_beside(context.avals_in[0], ArrayType((size,), np.dtype(np.uint8)))
     states = enumerate(call.written_states, len(context.avals_out) - len(call.written_states))
     aliases = {len(arguments) + argument: result for result, argument in states}
@@ -165,9 +174,9 @@ def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     )
 
 
-def _refuse_derivative(*_: Any, call: Call) -> NoReturn:
+def refuse_derivative(name: str) -> NoReturn:
     raise Error(
-        f"{call.target} has no derivative. Only a layer such as fp8rt.jax.linear has one, and it "
+        f"{name} has no derivative. Only a layer such as fp8rt.jax.linear has one, and it "
         "has no second; to differentiate around a call, put its inputs through "
         "jax.lax.stop_gradient",
         Status.UNSUPPORTED,
@@ -176,7 +185,7 @@ def _refuse_derivative(*_: Any, call: Call) -> NoReturn:
 
 call_p.def_impl(functools.partial(xla.apply_primitive, call_p))
 call_p.def_abstract_eval(_result_types)
-ad.primitive_jvps[call_p] = _refuse_derivative
+ad.primitive_jvps[call_p] = lambda *_, call: refuse_derivative(call.target)
 batching.primitive_batchers[call_p] = functools.partial(loop_over_batch, call_p)
 partial_eval.dce_rules[call_p] = _drop_unused
 for _platform in ("cpu", "cuda", "rocm"):

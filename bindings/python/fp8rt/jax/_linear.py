@@ -1,5 +1,6 @@
 """The differentiable linear layer, MLP and grouped matmul."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -13,15 +14,19 @@ from .._arguments import AnyArray, DTypeLike, choice, flag, refuse
 from .._errors import Error, Status
 from .._linear import RECIPES, LayerRecipe, encodings
 from ._custom_call import default_context
+from ._frozen import frozen_linear
 from ._fused import Fused, FusedInputs
-from ._layer import Inputs, Layer
+from ._layer import Layer
 from ._norm import Norm, checked_norm
 from ._operands import check_array, checked_bias, float_dtype, floats
-from ._primitive import Passes, PerScaler, apply_layer
-from ._ragged import Ragged, RaggedInputs
+from ._partition import Shard
+from ._placement import Placement, chosen_spec, placement_of, run_placed
+from ._primitive import PerScaler, apply_layer
+from ._quantize import Quantized
 from ._remat import named_product
 from ._scaler import Scalers, check_single
-from ._sharding import check_not_split, vary_alike
+from ._sharded import Dense, Grouped, apply_sharded
+from ._sharding import vary_alike
 from ._tracking import check_amax_can_return
 
 RecipeName: TypeAlias = Literal["tensor", "row", "block"]
@@ -43,22 +48,21 @@ def linear(
     The result has x's dtype unless `out_dtype` is given, and each gradient has its operand's.
     Scaling is dynamic unless `scalers` says otherwise. The default recipe is "row", or "tensor"
     with a delayed or a static scaler, which no other recipe takes. A `norm` is applied to x first,
-    fused with quantizing it.
+    fused with quantizing it. w may be a `Quantized`, which is frozen: gradients pass through it.
     """
-    x, w = floats("x", x), floats("w", w)
-    if w.ndim != 2 or x.shape[-1] != w.shape[0]:
+    x, w = floats("x", x), w if isinstance(w, Quantized) else floats("w", w)
+    if len(w.shape) != 2 or x.shape[-1] != w.shape[0]:
         raise Error(
             f"x is {list(x.shape)} and w is {list(w.shape)}, but they must be [..., K] and [K, N]"
         )
-    inputs = Inputs(x, w, checked_bias(bias, w.shape[1]))
-    scalers = _checked_scalers("scalers", scalers)
+    bias = checked_bias(bias, w.shape[1])
     dtype = x.dtype if out_dtype is None else float_dtype("out_dtype", out_dtype)
-    recipe = _default_recipe(scalers) if recipe is None else recipe
-    layer = _layer(recipe, scalers, fast_accum, dtype)
-    if norm is None:
-        return _apply(layer, inputs, scalers)
+    if isinstance(w, Quantized):
+        refuse_beside_frozen(scalers=scalers, norm=norm)
+        return frozen_linear(x, w, bias, recipe, dtype, fast_accum)
+    layer, scalers = checked_layer(recipe, scalers, fast_accum, dtype)
     options, affine = checked_norm(norm, x.shape[-1])
-    return _apply(Fused(options, layer), FusedInputs(x, affine, (w,), (inputs.bias,)), scalers)
+    return apply_product(Dense(layer, norm=options), (x, w, bias, None, *affine), scalers)
 
 
 def mlp(
@@ -97,8 +101,8 @@ def mlp(
     recipe = _default_recipe(first + last) if recipe is None else recipe
     dtype = x.dtype if out_dtype is None else float_dtype("out_dtype", out_dtype)
     layers = _layer(recipe, first, fast_accum, x.dtype), _layer(recipe, last, fast_accum, dtype)
-    fused = Fused(options, layers[0], gating._fields, layers[1])
-    return _apply(fused, FusedInputs(x, affine, weights, biases), first + last)
+    fused = _Mlp(Fused(options, layers[0], gating._fields, layers[1]))
+    return apply_product(fused, FusedInputs(x, affine, weights, biases), first + last)
 
 
 def ragged_dot(
@@ -108,7 +112,7 @@ def ragged_dot(
     precision: object = None,
     preferred_element_type: DTypeLike = None,
     group_offset: None = None,
-    out_sharding: None = None,
+    out_sharding: Any = None,
     *,
     recipe: RecipeName | None = None,
     scalers: Scalers | None = None,
@@ -123,26 +127,35 @@ def ragged_dot(
     The result has lhs's dtype unless `preferred_element_type` is given. `precision` has no effect.
     The keywords are those of `linear`.
     """
-    for name, value in (("group_offset", group_offset), ("out_sharding", out_sharding)):
-        if value is not None:
-            raise Error(
-                f"{name} is given, but must be None; inside jax.shard_map, give each device its "
-                "own rows, matrices and sizes",
-                Status.UNSUPPORTED,
-            )
-    inputs = RaggedInputs(floats("lhs", lhs), floats("rhs", rhs), _checked_sizes(group_sizes))
-    x, w, sizes = inputs
+    if group_offset is not None:
+        raise Error(
+            "group_offset is given, but must be None; shard rhs by group instead",
+            Status.UNSUPPORTED,
+        )
+    x, w, sizes = floats("lhs", lhs), floats("rhs", rhs), _checked_sizes(group_sizes)
     if x.ndim != 2 or w.shape[:-1] != (*sizes.shape, x.shape[1]):
         raise Error(
             f"lhs is {list(x.shape)}, rhs is {list(w.shape)} and group_sizes is "
             f"{list(sizes.shape)}, but they must be [T, K], [G, K, N] and [G]"
         )
-    check_not_split("lhs", x)
-    check_not_split("rhs", w)
-    scalers, asked = _checked_scalers("scalers", scalers), preferred_element_type
+    asked = preferred_element_type
     dtype = x.dtype if asked is None else float_dtype("preferred_element_type", asked)
+    layer, scalers = checked_layer(recipe, scalers, fast_accum, dtype)
+    return apply_product(Grouped(layer, len(x)), (x, w, sizes), scalers, out_sharding)
+
+
+def refuse_beside_frozen(**options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise Error(f"{name} is given, but a Quantized weight takes none", Status.UNSUPPORTED)
+
+
+def checked_layer(
+    recipe: RecipeName | None, scalers: Scalers | None, fast_accum: bool, dtype: Any
+) -> tuple[Layer, Scalers]:
+    scalers = _checked_scalers("scalers", scalers)
     recipe = _default_recipe(scalers) if recipe is None else recipe
-    return _apply(Ragged(_layer(recipe, scalers, fast_accum, dtype)), inputs, scalers)
+    return _layer(recipe, scalers, fast_accum, dtype), scalers
 
 
 def _checked_sizes(group_sizes: AnyArray) -> jax.Array:
@@ -203,19 +216,57 @@ def _layer(recipe: RecipeName, scalers: Scalers, fast_accum: bool, dtype: Any) -
     return Layer(layer_recipe, *encodings(default_context(), layer_recipe), dtype)
 
 
-def _apply(layer: Passes, inputs: Any, scalers: Sequence[Any]) -> jax.Array:
-    for path, array in jax.tree.leaves_with_path(inputs):
-        check_not_split(jax.tree_util.keystr(path).removeprefix("."), array)
+@dataclasses.dataclass(frozen=True)
+class _Mlp:
+    fused: Fused
+
+    def __call__(self, _: Shard, inputs: FusedInputs, *scaling: PerScaler) -> jax.Array:
+        *leading, k = inputs.x.shape
+        rows = inputs.x.reshape(math.prod(leading), k)
+        y = apply_layer(self.fused, inputs._replace(x=rows), *scaling)
+        return y.reshape(*leading, y.shape[1])
+
+    def on_mesh(self, is_standby: bool, inputs: FusedInputs, *scaling: PerScaler) -> jax.Array:
+        """Layer by layer, since a sum over devices may come between them."""
+        (norm, first, activation, last), (x, affine, weights, biases) = self.fused, inputs
+        assert last is not None
+        of_first, of_last = [it[:3] for it in scaling], [it[3:] for it in scaling]
+        up, down = Dense(first, norm=norm), Dense(last, activation=activation)
+        hidden = [
+            named_product(
+                apply_sharded(up, None, is_standby, (x, w, bias, None, *affine), *of_first)
+            )
+            for w, bias in zip(weights[:-1], biases, strict=False)
+        ]
+        gate, gated, *_ = (
+            *(jnp.split(*hidden, 2, -1) if dict(activation)["packed"] else hidden),
+            None,
+        )
+        operands = gate, weights[-1], biases[-1], gated, None, None
+        return apply_sharded(down, None, is_standby, operands, *of_last)
+
+
+Product: TypeAlias = Dense | Grouped | _Mlp
+
+
+def apply_product(
+    product: Product, inputs: Any, scalers: Sequence[Any], out_sharding: Any = None
+) -> jax.Array:
     states = tuple(each and each.state for each in scalers)
-    return _fp8_linear(layer, inputs, states, tuple(each and each._probe for each in scalers))
+    probes = tuple(each and each._probe for each in scalers)
+    how = product, placement_of((inputs, states)), chosen_spec(out_sharding)
+    y = _fp8_linear(*how, inputs, states, probes)
+    # This refuses automatic axes, as JAX's own products do.
+    return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _fp8_linear(layer: Passes, inputs: Any, states: PerScaler, probes: PerScaler) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _fp8_linear(
+    product: Product, placement: Placement, spec: Any, inputs: Any, states: Any, probes: Any
+) -> jax.Array:
     # The probes keep their types, so that nothing sums their cotangents over devices.
     inputs, states = vary_alike((inputs, states))
-    *leading, k = inputs.x.shape
-    rows = inputs.x.reshape(math.prod(leading), k)
+    on_device = functools.partial(product, Shard())
+    on_mesh = getattr(product, "on_mesh", functools.partial(apply_sharded, product, spec))
     # Named here too, since a layer that has no tangent stays one primitive.
-    y = named_product(apply_layer(layer, inputs._replace(x=rows), states, probes))
-    return y.reshape(*leading, y.shape[1])
+    return named_product(run_placed(placement, on_device, on_mesh, inputs, states, probes))

@@ -5,7 +5,6 @@ the weight for each member of the batch. A primitive becomes a loop before it is
 both accumulate as they do in any other loop.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn, Protocol, TypeAlias
 
@@ -17,7 +16,7 @@ from .._abi import SCALING_DELAYED
 from .._errors import Error, Status
 from .._quantize import Recipe
 from ._operands import ArrayType
-from ._sharding import aval_beside, loop_over_batch, maximum_over_replicas
+from ._sharding import aval_beside, batch_first, loop_over_batch, maximum_over_replicas
 
 # Its operands are the leaves of (inputs, states, probes).
 linear_p = Primitive("fp8rt_linear")
@@ -57,7 +56,8 @@ def _evaluate(*leaves: jax.Array, layer: Passes, tree: Any) -> jax.Array:
 
 
 def _result_type(*avals: Any, layer: Passes, tree: Any) -> Any:
-    return aval_beside(avals[0], layer.result_type(tree.unflatten(avals)[0]))
+    aval = aval_beside(avals[0], layer.result_type(tree.unflatten(avals)[0]))
+    return aval.update(sharding=getattr(layer, "sharding", None) or aval.sharding)
 
 
 def _differentiate(
@@ -70,7 +70,8 @@ def _differentiate(
         if scaler and scaler.scaling == SCALING_DELAYED and of_state is not None:
             raise Error(
                 "a delayed scaler is being differentiated without fp8rt.jax.track, so its amaxes "
-                "would be added up; write jax.grad(fp8rt.jax.track(loss), ...)"
+                "would be added up; write jax.grad(fp8rt.jax.track(loss), ...). In Flax, use "
+                "fp8rt.jax.nnx.value_and_grad, or for TrainState, fp8rt.jax.linen.DelayedDotGeneral"
             )
     layer = layer.collecting(of_probes)
     y, saved, amaxes = layer.forward(inputs, states, _types_of(of_inputs))
@@ -100,7 +101,7 @@ def _transpose(grad_y: Any, *leaves: Any, layer: Passes, tree: Any, aval: Any) -
 def _probe_cotangent(amax: jax.Array | None, aval: Any) -> jax.Array:
     if amax is None:
         return ad.instantiate_zeros(ad.Zero(aval))
-    return jax.lax.convert_element_type(maximum_over_replicas(amax, aval)[None], aval.dtype)
+    return jax.lax.convert_element_type(maximum_over_replicas(amax, aval)[..., None], aval.dtype)
 
 
 def _aval_of(tangent: Any) -> Any:
@@ -110,6 +111,15 @@ def _aval_of(tangent: Any) -> Any:
 def _types_of(tangents: Any) -> Any:
     avals = jax.tree.map(_aval_of, tangents, is_leaf=ad.is_undefined_primal)
     return jax.tree.map(lambda aval: ArrayType(aval.shape, aval.dtype), avals)
+
+
+def _batch(arrays: Sequence[jax.Array], axes: Any, *, layer: Any, tree: Any) -> tuple[Any, int]:
+    if not hasattr(layer, "batched"):
+        return loop_over_batch(linear_p, arrays, axes, layer=layer, tree=tree)
+    # On a mesh the batch may be split, so the loop goes inside each shard.
+    arrays, in_axes, _ = batch_first(arrays, axes)
+    layer = layer.batched(arrays[in_axes.index(0)], tree.unflatten(in_axes))
+    return linear_p.bind(*arrays, layer=layer, tree=tree), 0
 
 
 def _refuse_forward_mode(*_: Any, **params: Any) -> NoReturn:
@@ -124,7 +134,7 @@ linear_p.def_impl(_evaluate)
 linear_p.def_abstract_eval(_result_type)
 mlir.register_lowering(linear_p, mlir.lower_fun(_evaluate, multiple_results=False))
 ad.primitive_jvps[linear_p] = _differentiate
-batching.primitive_batchers[linear_p] = functools.partial(loop_over_batch, linear_p)
+batching.primitive_batchers[linear_p] = _batch
 
 tangent_p.def_impl(_refuse_forward_mode)
 tangent_p.def_abstract_eval(lambda *_, layer, tree, aval: aval)

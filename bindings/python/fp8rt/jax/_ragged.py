@@ -43,7 +43,7 @@ class Ragged(NamedTuple):
         self, inputs: RaggedInputs, states: PerScaler, wanted: RaggedInputs
     ) -> tuple[jax.Array, tuple[Saved, jax.Array], PerScaler]:
         layer, (x, w, sizes) = self.layer, inputs
-        (groups, k, n), ends = w.shape, _ends_of(sizes, len(x))
+        (groups, k, n), ends = w.shape, ends_of(sizes, len(x))
         a, b = grouped_fp8(x.shape, *layer.input, SINGLE), self._stack(groups, n, k)
         padded = self._padded(len(x), k, groups) if wanted.w else None
         rows, saved_input, x_amax = run_quantize(layer.scaler(0), states[0], x, a, padded, ends)
@@ -87,7 +87,7 @@ class Ragged(NamedTuple):
         return grouped_fp8(shape, *self.layer.input, like)
 
 
-def _ends_of(sizes: jax.Array, rows: int) -> jax.Array:
+def ends_of(sizes: jax.Array, rows: int) -> jax.Array:
     """The sum can overflow only after it has passed the last row, where the library holds it."""
     sizes = jnp.clip(sizes, 0, min(rows, jnp.iinfo(sizes.dtype).max))
     return jnp.cumsum(sizes, dtype=jnp.int32)

@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from .._errors import Error, Status
 from ._operands import ArrayType
 
 Axes: TypeAlias = tuple[Hashable, ...]
@@ -51,17 +50,13 @@ def unchecked_axes() -> Axes:
     )
 
 
-def check_not_split(name: str, array: jax.Array) -> None:
-    aval = jax.typeof(array)
-    spec = aval.sharding.spec
-    if spec.unreduced or aval.manual_axis_type.unreduced:
-        raise Error(f"{name} is an unreduced sum; reduce it first", Status.UNSUPPORTED)
-    if spec.reduced or any(spec.partitions):
-        raise Error(
-            f"{name} is sharded as {spec}, but a call knows only one device's arrays; "
-            "call fp8rt.jax inside jax.shard_map",
-            Status.UNSUPPORTED,
-        )
+def spans_devices(lowering: Any) -> bool:
+    """Whether XLA will partition what is being lowered."""
+    context = lowering.module_context.axis_context
+    if not hasattr(context, "manual_axes"):
+        return bool(context.num_devices > 1)
+    sizes = context.mesh.shape.items()
+    return any(size > 1 for axis, size in sizes if axis not in context.manual_axes)
 
 
 def aval_beside(argument: Any, result: ArrayType) -> Any:
@@ -72,6 +67,16 @@ def aval_beside(argument: Any, result: ArrayType) -> Any:
     )
 
 
+def batch_first(
+    arrays: Sequence[jax.Array], axes: Sequence[int | None]
+) -> tuple[list[jax.Array], tuple[int | None, ...], int]:
+    """Moves `vmap`'s batch to the front. Gives the arrays, their new axes and the batch's size."""
+    pairs = list(zip(arrays, axes, strict=True))
+    moved = [jnp.moveaxis(array, axis, 0) if axis else array for array, axis in pairs]
+    size = next(array.shape[axis] for array, axis in pairs if axis is not None)
+    return moved, tuple(axis and 0 for axis in axes), size
+
+
 def loop_over_batch(
     primitive: Any, arrays: Sequence[jax.Array], axes: Sequence[int | None], **params: Any
 ) -> tuple[Any, Any]:
@@ -80,12 +85,6 @@ def loop_over_batch(
     def apply(member: dict[int, jax.Array]) -> Any:
         return primitive.bind(*[member.get(i, each) for i, each in enumerate(arrays)], **params)
 
-    batched = {
-        i: jnp.moveaxis(array, axis, 0)
-        for i, (array, axis) in enumerate(zip(arrays, axes, strict=True))
-        if axis is not None
-    }
-    for array in batched.values():
-        check_not_split("vmap's batch", array)
-    results = jax.lax.map(apply, batched)
+    moved, axes, _ = batch_first(arrays, axes)
+    results = jax.lax.map(apply, {i: each for i, each in enumerate(moved) if axes[i] == 0})
     return results, [0] * len(results) if primitive.multiple_results else 0

@@ -96,13 +96,18 @@ def with_amax(state: jax.Array, amax: jax.Array) -> jax.Array:
     return state.at[PENDING].max(amax).at[AGE].add(1)
 
 
+def intact_or_new(state: jax.Array) -> jax.Array:
+    """Forgets a state that no update left as it is, such as the sum of several."""
+    return jnp.where(_is_seeded(state) & (state[SCALE] > 0), state, 0)
+
+
 def gradient_of(amax: jax.Array, length: int) -> jax.Array:
     """What `track` gives as a state's gradient: the amax, between two witnesses.
 
     A maximum of such gradients is one too. A sum or a product moves the first witness from 1, and
     a mean or a clip parts the second from the amax.
     """
-    head = jnp.stack([jnp.sign(amax), jnp.zeros_like(amax), amax, _witness(amax)], -1)
+    head = jnp.stack([jnp.sign(amax), jnp.where(False, amax, 0), amax, _witness(amax)], -1)
     gradient = jnp.pad(head, [(0, 0)] * amax.ndim + [(0, length - HISTORY)])
     # It has the state's shape and dtype. Being weakly typed is all that tells it apart in a trace.
     return convert_element_type_p.bind(gradient, new_dtype=FLOAT32, weak_type=True, sharding=None)

@@ -7,13 +7,15 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from .._abi import SCALING_DELAYED, STATE_PENDING
 from .._arguments import refuse
 from .._errors import Error, Status
-from ._scaler import Scaler, check_state
-from ._sharding import manual_axes, unchecked_axes
-from ._state import end_step, gradient_of, is_gradient
+from .._quantize import Recipe
+from ._scaler import Scaler, check_single, check_state
+from ._sharding import Axes, manual_axes, unchecked_axes
+from ._state import end_step, gradient_of, intact_or_new, is_gradient, with_amax
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -57,6 +59,16 @@ def update(scalers: T, seen: Any = None) -> T:
         [_updated(each, gradient) if _has_state(each) else each for each, gradient in pairs]
     )
     return updated
+
+
+def overwritten_by_gradient(scaler: Scaler) -> Scaler:
+    """Tracks a delayed scaler so that its state's gradient is its next state, as Flax expects."""
+    from ._maximum import to_maximum
+
+    check_single("a scaler", scaler)
+    state = jnp.asarray(scaler.state)
+    probe = to_maximum(_probe_of_step(state, scaler._recipe, unchecked_axes()))
+    return Scaler(intact_or_new(jax.lax.stop_gradient(state)), scaler._recipe, probe, manual_axes())
 
 
 def check_amax_can_return(name: str, scaler: Scaler) -> None:
@@ -140,6 +152,19 @@ def _probe_of(state: jax.Array, length: int) -> jax.Array:
 _probe_of.defvjp(
     lambda state, length: (state[..., STATE_PENDING], None),
     lambda length, _, amax: (gradient_of(amax, length),),
+)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _probe_of_step(state: jax.Array, recipe: Recipe, axes: Axes) -> jax.Array:
+    return state[STATE_PENDING]
+
+
+_probe_of_step.defvjp(
+    lambda state, recipe, axes: (state[STATE_PENDING], state),
+    lambda recipe, axes, state, amax: (
+        end_step(recipe, axes, with_amax(intact_or_new(state), amax), None),
+    ),
 )
 
 

@@ -1,8 +1,9 @@
-"""An FP8 layer for Flax NNX."""
+"""FP8 layers for Flax NNX, and a gradient that keeps their scalers up."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import jax
 from flax import nnx, serialization
@@ -11,11 +12,13 @@ from flax.nnx.nn.dtypes import promote_dtype
 from .._arguments import choice
 from .._errors import Error
 from .._linear import RECIPES
+from ._dot import dot_general
 from ._flax import ScalersInit, apply_dense, check_options
 from ._linear import RecipeName
 from ._scaler import Scalers
+from ._tracking import track, update
 
-__all__ = ["Linear", "ScalerState"]
+__all__ = ["DelayedDotGeneral", "Linear", "ScalerState", "value_and_grad"]
 
 
 class _ListedScalers(Scalers):
@@ -120,3 +123,54 @@ class Linear(nnx.Linear):
         scalers = None if self.scalers is None else self.scalers.get_value()
         y = apply_dense(self, inputs, self.kernel[...], bias, scalers, self.preferred_element_type)
         return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
+
+
+class DelayedDotGeneral(nnx.Module):
+    """A `dot_general` with delayed scalers of its own, for any NNX layer that takes one."""
+
+    def __init__(
+        self,
+        history: int = 1024,
+        *,
+        algorithm: Literal["max", "most_recent"] = "max",
+        margin: int = 0,
+        fast_accum: bool = False,
+    ) -> None:
+        self.scalers = ScalerState(Scalers.delayed(history, algorithm=algorithm, margin=margin))
+        self.fast_accum = fast_accum
+
+    def __call__(self, *arguments: Any, **options: Any) -> jax.Array:
+        options = {"scalers": self.scalers.get_value(), "fast_accum": self.fast_accum, **options}
+        return dot_general(*arguments, **options)
+
+
+def value_and_grad(
+    function: Callable[..., Any], *, has_aux: bool = False, wrt: Any = nnx.Param
+) -> Callable[..., Any]:
+    """`nnx.value_and_grad` of a function of a model, which also ends a step for its scalers.
+
+    They are updated in place, as a batch norm's statistics are. The gradients are those of the
+    variables that the filter `wrt` picks.
+    """
+
+    def tracked(model: Any, *args: Any, **kwargs: Any) -> Any:
+        def apply(scalers: Any) -> Any:
+            nnx.update(model, scalers)
+            return function(model, *args, **kwargs)
+
+        plain = nnx.clone(nnx.state(model, ScalerState))
+        result = track(apply)(plain)
+        nnx.update(model, plain)
+        return result
+
+    wanted = nnx.DiffState(0, nnx.Any(wrt, ScalerState))
+    differentiated = nnx.value_and_grad(tracked, argnums=wanted, has_aux=has_aux)
+
+    @functools.wraps(function)
+    def step(model: Any, *args: Any, **kwargs: Any) -> Any:
+        value, gradients = differentiated(model, *args, **kwargs)
+        seen, gradients = nnx.split_state(gradients, ScalerState, ...)
+        nnx.update(model, update(nnx.state(model, ScalerState), seen))
+        return value, gradients
+
+    return step
