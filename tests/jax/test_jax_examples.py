@@ -127,4 +127,4 @@ def test_the_manuals_code_runs():
     names = {}
     exec("\n".join(blocks), names)
     assert names["y"].shape == (8, 37, 50)
-    assert all(each.scale > 0 for each in names["model"].scalers.get_value())
+    assert all(each.scale > 0 for each in names["model"].layers[0].scalers.get_value())

@@ -90,8 +90,8 @@ def _backward(how: _Frozen, w: Quantized, grad_y: jax.Array) -> tuple[jax.Array,
         of_bias = [grad_y.sum(range(grad_y.ndim - 1), FLOAT32).astype(it) for it in dtypes[1:]]
         return _input_gradient(how.recipe, w, grad_y, dtypes[0]), *of_bias
 
-    grad_x, grad_bias, *_ = *on_automatic_axes(run, (w, grad_y), specs), None
-    return grad_x, None, grad_bias
+    grad_x, *grad_bias = on_automatic_axes(run, (w, grad_y), specs)
+    return grad_x, None, grad_bias[0] if grad_bias else None
 
 
 def _input_gradient(recipe: str | None, w: Quantized, grad_y: jax.Array, dtype: Any) -> jax.Array:

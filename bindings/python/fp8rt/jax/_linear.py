@@ -238,11 +238,8 @@ class _Mlp:
             )
             for w, bias in zip(weights[:-1], biases, strict=False)
         ]
-        gate, gated, *_ = (
-            *(jnp.split(*hidden, 2, -1) if dict(activation)["packed"] else hidden),
-            None,
-        )
-        operands = gate, weights[-1], biases[-1], gated, None, None
+        gate, *gated = jnp.split(hidden[0], 2, -1) if dict(activation)["packed"] else hidden
+        operands = gate, weights[-1], biases[-1], gated[0] if gated else None, None, None
         return apply_sharded(down, None, is_standby, operands, *of_last)
 
 
@@ -267,6 +264,6 @@ def _fp8_linear(
     # The probes keep their types, so that nothing sums their cotangents over devices.
     inputs, states = vary_alike((inputs, states))
     on_device = functools.partial(product, Shard())
-    on_mesh = getattr(product, "on_mesh", functools.partial(apply_sharded, product, spec))
+    on_mesh = product.on_mesh if isinstance(product, _Mlp) else functools.partial(apply_sharded, product, spec)
     # Named here too, since a layer that has no tangent stays one primitive.
     return named_product(run_placed(placement, on_device, on_mesh, inputs, states, probes))

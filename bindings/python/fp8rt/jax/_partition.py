@@ -48,7 +48,7 @@ class Shard(NamedTuple):
     def splits(self, *labels: str | None) -> bool:
         return any(label in self.axes for label in labels)
 
-    def index(self, *labels: str | None) -> Any:
+    def position(self, *labels: str | None) -> Any:
         axes = self._along(labels)
         return jax.lax.axis_index(axes) if axes else 0
 
@@ -65,7 +65,7 @@ class Shard(NamedTuple):
         """A term that must count once in a sum along `labels`."""
         if term is None or not self.splits(*labels):
             return term
-        return jnp.where(self.index(*labels) == 0, term, 0)
+        return jnp.where(self.position(*labels) == 0, term, 0)
 
     def _along(self, labels: Iterable[str | None]) -> tuple[str, ...]:
         return tuple(axis for label in labels if label for axis in self.axes.get(label, ()))
@@ -308,7 +308,7 @@ class _EachMember:
     label: str
     in_axes: tuple[int | None, ...]
 
-    def __call__(self, shard: Shard, *operands: Any) -> Sequence[Any]:
+    def __call__(self, shard: Shard, *operands: Any) -> Any:
         within = Shard({label: shard.axes[label] for label in shard.besides((self.label,))})
         return jax.vmap(functools.partial(self.function, within), self.in_axes)(*operands)
 

@@ -98,7 +98,7 @@ def on_automatic_axes(function: Callable[..., Any], arrays: Sequence[Any], specs
 def axes_of(array: Any) -> tuple[Any, ...]:
     """The explicit axes of each dimension."""
     partitions = tuple(jax.typeof(array).sharding.spec.partitions)
-    return partitions + (None,) * (array.ndim - len(partitions))
+    return *partitions, *[None] * (array.ndim - len(partitions))
 
 
 def chosen_spec(out_sharding: Any) -> PartitionSpec | None:

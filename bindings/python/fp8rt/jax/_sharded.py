@@ -84,8 +84,8 @@ class Grouped:
         x, w, sizes = inputs
         if shard.splits("t", "g"):
             ends = jnp.minimum(jax.lax.cummax(ends_of(sizes, self.rows)), self.rows)
-            bounds = jnp.clip(jnp.pad(ends, (1, 0)) - shard.index("t") * len(x), 0, len(x))
-            bounds = jax.lax.dynamic_slice(bounds, [shard.index("g") * len(w)], [len(w) + 1])
+            bounds = jnp.clip(jnp.pad(ends, (1, 0)) - shard.position("t") * len(x), 0, len(x))
+            bounds = jax.lax.dynamic_slice(bounds, [shard.position("g") * len(w)], [len(w) + 1])
             first, sizes = bounds[0], jnp.diff(bounds)
         # The rows of this device's experts go first. The others are then in no group, and give 0.
         x = jnp.roll(x, -first, 0) if shard.splits("g") else x

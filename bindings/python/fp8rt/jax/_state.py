@@ -107,7 +107,8 @@ def gradient_of(amax: jax.Array, length: int) -> jax.Array:
     A maximum of such gradients is one too. A sum or a product moves the first witness from 1, and
     a mean or a clip parts the second from the amax.
     """
-    head = jnp.stack([jnp.sign(amax), jnp.where(False, amax, 0), amax, _witness(amax)], -1)
+    zeros = jnp.where(False, amax, 0)  # Unlike those of `zeros_like`, they are sharded alike.
+    head = jnp.stack([jnp.sign(amax), zeros, amax, _witness(amax)], -1)
     gradient = jnp.pad(head, [(0, 0)] * amax.ndim + [(0, length - HISTORY)])
     # It has the state's shape and dtype. Being weakly typed is all that tells it apart in a trace.
     return convert_element_type_p.bind(gradient, new_dtype=FLOAT32, weak_type=True, sharding=None)
