@@ -3,7 +3,7 @@
     python examples/jax/train.py [--steps 300] [--mesh 2x2] [bf16 tensor delayed row block]
 
 Every run starts from the same weights and sees the same batches. A mesh is FSDP by tensor
-parallelism, over as many GPUs or else host devices. Only the arrays' shardings differ there.
+parallelism, over as many GPUs or else host devices. The layers need no change for it.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import jax
 import numpy as np
 import optax
 from flax import nnx
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, PartitionSpec
 from numpy.typing import NDArray
 from transformer import LAYERS, Config, Transformer
 
@@ -53,24 +53,22 @@ def cross_entropy(model: Transformer, batch: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
 
-def make_mesh(data: int, model: int) -> Mesh:
-    return jax.make_mesh((data, model), ("data", "model"), (AxisType.Auto,) * 2)
-
-
-def shard(state: nnx.State, mesh: Mesh) -> nnx.State:
+def shard(state: nnx.State) -> nnx.State:
     def place(path: tuple[str, ...], variable: nnx.Variable) -> nnx.Variable:
         spec = SPECS.get(path[-2], PartitionSpec()) if path[-1] == "kernel" else PartitionSpec()
-        return jax.device_put(variable, NamedSharding(mesh, spec))
+        return jax.device_put(variable, spec)
 
     return nnx.map_state(place, state)
 
 
-def train(layer: str, steps: int, mesh: Mesh | None = None) -> Run:
+def train(layer: str, steps: int) -> Run:
+    """It runs on the mesh that `jax.set_mesh` has set, if any."""
+    on_mesh = not jax.sharding.get_abstract_mesh().empty
     model = Transformer(Config(), layer, nnx.Rngs(0))
     graph, params, scalers = nnx.split(model, nnx.Param, ScalerState)
     schedule = optax.warmup_cosine_decay_schedule(0, 3e-3, steps // 10, steps)
     # One flat array compiles sooner, but could not be sharded as the weights are.
-    optimizer = optax.adamw(schedule) if mesh else optax.flatten(optax.adamw(schedule))
+    optimizer = optax.adamw(schedule) if on_mesh else optax.flatten(optax.adamw(schedule))
 
     def loss(params: nnx.State, scalers: nnx.State, batch: jax.Array) -> jax.Array:
         return cross_entropy(nnx.merge(graph, params, scalers), batch)
@@ -85,10 +83,9 @@ def train(layer: str, steps: int, mesh: Mesh | None = None) -> Run:
         return optax.apply_updates(params, changes), fp8rt.jax.update(scalers, seen), moments, value
 
     batches, held_out = load_batches(steps)
-    if mesh is not None:
-        params, scalers = shard(params, mesh), shard(scalers, mesh)
-        by_data = NamedSharding(mesh, PartitionSpec(None, "data"))
-        batches, held_out = jax.device_put((batches, held_out), by_data)
+    if on_mesh:
+        params, scalers = shard(params), shard(scalers)
+        batches, held_out = jax.device_put((batches, held_out), PartitionSpec(None, "data"))
     moments, losses = optimizer.init(params), []
     for batch in batches:
         params, scalers, moments, value = step(params, scalers, moments, batch)
@@ -108,16 +105,15 @@ def main() -> None:
         parser.error(f"no such layer: {', '.join(sorted(unknown))}")
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
-    mesh = None
     if arguments.mesh:
         if not re.fullmatch(r"[1248]x[12]", arguments.mesh):
             parser.error(f"--mesh must divide a batch of {BATCH} and {Config().heads} heads")
-        sizes = [int(size) for size in arguments.mesh.split("x")]
+        sizes = tuple(map(int, arguments.mesh.split("x")))
         jax.config.update("jax_num_cpu_devices", math.prod(sizes))
-        mesh = make_mesh(*sizes)
+        jax.set_mesh(jax.make_mesh(sizes, ("data", "model"), (AxisType.Auto,) * 2))
     print(f"{'layer':8} {'first loss':>10} {'held-out loss':>14}")
     for layer in arguments.layers or LAYERS:
-        run = train(layer, arguments.steps, mesh)
+        run = train(layer, arguments.steps)
         print(f"{layer:8} {run.first_loss:10.4f} {run.held_out_loss:14.4f}", flush=True)
 
 

@@ -39,6 +39,13 @@ def rotate(x: jax.Array) -> jax.Array:
     return rotated.astype(x.dtype)
 
 
+def by_batch(x: jax.Array) -> jax.Array:
+    """On a mesh, makes XLA gather FSDP's weights rather than move the activations."""
+    if "data" not in jax.sharding.get_abstract_mesh().auto_axes:
+        return x
+    return jax.lax.with_sharding_constraint(x, jax.P("data"))
+
+
 class Block(nnx.Module):
     def __init__(self, config: Config, layer: str, rngs: nnx.Rngs) -> None:
         options = {"dtype": jnp.bfloat16, "param_dtype": config.param_dtype, "rngs": rngs}
@@ -56,15 +63,15 @@ class Block(nnx.Module):
         self.down = linear(config.hidden, width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        normed = self.attention_norm(x)
+        normed = self.attention_norm(x := by_batch(x))
         by_head = (*x.shape[:2], -1, self.config.width // self.config.heads)
         q, k, v = (each(normed).reshape(by_head) for each in (self.query, self.key, self.value))
         mixed = jax.nn.dot_product_attention(
             rotate(q), rotate(k), v, is_causal=True, implementation=self.config.attention
         )
-        x += self.output(mixed.reshape(x.shape))
+        x = by_batch(x + self.output(mixed.reshape(x.shape)))
         normed = self.mlp_norm(x)
-        return x + self.down(jax.nn.silu(self.gate(normed)) * self.up(normed))
+        return by_batch(x + self.down(jax.nn.silu(self.gate(normed)) * self.up(normed)))
 
 
 class Transformer(nnx.Module):

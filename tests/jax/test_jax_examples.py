@@ -93,7 +93,8 @@ def test_training_follows_bf16(device, layer, monkeypatch):
 
 
 def test_training_on_a_mesh_follows_one_device():
-    run = train.train("delayed", 20, make_mesh(data=2, model=2))
+    with jax.set_mesh(make_mesh(data=2, model=2)):
+        run = train.train("delayed", 20)
     baseline = bf16_run(jax.devices("cpu")[0])
     assert run.first_loss == pytest.approx(baseline.first_loss, rel=0.01)
     assert run.held_out_loss < 0.75 * run.first_loss

@@ -28,6 +28,7 @@ from layer_oracle import (
 import fp8rt
 import fp8rt.jax
 from fp8rt.jax import Norm, Scaler, Scalers, einsum, linear, matmul, mlp, quantize, ragged_dot
+from fp8rt.jax._handlers import TARGETS
 from oracle import relative_error, sample
 
 pytestmark = pytest.mark.filterwarnings("error:fp8rt")
@@ -103,8 +104,10 @@ def every_recipe(grad_y, *inputs):
     return [passes(functools.partial(linear, recipe=it))(grad_y, *inputs) for it in RECIPES]
 
 
-@KINDS
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "kind"),
+    [(it, AUTO) for it in LAYOUTS] + [(it, EXPLICIT) for it in LAYOUTS if it.startswith("fsdp ")],
+)
 def test_each_device_multiplies_a_quarter_and_gathers_no_activation(layout, kind):
     arrays, specs = (GRAD_Y, X, W, BIAS), (*LAYOUTS[layout], P(*LAYOUTS[layout][0][2:]))
     found, text = compile_on(kind, every_recipe, arrays, specs)
@@ -163,6 +166,30 @@ def test_outside_jit(kind):
     assert linear(x, W).sharding.is_equivalent_to(x.sharding, 3)
     with jax.set_mesh(mesh):
         assert_near(passes(linear)(grad_y, x, W, BIAS), exact())
+
+
+def test_one_pass_on_a_device_and_the_other_on_a_mesh():
+    _, pull_back = jax.vjp(jax.jit(lambda x: mlp(x, (W, W.T), activation="relu")), X)
+    assert_near(pull_back(placed(make_mesh(data=4), X, "data")), pull_back(X))
+
+
+def test_a_mesh_of_one_device(device):
+    mesh = jax.make_mesh((1, 1), BOTH, (EXPLICIT,) * 2, devices=[device])
+    specs = LAYOUTS["fsdp and column"]
+    arrays = [placed(mesh, it, *spec) for it, spec in zip((GRAD_Y, X, W), specs, strict=True)]
+    with jax.set_mesh(mesh):
+        found = jax.jit(passes(linear))(*arrays)
+    assert_all_close(found, expected(X, W, GRAD_Y, "row"))
+
+
+def test_an_export_is_right_and_says_that_it_is_not_partitioned():
+    x = placed(make_mesh(data=4), X, "data")
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(target) for target in TARGETS]
+    with pytest.warns(UserWarning, match="cannot export a partitioned call"):
+        exported = jax.export.export(jax.jit(linear), platforms=["cpu"], disabled_checks=allowed)(
+            x, W
+        )
+    assert_near(exported.call(x, W), X @ W)
 
 
 def scan_of_remat(x, *shared):

@@ -232,10 +232,9 @@ class _Mlp:
         assert last is not None
         of_first, of_last = [it[:3] for it in scaling], [it[3:] for it in scaling]
         up, down = Dense(first, norm=norm), Dense(last, activation=activation)
+        # These are never standbys: backward reads them, and may be another program, on a mesh.
         hidden = [
-            named_product(
-                apply_sharded(up, None, is_standby, (x, w, bias, None, *affine), *of_first)
-            )
+            named_product(apply_sharded(up, None, False, (x, w, bias, None, *affine), *of_first))
             for w, bias in zip(weights[:-1], biases, strict=False)
         ]
         gate, *gated = jnp.split(hidden[0], 2, -1) if dict(activation)["packed"] else hidden
@@ -264,6 +263,10 @@ def _fp8_linear(
     # The probes keep their types, so that nothing sums their cotangents over devices.
     inputs, states = vary_alike((inputs, states))
     on_device = functools.partial(product, Shard())
-    on_mesh = product.on_mesh if isinstance(product, _Mlp) else functools.partial(apply_sharded, product, spec)
+    on_mesh = (
+        product.on_mesh
+        if isinstance(product, _Mlp)
+        else functools.partial(apply_sharded, product, spec)
+    )
     # Named here too, since a layer that has no tangent stays one primitive.
     return named_product(run_placed(placement, on_device, on_mesh, inputs, states, probes))

@@ -241,6 +241,13 @@ def _lower(context: Any, *operands: Any, call: Partitioned, kept: Any = None) ->
         whole = zeros if call.is_standby else functools.partial(_run, call, kept, Shard())
         return mlir.lower_fun(whole)(context, *operands)
 
+    if context.module_context.lowering_parameters.for_export:
+        message = (
+            "fp8rt.jax cannot export a partitioned call, so devices repeat work; use shard_map"
+        )
+        warnings.warn(message, stacklevel=1)
+        return mlir.lower_fun(functools.partial(_run, call, kept, Shard()))(context, *operands)
+
     whole_mesh, mesh = _factored_meshes(context.module_context.axis_context)
 
     def partition(_: Any, arguments: Any, results: Any) -> Any:
