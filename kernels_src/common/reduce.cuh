@@ -29,6 +29,13 @@ FP8RT_DEVICE float block_max(float magnitude) {
   return max_over_warps(magnitude, blockDim.x / kWarpSize);
 }
 
+/// A step of a reduce-scatter between the two lanes that differ in that bit. The lower gets the
+/// larger `first` of the two, and the upper the larger `second`.
+FP8RT_DEVICE float scatter_max(float first, float second, int lane_bit) {
+  const bool is_upper = (threadIdx.x & lane_bit) != 0;
+  return fmaxf(is_upper ? second : first, shuffle_xor(is_upper ? first : second, lane_bit));
+}
+
 /// A team is `size` consecutive threads, a power of two that is the same throughout the block.
 FP8RT_DEVICE float team_max(float magnitude, int size) {
   if (size > kWarpSize) return max_over_warps(magnitude, size / kWarpSize);

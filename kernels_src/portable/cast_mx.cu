@@ -1,5 +1,7 @@
-// Quantizes to MXFP8 in one pass, straight from registers. Four lanes share each block of 32.
+// Quantizes to MXFP8 in one pass, straight from registers. Four lanes share each block of 32. The
+// kernel streams along rows, or if `square` takes groups of square tiles into both orientations.
 #include "common/mx.h"
+#include "common/reduce.cuh"
 #include "portable/formats.cuh"
 #include "portable/square_tile.cuh"
 
@@ -12,20 +14,6 @@ constexpr int kMxSharers = kMxLength / kVectorLength;
 
 FP8RT_DEVICE u32 scale_for(float amax, const CastMxParams& params) {
   return e8m0_for(bits_of(amax), bits_of(params.largest));
-}
-
-/// `value(i, at)` is an element of vector i, and `scale(i)` that vector's scale.
-template <int Count, class Value, class Scale>
-FP8RT_DEVICE void encode(Vector<1> (&codes)[Count], const CastMxParams& params, Value value,
-                         Scale scale) {
-  with_format(params.is_e5m2, [&](auto tag) {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      const float multiplier = float_of(e8m0_multiplier_bits(scale(i)));
-      codes[i] =
-          round_vector<decltype(tag)::kFormat>([&](int at) { return value(i, at) * multiplier; });
-    }
-  });
 }
 
 #if !FP8RT_SQUARE
@@ -45,7 +33,8 @@ FP8RT_DEVICE Place place_of(const CastMxParams& params, const Tile& tile) {
           size * kVectorLength};
 }
 
-FP8RT_DEVICE void cast_tile(const CastMxParams& params, const Place& place) {
+FP8RT_DEVICE void cast(const CastMxParams& params, const Tile& tile) {
+  const Place place = place_of(params, tile);
   Input vectors[kVectorsPerThread];
   load_vectors(vectors, params.x, place);
   infinities_to_nan<kInput>(vectors);
@@ -60,9 +49,14 @@ FP8RT_DEVICE void cast_tile(const CastMxParams& params, const Place& place) {
     if (i == own) own_scale = scales[i];
   }
   Vector<1> codes[kVectorsPerThread];
-  encode(
-      codes, params, [&](int i, int at) { return value_of<kInput>(vectors[i], at); },
-      [&](int i) { return scales[i]; });
+  with_format(params.is_e5m2, [&](auto tag) {
+#pragma unroll
+    for (int i = 0; i < kVectorsPerThread; ++i) {
+      const float multiplier = float_of(e8m0_multiplier_bits(scales[i]));
+      codes[i] = round_vector<decltype(tag)::kFormat>(
+          [&](int at) { return value_of<kInput>(vectors[i], at) * multiplier; });
+    }
+  });
   const MxOutput& out = params.outs[0];
   store_vectors(codes, out.codes, place);
   const i64 block = static_cast<u64>(place.col + own * place.col_step) / kMxLength;
@@ -73,124 +67,157 @@ FP8RT_DEVICE void cast_tile(const CastMxParams& params, const Place& place) {
 
 #else
 
-constexpr int kResidentBlocks = size_of(kInput) == 2 && has_native_conversion(kE4m3) ? 3 : 2;
+/// Every vector is aligned and lies wholly inside or outside, no output is turned, and there are no
+/// tables of amaxes.
+constexpr bool kAligned = FP8RT_ALIGNED;
+constexpr int kResidentBlocks = kAligned ? kAlignedThreads / kThreads : 2;
 constexpr int kLoaded = kVectorLength;
-constexpr int kBlocksOfLine = kTileSide / kMxLength;
 
 /// 32 lanes hold fragments that lie 8 across and 4 down, which are whole blocks of both outputs.
-FP8RT_DEVICE int row_in_tile() { return threadIdx.x / kStripWidth % kFragments * kVectorLength; }
-FP8RT_DEVICE int col_in_tile() {
-  return (threadIdx.x / (kThreads / 2) * kStripWidth + threadIdx.x % kStripWidth) * kVectorLength;
+FP8RT_DEVICE Place place_of(const CastMxParams& params, const Tile& group) {
+  const int down = threadIdx.x / kStripWidth % kFragments;
+  const int across = threadIdx.x / (kThreads / 2) * kStripWidth + threadIdx.x % kStripWidth;
+  return {(group.down * kTileSide << params.log2_down) + down * kVectorLength,
+          (group.across * kTileSide << params.log2_across) + across * kVectorLength, 1, 0};
 }
 
-/// Tiles are numbered down a band and then across. The parts of a sector of either output's scales
-/// then meet in L2, and not in memory.
-FP8RT_DEVICE Place place_of(const CastMxParams& params, const Tile& tile) {
-  const i64 down = (tile.down << params.log2_band) + (tile.across & ((1 << params.log2_band) - 1));
-  return {down * kTileSide + row_in_tile(),
-          (tile.across >> params.log2_band) * kTileSide + col_in_tile(), 1, 0};
+/// A write of a few bytes costs L2 more than one of a whole sector, so scales gather here, and each
+/// line of the group writes its own at once. They lie at their row and block modulo these sizes.
+constexpr u32 kGroupSide = kTileSide << kLog2LargestMxGroup;
+constexpr u32 kBlocksOfGroup = kGroupSide / kMxLength;
+constexpr int kBlocksOfTile = kTileSide / kMxLength;
+static_assert(kBlocksOfTile == sizeof(u32));
+
+FP8RT_DEVICE u8& gathered(int output, i64 row, i64 block) {
+  __shared__ u32 words[2][kGroupSide][kBlocksOfGroup / kBlocksOfTile];
+  return reinterpret_cast<u8*>(
+      words[output][static_cast<u32>(row) % kGroupSide])[static_cast<u32>(block) % kBlocksOfGroup];
 }
 
-/// The tile's rows and then its columns, each with its scales in one word.
-using TileScales = u32[2 * kTileSide];
-
-/// Takes the place of a fragment in the output, whose rows are x's columns if it is `Transposed`.
+/// Turns the amaxes of the fragment's rows, or if `Transposed` its columns, into their blocks'
+/// multipliers. (row, col) is its place in that output. Each sharer looks after two of the blocks.
 template <bool Transposed>
-FP8RT_DEVICE void cast_output(const Fragment<size_of(kInput)>& fragment, const CastMxParams& params,
-                              i64 row, i64 col, TileScales& tile_scales) {
-  const MxOutput& out = params.outs[Transposed];
-  if (out.scales.rows == 0) return;
-  Input amaxes;
-  if constexpr (Transposed) {
-    amaxes = amax_down<kInput>(fragment);
-  } else {
-    amaxes = amax_across<kInput>(fragment);
-  }
-  constexpr int kLaneStep = Transposed ? kStripWidth : 1;
-#pragma unroll
-  for (int i = 0; i < Input::kWords; ++i) {
-    u32& word = amaxes.words[i];
-    word = raise<kInput>(word, bits_of(shuffle_xor(float_of(word), kLaneStep)));
-    word = raise<kInput>(word, bits_of(shuffle_xor(float_of(word), 2 * kLaneStep)));
-  }
+FP8RT_DEVICE void choose_scales(float (&multipliers)[kVectorLength], const Input& amaxes,
+                                const CastMxParams& params, i64 row, i64 col) {
+  constexpr int kLane = Transposed ? kStripWidth : 1;
+  const int sharer = threadIdx.x / kLane % kMxSharers;
   const i64 block = static_cast<u64>(col) / kMxLength;
-  const bool is_first = col % kMxLength == 0;
-  Vector<1> scales{};
-  if (out.amaxes.rows == 0) {
+  const auto half = [&](int i) {
+    return scatter_max(value_of<kInput>(amaxes, i), value_of<kInput>(amaxes, i + 4), 2 * kLane);
+  };
+  const View& table = params.outs[Transposed].amaxes;
+  float own[2];
 #pragma unroll
-    for (int i = 0; i < kVectorLength; ++i) {
-      scales.insert(i, scale_for(value_of<kInput>(amaxes, i), params));
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < kVectorLength; ++i) {
-      if (!out.amaxes.contains(row + i, block)) continue;
-      float& amax = global<float>(out.amaxes.at<sizeof(float)>(row + i, block));
+  for (int i = 0; i < 2; ++i) {
+    float amax = scatter_max(half(i), half(i + 2), kLane);
+    const i64 line = row + 2 * sharer + i;
+    if (!kAligned && table.contains(line, block)) {
+      float& entry = global<float>(table.at<sizeof(float)>(line, block));
       if (params.measures) {
-        if (is_first) amax = value_of<kInput>(amaxes, i);
+        entry = amax;
       } else {
-        scales.insert(i, scale_for(supplied_amax(amax), params));
+        amax = supplied_amax(entry);
       }
     }
-    if (params.measures) return;
+    const u32 scale = scale_for(amax, params);
+    gathered(Transposed, line, block) = static_cast<u8>(scale);
+    own[i] = float_of(e8m0_multiplier_bits(scale));
   }
-  if (is_first) {
-    u8* bytes = reinterpret_cast<u8*>(tile_scales + Transposed * kTileSide + row % kTileSide);
 #pragma unroll
-    for (int i = 0; i < kVectorLength; ++i) {
-      bytes[i * kBlocksOfLine + block % kBlocksOfLine] = static_cast<u8>(scales.element(i));
-    }
+  for (int i = 0; i < kVectorLength; ++i) {
+    multipliers[i] = shuffle_xor(own[i % 2], (sharer ^ i / 2) * kLane);
   }
-
-  Fragment<1> codes;
-  encode(
-      codes, params,
-      [&](int i, int at) {
-        return value_of<kInput>(fragment[Transposed ? at : i], Transposed ? i : at);
-      },
-      [&](int i) { return scales.element(i); });
-  if (out.is_turned) {
-    Fragment<1> columns;
-    transpose(codes, columns);
-#pragma unroll
-    for (int i = 0; i < kVectorLength; ++i) codes[i] = columns[i];
-  }
-  store_vectors(codes, out.codes, {out.is_turned ? col : row, out.is_turned ? row : col, 1, 0});
 }
 
-/// Each thread writes the scales of one line of the tile whose corner is (top, left).
-FP8RT_DEVICE void store_scales(const CastMxParams& params, i64 top, i64 left, u32 word) {
-  const bool is_column = threadIdx.x >= kTileSide;
-  const View& scales = params.outs[is_column].scales;
-  const i64 row = (is_column ? left : top) + threadIdx.x % kTileSide;
-  const i64 block = static_cast<u64>(is_column ? top : left) / kMxLength;
-  const Address first = scales.at<1>(row, block);
-  if (scales.contains(row, block + kBlocksOfLine - 1) && scales.col_stride == 1 &&
-      first % sizeof(u32) == 0) {
-    global<u32>(first) = word;
-    return;
-  }
+FP8RT_DEVICE void store_codes(Fragment<1>& codes, const MxOutput& out, i64 row, i64 col) {
+  if constexpr (kAligned) {
+    for_each_vector<1, kVectorLength>(out.codes, {row, col, 1, 0}, [&](int i, Address address) {
+      global<Vector<1> >(address) = codes[i];
+    });
+  } else {
+    if (out.is_turned) {
+      Fragment<1> columns;
+      transpose(codes, columns);
 #pragma unroll
-  for (int i = 0; i < kBlocksOfLine; ++i) {
-    if (scales.contains(row, block + i)) {
-      global<u8>(first + i * scales.col_stride) = static_cast<u8>(word >> 8 * i);
+      for (int i = 0; i < kVectorLength; ++i) codes[i] = columns[i];
     }
+    store_vectors(codes, out.codes, {out.is_turned ? col : row, out.is_turned ? row : col, 1, 0});
+  }
+}
+
+/// Takes the group's place and size in that output. Neighbouring lanes write a line's words.
+FP8RT_DEVICE void store_scales(const View& scales, int output, const Tile& group, int log2_down,
+                               int log2_across) {
+#pragma unroll 1
+  for (u32 i = threadIdx.x; i < kTileSide << log2_down << log2_across; i += kThreads) {
+    const i64 row = (group.down * kTileSide << log2_down) + (i >> log2_across);
+    const i64 block =
+        ((group.across << log2_across) + (i & ((1 << log2_across) - 1))) * kBlocksOfTile;
+    if (!scales.contains(row, block)) continue;
+    const u32 word = reinterpret_cast<const u32&>(gathered(output, row, block));
+    const Address first = scales.at<1>(row, block);
+    const int count = min(scales.cols - block, i64{kBlocksOfTile});
+    if (count == kBlocksOfTile && scales.col_stride == 1 && first % sizeof(u32) == 0) {
+      global<u32>(first) = word;
+      continue;
+    }
+#pragma unroll 1
+    for (int at = 0; at < count; ++at)
+      store_element<1>(first + at * scales.col_stride, word >> 8 * at);
   }
 }
 
 FP8RT_DEVICE void cast_tile(const CastMxParams& params, const Place& place) {
-  __shared__ TileScales tile_scales;
-  const i64 top = place.row - row_in_tile();
-  if (top >= params.x.rows) return;  // The last band may be short.
   Fragment<size_of(kInput)> fragment;
-  load_vectors(fragment, params.x, place);
+  if constexpr (kAligned) {
+    load_down(fragment, params.x, place);
+  } else {
+    load_vectors(fragment, params.x, place);
+  }
   if (params.sums.rows != 0) sum_columns<kInput, kStripWidth>(fragment, place, params.sums);
   infinities_to_nan<kInput>(fragment);
-  cast_output<false>(fragment, params, place.row, place.col, tile_scales);
-  cast_output<true>(fragment, params, place.col, place.row, tile_scales);
-  if (params.measures) return;
+  float of_row[kVectorLength];
+  float of_column[kVectorLength];
+  const Input across = amax_across<kInput>(fragment);
+  const Input down = amax_down<kInput>(fragment);
+  choose_scales<false>(of_row, across, params, place.row, place.col);
+  choose_scales<true>(of_column, down, params, place.col, place.row);
+  if (!kAligned && params.measures) return;
+
+  // Both outputs at once, even if one is absent, so that each value is widened once.
+  Fragment<1> rows;
+  Fragment<1> columns = {};
+  with_format(params.is_e5m2, [&](auto tag) {
+    constexpr DType kFormat = decltype(tag)::kFormat;
+    const auto value = [&](int row, int col) { return value_of<kInput>(fragment[row], col); };
+#pragma unroll
+    for (int row = 0; row < kVectorLength; row += 2) {
+#pragma unroll
+      for (int i = row; i < row + 2; ++i) {
+        rows[i] = round_vector<kFormat>([&](int col) { return value(i, col) * of_row[i]; });
+      }
+#pragma unroll
+      for (int col = 0; col < kVectorLength; ++col) {
+        columns[col].insert(row, round_pair<kFormat>(value(row, col) * of_column[col],
+                                                     value(row + 1, col) * of_column[col]));
+      }
+    }
+  });
+  store_codes(rows, params.outs[0], place.row, place.col);
+  store_codes(columns, params.outs[1], place.col, place.row);
+}
+
+FP8RT_DEVICE void cast(const CastMxParams& params, const Tile& group) {
+  const Place first = place_of(params, group);
+#pragma unroll 1
+  for (int i = 0; i < 1 << params.log2_down << params.log2_across; ++i) {
+    cast_tile(params, {first.row + (i >> params.log2_across) * kTileSide,
+                       first.col + (i & ((1 << params.log2_across) - 1)) * kTileSide, 1, 0});
+  }
+  if (!kAligned && params.measures) return;
   sync_block();
-  store_scales(params, top, place.col - col_in_tile(), tile_scales[threadIdx.x]);
+  store_scales(params.outs[0].scales, 0, group, params.log2_down, params.log2_across);
+  store_scales(params.outs[1].scales, 1, group.transposed(), params.log2_across, params.log2_down);
   sync_block();
 }
 
@@ -200,7 +227,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     fp8rt_cast_mx(const FP8RT_GRID_CONSTANT CastMxParams params) {
   prefetch_vectors<Input, kLoaded>(params.x, place_of(params, {blockIdx.y, blockIdx.x}));
   follow_previous_kernel();
-  for_each_tile(params.tiles, [&](const Tile& tile) { cast_tile(params, place_of(params, tile)); });
+  for_each_tile(params.tiles, [&](const Tile& tile) { cast(params, tile); });
 }
 
 }  // namespace fp8rt::portable

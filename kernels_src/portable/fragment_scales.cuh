@@ -93,16 +93,17 @@ class PerRow {
   FP8RT_DEVICE void observe(const Source& values, const Place& place) const {
     if (job_.codes[0].rows != 0) {
       const auto half = [&](int i) {
-        return scatter(amax_of<Input>(&values[i]), amax_of<Input>(&values[i + 4]), 4);
+        return scatter_max(amax_of<Input>(&values[i]), amax_of<Input>(&values[i + 4]), 4);
       };
-      raise_amax(0, own_row(place),
-                 scatter(scatter(half(0), half(2), 2), scatter(half(1), half(3), 2), 1));
+      raise_amax(
+          0, own_row(place),
+          scatter_max(scatter_max(half(0), half(2), 2), scatter_max(half(1), half(3), 2), 1));
     }
     const Values<Input> columns = amax_down<Input>(values);
     const auto half = [&](int i) {
-      return scatter(value_of<Input>(columns, i), value_of<Input>(columns, i + 4), 16);
+      return scatter_max(value_of<Input>(columns, i), value_of<Input>(columns, i + 4), 16);
     };
-    raise_columns(place, scatter(half(0), half(2), 8), scatter(half(1), half(3), 8));
+    raise_columns(place, scatter_max(half(0), half(2), 8), scatter_max(half(1), half(3), 8));
   }
 
   FP8RT_DEVICE bool settle(TileScheduler& scheduler) const {
@@ -155,13 +156,6 @@ class PerRow {
   static FP8RT_DEVICE int down() { return threadIdx.x / 8 % 4; }
   static FP8RT_DEVICE i64 own_row(const Place& place) { return place.row + across(); }
   static FP8RT_DEVICE i64 own_column(const Place& place) { return place.col + 2 * down(); }
-
-  /// A step of a reduce-scatter between the two lanes that differ in that bit. The lower gets the
-  /// larger `first` of the two, and the upper the larger `second`.
-  static FP8RT_DEVICE float scatter(float first, float second, int lane_bit) {
-    const bool is_upper = (threadIdx.x & lane_bit) != 0;
-    return fmaxf(is_upper ? second : first, shuffle_xor(is_upper ? first : second, lane_bit));
-  }
 
   // These take an output and one of its rows.
 

@@ -9,11 +9,12 @@ namespace fp8rt::portable {
 
 constexpr int kRows = 8;  ///< Of the outputs that one thread computes.
 constexpr int kCols = 4;
-constexpr int kStageDepth = 32;
+constexpr int kStageDepth = kMxLength;
 static_assert(kMatmulThreads * kRows * kCols == kMatmulTile * kMatmulTile);
 
 /// Sums are kept at three levels: a block of K, a stretch of this many elements, and all of K. No
-/// level then adds more than 4096 terms, which bounds the error by 5e-4 for K up to 2^31.
+/// level then adds more than 4096 terms, which bounds the error by 5e-4 for K up to 2^31. MXFP8's
+/// shorter blocks double that.
 constexpr u32 kStretch = 4096 * kBlockLength;
 
 using Codes = Vector<1, kAccessBytes>;
@@ -83,6 +84,8 @@ FP8RT_DEVICE void multiply(const Stage& a, const Stage& b, Sums& sums) {
   }
 }
 
+FP8RT_DEVICE bool is_mx(const MatmulOperand& operand) { return operand.block.across == kMxLength; }
+
 /// Rows past the operand's end get the last one's.
 template <int Count>
 FP8RT_DEVICE void load_scales(float (&scales)[Count], const MatmulOperand& operand, i64 row,
@@ -91,6 +94,10 @@ FP8RT_DEVICE void load_scales(float (&scales)[Count], const MatmulOperand& opera
   for (int i = 0; i < Count; ++i) {
     const i64 down = block_index(min(row + i, operand.codes.rows - 1), operand.block.down);
     const i64 across = block_index(k, operand.block.across);
+    if (is_mx(operand)) {
+      scales[i] = widen<DType::e8m0>(global<u8>(operand.scales.at<1>(down, across)));
+      continue;
+    }
     scales[i] =
         operand.is_real ? 1.0F : global<float>(operand.scales.at<sizeof(float)>(down, across));
   }
@@ -136,7 +143,7 @@ FP8RT_DEVICE void add_product(const MatmulParams& params, const Tile& tile, Sums
     b.fetch(next);
     multiply(a_stage, b_stage, block);
 
-    if (next % kBlockLength != 0 && next < depth) continue;
+    if (next % kBlockLength != 0 && next < depth && !is_mx(params.b)) continue;
     if (scales_change) apply_scales(params, tile, k, block);
     promote(block, stretch);
     if (next % kStretch == 0 || next >= depth) promote(stretch, total);

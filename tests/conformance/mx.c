@@ -71,6 +71,17 @@ TEST(mx, long_wide_and_empty_matrices) {
   }
 }
 
+// A GPU's block takes several tiles where it has many for each SM.
+TEST(mx, many_tiles_for_each_processor) {
+  context = new_context(SIZED(fp8rt_context_options, .max_multiprocessors = 1));
+  const int64_t shapes[][2] = {{520, 776}, {264, 771}};
+  for (int i = 0; i < COUNT(shapes); ++i) {
+    const Matrix* x = new_input("x", FP8RT_BFLOAT16, shapes[i][0], shapes[i][1], false);
+    Scaler* scaler = new_scaler(dynamic_desc(native_formats().e4m3));
+    check_quantize(scaler, both_ways(scaler, x));
+  }
+}
+
 TEST(mx, dequantizing_takes_every_scale) {
   for (int i = 0; i < sized(24, 6); ++i) {
     const int64_t rows = random_size(200);

@@ -318,6 +318,17 @@ TEST(tuning, a_search_leaves_the_callers_data_and_scalers_alone) {
   expect_quantized(scaler, (Quantizing){product->out, out});
 }
 
+TEST(tuning, an_mxfp8_winner_is_stored_and_found_again) {
+  start_untuned();
+  const Product* product = new_product((Problem){37, 72, 200, FP8RT_BLOCK_1X32, FP8RT_BLOCK_32X1});
+  const fp8rt_tune_result result = tune(plan_of(product), (Search){0}).result;
+  EXPECT(result.timed > 0 && result.rejected == 0);
+  open_cache(false);
+  const Product* again = new_product(product->problem);
+  EXPECT(is_tuned(plan_of(again)));
+  run_and_expect(again);
+}
+
 // The check has wider limits here, and an earlier output to put back before each candidate.
 TEST(tuning, no_right_answer_is_rejected_with_fast_accumulation_into_the_output) {
   start_untuned();

@@ -28,7 +28,8 @@ constexpr std::array kRowPassOptions{kInput, kTilePassOptions[1], KernelOption{"
                                      kTilePassOptions[2]};
 constexpr std::array kAmaxPassOptions{kInput, kTilePassOptions[1]};
 constexpr std::array kLongRowsOptions{kInput, kTilePassOptions[2]};
-constexpr std::array kMxOptions{kInput, kTilePassOptions[2], KernelOption{"square"}};
+constexpr std::array kMxOptions{kInput, kTilePassOptions[2], KernelOption{"square"},
+                                KernelOption{"aligned"}};
 constexpr std::array kNormOptions{kInput, kRowPassOptions[1], kRowPassOptions[2],
                                   kRowPassOptions[3], KernelOption{"short_rows"}};
 
@@ -75,6 +76,18 @@ std::vector<Kernel> every_cast_of_fragments(const Traits& traits, Space /*space*
       for (const int jobs : {1, 2})
         kernels.push_back(cast_fragments_kernel(input, format, false, aligned, jobs));
       kernels.push_back(cast_fragments_kernel(input, format, true, aligned, 2));
+    }
+  });
+}
+
+std::vector<Kernel> every_cast_to_mx(const Traits& traits, Space /*space*/) {
+  return every_cast([&](std::vector<Kernel>& kernels, DType input, DType format) {
+    if (is_e5m2(format)) return;
+    for (const bool square : {false, true}) {
+      kernels.push_back(cast_mx_kernel(input, is_fnuz(format), square));
+    }
+    if (has_aligned_mx_kernel(input, format, traits)) {
+      kernels.push_back(cast_mx_kernel(input, false, true, true));
     }
   });
 }
@@ -130,8 +143,7 @@ constexpr KernelFamily kCastScaledRows{"cast_scaled_rows", "portable/cast_scaled
                                        kLongRowsOptions, every_pass<cast_scaled_rows_kernel, 0>};
 constexpr KernelFamily kCastColumns{"cast_columns", "portable/cast_columns.cu", kCastOptions,
                                     one_for_each_cast<cast_columns_kernel>};
-constexpr KernelFamily kCastMx{"cast_mx", "portable/cast_mx.cu", kMxOptions,
-                               every_pass<cast_mx_kernel, 0, 1>};
+constexpr KernelFamily kCastMx{"cast_mx", "portable/cast_mx.cu", kMxOptions, every_cast_to_mx};
 constexpr KernelFamily kAmaxRows{"amax_rows", "portable/amax_rows.cu", kInputOptions,
                                  one_for_each<amax_rows_kernel, kReals>};
 constexpr KernelFamily kAmaxTiles{"amax_tiles", "portable/amax_tiles.cu", kInputOptions,
@@ -192,6 +204,10 @@ bool has_aligned_kernel(DType input, DType format, const Traits& traits) {
   return traits.capability >= 89 && size_of(input) == 2 && !is_fnuz(format);
 }
 
+bool has_aligned_mx_kernel(DType input, DType format, const Traits& traits) {
+  return input == DType::bfloat16 && has_aligned_kernel(input, format, traits);
+}
+
 Kernel cast_fragments_kernel(DType input, DType format, bool rowwise, bool aligned, int jobs) {
   return kernel_of(kCastFragments, input, format, rowwise, aligned, jobs);
 }
@@ -209,8 +225,8 @@ Kernel cast_scaled_rows_kernel(DType input, bool fnuz) {
 Kernel cast_columns_kernel(DType input, DType format) {
   return kernel_of(kCastColumns, input, format);
 }
-Kernel cast_mx_kernel(DType input, bool fnuz, bool square) {
-  return kernel_of(kCastMx, input, fnuz, square);
+Kernel cast_mx_kernel(DType input, bool fnuz, bool square, bool aligned) {
+  return kernel_of(kCastMx, input, fnuz, square, aligned);
 }
 Kernel amax_rows_kernel(DType input) { return kernel_of(kAmaxRows, input); }
 Kernel amax_tiles_kernel(DType input) { return kernel_of(kAmaxTiles, input); }

@@ -1,16 +1,12 @@
 #include "gpu/elementwise/mx.hpp"
 
 #include <algorithm>
-#include <bit>
 
 #include "gpu/elementwise/families.hpp"
 #include "gpu/elementwise/layout.hpp"
 
 namespace fp8rt::gpu::elementwise {
 namespace {
-
-/// A sector of scales spans this many tiles.
-constexpr int kLog2MxBand = 3;
 
 /// `oriented` has its blocks along its rows.
 portable::MxOutput mx_output(const Quantized& oriented, const std::optional<Matrix>& amaxes) {
@@ -37,12 +33,22 @@ void share_rows(const Matrix& x, portable::CastMxParams& params) {
   params.tiles = {1, ceil_div(x.rows * segments << log2, portable::kThreads)};
 }
 
-void share_tiles(const Matrix& x, portable::CastMxParams& params) {
-  const portable::Tiling tiles = tiles_of(x);
-  const int log2 =
-      std::min(static_cast<int>(std::bit_width(static_cast<u64>(tiles.down))) - 1, kLog2MxBand);
-  params.log2_band = log2;
-  params.tiles = {ceil_div(tiles.down, i64{1} << log2), tiles.across << log2};
+/// A larger group of tiles writes its scales in fewer pieces, but the launch ends less evenly.
+void share_tiles(const Matrix& x, const Traits& traits, portable::CastMxParams& params) {
+  constexpr i64 kFewestGroups = 8;  // For each SM.
+  const auto [down, across] = tiles_of(x);
+  const i64 most_tiles = down * across / (kFewestGroups * traits.multiprocessors);
+  params.log2_across = most_tiles >= 2 && across > 1 ? portable::kLog2LargestMxGroup : 0;
+  params.log2_down = most_tiles >= 4 && down > 1 ? portable::kLog2LargestMxGroup : 0;
+  params.tiles = {ceil_div(down, i64{1} << params.log2_down),
+                  ceil_div(across, i64{1} << params.log2_across)};
+}
+
+bool is_plain(const CastTarget& target) {
+  const Quantized out = target.out.block == kMxBlock ? target.out : target.out.transposed();
+  return !target.amaxes && !is_column_major(out.codes) &&
+         out.codes.cols % portable::kVectorLength == 0 &&
+         out.codes.has_aligned_rows(portable::kVectorLength);
 }
 
 }  // namespace
@@ -63,19 +69,24 @@ void cast_mx(const Matrix& x, bool flipped, std::span<const CastTarget> targets,
   }
   const bool square = targets.size() == 2 || first.out.block != kMxBlock || first.amaxes ||
                       params.outs[0].is_turned != 0;
+  const bool fnuz = is_fnuz(format);
+  const bool can_align = has_aligned_mx_kernel(x.dtype, format, sequence.traits());
   if (square) {
-    share_tiles(x, params);
+    share_tiles(x, sequence.traits(), params);
     if (first.sums != nullptr) params.sums = first.sums->take(x, portable::kStripWidth, sequence);
   } else {
     share_rows(x, params);
   }
-  sequence.launch(cast_mx_kernel(x.dtype, is_fnuz(format), square), grid_for(params.tiles), params);
+  const bool aligned =
+      square && can_align && has_whole_vectors(x) && std::ranges::all_of(targets, is_plain);
+  sequence.launch(cast_mx_kernel(x.dtype, fnuz, square, aligned), grid_for(params.tiles), params);
   sequence.note("writes ", targets.size() == 2 ? "both outputs'" : "an output's",
                 " codes and e8m0 scales", note_of_sums(params.sums));
-  // With fewer rows, x's orientation or an output's may change.
-  if (sequence.purpose() == Purpose::prepare && targets.size() == 1 && (flipped || square)) {
-    sequence.also_prepare(cast_mx_kernel(x.dtype, is_fnuz(format), !square));
-  }
+  // With fewer rows, the alignment or the orientation of x or an output may change.
+  if (sequence.purpose() != Purpose::prepare || (!flipped && !square)) return;
+  sequence.also_prepare(cast_mx_kernel(x.dtype, fnuz, true));
+  sequence.also_prepare(cast_mx_kernel(x.dtype, fnuz, true, can_align));
+  if (targets.size() == 1) sequence.also_prepare(cast_mx_kernel(x.dtype, fnuz, false));
 }
 
 void reduce_mx_blocks(const Matrix& x, const Matrix& amaxes, Block block, Sequence& sequence) {
@@ -83,7 +94,7 @@ void reduce_mx_blocks(const Matrix& x, const Matrix& amaxes, Block block, Sequen
   portable::CastMxParams params{.x = view_of(x), .measures = 1};
   portable::MxOutput& out = params.outs[along_rows ? 0 : 1];
   out.scales = out.amaxes = view_of(along_rows ? amaxes : amaxes.transposed());
-  share_tiles(x, params);
+  share_tiles(x, sequence.traits(), params);
   sequence.launch(cast_mx_kernel(x.dtype, false, true), grid_for(params.tiles), params);
 }
 
