@@ -39,6 +39,13 @@ constexpr bool kFlushesSubnormals = false;
 constexpr bool kWidensToBfloat16 =
     kWeightOnly ? kLhs == DType::bfloat16 : kFlushesSubnormals && (is_e5m2(kLhs) || is_e5m2(kRhs));
 
+/// Whether an instruction widens the codes, which is quicker than shifting them.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+constexpr bool kConverts = !kWeightOnly && !is_fnuz(kRhs);
+#else
+constexpr bool kConverts = false;
+#endif
+
 /// By how much float16's exponent bias exceeds the format's.
 constexpr int bias_gap(DType format) { return 15 - exponent_bias(format); }
 
@@ -50,7 +57,7 @@ constexpr float widening_gain(DType format) {
 }
 
 /// What a sum of products is to be multiplied by.
-constexpr float kGain = kWidens ? widening_gain(kLhs) * widening_gain(kRhs) : 1.0F;
+constexpr float kGain = kWidens && !kConverts ? widening_gain(kLhs) * widening_gain(kRhs) : 1.0F;
 
 constexpr u32 in_both_halves(u32 half) { return half * 0x10001; }
 
@@ -90,9 +97,12 @@ FP8RT_DEVICE u32 bfloat16_pair_of(u32 float16_pair) {
   return low >> 16 | (high & 0xFFFF0000);
 }
 
-/// Codes 0 and 2 of a word, or codes 1 and 3.
+/// Codes 0 and 2 of a word, or codes 1 and 3. With kConverts, 0 and 1, or 2 and 3.
 template <DType Format>
 FP8RT_DEVICE u32 widen_pair(u32 word, bool odd) {
+#ifndef __AMDGCN__
+  if constexpr (kConverts) return sm80::convert_codes<Format>(word, odd);
+#endif
   u32 pair;
   if constexpr (is_e5m2(Format)) {
     pair = (odd ? word : word << 8) & 0xFF00FF00;

@@ -18,6 +18,16 @@ FP8RT_DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
 /// Bytes 1 and 3, each widened to 16 bits.
 FP8RT_DEVICE u32 odd_bytes(u32 word) { return __byte_perm(word, 0, 0x4341); }
 
+/// Two codes of a word as float16 values: the low two, or the `high`. From sm_89 on.
+template <DType Format>
+FP8RT_DEVICE u32 convert_codes(u32 word, bool high) {
+  static_assert(!is_fnuz(Format));
+  if constexpr (is_e5m2(Format)) return __byte_perm(word, 0, high ? 0x3424 : 0x1404);
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<u16>(high ? word >> 16 : word)));
+  return pair;
+}
+
 /// Leaves `words` as they are unless `wanted`. L2 fetches the whole line, for the next step.
 FP8RT_DEVICE void load_chunk(u32 (&words)[4], Address from, bool wanted) {
   asm volatile(
@@ -105,7 +115,9 @@ FP8RT_DEVICE void mma_fp8(const u32* a, const u32* b, float* sums) {
   FP8RT_WITH_FORMATS(FP8RT_MMA_SYNC)
 }
 
-#if defined(__CUDA_ARCH_FEAT_SM120_ALL) || defined(__CUDA_ARCH_FEAT_SM121_ALL)
+// NVRTC 12.8 has only the first macro, and 13.0 has none like it for sm_121a.
+#if defined(__CUDA_ARCH_FEAT_SM120_ALL) || \
+    (defined(__CUDA_ARCH_SPECIFIC__) && __CUDA_ARCH__ >= 1200)
 constexpr bool kHasBlockScaledMma = true;
 #else
 constexpr bool kHasBlockScaledMma = false;
