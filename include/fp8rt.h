@@ -264,7 +264,7 @@ typedef struct fp8rt_formats {
   uint32_t struct_size;
   fp8rt_dtype e4m3;
   fp8rt_dtype e5m2;
-  int32_t in_hardware; /* nonzero if its matrix instructions take them as they are */
+  int32_t in_hardware; /* nonzero if matmuls with tensor or row scales use FP8 instructions */
 } fp8rt_formats;
 
 fp8rt_status fp8rt_context_native_formats(const fp8rt_context* context, fp8rt_formats* formats,

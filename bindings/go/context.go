@@ -102,7 +102,7 @@ func (ctx *Context) Describe() (ContextInfo, error) {
 // Formats are the two FP8 formats that a device multiplies best. All four work on every device.
 type Formats struct {
 	E4M3, E5M2 DType
-	InHardware bool // whether its matrix instructions take them as they are
+	InHardware bool // whether matmuls with tensor or row scales use FP8 instructions
 }
 
 // NativeFormats returns the device's best formats.

@@ -51,7 +51,7 @@ pub struct Formats {
     pub e4m3: DType,
     /// The one with more range.
     pub e5m2: DType,
-    /// Whether the matrix instructions take them as they are.
+    /// Whether matmuls with tensor or row scales use FP8 instructions.
     pub in_hardware: bool,
 }
 
