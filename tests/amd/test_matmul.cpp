@@ -48,13 +48,13 @@ void gfx950_multiplies_ocp_codes(void** /*state*/) {
 }
 
 /// A wave's 64x32x128 of each step takes the scaled instruction alone, whatever the scales.
-void gfx950_runs_at_full_rate_unless_a_step_is_too_short(void** /*state*/) {
+void gfx950_runs_at_full_rate(void** /*state*/) {
   const auto pinned = [](const char* rest, Block block) {
     return Case{DType::e5m2, DType::e4m3fn, concat("mma=fp8 stages=1 tile=128x128x", rest), block};
   };
   const std::vector<MachineCode> codes =
       compile("gfx950", {pinned("128", kMxBlock), pinned("128", kLineScales),
-                         pinned("128 matrix_instr_nonkdim=32", kMxBlock), pinned("64", Block{})});
+                         pinned("128 matrix_instr_nonkdim=32", kMxBlock)});
   for (const MachineCode& code : std::span(codes).first(2)) {
     assert_true(code.count("v_mfma_scale_f32_16x16x128_f8f6f4") == 8 && code.count("v_mfma") == 8);
     // Only the second operand, which is a, is e5m2.
@@ -62,7 +62,6 @@ void gfx950_runs_at_full_rate_unless_a_step_is_too_short(void** /*state*/) {
   }
   assert_true(codes[2].count("v_mfma_scale_f32_32x32x64_f8f6f4") == 4 &&
               codes[2].count("v_mfma") == 4);
-  assert_int_equal(codes[3].count("v_mfma_f32_16x16x32_fp8_bf8"), 16);
   for (const MachineCode& code : codes) assert_int_equal(code.scratch_bytes, 0);
 }
 
@@ -111,7 +110,7 @@ int main() {
       AMD_TEST(gfx90a_widens_and_takes_bfloat16_for_e5m2),
       AMD_TEST(gfx942_multiplies_fnuz_codes),
       AMD_TEST(gfx950_multiplies_ocp_codes),
-      AMD_TEST(gfx950_runs_at_full_rate_unless_a_step_is_too_short),
+      AMD_TEST(gfx950_runs_at_full_rate),
       AMD_TEST(gfx1201_multiplies_ocp_codes),
       AMD_TEST(matrix_instr_nonkdim_picks_the_instruction),
       AMD_TEST(kpack_sets_the_width_of_lds_reads),

@@ -96,6 +96,11 @@ add_test(NAME lanes.blocks_that_disagree_about_a_scaler_do_not_hang
                  FP8RT_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache-disagreeing
                  ${emulate} gfx942 ${conformance} strategies.under_replay)
 
+add_test(NAME lanes.gfx950_with_a_compiler_that_lacks_the_scaled_mfma
+         COMMAND env "FP8RT_LANES_MUTATION=amd/mfma.cuh|__has_builtin|!__has_builtin"
+                 FP8RT_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache-unscaled
+                 ${emulate} gfx950 ${conformance} matmul_mx.the_epilogue matmul_mx.tiny_*)
+
 # Passes only if a test that passes above then finds wrong values. A mutation is no part of a cache's
 # key, so each has a cache of its own.
 function(add_mutation name architecture test mutation)
