@@ -13,6 +13,7 @@ import transformers
 from decoders import assert_close, decoder, step
 from ranks import scenario, whole
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 from torch.distributed.tensor import Shard
@@ -106,7 +107,8 @@ def uneven_shards_give_the_results_of_an_unsharded_run(world, recipe):
     unsharded = fp8rt.Linear(**delayed) if recipe == "delayed" else recipe
     expected = run(world, convert(Stack(world.device), unsharded))
     model = shard(convert(Stack(world.device), recipe), world.line)
-    assert_close(run(world, model), expected, 1e-3)
+    # Far less than FP8's rounding, but a float32 scale's last bit may flip a few codes.
+    assert_close(run(world, model), expected, 0.01)
     assert all(type(it.to_local()) is torch.Tensor for it in model.state_dict().values())
     state = Scalers(model).state_dict()
     assert_same(state, world.gathered(state)[0])
@@ -154,8 +156,8 @@ def accumulate(world):
 
 def evaluate(world):
     def look(model, at):
-        with torch.no_grad():
-            seen = {f"eval {at}": model.eval()(batch(5, world.device))}
+        with torch.set_grad_enabled(world.rank == 1):
+            seen = {f"eval {at}": model.eval()(batch(5, world.device)).detach()}
         for name, part in (("head", model), ("blocks.0.0", model.blocks[0])):
             part.unshard()
             seen[f"{name} {at}"] = model.get_submodule(name).weight.detach().clone()
@@ -236,7 +238,8 @@ def ranks_gather_alike_when_only_one_begins_to_checkpoint(world):
 
 
 def whole_step(model, seed=0):
-    return {name: whole(it) for name, it in step(model, seed).items()}
+    found = step(model, seed).items()
+    return {name.replace("_checkpoint_wrapped_module.", ""): whole(it) for name, it in found}
 
 
 @scenario(case=["llama row", "gpt2 row", "mixtral row", "mixtral tensor", "gpt_oss block"])
@@ -274,7 +277,10 @@ def frozen_weights_are_sharded_and_take_lora(world, case):
         return peft.inject_adapter_in_model(config, model).bfloat16()
 
     expected, model = adapted(), adapted()
-    shard(model, world.line, model.h if family == "gpt2" else model.layers, mp_policy=BF16)
+    layers = model.h if family == "gpt2" else model.layers
+    if family == "llama":
+        layers[0] = checkpoint_wrapper(layers[0])
+    shard(model, world.line, layers, mp_policy=BF16)
     state = model.bfloat16().state_dict()
     assert {name: (it.shape, it.dtype) for name, it in state.items()} == {
         name: (it.shape, it.dtype) for name, it in expected.state_dict().items()

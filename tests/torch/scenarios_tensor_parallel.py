@@ -18,6 +18,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 from torch_support import RECIPES, assert_same
+from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
 import fp8rt
 from fp8rt.torch import Scalers, convert, grouped_linear, quantize
@@ -26,7 +27,7 @@ from fp8rt.torch import Scalers, convert, grouped_linear, quantize
 # doubled term would be off by a half or more.
 ROUNDING = 0.15
 # Before the ranks are forked.
-_ = transformers.Phi3Model, transformers.Qwen3Model, transformers.DistributedConfig
+_ = transformers.Qwen3MoeModel, transformers.Qwen3Model, transformers.DistributedConfig
 
 
 def mlp(world, hidden=136):
@@ -140,7 +141,7 @@ def shards_that_would_cut_frozen_blocks_are_refused_on_every_rank(world):
 
 
 def sharded_by_transformers(world, family, folder):
-    """Experts are sharded by expert. transformers applies no plan to one rank."""
+    """Mixtral's experts are sharded by expert. `from_pretrained` applies no plan to one rank."""
     options, is_recent = {"tp_size": world.size}, hasattr(transformers.DistributedConfig, "ep_size")
     if family == "qwen3" and is_recent and world.size > 1:
         options = {"tp_size": 2, "fsdp_size": 2}
@@ -148,10 +149,14 @@ def sharded_by_transformers(world, family, folder):
         options |= {"ep_size": world.size} if is_recent else {"enable_expert_parallel": True}
     config = transformers.DistributedConfig(**options)
     model = transformers.AutoModel.from_pretrained(folder, distributed_config=config)
-    return model.to(world.device) if world.size == 1 else model
+    if world.size == 1:
+        model.to(world.device)
+        if not is_recent:
+            apply_tensor_parallelism(model, world.line)
+    return model
 
 
-@scenario(case=["qwen3 convert", "phi3 quantize", "mixtral convert", "mixtral quantize"])
+@scenario(case=["qwen3 convert", "qwen3_moe quantize", "mixtral convert", "mixtral quantize"])
 def transformers_plans_match_an_unsharded_run(world, case):
     (family, verb), folder = case.split(), world.folder / f"saved {case}"
     change, real = (
@@ -162,7 +167,7 @@ def transformers_plans_match_an_unsharded_run(world, case):
         real.save_pretrained(folder)
     dist.barrier()
     model = change(sharded_by_transformers(world, family, folder))
-    weights = model.layers[0].mlp.state_dict().values()
+    weights = (model.layers[0].mlp if family == "mixtral" else model).state_dict().values()
     assert world.size == 1 or any(hasattr(it, "placements") for it in weights)
     found, real = whole_step(model), step(expected := real.to(world.device))
     assert_rounded(found, step(change(expected)), real)
@@ -178,7 +183,7 @@ def transformers_plans_match_an_unsharded_run(world, case):
 
 def routing(family):
     """Every token visits every expert, so that rounding cannot change the routing."""
-    return {"num_experts_per_tok": 4} if family == "mixtral" else {}
+    return {"num_experts_per_tok": 4} if family != "qwen3" else {}
 
 
 @scenario(case=["mixtral convert", "gpt_oss convert", "mixtral quantize"])

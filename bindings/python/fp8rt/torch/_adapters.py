@@ -241,7 +241,7 @@ def _is_plain_dropout(module: Any) -> bool:
     return is_known and _is_unwatched(module)
 
 
-def _is_of_peft(module: nn.Module, name: str) -> bool:
+def is_of_peft(module: nn.Module, name: str) -> bool:
     return any(
         it.__name__ == name and it.__module__.startswith("peft.") for it in type(module).mro()
     )
@@ -249,7 +249,7 @@ def _is_of_peft(module: nn.Module, name: str) -> bool:
 
 def adapters_of(module: Any) -> Iterator[nn.Module]:
     """The modules in it that PEFT trains, if it is one of PEFT's wrappers."""
-    if _is_of_peft(module, "BaseTunerLayer") or _is_of_peft(module, "AuxiliaryTrainingWrapper"):
+    if is_of_peft(module, "BaseTunerLayer") or is_of_peft(module, "AuxiliaryTrainingWrapper"):
         for name, child in module.named_children():
             yield from () if name == "base_layer" else child.modules()
 
@@ -257,7 +257,7 @@ def adapters_of(module: Any) -> Iterator[nn.Module]:
 def needs_real_weight(module: Any) -> bool:
     """Whether it is a wrapper of PEFT with more than plain LoRA, which may read the base weight."""
     is_plain = isinstance(module, Fp8Lora) or _mixin_for(type(module)) is not Fp8Adapter
-    return _is_of_peft(module, "BaseTunerLayer") and not (is_plain and not module.lora_variant)
+    return is_of_peft(module, "BaseTunerLayer") and not (is_plain and not module.lora_variant)
 
 
 def _target_name(wrapper: nn.Module) -> str:
@@ -280,12 +280,12 @@ def adapt(parent: nn.Module, name: str, child: Any) -> None:
     if child is None or isinstance(parent, (Fp8Adapter, Fp8Tuner)):
         return
     original: type = type(parent)
-    if name == "base_layer" and _is_of_peft(parent, "BaseTunerLayer"):
+    if name == "base_layer" and is_of_peft(parent, "BaseTunerLayer"):
         while hasattr(child, "base_layer"):
             child = child.base_layer
         if isinstance(child, Fp8Module) and _target_name(parent) in child._code_names:
             change_class(parent, _class_for(original, _mixin_for(original)))
-    is_tuner = name == "model" and _is_of_peft(parent, "BaseTuner")
+    is_tuner = name == "model" and is_of_peft(parent, "BaseTuner")
     if is_tuner and any(isinstance(it, QuantizedExperts) for it in child.modules()):
         change_class(parent, _class_for(original, Fp8Tuner))
 
@@ -293,7 +293,7 @@ def adapt(parent: nn.Module, name: str, child: Any) -> None:
 @register_module_module_registration_hook
 def _watch(parent: nn.Module, name: str, child: Any) -> None:
     adapt(parent, name, child)
-    is_to_train = name == "original_module" and _is_of_peft(parent, "ModulesToSaveWrapper")
+    is_to_train = name == "original_module" and is_of_peft(parent, "ModulesToSaveWrapper")
     if is_to_train and any(isinstance(it, Fp8Module) for it in child.modules()):
         raise Error(
             "modules_to_save names a module with FP8 weights, which cannot be trained; keep it out "

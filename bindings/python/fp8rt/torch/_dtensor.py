@@ -103,6 +103,18 @@ def _joined(y: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int
     return _WholeGradient.apply(whole) if _is_sum(whole) else whole
 
 
+def gathered(tensor: Any) -> Any:
+    """`full_tensor`, which in PyTorch 2.10 fails on the strided shards of packed weights."""
+    mesh, placement = tensor.device_mesh, tensor.placements[0]
+    factor = getattr(placement, "split_factor", None) if mesh.ndim == 1 else None
+    if factor is None or tensor.shape[placement.dim] % (factor * mesh.size()):
+        return tensor.full_tensor()
+    dim = placement.dim % tensor.dim()
+    by_rank = DTensor.from_local(tensor.to_local(), mesh, [Shard(dim)]).full_tensor()
+    parts = by_rank.unflatten(dim, (mesh.size(), factor, -1))
+    return parts.transpose(dim, dim + 1).flatten(dim, dim + 2)
+
+
 def linear(multiply: Callable[..., Tensor], x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
     """`multiply(x, weight, bias, *rest)` of the shards."""
     _check_together(weight, **{"the input": x, "the bias": bias})

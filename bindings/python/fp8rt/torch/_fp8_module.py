@@ -25,6 +25,7 @@ _SHARDERS = {
     "transformers.distributed.tensor_parallel": False,
     "transformers.distributed.expert_parallel": False,
 }
+_WALKS = ("modules", "named_modules", "parameters", "named_parameters", "_named_members")
 
 
 class Fp8Module(GatheredInFp8):
@@ -58,7 +59,7 @@ class Fp8Module(GatheredInFp8):
         if torch.compiler.is_dynamo_compiling() or not dist.is_available():
             return
         frame: Any = sys._getframe(2) if dist.is_initialized() else None
-        while frame and frame.f_globals.get("__name__") in (torch.nn.Module.__module__, __name__):
+        while frame and frame.f_code.co_name in _WALKS:
             frame = frame.f_back
         caller = frame and frame.f_globals.get("__name__")
         if caller == "torch.distributed._composable.contract":  # It decorates `fully_shard`.

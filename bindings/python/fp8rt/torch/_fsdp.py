@@ -26,6 +26,7 @@ from .. import _abi
 from .._context import Context
 from .._dtypes import FORMATS
 from .._quantize import Recipe
+from ._adapters import is_of_peft
 from ._all_gather import Scaling, ShardedWeight
 from ._experts import Fp8Experts, stack_names
 from ._fp8_module import Fp8Module
@@ -133,7 +134,10 @@ class _Plan:
 
     def begin_forward(self) -> None:
         """Reduces every amax that this pass and its backward need, in one all-reduce."""
-        may_turn = torch.is_grad_enabled() and not _is_capturing() and self._agreed() != _REPEATS
+        may_turn, learns = (
+            not _is_capturing() and self._agreed() != _REPEATS,
+            torch.is_grad_enabled(),
+        )
         wanted, turns = [], False
         for weight in self.weights:
             assert weight.scaling
@@ -152,11 +156,14 @@ class _Plan:
             first = start
             for weight, block, shape in run:
                 own = weight.amaxes[block] = amaxes[start : start + math.prod(shape)].view(shape)
-                weight.measure(block, own)
+                # Without gradients, backward's stay empty. They keep their place, since ranks
+                # may differ in that.
+                if learns or (weight.scaling and block == weight.scaling.forward):
+                    weight.measure(block, own)
                 start += own.numel()
             # Mixed precision rounds the shards before they are quantized.
             amaxes[first:start] = amaxes[first:start].to(dtype)
-        known = _NEVER_REPEATS if self._has_run_backward else _UNKNOWN
+        known = _NEVER_REPEATS if learns and self._has_run_backward else _UNKNOWN
         amaxes[-1].fill_(_REPEATS if Recomputation.count != self._recomputations else known)
         dist.all_reduce(amaxes, dist.ReduceOp.MAX, self._process_group)
         stream = group.device_handle.current_stream()
@@ -197,6 +204,8 @@ class _Model:
         self._context = root._state_ctx
         self._plans: dict[Any, _Plan] = {}
         self._changes = -1
+        # By FSDP's parameter, how its layer was converted and what followed from that.
+        self._scalings: dict[Any, tuple[Any, Scaling | None]] = {}
         # Of each delayed weight scaler, as `head_of` gives them.
         self._heads: list[Any] = []
 
@@ -218,15 +227,26 @@ class _Model:
 
     @functools.cached_property
     def _read_by_others(self) -> set[Any]:
-        modules = self._context.all_states[0]._modules[0].modules()
-        return {layer for layer, _ in out_of_reach(dict.fromkeys(modules, ""))}
+        modules = dict.fromkeys(self._context.all_states[0]._modules[0].modules(), "")
+        # PEFT adds its adapter of a stack to the weights, before they are quantized.
+        adapted = {it.get_base_layer() for it in modules if is_of_peft(it, "ParamWrapper")}
+        return adapted | {layer for layer, _ in out_of_reach(modules)}
+
+    def _scaling(self, parameter: Any, group: Any) -> Scaling | None:
+        """Only its layer's conversion changes it, since one rank alone may convert other models."""
+        layer = parameter._module_info.module
+        conversion = [vars(layer).get(it) for it in ("_fp8", "_scales", "_fp8_all_gather")]
+        if self._scalings.get(parameter, [None])[0] != conversion:
+            scaling = _scaling_of(parameter, group)
+            scaling = None if scaling is None or layer in self._read_by_others else scaling
+            self._scalings[parameter] = conversion, scaling
+        return self._scalings[parameter][1]
 
     def _find_weights(self) -> None:
         found, self._heads = collections.defaultdict(list), []
         for group in self._groups():
             for parameter in group.fsdp_params:
-                layer, scaling = parameter._module_info.module, _scaling_of(parameter, group)
-                scaling = None if scaling is None or layer in self._read_by_others else scaling
+                layer, scaling = parameter._module_info.module, self._scaling(parameter, group)
                 if isinstance(parameter, _TrainedParameter):
                     if parameter.weight.scaling != scaling and parameter.weight.sent is not None:
                         _drop_gathered(group)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._arguments import choice, flag, refuse
+from .._arguments import block_code, choice, flag, refuse
 from .._errors import Error
 from ._adapters import adapt, adapters_of, needs_real_weight
 from ._convert import (
@@ -127,7 +127,11 @@ def _quantize_layer(layer: Any, recipe: str, weight_only: bool, input_scale: Ten
 
 
 def _whole(tensor: Any) -> Any:
-    return tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()
+    if not is_dtensor(tensor):
+        return tensor.detach()
+    from ._dtensor import gathered
+
+    return gathered(tensor.detach())
 
 
 def _check_values(layer: nn.Module, path: str, recipe: str) -> str | None:
@@ -139,10 +143,10 @@ def _check_values(layer: nn.Module, path: str, recipe: str) -> str | None:
         if not weight.numel():
             return "its weight is empty"
         name = f"{path}.{name}".lstrip(".")
-        if is_dtensor(weight) and recipe == "block":
+        if is_dtensor(weight):
             from ._sharded_codes import check_blocks
 
-            check_blocks(weight, name)
+            check_blocks(weight, block_code("recipe", BLOCKS[recipe]), is_transposed(layer), name)
         if not torch.stack(_whole(weight).aminmax()).isfinite().all():
             raise Error(f"{name} holds NaN or infinity")
     return None
@@ -165,7 +169,7 @@ def reasons_to_leave(model: nn.Module, filter: Filter | None) -> Reasons:
             found.append((layer, "its weight is computed"))
         elif any(owners[id(it)] > 1 for it in weights):
             found.append((layer, _TIED))
-        elif is_sharded(layer) and any(map(is_dtensor, weights)):
+        elif is_sharded(layer):
             found.append((layer, "FSDP holds its weight, so quantize before fully_shard"))
         elif wrappers := [it for it in weights if is_wrapper(it) and not is_dtensor(it)]:
             found.append((layer, f"it holds a {type(wrappers[0]).__name__}"))

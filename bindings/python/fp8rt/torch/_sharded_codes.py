@@ -13,28 +13,33 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
+from .._dtypes import BLOCKS
 from .._errors import Error, Status
 from ._codes import as_codes, plain
 from ._formats import is_fp8
-from ._fp8_weight import SQUARES, Fp8Weight
+from ._fp8_weight import Fp8Weight
 from ._layers import change_class, subclass
 from ._state import is_sharded
 
-_SIDE = 128
+
+def _sides(block: int, dims: int, is_transposed: bool) -> tuple[int, ...]:
+    """For each dimension of the codes, how many share a scale, where 0 is all."""
+    sides = BLOCKS[block].rows, BLOCKS[block].cols
+    return *[1] * (dims - 2), *sides[:: -1 if is_transposed else 1]
 
 
-def check_blocks(weight: Any, name: str = "this weight") -> None:
+def check_blocks(weight: Any, block: int, is_transposed: bool, name: str = "this weight") -> None:
     """From sizes alone, so that all ranks raise the error."""
-    for dim in (weight.dim() - 2, weight.dim() - 1):
+    for dim, side in enumerate(_sides(block, weight.dim(), is_transposed)):
         size = length = weight.shape[dim]
         for at, placement in enumerate(weight.placements):
             if getattr(placement, "dim", None) not in (dim, dim - weight.dim()):
                 continue
             parts = weight.device_mesh.size(at) * getattr(placement, "split_factor", 1)
             length = -(-length // parts)
-            if size > _SIDE and weight.device_mesh.size(at) > 1 and length % _SIDE:
+            if 0 < side < size and weight.device_mesh.size(at) > 1 and length % side:
                 raise Error(
-                    f"{name} of {list(weight.shape)} has scales by blocks of 128x128, but its "
+                    f"{name} of {list(weight.shape)} has scales by blocks of {side}, but its "
                     f"shards of {length} would cut them; use fewer ranks, or row scales",
                     Status.UNSUPPORTED,
                 )
@@ -52,18 +57,13 @@ def _own_indices(codes: Any, dim: int) -> Any:
     return own.to_local().flatten()
 
 
-def _window(codes: Any, grid: torch.Size) -> list[Any]:
-    """For each dimension of the scales, a slice or the indices of those for this rank's codes."""
-    window: list[Any] = []
-    for dim, count in enumerate(grid):
-        if count == 1:
-            window.append(slice(None))
-            continue
-        own = _own_indices(codes, dim)
-        own = own if count == codes.shape[dim] else own[::_SIDE] // _SIDE
-        first, last = own[[0, -1]].tolist() if len(own) else (0, -1)
-        window.append(slice(first, last + 1) if last - first + 1 == len(own) else own)
-    return window
+def _window(codes: Any, dim: int, side: int) -> Any:
+    """Along `dim`, a slice or the indices of the scales that this rank's codes have."""
+    if not 0 < side < codes.shape[dim]:
+        return slice(None)
+    own = _own_indices(codes, dim)[::side] // side
+    first, last = own[[0, -1]].tolist() if len(own) else (0, -1)
+    return slice(first, last + 1) if last - first + 1 == len(own) else own
 
 
 def _frozen(codes: Tensor, dtype: torch.dtype) -> nn.Parameter:
@@ -110,9 +110,14 @@ class ShardedCodes(nn.Module):
             if codes.requires_grad or not is_fp8(codes):
                 codes = self._parameters[name] = _frozen(codes, self._code_dtypes[name])
             held = Fp8Weight(codes, scale := self._buffers[f"{name}_scale"])
-            if held.turned(self.is_transposed).block == SQUARES:
-                check_blocks(codes)
-            self._windows[name] = _window(codes, scale.shape)
+            block = held.turned(self.is_transposed).block
+            assert block is not None
+            check_blocks(codes, block, self.is_transposed)
+            sides = _sides(block, codes.dim(), self.is_transposed)
+            window = [_window(codes, dim, side) for dim, side in enumerate(sides)]
+            # A vector has one scale, or one for each output feature.
+            is_turned = self.is_transposed and scale.dim() == 1
+            self._windows[name] = window[is_turned:][: scale.dim()]
 
     def _held(self, name: str) -> Any:
         return self.fp8_weights()[name]
