@@ -153,7 +153,7 @@ def warn_if_emulated(layers: list[torch.nn.Module], recipe: str) -> None:
 
 def _is_gpu(device: torch.device) -> bool:
     """A fake tensor can name one that is not there."""
-    return device.type == "cuda" and torch.cuda.is_available()
+    return bool(device.type == "cuda" and torch.cuda.is_available())
 
 
 def check_arguments(model: object, filter: object, report: object) -> None:
