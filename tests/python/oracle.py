@@ -61,6 +61,10 @@ def encode(x, multipliers, format, block="tensor"):
 def quantize(x, format="e4m3fn", block="tensor", margin=0, power_of_two=False, given=None):
     """The codes and the scales."""
     peaks = amax(x, block) if given is None else np.array(given, np.float32, ndmin=2)
+    if block in ((1, 32), (32, 1)):
+        exponents = np.ceil(np.log2(np.maximum(peaks / largest(format), 2.0**-127), dtype=float))
+        scales = np.exp2(exponents).astype(np.float32)
+        return encode(x, np.where(exponents > -127, 1 / scales, 1), format, block), scales
     multipliers = np.ones_like(peaks)
     target = largest(format) / np.float32(2**margin)
     with np.errstate(over="ignore"):

@@ -50,6 +50,8 @@ FAMILIES = {
 FP8 = {"num_bits": 8, "type": "float"}
 BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 STATIC = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+MXFP8 = BLOCKS | {"quant_method": "mxfp8", "weight_block_size": [1, 32]}
+PRESET = {"quant_method": "compressed-tensors", "config_groups": {"MXFP8A16": ["Linear"]}}
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_scheme": FP8}
 
 
@@ -58,6 +60,8 @@ def compressed(strategy="channel", inputs="token", **changes):
     if strategy == "block":
         weights["block_structure"] = [128, 128]
     inputs = inputs and {**FP8, "strategy": inputs, "dynamic": inputs != "tensor"}
+    for part in (it for it in (weights, inputs) if it and it["strategy"] == "group"):
+        part.update(group_size=32, scale_dtype="torch.uint8")
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group | changes}}
 
@@ -86,6 +90,13 @@ LAYOUTS = {
     "modelopt": layout(MODELOPT, "tensor", inputs="input_scale", kv=True),
     "meta": layout({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, "row"),
     "comfy": layout(None, "tensor", "scale_weight", inputs="scale_input", marker=True),
+    "minimax": layout(MXFP8, "mx", "weight_scale_inv", torch.uint8),
+    "mx-e8m0": layout(MXFP8 | {"quant_method": "fp8"}, "mx", "scale", torch.float8_e8m0fnu),
+    "mx-floats": layout(MXFP8, "mx", "weight_scale_inv"),
+    "mx-groups": layout(compressed("group", "group"), "mx", dtype=torch.uint8),
+    "mx-preset": layout(PRESET, "mx", dtype=torch.uint8),
+    "mx-modelopt": layout(MODELOPT | {"quant_algo": "MXFP8"}, "mx", dtype=torch.uint8, kv=True),
+    "mx-bare": layout(None, "mx", dtype=torch.uint8),
     "e4m3fn": layout(None, None),
     "e5m2": layout(None, None, format=torch.float8_e5m2),
 }
@@ -127,17 +138,18 @@ def encode(name, weight, block, dtype, format=torch.float8_e4m3fn, **_):
     if block is None:
         return weight.to(format), None, weight.to(format).float()
     parts = PARTS.get(name.split(".")[-2], [rows]) if block == "parts" else [rows]
-    heights, width = {"row": (1, cols), "block": (128, 128)}.get(block, (parts, cols))
-    tiles = [band.split(width, 1) for band in weight.split(heights)]
-    scales = torch.tensor([[tile.abs().max() / 440 for tile in band] for band in tiles])
-    if dtype == torch.float8_e8m0fnu:
+    sizes = {"row": (1, cols), "block": (128, 128), "mx": (1, 32)}
+    heights, width = sizes.get(block, (parts, cols))
+    peaks = torch.stack([it.abs().amax(1) for it in weight.split(width, 1)], 1)
+    scales = torch.stack([band.amax(0) for band in peaks.split(heights)]) / 440
+    if dtype == torch.float8_e8m0fnu or block == "mx":
         scales = scales.log2().ceil().exp2()
-    scales = scales.to(dtype)
+    scales = scales.to(torch.float8_e8m0fnu if dtype == torch.uint8 else dtype)
     full = scales.float().repeat_interleave(torch.tensor(heights), 0)[:rows]
     full = full.repeat_interleave(width, 1)[:, :cols]
     codes = (weight / full).to(format)
     shape = {"tensor": (), "parts": (-1,)}.get(block, scales.shape)
-    return codes, scales.reshape(shape), codes.float() * full
+    return codes, scales.reshape(shape).view(dtype), codes.float() * full
 
 
 def save_replica(family, style, folder, **changes):

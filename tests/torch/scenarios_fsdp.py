@@ -116,7 +116,7 @@ def uneven_shards_give_the_results_of_an_unsharded_run(world, recipe):
         assert (model.head.scalers["weight"].history > 0).sum() == 2
 
 
-@scenario(recipe=RECIPES)
+@scenario(recipe=[*DYNAMIC, "delayed"])
 def gathers_move_half_the_bytes_with_one_all_reduce(world, recipe):
     def count(model):
         shard(model, world.line, mp_policy=BF16)
@@ -264,7 +264,7 @@ def fused_decoders_and_experts_are_gathered_in_fp8(world, case):
     assert size <= 0.6 * real_size
 
 
-@scenario(case=["llama row", "gpt2 tensor", "mixtral block"])
+@scenario(case=["llama row", "gpt2 tensor", "mixtral block", "mixtral mx"])
 def frozen_weights_are_sharded_and_take_lora(world, case):
     family, recipe = case.split()
 

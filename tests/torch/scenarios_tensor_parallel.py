@@ -115,9 +115,9 @@ def replicated_weights_take_sharded_tokens_and_sums_take_partial_gradients(world
         chain(True)(torch.ones(2, 40, device=world.device))
 
 
-@scenario(recipe=["row", "block", "tensor"], order=["before", "after"])
+@scenario(recipe=["row", "block", "tensor", "mx"], order=["before", "after"])
 def frozen_weights_take_parallel_styles(world, recipe, order):
-    hidden, mesh = 512 if recipe == "block" else 136, world.square["tp"]
+    hidden, mesh = {"block": 512, "mx": 192}.get(recipe, 136), world.square["tp"]
     expected, model = quantize(mlp(world, hidden), recipe), mlp(world, hidden)
     real = passes(world, model)
     if order == "before":
@@ -131,13 +131,13 @@ def frozen_weights_take_parallel_styles(world, recipe, order):
     assert_rounded(passes(world, model), passes(world, expected), real)
 
 
-@scenario()
-def shards_that_would_cut_frozen_blocks_are_refused_on_every_rank(world):
+@scenario(recipe=["block", "mx"])
+def shards_that_would_cut_frozen_blocks_are_refused_on_every_rank(world, recipe):
     if world.size > 1:
         with pytest.raises(fp8rt.Error, match="would cut them"):
-            parallelize(quantize(mlp(world), "block"), world.line)
+            parallelize(quantize(mlp(world), recipe), world.line)
         with pytest.raises(fp8rt.Error, match="would cut them"):
-            quantize(parallelize(mlp(world), world.line), "block")
+            quantize(parallelize(mlp(world), world.line), recipe)
 
 
 def sharded_by_transformers(world, family, folder):

@@ -100,6 +100,26 @@ def test_weights_are_used_as_they_are(device, style, tmp_path):
     assert_near(x.grad, rounded(g, "e4m3fn", (1, 128) if style == "block" else "row") @ weight)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e8m0fnu])
+@pytest.mark.parametrize("weight_only", [False, True])
+def test_mxfp8_is_used_as_it_is(device, dtype, weight_only, tmp_path):
+    codes, scales = fp8_tensors(oracle.sample(N, K), (1, 32))
+    weight = oracle.decode(codes.view(torch.uint8).numpy(), host(scales), "e4m3fn", (1, 32))
+    scales = scales.to(torch.float8_e8m0fnu)
+    tensors = checkpoint()[0] | {"0.weight": codes, "0.weight_scale": scales.view(dtype)}
+    layer = loaded(make_model(device), tensors, tmp_path, weight_only=weight_only)[0]
+    assert_same(layer.half().float().state_dict()["weight_scale"].cpu(), scales.view(torch.uint8))
+
+    def mx(values):
+        return rounded(values, "e4m3fn", (1, 32))
+
+    x = sample(37, K, device=device).bfloat16().float().requires_grad_()
+    y = layer(x)
+    assert_near(y, (host(x) if weight_only else mx(host(x))) @ weight.T + host(layer.bias))
+    y.backward(grad_y := sample(37, N, device=device))
+    assert_near(x.grad, mx(host(grad_y)) @ mx(weight.T).T)
+
+
 @pytest.mark.parametrize("style", ["scalar", "channel"])
 def test_an_input_scale_is_static(device, style, tmp_path):
     tensors, weight = checkpoint(style)
@@ -242,7 +262,8 @@ def assert_refused(model, path, message, **options):
         ("0.weight", torch.ones(N, K).to(torch.float8_e4m3fnuz), "0.weight is .*e4m3fnuz"),
         ("0.weight", torch.full((N, K), torch.nan).to(torch.float8_e4m3fn), "0.weight holds NaN"),
         ("0.weight", torch.full((N, K), -torch.inf).to(torch.float8_e5m2), "or infinite codes"),
-        ("0.weight_scale", torch.ones(N, 7, dtype=torch.uint8), "0.weight_scale .* is MXFP8"),
+        ("0.weight_scale", torch.full((N, 7), 255).byte(), "0.weight_scale holds the byte 255"),
+        ("0.weight_scale", torch.ones(5, K).byte(), r"0.weight_scale .* are \[131, 7\]"),
         ("0.weight_scale", torch.ones(3), "0.weight_scale has 3 scales .* no config gives"),
         ("0.pre_quant_scale", torch.ones(K), "0.pre_quant_scale is a factor"),
         ("0.weight", torch.ones(N, K, dtype=torch.int8), "0.weight is torch.int8, but must be"),

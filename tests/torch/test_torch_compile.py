@@ -127,12 +127,13 @@ def test_layers_share_a_graph_but_not_their_scalers(device):
     assert pending(layers[0]) == [0, 0, 0]
 
 
-def test_one_graph_serves_every_batch_size_under_autocast(device):
-    layer = Linear(200, 131, device=device, recipe="block")
+@pytest.mark.parametrize("recipe", ["block", "mx"])
+def test_one_graph_serves_every_batch_size_under_autocast(device, recipe):
+    layer = Linear(200, 131, device=device, recipe=recipe)
     backend = CompileCounterWithBackend("aot_eager")
     call = torch.autocast(device.type, torch.bfloat16)(compiled(layer, backend, dynamic=True))
     for tokens in (7, 600):
-        y, _ = check_layer(layer, "block", sample(tokens, 200, device=device), call=call)
+        y, _ = check_layer(layer, recipe, sample(tokens, 200, device=device), call=call)
         assert y.dtype == torch.bfloat16
     assert backend.frame_count == 1
 
@@ -275,6 +276,7 @@ def test_fake_sizes_are_the_librarys():
         ("row", True): _abi.BLOCK_ROW,
         ("block", False): _abi.BLOCK_1X128,
         ("block", True): _abi.BLOCK_128X128,
+        ("mx", True): _abi.BLOCK_1X32,
     }
     sizes = [0, 1, 16, 100, 129, 496, 511, 512, 513, 1030, 50257]
     for (recipe, block), rows, cols in itertools.product(blocks.items(), sizes, sizes):

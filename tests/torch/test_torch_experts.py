@@ -94,6 +94,7 @@ def test_a_cuda_graph_replays_with_new_offsets(cuda):
         ({"weight": torch.ones(2, 3, 5)}, r"\[T, K\], \[G, N, K\] and \[G\]"),
         ({"recipe": "delayed"}, "recipe"),
         ({"bias": torch.ones(3, 3)}, "bias"),
+        ({"recipe": "mx"}, "no grouped product takes MXFP8"),
     ],
 )
 def test_bad_arguments_are_named(change, message):
@@ -120,7 +121,7 @@ def experts_results(experts, ids=None, call=None):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
-@pytest.mark.parametrize("recipe", ["row", "block", "tensor", "delayed"])
+@pytest.mark.parametrize("recipe", ["row", "block", "tensor", "mx", "delayed"])
 @pytest.mark.parametrize("fuse", [True, False])
 def test_experts_compute_what_they_did(device, family, recipe, fuse):
     original = experts_of(family, device)

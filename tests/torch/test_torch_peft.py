@@ -154,7 +154,7 @@ def test_an_adapter_trains_saves_loads_and_merges(device, family, tmp_path):
     assert abs(merged(tokens, labels=tokens).loss - expected) < 0.05 * gain
 
 
-@pytest.mark.parametrize("recipe", ["row", "block", "tensor"])
+@pytest.mark.parametrize("recipe", ["row", "block", "tensor", "mx"])
 @pytest.mark.parametrize("size", [0, 0.003, 0.03, 3])
 def test_merging_keeps_even_a_change_below_fp8s_step(device, recipe, size):
     model, layer = one_layer(device, recipe)
@@ -255,7 +255,7 @@ def test_quantize_leaves_a_weight_that_its_adapter_reads():
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
-@pytest.mark.parametrize("recipe", ["row", "block"])
+@pytest.mark.parametrize("recipe", ["row", "block", "mx"])
 def test_experts_take_the_adapter_of_their_real_twin(device, family, recipe, tmp_path):
     real = decoder(family, device, **SMOOTH)
     base = quantize(copy.deepcopy(real), recipe)

@@ -7,7 +7,17 @@ import weakref
 import pytest
 import torch
 import transformers
-from replicas import BLOCKS, auto_class, compressed, edit, encode, save_real, save_replica
+from replicas import (
+    BLOCKS,
+    LAYOUTS,
+    MXFP8,
+    auto_class,
+    compressed,
+    edit,
+    encode,
+    save_real,
+    save_replica,
+)
 from safetensors.torch import load_file
 from torch_support import assert_same, host
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -22,6 +32,7 @@ from fp8rt.transformers import _weights, from_pretrained
 TOKENS = torch.arange(3, 23)[None]
 UP = "model.layers.0.mlp.up_proj.weight"
 EXPERT = "model.layers.0.mlp.experts.2.up_proj.weight"
+MX_SCALE = f"{EXPERT}_scale_inv"
 
 
 def logits(model):
@@ -79,6 +90,13 @@ def ours(family, folder, **options):
         ("falcon", "channel", 4, "row"),
         ("gpt2", "static", 4, "static"),
         ("gpt2", "e4m3fn", 4, "row"),
+        ("qwen3_moe", "minimax", 6, "mx"),
+        ("deepseek_v3", "mx-e8m0", 10, "mx"),
+        ("mixtral", "mx-preset", 6, "real"),
+        ("llama", "mx-groups", 7, "mx"),
+        ("llama", "mx-modelopt", 7, "mx"),
+        ("phi3", "mx-floats", 4, "mx"),
+        ("falcon", "mx-bare", 4, "mx"),
     ],
 )
 def test_a_published_layout_is_used_as_it_is(device, family, style, count, inputs, tmp_path):
@@ -90,6 +108,7 @@ def test_a_published_layout_is_used_as_it_is(device, family, style, count, input
     assert_same(values, {name: twin.get_parameter(name).detach() for name in values})
     layers = [it for it in model.modules() if isinstance(it, QuantizedLinear)]
     assert f"inputs={inputs}" in repr(layers[0])
+    assert (layers[0].weight_scale.itemsize == 1) == (LAYOUTS[style]["block"] == "mx")
     assert_within_rounding(model, twin)
     tokens = TOKENS.to(device)
     assert model.generate(tokens, min_new_tokens=2, max_new_tokens=2).shape == (1, 22)
@@ -180,7 +199,13 @@ def test_other_code_loads_as_it_did_even_meanwhile(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "recipe"),
-    [("llama", "tensor"), ("mixtral", "row"), ("qwen3_moe", "block"), ("gpt_oss", "row")],
+    [
+        ("llama", "tensor"),
+        ("mixtral", "row"),
+        ("qwen3_moe", "block"),
+        ("gpt_oss", "row"),
+        ("gpt_oss", "mx"),
+    ],
 )
 def test_real_weights_are_quantized_one_at_a_time(device, family, recipe, tmp_path, monkeypatch):
     folder, alive, original = save_real(family, tmp_path), [], _weights.quantize_weight
@@ -200,7 +225,7 @@ def test_real_weights_are_quantized_one_at_a_time(device, family, recipe, tmp_pa
 
 @pytest.mark.filterwarnings("ignore:Attempting to save")
 @pytest.mark.parametrize("place", ["cpu", "disk"])
-@pytest.mark.parametrize("style", ["static", None])
+@pytest.mark.parametrize("style", ["static", "minimax", None])
 def test_offloaded_weights_stay_fp8(device, place, style, tmp_path):
     real = None if style else save_real("mixtral", tmp_path / "real")
     folder = real or save_replica("mixtral", style, tmp_path)[0]
@@ -239,6 +264,10 @@ def test_an_automatic_device_map_counts_a_byte_for_each_weight(tmp_path):
         ("deepseek_v3", "channel", "compressed-tensors"),
         ("gemma3", "channel", "compressed-tensors"),
         ("phi3", "parts", "compressed-tensors"),
+        ("qwen3_moe", "mx-modelopt", "mxfp8"),
+        ("mixtral", {"recipe": "mx", "weight_only": True}, "mxfp8"),
+        ("llama", {"recipe": "mx"}, "mxfp8"),
+        ("phi3", "mx-preset", "mxfp8"),
     ],
 )
 def test_transformers_reads_what_was_saved(family, source, method, tmp_path, monkeypatch):
@@ -408,10 +437,10 @@ def test_a_checkpoint_that_cannot_be_used_is_refused(change, message, tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"quant_method": "mxfp8"}, "says MXFP8"),
-        ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "says MXFP8"),
-        (compressed(weights={"strategy": "group", "group_size": 32}), "says MXFP8"),
-        (BLOCKS | {"weight_block_size": [1, 32]}, "says MXFP8"),
+        (MXFP8 | {"activation_scheme": "static"}, "activation_scheme='static'"),
+        (MXFP8 | {"weight_block_size": [32, 32]}, r"weight_block_size=\[32, 32\]"),
+        (compressed(weights={"strategy": "group", "group_size": 16}), "group_size=16"),
+        (compressed("group", "tensor"), "input_activations.dynamic=False"),
         ({"quant_method": "gptq"}, "quant_method='gptq'"),
     ],
 )
@@ -419,6 +448,60 @@ def test_another_method_is_refused_before_any_weight_is_sought(config, message, 
     transformers.LlamaConfig(quantization_config=config).save_pretrained(tmp_path)
     with pytest.raises(fp8rt.Error, match=message):
         from_pretrained(AutoModelForCausalLM, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (spoil(MX_SCALE, 255), rf"{MX_SCALE} holds the byte 255.*\(2, the first at \[5, 6\]\)"),
+        (put(MX_SCALE, torch.ones(1024, dtype=torch.uint8)), rf"{MX_SCALE} .* are \[128, 8\]"),
+        (put(MX_SCALE, torch.full((128, 8), 0.3)), f"{MX_SCALE} .* not all powers of two"),
+    ],
+)
+def test_unsound_mx_scales_are_refused(change, message, tmp_path):
+    with pytest.raises(fp8rt.Error, match=message):
+        ours("qwen3_moe", edit(save_replica("qwen3_moe", "minimax", tmp_path)[0], change))
+
+
+def test_mx_scales_may_be_the_smallest_even_in_a_router(device, tmp_path):
+    router = "model.layers.0.mlp.gate.weight"
+    codes, scales, values = encode(router, torch.randn(4, 256), "mx", torch.uint8)
+    folder = edit(save_replica("qwen3_moe", "minimax", tmp_path)[0], spoil(MX_SCALE, 0))
+    edit(folder, lambda tensors: tensors.update({router: codes, f"{router}_scale_inv": scales}))
+    with pytest.warns(UserWarning, match=f"cannot run {router} in FP8"):
+        model = ours("qwen3_moe", folder, device_map=device)
+    assert_same(model.get_parameter(router).detach().cpu(), values)
+    found = model.model.layers[0].mlp.experts.dequantize()["gate_up_proj"][2, 128 + 5, 192:]
+    stored = load_file(folder / "model.safetensors")[EXPERT][5, 192:]
+    assert_same(found.cpu(), stored.float() * 2.0**-127)
+    assert logits(model).isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_mx_is_saved_beside_other_scales_and_partial_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    model = plain("llama", save_real("llama", tmp_path, intermediate_size=40))
+    quantize(quantize(model, "mx", lambda _, name: "mlp" in name))
+    with pytest.raises(fp8rt.Error, match="reads them only into bfloat16"):
+        model.save_pretrained(again := tmp_path / "again")
+    assert not again.exists()
+    with pytest.warns(UserWarning, match="such as .*down_proj.* 1 of them are saved as their real"):
+        model.bfloat16().save_pretrained(again)
+    theirs, values = AutoModelForCausalLM.from_pretrained(again), fp8_values(model)
+    for each in (ours("llama", again), theirs):
+        assert_within_rounding(model, each)
+    for name in (UP, UP.replace("up_proj", "down_proj")):
+        assert_same(theirs.get_parameter(name).detach().float(), values[name])
+
+
+@pytest.mark.parametrize(("hidden", "message"), [(40, "do not divide"), (32, "beside layers")])
+@pytest.mark.filterwarnings("ignore:fp8rt")
+def test_mx_experts_that_transformers_would_misread_are_not_saved(hidden, message, tmp_path):
+    model = plain("mixtral", save_real("mixtral", tmp_path, intermediate_size=hidden))
+    quantize(quantize(model, "mx", lambda _, name: "experts" in name))
+    with pytest.raises(fp8rt.Error, match=f"cannot read MXFP8 experts .*{message}"):
+        model.save_pretrained(tmp_path / "again")
+    assert not (tmp_path / "again").exists()
 
 
 def test_real_weights_with_nan_are_refused(tmp_path):

@@ -22,7 +22,7 @@ from fp8rt.torch import QuantizedExperts, QuantizedLinear, Scalers, convert, qua
 FP8 = 0.2
 # Every token visits every expert, so that rounding cannot change a route.
 SMOOTH = {"num_experts_per_tok": 4}
-BLOCKS = {"row": "row", "block": (128, 128), "tensor": "tensor"}
+BLOCKS = {"row": "row", "block": (128, 128), "tensor": "tensor", "mx": (1, 32)}
 
 
 def twin_of(model, real):
@@ -75,7 +75,7 @@ def test_a_layer_multiplies_its_rounded_weight(device, recipe, is_conv1d):
     assert layer.bias is bias
     assert layer.weight.shape == layer.state_dict()["weight"].shape == shape
     assert_near(layer.dequantize(), weight.T if is_conv1d else weight)
-    by = (1, 128) if recipe == "block" else "row"
+    by = {"block": (1, 128), "mx": (1, 32)}.get(recipe, "row")
     assert_near(layer(x), rounded(host(x), "e4m3fn", by) @ weight.T + host(bias))
 
     other = quantize(Conv1D(300, 200) if is_conv1d else nn.Linear(200, 300), recipe).to(device)
@@ -83,7 +83,7 @@ def test_a_layer_multiplies_its_rounded_weight(device, recipe, is_conv1d):
     assert_same(other(x), layer(x))
 
 
-@pytest.mark.parametrize("recipe", BLOCKS)
+@pytest.mark.parametrize("recipe", ["row", "block", "tensor"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", ["gpt2", "mixtral"])
 def test_scales_survive_a_cast_to_the_models_dtype(device, recipe, dtype, family, monkeypatch):
@@ -139,11 +139,12 @@ def test_a_decoder_stays_near_its_twin_fused_or_not(device, family):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "gpt_oss"])
-@pytest.mark.parametrize("way", ["block", "tensor", "weight-only", "static"])
+@pytest.mark.parametrize("way", ["block", "tensor", "mx", "weight-only", "mx-only", "static"])
 def test_every_scheme_stays_near_its_twin(device, family, way):
     real = decoder(family, device, moe_intermediate_size=136, **SMOOTH)
     options = {
         "weight-only": {"weight_only": True},
+        "mx-only": {"recipe": "mx", "weight_only": True},
         "static": {"calibration": [{"inputs_embeds": inputs(real)[0]}]},
     }.get(way, {"recipe": way})
     model = quantize(copy.deepcopy(real), **options)
@@ -171,11 +172,14 @@ def test_experts_compute_what_converted_ones_do(device, family, recipe):
         experts.load_state_dict(real.state_dict(), strict=False)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "gpt2"])
-def test_a_model_survives_casts_copies_saves_and_compiling(device, family):
-    model = quantize(decoder(family), "block").to(device)
+@pytest.mark.parametrize(
+    ("family", "recipe"),
+    [("qwen3_moe", "block"), ("gpt_oss", "block"), ("gpt2", "block"), ("gpt_oss", "mx")],
+)
+def test_a_model_survives_casts_copies_saves_and_compiling(device, family, recipe):
+    model = quantize(decoder(family), recipe).to(device)
     expected = step(model)
-    other = quantize(decoder(family, dtype=torch.bfloat16), "block").to("meta").float()
+    other = quantize(decoder(family, dtype=torch.bfloat16), recipe).to("meta").float()
     other.to_empty(device=device).load_state_dict(model.state_dict())
     same_state(other.state_dict(), model.state_dict())
     torch.save(model, file := io.BytesIO())
@@ -188,18 +192,61 @@ def test_a_model_survives_casts_copies_saves_and_compiling(device, family):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "gpt2"])
-@pytest.mark.parametrize("recipe", ["row", "block"])
+@pytest.mark.parametrize("recipe", ["row", "block", "mx"])
 def test_an_mi300_gets_the_same_weights(fnuz_cpu, family, recipe):
     ocp = quantize(decoder(family, **SMOOTH), recipe)
     state, expected = ocp.state_dict(), step(ocp)
     fnuz_cpu()
     model = quantize(decoder(family, **SMOOTH), recipe)
     model.load_state_dict(state)
-    assert {it.dtype for it in model.buffers() if it.itemsize == 1} == {torch.float8_e4m3fnuz}
+    formats = {it.dtype for it in model.buffers() if it.itemsize == 1} - {torch.uint8}
+    assert formats == {torch.float8_e4m3fnuz}
     assert_same(
         *({key: it.float() for key, it in each.items()} for each in (model.state_dict(), state))
     )
     assert_close(step(model), expected, FP8)
+
+
+def test_mx_scales_are_never_taken_for_others(device, fnuz_cpu):
+    mx, row = (quantize(nn.Linear(32, 8, device=device), it) for it in ("mx", "row"))
+    for layer, other in ((mx, row), (row, mx)):
+        with pytest.raises(RuntimeError, match="only one is MXFP8's"):
+            layer.load_state_dict(other.state_dict())
+    x, exponents = sample(5, 32, device=device), mx.weight_scale.view(torch.float8_e8m0fnu)
+    expected, twin = mx(x), QuantizedLinear(mx.weight, exponents, mx.bias)
+    mx.load_state_dict({"weight_scale": exponents.clone()}, strict=False)
+    assert_same([twin(x), mx(x)], [expected] * 2)
+    with pytest.raises(fp8rt.Error, match="MXFP8's inputs are scaled dynamically"):
+        QuantizedLinear(mx.weight, exponents, input_scale=torch.ones(1))
+    with pytest.raises(fp8rt.Error, match="MXFP8's inputs are scaled dynamically"):
+        quantize(nn.Linear(32, 8), "mx", calibration=[x.cpu()])
+    fnuz_cpu()
+    with pytest.raises(fp8rt.Error, match="cannot be doubled"):
+        QuantizedLinear(mx.weight, torch.full_like(mx.weight_scale, 254))
+
+
+def test_mx_experts_can_be_captured(device, monkeypatch):
+    experts = quantize(decoder("gpt_oss", device).layers[0].mlp.experts, "mx")
+    x, weights = sample(9, WIDTH, device=device), torch.rand(9, 2, device=device)
+    # Some are out of range, and one expert gets no token.
+    ids = torch.tensor([0, 1, 3, 4], device=device)[torch.rand(9, 4).topk(2).indices]
+
+    def passes():
+        y = experts(leaf := x.detach().requires_grad_(), ids, weights)
+        return y.detach(), *torch.autograd.grad(y, leaf, x)
+
+    if device.type == "cuda":
+        passes()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            found = passes()
+        ids.copy_(ids.flip(0))
+        graph.replay()
+    else:
+        with monkeypatch.context() as patch:
+            patch.setattr(fp8rt.torch._mx_groups, "is_capturing", lambda _: True)
+            found = passes()
+    for each, expected in zip(found, passes(), strict=True):
+        assert_near(each, expected)
 
 
 def test_real_weights_are_freed_one_by_one(monkeypatch):

@@ -8,13 +8,14 @@ import fp8rt
 import fp8rt.torch
 import oracle
 
-RECIPES = ["tensor", "row", "block", "delayed"]
+RECIPES = ["tensor", "row", "block", "mx", "delayed"]
 # The input's block, the weight's, and whether the gradient is e5m2.
 _BLOCKS = {
     "tensor": ("tensor", "tensor", True),
     "delayed": ("tensor", "tensor", True),
     "row": ("row", "row", False),
     "block": ((1, 128), (128, 128), False),
+    "mx": ((1, 32), (1, 32), False),
 }
 
 

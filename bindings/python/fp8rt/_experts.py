@@ -26,7 +26,7 @@ from ._call import (
     run,
 )
 from ._errors import Error
-from ._linear import RECIPES, Wanted
+from ._linear import Wanted, grouped_recipe
 from ._matrix import Matrix
 from ._quantize import Runner
 from ._quantized import Quantized
@@ -144,7 +144,7 @@ class Experts:
         rows = 0 if expected_rows is None else integer("expected_rows", expected_rows, 1)
         # Those of `fp8rt_experts_options`.
         self._fields = (
-            ("recipe", choice("recipe", recipe, RECIPES)),
+            ("recipe", grouped_recipe(recipe)),
             ("activation", choice("activation", activation, ACTIVATIONS)),
             ("clamp", 0 if clamp is None else positive_float32("clamp", clamp)),
             ("fast_accum", flag("fast_accum", fast_accum)),

@@ -23,7 +23,7 @@ from ._call import (
 )
 from ._context import Context, context_of
 from ._dtypes import DTYPE_NAMES, FORMATS
-from ._errors import Error
+from ._errors import Error, Status
 from ._frameworks import as_floats_or_quantized
 from ._library import call, lib
 from ._matrix import SINGLE, Matrix, Stacking
@@ -37,6 +37,16 @@ RECIPES = {"tensor": _abi.RECIPE_TENSOR, "row": _abi.RECIPE_ROW, "block": _abi.R
 DENSE_RECIPES = {**RECIPES, "mx": _abi.RECIPE_MX}
 ROLES = ("input", "weight", "gradient")
 Wanted: TypeAlias = str | Collection[str] | None
+
+
+def grouped_recipe(name: str) -> int:
+    if isinstance(name, str) and name == "mx":
+        raise Error(
+            "recipe is 'mx', but no grouped product takes MXFP8; use 'block', or a dense layer for "
+            "each group",
+            Status.UNSUPPORTED,
+        )
+    return choice("recipe", name, RECIPES)
 
 
 class LayerRecipe(NamedTuple):

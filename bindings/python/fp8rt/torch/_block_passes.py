@@ -21,11 +21,11 @@ from .._quantize import Recipe
 from ._passes import (
     ANY_DTYPE,
     NO_SCALERS,
-    SCALES,
     WEIGHT_ONLY,
     as_static_state,
     is_by_column,
     multiply_unquantized,
+    recipe_code,
     saved_matrices,
     scaled,
     scalers_for,
@@ -129,7 +129,8 @@ class _Layer:
         if self.input_scale:
             self.scalers[0] = static_scaler(call, self.input_scale, self.weight)
         recipes = tuple(it and it.recipe for it in self.scalers)
-        self.recipe = LayerRecipe(SCALES[design.scales], design.fast_accum, recipes)
+        code = recipe_code(design.scales, self.weight)
+        self.recipe = LayerRecipe(code, design.fast_accum, recipes)
         self.of_input, self.of_weight = encodings(
             call.context, self.recipe, self.weight.layout.dtype
         )

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import Error, Status
+from .._linear import RECIPES
 from .._linear import Linear as Products
 from ._fused import activation_of, home_of
 from ._grouped import experts, grouped_linear, multiply_groups
 from ._layers import GatheredInFp8
 from ._operators import PLAIN, autocast_dtype, check_transforms, is_dtensor
-from ._passes import WEIGHT_ONLY
 from ._state import LayerState
 
 _REGISTRY = "transformers.integrations.moe"
@@ -65,7 +65,8 @@ class Fp8Experts(GatheredInFp8):
     _input_limit: float | None = None
 
     def _adopt(self, template: Products, fuses: bool) -> None:
-        self._scales: str = template.recipe
+        # No grouped product takes MXFP8, and these are the finest scales that one does.
+        self._scales: str = "block" if template.recipe == "mx" else template.recipe
         self._fast_accum, self._fuses = template.fast_accum, fuses
         LayerState.changes += 1
 
@@ -119,7 +120,7 @@ class Fp8Experts(GatheredInFp8):
         gate = type(self)._apply_gate
         is_usual = home_of(gate) == _REGISTRY and "_apply_gate" not in self.__dict__
         is_usual = is_usual and not getattr(self, "has_post_expert_norm", False)
-        if not (self._fuses and is_usual) or self._scales == WEIGHT_ONLY or self._input_limit:
+        if not (self._fuses and is_usual) or self._scales not in RECIPES or self._input_limit:
             return ""
         return activation_of(self.act_fn)
 

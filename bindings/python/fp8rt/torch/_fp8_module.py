@@ -16,7 +16,7 @@ from . import _formats
 from ._codes import Codes, is_real, plain
 from ._fp8_weight import SQUARES, Fp8Weight
 from ._layers import GatheredInFp8, change_class
-from ._passes import WEIGHT_ONLY, as_static_state
+from ._passes import MX, WEIGHT_ONLY, as_static_state
 
 # The modules that shard a model's parameters, and whether they scatter them.
 _SHARDERS = {
@@ -104,8 +104,9 @@ class Fp8Module(GatheredInFp8):
     def _use(self, weights: Mapping[str, Fp8Weight]) -> None:
         """Takes weights that are `ready`. It needs no memory, and so cannot fail."""
         self._hold(weights)
-        has_blocks = any(it.turned(self.is_transposed).block == SQUARES for it in weights.values())
-        self._scales = WEIGHT_ONLY if self.weight_only else "block" if has_blocks else "row"
+        blocks = {it.turned(self.is_transposed).block for it in weights.values()}
+        scales = "mx" if MX in blocks else "block" if SQUARES in blocks else "row"
+        self._scales = WEIGHT_ONLY if self.weight_only else scales
 
     @classmethod
     def _replace(cls, module: Any, weights: Mapping[str, Fp8Weight], weight_only: bool) -> None:
@@ -166,12 +167,16 @@ class Fp8Module(GatheredInFp8):
             if f"{keys[1]}_inv" in state_dict and keys[1] not in state_dict:
                 # Otherwise `strict=False` would put new codes under the old scales.
                 state_dict[keys[1]] = state_dict.pop(f"{keys[1]}_inv")
+            if keys[1] in state_dict:
+                state_dict[keys[1]] = _formats.as_bytes(state_dict[keys[1]])
             given, targets[name] = Fp8Weight(*map(state_dict.get, keys, current)), current
             if not any(key in state_dict for key in keys):
                 continue
             try:
                 # `copy_` would round real values to FP8 without a scale, and say nothing.
                 given.check(prefix, f"{name}_scale", name, self.is_transposed)
+                if given.is_mx != current.is_mx:
+                    raise Error(f"of {keys[1]} and this layer's scales, only one is MXFP8's")
             except Error as problem:
                 errors.append(str(problem))
                 return
@@ -200,7 +205,7 @@ def ready(tensors: Fp8Weight, is_transposed: bool) -> Fp8Weight:
     weight, device = plain(tensors.weight), tensors.weight.device
     if weight.is_meta:  # Its scales may be real, if only it is offloaded.
         return tensors._replace(weight=weight)
-    scales = (_float32(each, device) for each in tensors[1:])
+    scales = (_readable(each, device) for each in tensors[1:])
     weight, scale, input_scale = Fp8Weight(weight, *scales).turned(is_transposed)
     if weight.dtype == torch.float8_e4m3fn and _formats.is_fnuz(device):
         weight, scale = _formats.to_fnuz(weight, scale)
@@ -230,10 +235,10 @@ def _aligned(weight: Tensor) -> Tensor:
     return padded[..., :cols].copy_(weight.view(torch.uint8)).view(weight.dtype)
 
 
-def _float32(scale: Any, device: torch.device) -> Any:
+def _readable(scale: Any, device: torch.device) -> Any:
     if scale is None:
         return None
-    scale = scale.detach().to(device, torch.float32)
+    scale = scale.detach().to(device, scale.dtype if _formats.is_mx(scale) else torch.float32)
     # One that maps a file may start at any byte.
     return scale.clone() if scale.data_ptr() % scale.itemsize else scale
 

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from .. import _abi
-from .._dtypes import scales_shape
+from .._dtypes import BLOCK_NAMES, scales_shape
 from .._errors import Error
 from .._quantize import amax, quantize
 from .._quantized import from_codes
-from ._formats import REAL_DTYPES
-from ._passes import weight_block
+from ._formats import E8M0_NAN, REAL_DTYPES, as_bytes, is_mx, mx_rounded_up, scale_values
+from ._passes import MX, weight_block
 
 SQUARES = _abi.BLOCK_128X128
-BLOCKS: dict[str, Any] = {"row": "row", "block": (128, 128), "tensor": "tensor"}
-_BLOCK_CODES = {"row": _abi.BLOCK_ROW, "block": SQUARES, "tensor": _abi.BLOCK_TENSOR}
+_BLOCK_CODES = {"row": _abi.BLOCK_ROW, "block": SQUARES, "tensor": _abi.BLOCK_TENSOR, "mx": MX}
+BLOCKS: dict[str, Any] = {recipe: BLOCK_NAMES[code] for recipe, code in _BLOCK_CODES.items()}
 _FORMATS = (torch.float8_e4m3fn, torch.float8_e5m2)
 E4M3_MAX = torch.finfo(torch.float8_e4m3fn).max
 SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**126
@@ -36,20 +36,24 @@ class Fp8Weight(NamedTuple):
     input_scale: Tensor | None = None
 
     @property
+    def is_mx(self) -> bool:
+        return is_mx(self.weight_scale)
+
+    @property
     def has_blocks(self) -> bool:
         """Whether the scales fit blocks of 128x128, which those of a small weight all do."""
         *groups, rows, cols = self.weight.shape
         blocks = math.prod((*groups, *scales_shape(rows, cols, SQUARES)))
-        return bool(self.weight_scale.numel() == blocks)
+        return bool(self.weight_scale.numel() == blocks) and not self.is_mx
 
     @property
     def block(self) -> int | None:
         """What the scales' shape implies for a weight [..., N, K]."""
         shape, scales = self.weight.shape, self.weight_scale.shape
         if len(shape) == 2:
-            return weight_block(shape, scales)
+            return weight_block(shape, scales, self.is_mx)
         is_stack = len(scales) == 3 and scales[0] == shape[0]
-        return weight_block(shape[1:], scales[1:]) if is_stack else None
+        return weight_block(shape[1:], scales[1:], self.is_mx) if is_stack else None
 
     @property
     def recipe(self) -> str:
@@ -77,8 +81,11 @@ class Fp8Weight(NamedTuple):
         is_transposed: bool = False,
     ) -> None:
         self.check_shapes(prefix, scale_name, name, is_transposed)
-        # Some quantizers give a row of zeros a scale of 0, which multiplies correctly.
-        _check_scales(prefix + scale_name, self.weight_scale, 0)
+        if self.is_mx:
+            _check_bytes(prefix + scale_name, self.weight_scale)
+        else:
+            # Some quantizers give a row of zeros a scale of 0, which multiplies correctly.
+            _check_scales(prefix + scale_name, self.weight_scale, 0)
         if self.input_scale is not None:
             _check_scales(f"{prefix}input_scale", self.input_scale, SMALLEST_SCALE)
 
@@ -91,6 +98,15 @@ class Fp8Weight(NamedTuple):
                 "torch.float8_e4m3fn or torch.float8_e5m2 "
                 f"[{'G, ' * is_stack}{'K, N' if is_transposed else 'N, K'}]"
             )
+        if self.is_mx and (turned := self.turned(is_transposed)).block is None:
+            *groups, rows, cols = turned.weight.shape
+            grid = [*groups, *scales_shape(rows, cols, MX)[:: -1 if is_transposed else 1]]
+            raise Error(
+                f"{prefix}{scale_name} is {scale.dtype} {list(scale.shape)}, but MXFP8's scales "
+                f"for a weight of {list(weight.shape)} are {grid}, neither swizzled nor padded"
+            )
+        if self.is_mx and input_scale is not None:
+            raise Error(f"{prefix}input_scale is given, but MXFP8's inputs are scaled dynamically")
         if self.turned(is_transposed).block is None:
             *groups, rows, cols = weight.shape
             whole = [*groups, 1, 1] if is_stack else "[] or [1]"
@@ -105,6 +121,14 @@ class Fp8Weight(NamedTuple):
                 f"{prefix}input_scale has shape {list(input_scale.shape)}, but must be one "
                 "scale for the whole input"
             )
+
+
+def _check_bytes(name: str, scales: Tensor) -> None:
+    if not scales.is_meta and len(places := (scales == E8M0_NAN).nonzero()):
+        raise Error(
+            f"{name} holds the byte {E8M0_NAN}, which is NaN ({len(places)}, the first at "
+            f"{places[0].tolist()})"
+        )
 
 
 def _check_scales(name: str, scales: Tensor, smallest: float) -> None:
@@ -132,11 +156,11 @@ def quantize_weight(weight: Tensor, recipe: str, is_transposed: bool = False) ->
     weight = (weight.mT if is_transposed else weight).detach()
     *groups, rows, cols = weight.shape
     grid = (*groups, *scales_shape(rows, cols, _BLOCK_CODES[recipe]))
-    if weight.dtype == torch.float32 and not weight.is_meta:
+    if (recipe == "mx" or weight.dtype == torch.float32) and not weight.is_meta:
         codes, scales = quantize(weight, "e4m3fn", BLOCKS[recipe], stack=bool(groups)).arrays()
     else:
         codes = weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn)
-        scales = weight.new_empty(grid, dtype=torch.float32)
+        scales = weight.new_empty(grid, dtype=torch.uint8 if recipe == "mx" else torch.float32)
         matrices = (it if groups else it[None] for it in (weight, codes, scales))
         for values, own_codes, own_scales in () if weight.is_meta else zip(*matrices, strict=True):
             own_scales[:] = rounded_up(amax(values, BLOCKS[recipe]) / E4M3_MAX, weight.dtype)
@@ -144,18 +168,19 @@ def quantize_weight(weight: Tensor, recipe: str, is_transposed: bool = False) ->
                 own_codes[part] = values[part] / each
     if recipe == "tensor" and not groups:
         grid = (1,)
-    return Fp8Weight(codes.view(torch.float8_e4m3fn), scales.view(grid)).turned(is_transposed)
+    codes, scales = codes.view(torch.float8_e4m3fn), as_bytes(scales).view(grid)
+    return Fp8Weight(codes, scales).turned(is_transposed)
 
 
 def _bands(scales: Tensor, matrix: Tensor, recipe: str) -> Iterator[tuple[slice, Tensor]]:
     """Some rows at a time, with scales that broadcast over them."""
     rows, cols = matrix.shape
-    height = {"row": 1, "block": 128, "tensor": rows}[recipe]
+    height, width = {"row": (1, 0), "tensor": (rows, 0)}.get(recipe, BLOCKS[recipe])
     grid = scales.reshape(-(-rows // height), -1)
     for start in range(0, rows, _ROWS_AT_ONCE):
         part = slice(start, min(start + _ROWS_AT_ONCE, rows))
         band = grid[torch.arange(part.start, part.stop, device=grid.device) // height]
-        yield part, band.repeat_interleave(128, 1)[:, :cols] if recipe == "block" else band
+        yield part, band.repeat_interleave(width, 1)[:, :cols] if width else band
 
 
 def requantized(values: Tensor, old: Fp8Weight) -> Fp8Weight:
@@ -170,12 +195,17 @@ def requantized(values: Tensor, old: Fp8Weight) -> Fp8Weight:
             requantized(it, Fp8Weight(*own)) for it, *own in zip(values, *old[:2], strict=True)
         )
         return Fp8Weight(*map(torch.stack, zip(*(it[:2] for it in parts), strict=True)))
-    limits, scale = torch.finfo(old.weight.dtype), old.weight_scale.float()
+    limits, scale = torch.finfo(old.weight.dtype), scale_values(old.weight_scale)
     needed = amax(values, BLOCKS[old.recipe]).reshape(scale.shape) / limits.max
-    scale = scale.where(needed <= scale * (1 + _SLACK), rounded_up(needed, torch.bfloat16))
+    fits = needed <= scale * (1 + _SLACK)
+    if old.is_mx:
+        divisors = scale_values(scale := old.weight_scale.where(fits, mx_rounded_up(needed)))
+    else:
+        scale = scale.where(fits, rounded_up(needed, torch.bfloat16))
+        divisors = scale.clamp(min=SMALLEST_SCALE)
     generator = torch.Generator(values.device).manual_seed(_SEED)
     before, codes = old.dequantize(torch.float32), old.weight.new_empty(values.shape)
-    for part, scales in _bands(scale.clamp(min=SMALLEST_SCALE), values, old.recipe):
+    for part, scales in _bands(divisors, values, old.recipe):
         exact = values[part] / scales
         exponent = exact.abs().clamp(min=limits.smallest_normal).frexp().exponent
         step = torch.exp2(exponent - 1) * limits.eps

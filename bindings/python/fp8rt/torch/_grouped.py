@@ -1,6 +1,7 @@
 """Grouped layers and the experts of a mixture, as differentiable custom operators.
 
 Neither has scalers, and the host reads no offset or id, so both compile and replay as they are.
+Only frozen MXFP8 stacks take another way.
 """
 
 import functools
@@ -14,13 +15,14 @@ from torch import Tensor, is_grad_enabled
 from torch.utils.flop_counter import register_flop_formula
 
 from .. import _abi, _experts
-from .._arguments import choice
 from .._call import INDICES, INPUT, OPTIONAL_INPUT, OUTPUT, STACK_OUTPUT, Call, Operation, run
 from .._errors import Error
-from .._linear import RECIPES, LayerRecipe, encodings
+from .._linear import RECIPES, LayerRecipe, encodings, grouped_recipe
 from .._matrix import Matrix, Stacking, aligned_stack
 from .._offsets import Offsets, checked_offsets
 from .._quantize import Recipe
+from . import _mx_groups
+from ._formats import is_mx
 from ._operators import (
     autocast_dtype,
     check_transforms,
@@ -110,10 +112,14 @@ _BACKWARD = Operation(
 
 def _run_forward(*given: Any) -> Any:
     note_forward()
+    if given[4] is not None and is_mx(given[4]):
+        return _mx_groups.forward(*given[:8]), None
     return run(_FORWARD, given[:5], given[5:])
 
 
 def _run_backward(grad_y: Tensor, saved: Any, weight: Tensor, ends: Tensor, *rest: Any) -> Any:
+    if rest[0] is not None and is_mx(rest[0]):
+        return _mx_groups.backward(grad_y, weight, ends, *rest)
     # With its parameter's strides, which autograd would otherwise copy it into.
     grad_weight = None if saved is None else torch.empty_like(weight)
     grad_x, grad_bias = run(
@@ -205,7 +211,7 @@ def grouped_linear(
     The weight is [G, N, K], and group g ends before row `ends[g]`. Those are int32 on the device,
     and the host never reads them. Past the last end, y and x's gradient are 0.
     """
-    choice("recipe", recipe, RECIPES)
+    grouped_recipe(recipe)
     for name, each in {"x": x, "weight": weight, "ends": ends}.items():
         if not isinstance(each, Tensor):
             raise Error(f"{name} is of type {type(each).__name__}, but must be a torch.Tensor")

@@ -186,10 +186,10 @@ class TrainableLayer(GatheredInFp8):
 class Linear(TrainableLayer, torch.nn.Linear):
     """A `torch.nn.Linear` whose output and both gradients are products in FP8.
 
-    `recipe` is "row", "tensor", "block", "delayed", or an `fp8rt.Linear` whose options and scalers
-    this layer copies. With `keep_weight`, forward saves the weight in FP8; without, backward
-    quantizes it again. By default it is kept, unless it is frozen, under FSDP or in a fused
-    module. Without `fp8_grad_weight`, the weight's gradient is a product of real values.
+    `recipe` is "row", "tensor", "block", "mx", "delayed", or an `fp8rt.Linear` whose options and
+    scalers this layer copies. With `keep_weight`, forward saves the weight in FP8; without,
+    backward quantizes it again. By default it is kept, unless it is frozen, under FSDP or in a
+    fused module. Without `fp8_grad_weight`, the weight's gradient is a product of real values.
     """
 
     def __init__(

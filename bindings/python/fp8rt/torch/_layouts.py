@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._errors import Error, Status
-from ._formats import is_fp8
+from ._formats import as_bytes, is_fp8, is_mx, mx_rounded_up, scale_values
 from ._fp8_weight import Fp8Weight
 from ._quantization_config import Scheme, Schemes
 
@@ -88,7 +88,7 @@ class Layouts:
         is_transposed: bool | None = None,
         config: Mapping[str, Any] | None = None,
     ) -> Fp8Weight:
-        """A checked weight, with float32 scales that have as many dimensions as it has.
+        """A checked weight, with scales in float32 or bytes that have as many dimensions as it has.
 
         `is_transposed` is None if it will be used as real values. `config` is that of the model
         around it, for the sizes of a fused layer's parts.
@@ -105,16 +105,18 @@ class Layouts:
             return Fp8Weight(codes, torch.ones([1] * codes.dim(), device=codes.device))
 
         prefix, scale_name = name.removesuffix(_leaf(name)), stored.scales[0]
-        scale = self._scale(scale_name, tensors[scale_name], codes)
+        scale = self._scale(scale_name, tensors[scale_name], codes, stored.scheme)
         if codes.dim() != (2 if _leaf(name) == "weight" else 3):
-            if scale.numel() != 1:
+            if scale.numel() != 1 or is_mx(scale):
                 raise Error(f"{scale_name} has shape {list(scale.shape)}, but must be one scale")
             codes_as_matrix = codes.reshape(1, -1)
             Fp8Weight(codes_as_matrix, scale.reshape(1)).check(prefix, _leaf(scale_name))
             return Fp8Weight(codes, scale.float().reshape([1] * codes.dim()))
         if is_transposed is None:
-            is_transposed = scale.dim() > 1 and scale.shape[-2:] == (1, codes.shape[-1])
-        scale = _as_grid(scale_name, scale, codes, is_transposed, config or {})
+            is_by_column = scale.dim() > 1 and scale.shape[-2:] == (1, codes.shape[-1])
+            is_transposed = _mx_axis(scale, codes) == -2 if is_mx(scale) else is_by_column
+        if not is_mx(scale):
+            scale = _as_grid(scale_name, scale, codes, is_transposed, config or {})
         weight = Fp8Weight(codes, scale, _input_scale(stored, tensors, codes))
         weight.check(prefix, _leaf(scale_name), _leaf(name), is_transposed)
         if stored.scheme.has_blocks and not weight.has_blocks:
@@ -122,6 +124,8 @@ class Layouts:
                 f"the config says blocks of 128x128, but {scale_name} has shape "
                 f"{list(tensors[scale_name].shape)} for a weight of {list(codes.shape)}"
             )
+        if weight.is_mx:
+            return weight
         input_scale = None if weight.input_scale is None else weight.input_scale.float()
         return Fp8Weight(codes, scale.float(), input_scale)
 
@@ -139,18 +143,22 @@ class Layouts:
         inputs = next(iter(present(prefix, _INPUT_SCALES)), None)
         return Stored(name, scales, inputs, present(prefix, _ZERO_POINTS), self._schemes.of(path))
 
-    def _scale(self, name: str, scale: Tensor, codes: Tensor) -> Tensor:
-        is_e8m0 = scale.dtype == torch.float8_e8m0fnu
-        if scale.dtype == torch.uint8 or is_e8m0:
-            groups = (*codes.shape[:-1], -(-codes.shape[-1] // 32))
-            if scale.shape == groups and groups[-1] > 1:
+    def _scale(self, name: str, scale: Tensor, codes: Tensor, scheme: Scheme) -> Tensor:
+        """MXFP8's as bytes, and other exponents as their values."""
+        if scheme.is_mx:
+            return _mx_bytes(name, scale)
+        if not is_mx(exponents := as_bytes(scale)):
+            return scale
+        if axis := _mx_axis(scale, codes):
+            if scheme.has_blocks is None or scheme.is_mx is None:
+                return exponents
+            if scale.shape[axis] > 1:
                 raise Error(
-                    f"{name} has an exponent for every 32 elements, which is MXFP8, and fp8rt does "
-                    "not load that",
-                    Status.UNSUPPORTED,
+                    f"{name} has an exponent for every 32 elements, which is MXFP8, but the config "
+                    "names other scales"
                 )
-            if is_e8m0 or self._schemes.has_exponents:
-                return scale.view(torch.float8_e8m0fnu).float()
+        if scale.dtype == torch.float8_e8m0fnu or self._schemes.has_exponents:
+            return scale.view(torch.float8_e8m0fnu).float()
         return scale
 
     def _check_unscaled(self, name: str, codes: Tensor, is_layer: bool) -> None:
@@ -170,10 +178,11 @@ class Layouts:
 
 def real_values(weight: Fp8Weight, dtype: torch.dtype) -> Tensor:
     """Of what `Layouts.read` gave, whatever its orientation and number of dimensions."""
-    codes, scale, _ = weight
+    codes, scale = weight.weight, scale_values(weight.weight_scale)
+    side = 32 if weight.is_mx else 128
     for axis, size in enumerate(codes.shape):
         if scale.shape[axis] not in (1, size):
-            scale = scale.repeat_interleave(128, axis).narrow(axis, 0, size)
+            scale = scale.repeat_interleave(side, axis).narrow(axis, 0, size)
     return codes.float().mul_(scale).to(dtype)
 
 
@@ -191,6 +200,29 @@ def config_around(model: torch.nn.Module, path: str) -> dict[str, Any] | None:
 
 def _leaf(name: str) -> str:
     return name.rpartition(".")[2]
+
+
+def _mx_axis(scale: Tensor, codes: Tensor) -> int | None:
+    """The one of the last two along which there is a scale for every 32 codes, if any."""
+    for axis in (-1, -2)[: codes.dim()]:
+        grid = [*codes.shape]
+        grid[axis] = -(-grid[axis] // 32)
+        if [*scale.shape] == grid:
+            return axis
+    return None
+
+
+def _mx_bytes(name: str, scale: Tensor) -> Tensor:
+    """Some writers store the powers of two themselves."""
+    if is_mx(exponents := as_bytes(scale)):
+        return exponents
+    exponents = mx_rounded_up(scale.float())
+    if not scale.is_floating_point() or not torch.equal(scale_values(exponents), scale.float()):
+        raise Error(
+            f"the config says MXFP8, but {name} is {scale.dtype}, and not all powers of two",
+            Status.UNSUPPORTED,
+        )
+    return exponents
 
 
 def _largest_code(codes: Tensor) -> int:

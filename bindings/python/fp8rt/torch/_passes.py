@@ -15,7 +15,7 @@ from .._call import INPUT, OPTIONAL_INPUT, Call, Operation, Role, run
 from .._dtypes import BLOCKS, DTYPE_NAMES, scales_shape
 from .._errors import Error
 from .._frameworks import as_floats, as_matrix
-from .._linear import RECIPES, LayerRecipe, check_weight, encodings
+from .._linear import DENSE_RECIPES, LayerRecipe, check_weight, encodings
 from .._matrix import ALIGNMENT, Matrix, aligned_layout, dense_layout, round_up
 from .._quantize import Recipe
 from ._formats import is_fp8
@@ -24,9 +24,10 @@ from ._state import Use, note_forward, state_of
 ANY_DTYPE = Role(lambda name, tensor, _: as_matrix(name, tensor), is_optional=True)
 ANY_STACK = Role(lambda name, tensor, _: as_matrix(name, tensor, None, True), is_optional=True)
 NO_SCALERS: Use = ("dynamic", (None, None, None))
-# In place of a recipe. Its backward pass has row scales.
+# In place of a recipe. Its backward pass has row scales, or MXFP8's for such a weight.
 WEIGHT_ONLY = "none"
-SCALES = {**RECIPES, WEIGHT_ONLY: _abi.RECIPE_ROW}
+SCALES = {**DENSE_RECIPES, WEIGHT_ONLY: _abi.RECIPE_ROW}
+MX = _abi.BLOCK_1X32
 _WEIGHT_BLOCKS = (_abi.BLOCK_TENSOR, _abi.BLOCK_ROW, _abi.BLOCK_128X128)
 
 
@@ -39,23 +40,33 @@ def _read_input(name: str, tensor: Tensor, _place: object) -> Matrix:
     return as_floats(name, tensor)
 
 
-def weight_block(weight_shape: tuple[int, ...], scale_shape: tuple[int, ...]) -> int | None:
+def weight_block(
+    weight_shape: tuple[int, ...], scale_shape: tuple[int, ...], are_bytes: bool = False
+) -> int | None:
     """The block that scales of this shape imply, among those that checkpoints use."""
     rows, cols = weight_shape
     # [] and [1] are [1, 1], and [N] is [N, 1].
     shape = (*scale_shape, 1, 1)[: max(len(scale_shape), 2)]
-    return next((each for each in _WEIGHT_BLOCKS if scales_shape(rows, cols, each) == shape), None)
+    blocks = (MX,) if are_bytes else _WEIGHT_BLOCKS
+    return next((each for each in blocks if scales_shape(rows, cols, each) == shape), None)
 
 
 def scaled(weight: Matrix, scale: Matrix) -> Matrix:
-    block = weight_block(weight.shape, scale.shape)
+    if scale.layout.dtype == _abi.UINT8:
+        scale = scale.view(scale.shape, scale.layout._replace(dtype=_abi.E8M0FNU))
+    block = weight_block(weight.shape, scale.shape, scale.layout.dtype == _abi.E8M0FNU)
     if block is None or scale.layout.dtype != BLOCKS[block].scale_dtype or not weight.layout.is_fp8:
         raise Error(
             f"weight has shape {list(weight.shape)} and weight_scale has {list(scale.shape)}, but "
-            "they must be FP8 codes and their float32 scales"
+            "they must be FP8 codes and their scales, in float32 or MXFP8's bytes"
         )
     grid = scale.shaped("weight_scale", scales_shape(weight.layout.rows, weight.layout.cols, block))
     return weight.scaled_by(grid, weight.layout.dtype, block)
+
+
+def recipe_code(scales: str, weight: Matrix | None) -> int:
+    """An MXFP8 weight multiplies no other FP8, even if only backward quantizes."""
+    return _abi.RECIPE_MX if weight and weight.layout.block == MX else SCALES[scales]
 
 
 def scaled_stack(name: str, stack: Matrix, scale: Matrix | None) -> Matrix:
@@ -105,11 +116,12 @@ def is_by_column(shape: Sequence[int], strides: Sequence[int]) -> bool:
 def packed_bytes(rows: int, cols: int, scales: str, is_weight: bool) -> int:
     """`aligned_layout`'s size for symbolic shapes: a branch here would cost a second compile."""
     block = _abi.BLOCK_128X128 if is_weight else _abi.BLOCK_1X128
-    block = {"tensor": _abi.BLOCK_TENSOR, "row": _abi.BLOCK_ROW}.get(scales, block)
+    block = {"tensor": _abi.BLOCK_TENSOR, "row": _abi.BLOCK_ROW, "mx": MX}.get(scales, block)
     narrow, wide = round_up(cols, 16), round_up(cols, 128)
     pitch = narrow + (wide - narrow) * torch.sym_min(cols // 512, 1)
     down, across = scales_shape(rows, cols, block)
-    size: int = torch.sym_max(round_up(rows * pitch, ALIGNMENT) + 4 * down * across, 1)
+    of_scales = down * (round_up(across, 4) if block == MX else 4 * across)
+    size: int = torch.sym_max(round_up(rows * pitch, ALIGNMENT) + of_scales, 1)
     return size
 
 
@@ -159,7 +171,7 @@ def _forward(call: Call, x: Matrix, weight: Matrix, bias: Matrix | None, *argume
     scalers = scalers_for(call, use, (x, weight, None))
     if input_scale:
         scalers[0] = static_scaler(call, input_scale, weight)
-    recipe = LayerRecipe(RECIPES[scales], fast_accum, tuple(it and it.recipe for it in scalers))
+    recipe = LayerRecipe(SCALES[scales], fast_accum, tuple(it and it.recipe for it in scalers))
     of_input, of_weight = encodings(call.context, recipe, weight.layout.dtype)
     parts = saves_x and ((k, x.layout.rows), of_input), saves_weight and ((k, n), of_weight)
     saved, input_t, weight_t = saved_matrices(call, None, *parts)
@@ -172,7 +184,7 @@ def _forward(call: Call, x: Matrix, weight: Matrix, bias: Matrix | None, *argume
 
 
 def _quantize(call: Call, x: Matrix, scales: str) -> Any:
-    how, _ = encodings(call.context, LayerRecipe(RECIPES[scales], False, ()))
+    how, _ = encodings(call.context, LayerRecipe(SCALES[scales], False, ()))
     (data, out), (data_t, out_t) = (
         saved_matrices(call, None, (shape, how)) for shape in (x.shape, x.transposed().shape)
     )
@@ -185,7 +197,10 @@ def _backward(call: Call, grad_y: Matrix, saved: Any, shared: Any, *arguments: A
     weight, weight_scale, scales, use, has_input, has_weight, k, *gradient_options = arguments
     x_dtype, weight_dtype, bias_dtype, by_column = gradient_options
     scalers = scalers_for(call, use, (None, None, grad_y))
-    recipe = LayerRecipe(SCALES[scales], False, tuple(it and it.recipe for it in scalers))
+    if weight_scale:
+        weight = scaled(weight, weight_scale)
+    recipes = tuple(it and it.recipe for it in scalers)
+    recipe = LayerRecipe(recipe_code(scales, weight), False, recipes)
     of_input, of_weight = encodings(call.context, recipe)
     _, tokens, n, *_ = grad_y.layout
     if saved is None and (has_input or has_weight):
@@ -195,7 +210,7 @@ def _backward(call: Call, grad_y: Matrix, saved: Any, shared: Any, *arguments: A
     if shared:
         _, input_t = saved_matrices(call, shared, ((k, tokens), of_input))
     if weight_scale:
-        weight_t = scaled(weight, weight_scale).transposed()
+        weight_t = weight.transposed()
     elif weight:
         scaler = scalers[1] or call.scaler(Recipe(_abi.SCALING_DYNAMIC, of_weight.format))
         weight_t = call.quantized((k, n), *of_weight)
@@ -214,16 +229,14 @@ def _backward(call: Call, grad_y: Matrix, saved: Any, shared: Any, *arguments: A
 
 _FORWARD = Operation(
     _forward,
-    {"x": Role(_read_input), "weight": ANY_DTYPE}
-    | dict.fromkeys(["bias", "weight_scale", "input_scale"], OPTIONAL_INPUT)
+    {"x": Role(_read_input), "weight": ANY_DTYPE, "bias": OPTIONAL_INPUT}
+    | {"weight_scale": ANY_DTYPE, "input_scale": OPTIONAL_INPUT}
     | dict.fromkeys(["shared", "quantized"], ANY_DTYPE),
 )
 _QUANTIZE = Operation(_quantize, {"x": Role(_read_input)})
 _BACKWARD = Operation(
     _backward,
-    {"grad_y": INPUT}
-    | dict.fromkeys(["saved", "shared", "weight"], ANY_DTYPE)
-    | {"weight_scale": OPTIONAL_INPUT},
+    {"grad_y": INPUT} | dict.fromkeys(["saved", "shared", "weight", "weight_scale"], ANY_DTYPE),
 )
 
 

@@ -9,12 +9,14 @@ from .. import _abi
 from .._errors import Error, Status
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
-_SQUARES = _abi.BLOCK_128X128
+_SQUARES, _MX = _abi.BLOCK_128X128, _abi.BLOCK_1X32
+_MX_GROUPS = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 # A weight's scales in the terms of compressed-tensors.
 _STRATEGIES: dict[int | None, dict[str, Any]] = {
     _abi.BLOCK_TENSOR: {"strategy": "tensor"},
     _abi.BLOCK_ROW: {"strategy": "channel"},
     _SQUARES: {"strategy": "block", "block_structure": [128, 128]},
+    _MX: _MX_GROUPS,
 }
 # vLLM's names for the layers that it fuses, by their parts.
 _FUSED = {
@@ -22,6 +24,7 @@ _FUSED = {
     **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
     **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "fused_qkv_a_proj"),
 }
+_METHODS = ("fp8", "mxfp8", "compressed-tensors", "modelopt", "fbgemm_fp8")
 CONFIG_KEYS = ("quantization_config", "compression_config")
 
 
@@ -32,17 +35,25 @@ class Scheme(NamedTuple):
     is_static: bool | None = None
     is_weight_only: bool | None = None
     input_limit: float | None = None
+    is_mx: bool | None = False
+
+
+def _mx(is_weight_only: bool | None = None) -> Scheme:
+    return Scheme(False, False, is_weight_only, is_mx=True)
 
 
 _PRESETS = {
     "FP8": Scheme(False, True),
     "FP8_DYNAMIC": Scheme(False, False),
     "FP8_BLOCK": Scheme(True, False),
+    "MXFP8": _mx(),
+    "MXFP8A16": _mx(True),
 }
 _MODELOPT = {
     "FP8": Scheme(False, True),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme(False, False),
     "FP8_PB_WO": Scheme(True, False, True),
+    "MXFP8": _mx(),
 }
 
 
@@ -71,17 +82,18 @@ class Schemes:
     def _read(self, config: dict[str, Any]) -> Scheme:
         method = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
         config = {**(config.get("quantization") or {}), **config}
-        names = (method, config.get("quant_algo"), config.get("format"))
-        _refuse_mxfp8(any("mxfp8" in str(name).lower() for name in names))
-        _require("quant_method", method, "fp8", "compressed-tensors", "modelopt", "fbgemm_fp8")
+        _require("quant_method", method, *_METHODS)
         if method == "fbgemm_fp8":
             limit = config.get("activation_scale_ub", 1200)
             return Scheme(False, False, False, None if limit is None else float(limit))
-        if method == "fp8":
+        if method in ("fp8", "mxfp8"):
             block = config.get("weight_block_size")
             inputs = config.get("activation_scheme", "dynamic")
-            _refuse_mxfp8(block == [1, 32])
-            _require("weight_block_size", block and list(block), [128, 128], None)
+            block, squares = block and list(block), [[128, 128]] if method == "fp8" else []
+            _require("weight_block_size", block, *squares, [1, 32], None)
+            if method == "mxfp8" or block == [1, 32]:
+                _require("activation_scheme", inputs, "dynamic")
+                return _mx(config.get("dequantize"))
             _require("activation_scheme", inputs, "dynamic", "static")
             return Scheme(True if block else None, inputs == "static", config.get("dequantize"))
         if method == "modelopt":
@@ -94,7 +106,6 @@ class Schemes:
             if isinstance(group, dict):
                 scheme, targets = _scheme_of_group(group), group.get("targets") or ()
             else:
-                _refuse_mxfp8("MXFP8" in name.upper())
                 _require("config_groups", name.upper(), *_PRESETS)
                 scheme, targets = _PRESETS[name.upper()], group
             self._targets.update(dict.fromkeys(targets, scheme))
@@ -119,23 +130,21 @@ def _require(field: str, value: object, *allowed: object) -> None:
         )
 
 
-def _refuse_mxfp8(is_mxfp8: bool) -> None:
-    if is_mxfp8:
-        raise Error(
-            "the checkpoint's quantization_config says MXFP8, which fp8rt does not load",
-            Status.UNSUPPORTED,
-        )
-
-
 def _scheme_of_group(group: dict[str, Any]) -> Scheme:
     weights, inputs = group.get("weights") or {}, group.get("input_activations") or {}
     _require("output_activations", group.get("output_activations"), None)
     for name, part in (("weights", weights), ("input_activations", inputs)):
         for field, value in _FP8.items():
             _require(f"{name}.{field}", part.get(field, value), value)
-    _refuse_mxfp8(weights.get("group_size") == 32)
-    strategy = weights.get("strategy") or "tensor"
-    _require("weights.strategy", strategy, "tensor", "channel", "block")
+    strategy = weights.get("strategy") or ("group" if weights.get("group_size") == 32 else "tensor")
+    _require("weights.strategy", strategy, "tensor", "channel", "block", "group")
+    if strategy == "group":
+        _require("weights.group_size", weights.get("group_size"), 32)
+        _require("weights.actorder", weights.get("actorder") or None, None, "weight", "static")
+        if inputs:
+            _require("input_activations.dynamic", inputs.get("dynamic"), True)
+            _require("input_activations.group_size", inputs.get("group_size"), 32, 128, None)
+        return _mx(not inputs)
     if strategy == "block":
         _require("block_structure", weights.get("block_structure"), [128, 128], "128x128")
     if inputs.get("strategy") == "group":
@@ -191,7 +200,16 @@ def config_for(
     uneven = [it.names[0] for it in weights if has_partial_blocks(it.shape)]
     if allows_fp8 and schemes == {Scheme(True, False, False)} and not uneven:
         return blocks
-    # transformers reads experts in blocks by no other method.
+    if allows_fp8 and schemes in ({_mx(False)}, {_mx(True)}):
+        mx = {"quant_method": "mxfp8", "weight_block_size": [1, 32], "scale_fmt": "ue8m0"}
+        return {**blocks, **mx, "dequantize": schemes == {_mx(True)}}
+    # transformers reads experts in blocks by no other methods.
+    if any(it.is_expert and it.block == _MX for it in weights):
+        raise Error(
+            "transformers cannot read MXFP8 experts beside layers with other scales or another "
+            "weight_only; quantize all of the model alike",
+            Status.UNSUPPORTED,
+        )
     if any(it.is_expert and it.block == _SQUARES for it in weights):
         if schemes == {Scheme(True, False, True)} and not uneven:
             return {**blocks, "dequantize": True}
@@ -214,12 +232,19 @@ def config_for(
         # It has no partial blocks for inputs.
         if block == _SQUARES and not is_static and all(it.shape[1] % 128 == 0 for it in members):
             inputs.update(strategy="group", group_size=128)
+        if block == _MX:
+            inputs.update(_MX_GROUPS)
         groups[f"group_{index}"] = {
             "targets": _targets(members) if index else ["Linear"],
             "weights": {**_FP8, **_STRATEGIES[block], "dynamic": False},
             "input_activations": None if is_weight_only else inputs,
+            "format": "mxfp8-quantized" if block == _MX else "float-quantized",
         }
-    storage = {"format": "float-quantized", "quantization_status": "compressed"}
+    first, *others = {group["format"] for group in groups.values()}
+    storage = {
+        "format": "mixed-precision" if others else first,
+        "quantization_status": "compressed",
+    }
     layers = {"config_groups": groups, "ignore": real_layers}
     return {"quant_method": "compressed-tensors", **storage, **layers}
 

@@ -46,7 +46,7 @@ _NOT_IN_A_CALL = re.compile(r"_*(init|reset|tie|load|resize|prune|fuse_|[gs]et_\
 
 def quantize(
     model: Model,
-    recipe: Literal["row", "block", "tensor"] = "row",
+    recipe: Literal["row", "block", "tensor", "mx"] = "row",
     filter: Filter | None = None,
     fuse: bool = True,
     *,
@@ -56,11 +56,11 @@ def quantize(
 ) -> Model:
     """Keeps only FP8 weights in the linear layers and experts for which `filter` holds.
 
-    `recipe` gives a weight a scale for each row, for each 128x128 block, or one for all. Without a
-    filter, a transformers model's head and routers stay real-valued. With `weight_only`, inputs are
-    not quantized. `calibration` holds batches, each a tensor or a tuple or dict of the model's
-    arguments, whose largest magnitudes set a static input scale for each linear layer that they
-    reach. The other arguments are as for `convert`.
+    `recipe` gives a weight a scale for each row, for each 128x128 block, or one for all; "mx" makes
+    it MXFP8. Without a filter, a transformers model's head and routers stay real-valued. With
+    `weight_only`, inputs are not quantized. `calibration` holds batches, each a tensor or a tuple
+    or dict of the model's arguments, whose largest magnitudes set a static input scale for each
+    linear layer that they reach. The other arguments are as for `convert`.
     """
     check_arguments(model, filter, report)
     choice("recipe", recipe, BLOCKS)
@@ -70,6 +70,8 @@ def quantize(
             raise refuse("calibration", calibration, "a list or another iterable of batches")
         if weight_only:
             raise Error("calibration is given, but weight-only layers do not quantize their input")
+        if recipe == "mx":
+            raise Error("calibration is given, but MXFP8's inputs are scaled dynamically")
 
     # Nothing changes until all is checked. After that only memory can run out, between two layers.
     names = {module: name for name, module in model.named_modules()}

@@ -36,6 +36,8 @@ class QuantizedExperts(Fp8Module, Fp8Experts):
                     f"{name} has an input_scale, but experts' inputs are scaled dynamically"
                 )
         has_blocks = any(it.turned(is_transposed).block == SQUARES for it in (up, down))
+        if up.is_mx != down.is_mx:
+            raise Error(f"of {' and '.join(weights)}, both or neither must be MXFP8")
         if has_blocks and not (up.has_blocks and down.has_blocks):
             raise Error(f"of {' and '.join(weights)}, both or neither must have scales by blocks")
         weights = {name: ready(each, is_transposed) for name, each in weights.items()}

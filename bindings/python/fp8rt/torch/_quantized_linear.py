@@ -8,6 +8,7 @@ from torch import Tensor
 from .._arguments import flag
 from .._errors import Error
 from ._codes import Codes, codes_property
+from ._formats import as_bytes
 from ._fp8_module import Fp8Module, ready
 from ._fp8_weight import Fp8Weight
 from ._layers import Projected
@@ -21,9 +22,9 @@ SCALE_NAMES = ("weight_scale", "weight_scale_inv")
 class QuantizedLinear(Fp8Module, torch.nn.Linear):
     """A linear layer with a frozen e4m3fn or e5m2 weight [N, K], which is used as it is.
 
-    `weight_scale` has one scale, one for each row, or one for each 128x128 block. Inputs are scaled
-    by `input_scale` if there is one, and otherwise dynamically; with `weight_only` they are not
-    quantized. Gradients reach the input and bias.
+    `weight_scale` has one scale, one for each row, one for each 128x128 block, or MXFP8's bytes
+    [N, K / 32]. Inputs are scaled by `input_scale` if there is one, and otherwise dynamically; with
+    `weight_only` they are not quantized. Gradients reach the input and bias.
     """
 
     weight = codes_property("weight")
@@ -43,12 +44,12 @@ class QuantizedLinear(Fp8Module, torch.nn.Linear):
         weight_only: bool = False,
     ) -> None:
         torch.nn.Module.__init__(self)
-        tensors = Fp8Weight(weight, weight_scale, input_scale)
+        tensors = Fp8Weight(weight, as_bytes(weight_scale), input_scale)
         for name, each in {**tensors._asdict(), "bias": bias}.items():
             if not isinstance(each, Tensor) and (each is not None or name.startswith("weight")):
                 raise Error(f"{name} is of type {type(each).__name__}, but must be a torch.Tensor")
-        tensors.check()
         self.weight_only = _checked_weight_only(weight_only, tensors)
+        tensors.check()
         if bias is not None and bias.shape != weight.shape[:1]:
             raise Error(f"bias has shape {list(bias.shape)}, but must have [{len(weight)}]")
         self.out_features, self.in_features = weight.shape

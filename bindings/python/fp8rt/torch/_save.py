@@ -23,6 +23,7 @@ from ._convert import bare_name
 from ._fp8_module import Fp8Module
 from ._fp8_weight import SQUARES, Fp8Weight
 from ._operators import is_dtensor
+from ._passes import MX
 from ._quantization_config import Described, Scheme, config_for, fused_name, has_partial_blocks
 
 Tensors = dict[str, Tensor]
@@ -144,7 +145,7 @@ def _checkpoint_of(model: Any, given: Tensors | None) -> tuple[Tensors, dict[str
         block, is_stack = weight.block, weight.weight.dim() == 3
         if all_are_blocks or any(it.block == SQUARES for it in module.fp8_weights().values()):
             block = SQUARES
-        elif module._input_limit is not None or is_stack:
+        elif block != MX and (module._input_limit is not None or is_stack):
             # Meta's layout has nothing else, and nor has vLLM for experts with dynamic inputs.
             block = _abi.BLOCK_ROW
         scheme = _scheme_of(module, weight, block)
@@ -157,8 +158,14 @@ def _checkpoint_of(model: Any, given: Tensors | None) -> tuple[Tensors, dict[str
     allows_fp8 = kinds.isdisjoint(("FalconModel", "SequentialLlama4TextExperts"))
     config = config_for(described, real_layers, allows_fp8)
     if config["quant_method"] == "compressed-tensors":
+        if model.dtype != torch.bfloat16 and any(it.block == MX for it in described):
+            raise Error(
+                "this model's MXFP8 weights need compressed-tensors, which reads them only into "
+                f"bfloat16, but the model is {model.dtype}; cast it before saving",
+                Status.UNSUPPORTED,
+            )
         config["ignore"] += _unstack_llama4(model, tensors)
-    suffix = "_scale_inv" if config["quant_method"] == "fp8" else "_scale"
+    suffix = "_scale_inv" if config["quant_method"] in ("fp8", "mxfp8") else "_scale"
     for key, (codes, scale, input_scale) in parts.items():
         tensors |= {key: codes, key + suffix: scale.clone()}
         if input_scale is not None:
@@ -168,7 +175,7 @@ def _checkpoint_of(model: Any, given: Tensors | None) -> tuple[Tensors, dict[str
 
 def _scheme_of(module: Any, weight: Fp8Weight, block: int | None) -> Scheme:
     is_static = weight.input_scale is not None
-    return Scheme(block == SQUARES, is_static, module.weight_only, module._input_limit)
+    return Scheme(block == SQUARES, is_static, module.weight_only, module._input_limit, block == MX)
 
 
 def _take_fp8_weights(
@@ -189,6 +196,14 @@ def _take_fp8_weights(
             if not is_usual or any(
                 not key.endswith(".weight") or it.dim() != 2 for key, it in pieces.items()
             ):
+                unreadable.append(name)
+            elif weight.is_mx and weight.weight.shape[-1] % 32:
+                if leaf != "weight":
+                    raise Error(
+                        "transformers cannot read MXFP8 experts whose blocks do not divide "
+                        f'{name}; quantize the model with the recipe "row"',
+                        Status.UNSUPPORTED,
+                    )
                 unreadable.append(name)
             elif leaf == "weight" and any(has_partial_blocks(it.shape) for it in pieces.values()):
                 uneven.add(fused_name(_layer_of(name)))
@@ -259,7 +274,7 @@ def _split(
     pieces = originals.of({name: codes.cpu() if codes.dim() == 3 else codes})
     count = len(pieces) // len(codes) if codes.dim() == 3 else len(pieces)
     if block != SQUARES:
-        scale = scale.expand(*codes.shape[:-1], 1)
+        scale = scale.expand(*codes.shape[:-1], -1)
     elif scale.shape[-2] == 1:
         scale = scale.expand(*codes.shape[:-2], count, -1)
     elif count > 1 and any(len(piece) % 128 for piece in pieces.values()):

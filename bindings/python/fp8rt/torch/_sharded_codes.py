@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from .._dtypes import BLOCKS
 from .._errors import Error, Status
 from ._codes import as_codes, plain
-from ._formats import is_fp8
+from ._formats import is_fp8, is_mx
 from ._fp8_weight import Fp8Weight
 from ._layers import change_class, subclass
 from ._state import is_sharded
@@ -152,10 +152,15 @@ class ShardedCodes(nn.Module):
     _save_to_state_dict = nn.Module._save_to_state_dict
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for name, dtype in self._code_dtypes.items():
+        scales = (f"{name}_scale" for name in self._code_dtypes)
+        exact = {
+            **self._code_dtypes,
+            **{it: torch.uint8 for it in scales if is_mx(self._buffers[it])},
+        }
+        for name, dtype in exact.items():
             given = state_dict.get(prefix + name)
             if isinstance(given, Tensor) and given.dtype != dtype:
-                # `copy_` would round it to FP8 without a scale.
+                # `copy_` would round values to codes without a scale, or scales to bytes.
                 rest[-1].append(f"{prefix}{name} is {given.dtype}, but must be {dtype}")
                 return
         nn.Module._load_from_state_dict(self, state_dict, prefix, *rest)

@@ -21,12 +21,12 @@ from .._arguments import refuse
 from .._errors import Error
 from .._frameworks._torch import place_on
 from .._library import Handle, call, lib
-from .._linear import RECIPES, ROLES
+from .._linear import DENSE_RECIPES, ROLES
 from .._linear import Linear as Products
 from .._scaler import Scaler
 from . import _formats
 
-Recipe: TypeAlias = Literal["tensor", "row", "block", "delayed"] | Products
+Recipe: TypeAlias = Literal["tensor", "row", "block", "mx", "delayed"] | Products
 # A mode, and each role's recipe. In the mode "delayed", delayed scalers give the scales. In
 # "recording" each tensor's own amax does, and they record it. In "dynamic" they take no part.
 Use: TypeAlias = tuple[Literal["delayed", "recording", "dynamic"], tuple[Any, ...]]
@@ -133,8 +133,9 @@ def is_checkpointed() -> bool:
 def template_of(recipe: Recipe) -> Products:
     if isinstance(recipe, Products):
         return recipe
-    if not isinstance(recipe, str) or recipe not in (*RECIPES, "delayed"):
-        raise refuse("recipe", recipe, "'tensor', 'row', 'block', 'delayed' or an fp8rt.Linear")
+    if not isinstance(recipe, str) or recipe not in (*DENSE_RECIPES, "delayed"):
+        names = "'tensor', 'row', 'block', 'mx', 'delayed'"
+        raise refuse("recipe", recipe, f"{names} or an fp8rt.Linear")
     if recipe != "delayed":
         return Products(recipe)
     return Products(

@@ -41,7 +41,7 @@ def from_pretrained(
     model_class: Any,
     name_or_folder: PathLike,
     *,
-    recipe: Literal["row", "block", "tensor"] = "row",
+    recipe: Literal["row", "block", "tensor", "mx"] = "row",
     filter: Filter | None = None,
     fuse: bool = True,
     weight_only: bool = False,

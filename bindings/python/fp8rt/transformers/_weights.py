@@ -188,15 +188,17 @@ class WeightLoader(WeightConverter):
         elif not self._options.filter and any(it and it.scales for it in stored.values()):
             self._dequantized += group.targets
 
+        is_mx = False
         for key, each in stored.items():
             if each:
-                tensors[key] = real_values(self._layouts.read(key, tensors), dtype)
+                weight = self._layouts.read(key, tensors)
+                tensors[key], is_mx = real_values(weight, dtype), weight.is_mx
             elif not tensors[key].is_floating_point():
                 raise Error(f"{key} is {tensors[key].dtype}, but the model's is {dtype}")
         values = self._checked(group, self._converted(group, tensors))
         recipe = self._options.recipe
         if first := next(iter(stored.values())):
-            recipe = "row" if first.scheme.has_blocks is False else "block"
+            recipe = "mx" if is_mx else "row" if first.scheme.has_blocks is False else "block"
         return {
             name: self._quantized(name, each, recipe) if name in self.fp8_names else each.to(dtype)
             for name, each in values.items()
@@ -224,7 +226,8 @@ class WeightLoader(WeightConverter):
         is_even = all(it.weight.shape[-2] % 128 == 0 for it in parts.values())
         if is_even and self._layouts.weights[key].scheme.has_blocks:
             has_blocks = True
-        if len({it.weight.dtype for it in parts.values()}) > 1:
+        is_mx = parts[key].is_mx
+        if len({(it.weight.dtype, it.is_mx) for it in parts.values()}) > 1:
             return None
         if has_blocks and not all(it.has_blocks for it in parts.values()):
             return None
@@ -232,11 +235,14 @@ class WeightLoader(WeightConverter):
         # Parts with one scale each, such as a gate and an up, need one for each row when joined.
         if not has_blocks and not (is_stacked and all(it.numel() == 1 for it in scales.values())):
             scales = {
-                key: scales[key].expand(*it.weight.shape[:-1], 1) for key, it in parts.items()
+                key: scales[key].expand(*it.weight.shape[:-1], -1) for key, it in parts.items()
             }
         codes = self._converted(group, {key: it.weight for key, it in parts.items()})
         is_even = is_even and all(it.shape[-2] % 128 == 0 for it in codes.values())
         if has_blocks and not (is_stacked or is_even):
+            return None
+        widths = {it.shape[-1] for it in (*codes.values(), *(it.weight for it in parts.values()))}
+        if is_mx and len(widths) > 1 and any(width % 32 for width in widths):
             return None
         scales = self._converted(group, scales)
         inputs = [it.input_scale.view(1) for it in parts.values() if it.input_scale is not None]
