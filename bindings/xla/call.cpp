@@ -82,6 +82,8 @@ DtypeTraits traits_of(fp8rt_dtype dtype) {
     case FP8RT_FLOAT16:
     case FP8RT_BFLOAT16:
       return {2, false};
+    case FP8RT_E8M0FNU:
+      return {1, false};
     case FP8RT_E4M3FN:
     case FP8RT_E5M2:
     case FP8RT_E4M3FNUZ:

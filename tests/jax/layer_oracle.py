@@ -11,8 +11,10 @@ import oracle
 from fp8rt.jax._custom_call import default_context
 
 RECIPES = ["tensor", "row", "block"]
+DENSE_RECIPES = [*RECIPES, "mx"]
 # The blocks of x and the gradient, then those of the weight.
 _BLOCKS = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ((1, 128), (128, 128))}
+_BLOCKS["mx"] = (1, 32), (1, 32)
 
 
 def expected(x, w, grad_y, recipe="tensor", bias=0, amaxes=(None, None, None), formats=None):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from layer_oracle import (
-    RECIPES,
+    DENSE_RECIPES,
     amaxes_of,
     assert_all_close,
     assert_close,
@@ -21,7 +21,7 @@ from fp8rt.jax import Scalers, dot_general, einsum, linear, matmul, quantize
 from oracle import relative_error, sample
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", DENSE_RECIPES)
 def test_each_member_of_a_batch_is_a_layer(device, recipe):
     x, w, grad_y = sample(2, 12, 144), sample(2, 144, 20, seed=1), sample(2, 12, 20)
 
@@ -67,7 +67,7 @@ def test_einsums_first_operand_is_the_input_whatever_the_results_order(device):
     assert pending_of(jax.jit(step)(grad_y, Scalers.delayed(1))[1]) == amaxes_of(x, w, grad_y)
 
 
-@pytest.mark.parametrize("block", ["tensor", "column", (128, 1), (128, 128)])
+@pytest.mark.parametrize("block", ["tensor", "column", (128, 1), (128, 128), (32, 1)])
 def test_gradients_pass_through_a_frozen_weight(device, block):
     x, grad_y, bias = sample(2, 9, 136).astype(jnp.bfloat16), sample(2, 9, 150), sample(150)
     # A column of zeros has a scale far above the others'.

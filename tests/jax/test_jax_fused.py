@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
-from layer_oracle import RECIPES, amaxes_of, assert_same, passes, pending_of
+from layer_oracle import DENSE_RECIPES, amaxes_of, assert_same, passes, pending_of
 
 import fp8rt
 import fp8rt.jax
@@ -70,7 +70,7 @@ def both(*inputs, **options):
     return [jax.jit(passes(layer))(GRAD_Y, *inputs) for layer in layers]
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", DENSE_RECIPES)
 def test_a_gated_mlp_under_each_recipe(device, recipe):
     assert_alike(*both(X, (GATE, UP, DOWN), None, RMS, recipe=recipe))
 

@@ -6,14 +6,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from layer_oracle import RECIPES, assert_all_close, assert_close, assert_same, expected, passes
+from layer_oracle import (
+    DENSE_RECIPES,
+    assert_all_close,
+    assert_close,
+    assert_same,
+    expected,
+    passes,
+)
 
 import fp8rt.jax
 from fp8rt.jax import Scaler, Scalers, linear
 from oracle import sample
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", DENSE_RECIPES)
 def test_ragged_layer_with_a_bias(device, recipe):
     x, w, bias, grad_y = sample(4, 37, 150), sample(150, 131), sample(131), sample(4, 37, 131)
     layer = functools.partial(linear, recipe=recipe)

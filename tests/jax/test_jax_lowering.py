@@ -7,7 +7,7 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import pytest
-from layer_oracle import RECIPES, assert_all_close, expected, passes, tensor_linear
+from layer_oracle import DENSE_RECIPES, RECIPES, assert_all_close, expected, passes, tensor_linear
 
 import fp8rt
 import fp8rt.jax
@@ -79,7 +79,7 @@ def test_one_export_serves_several_platforms():
     assert_all_close(export(*inputs).call(*inputs), expected(*inputs[1:], inputs[0], "row"))
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", DENSE_RECIPES)
 @pytest.mark.parametrize(("m", "n", "k"), [(4096,) * 3, (8192, 14336, 4096), (37, 50257, 1368)])
 def test_a_gpu_takes_its_fast_paths_in_the_workspace_that_was_lowered(recipe, m, n, k):
     layer = passes(functools.partial(linear, recipe=recipe))

@@ -12,7 +12,7 @@ from oracle import sample
 
 
 def codes_and_scales(q):
-    return np.asarray(q.codes).view(np.uint8), np.asarray(q.scales)
+    return np.asarray(q.codes).view(np.uint8), np.asarray(q.scales).astype(np.float32)
 
 
 def exact(q):
@@ -20,7 +20,9 @@ def exact(q):
 
 
 @pytest.mark.parametrize(
-    ("block", "format"), list(zip(oracle.BLOCKS, oracle.FORMATS * 2, strict=False)), ids=str
+    ("block", "format"),
+    list(zip([*oracle.BLOCKS, (1, 32), (32, 1)], oracle.FORMATS * 2, strict=True)),
+    ids=str,
 )
 def test_quantize_gives_the_oracles_bytes(device, block, format):
     x = sample(2, 67, 141, dtype=jnp.bfloat16)
@@ -53,7 +55,7 @@ def test_xlas_threads_do_not_flush_subnormals(device):
 
 @pytest.mark.parametrize(
     ("a_block", "b_block"),
-    [("tensor", "tensor"), ("row", "column"), ((1, 128), (128, 128))],
+    [("tensor", "tensor"), ("row", "column"), ((1, 128), (128, 128)), ((1, 32), (32, 1))],
     ids=str,
 )
 def test_matmul_of_ragged_operands(device, a_block, b_block):
@@ -74,6 +76,22 @@ def test_a_checkpoints_weight_is_used_as_it_is(device):
     y = fp8rt.jax.matmul(a, w.T, out_dtype=jnp.bfloat16, fast_accum=True)
     assert y.dtype == jnp.bfloat16
     assert_close(y, exact(a) @ exact(w).T)
+
+
+def test_mxfp8s_scales_are_bytes_of_any_value(device):
+    codes = np.full((3, 32), 4, jnp.float8_e4m3fn)
+    for dtype in (np.uint8, jnp.float8_e8m0fnu):
+        w = fp8rt.jax.Quantized(codes, np.uint8([[0], [128], [255]]).view(dtype), (1, 32))
+        values = jax.jit(lambda w: w.T.dequantize())(w)
+        assert_same(values[0], np.float32([2.0**-125, 8, np.nan]))
+        y = fp8rt.jax.linear(np.full((1, 32), 2.0**20, np.float32), w.T)
+        assert_same(y[0], np.float32([2.0**-100, 2.0**28, np.nan]))
+    with pytest.raises(fp8rt.Error, match=r"need float8_e8m0fnu\[3, 1\]"):
+        fp8rt.jax.Quantized(codes, np.ones((3, 1), np.float32), (1, 32)).dequantize()
+    with pytest.raises(fp8rt.Error, match="MXFP8"):
+        fp8rt.jax.linear(sample(1, 32), w.T, recipe="row")
+    with pytest.raises(fp8rt.Error, match="no grouped product takes MXFP8"):
+        fp8rt.jax.ragged_dot(sample(4, 32), sample(1, 32, 8), np.int32([4]), recipe="mx")
 
 
 def test_16_bit_activations_are_not_quantized(device):

@@ -121,6 +121,16 @@ def test_each_device_multiplies_a_quarter_and_gathers_no_activation(layout, kind
         assert gradient.sharding.is_equivalent_to(wanted, gradient.ndim)
 
 
+@pytest.mark.parametrize(
+    ("layout", "kind"), [("fsdp and column", AUTO), ("fsdp and row", EXPLICIT)]
+)
+def test_mxfp8_layers_are_sharded_too(layout, kind):
+    arrays, specs = (GRAD_Y, X, W, BIAS), (*LAYOUTS[layout], P(*LAYOUTS[layout][0][2:]))
+    found, text = compile_on(kind, passes(functools.partial(linear, recipe="mx")), arrays, specs)
+    assert_near(found, exact())
+    assert multiply_adds(text) == 3 * B * S * K * N // 4
+
+
 @jax.jit
 def two_steps(grad_y, x, w, scalers):
     for size in (1, 0.5):
@@ -330,7 +340,7 @@ def test_attentions_einsums_split_by_batch_and_head(kind):
     assert not moved(text)
 
 
-BLOCKS = ["tensor", "row", "column", (1, 128), (128, 1), (128, 128)]
+BLOCKS = ["tensor", "row", "column", (1, 128), (128, 1), (128, 128), (1, 32), (32, 1)]
 
 
 @pytest.mark.parametrize(
@@ -343,7 +353,7 @@ def test_quantizing_gives_one_devices_bits(kind, spec):
         return after, [(it.codes.view(np.uint8), it.scales, it.dequantize()) for it in arrays]
 
     x = sample(2, 128, 256) * np.float32([1, 50])[:, None, None]
-    x[0, 3, 5] = np.inf
+    x[0, 3, 5], x[1, :32, :32] = np.inf, 0
     arrays = x, Scaler.delayed(history=1)
     found, text = compile_on(kind, run, arrays, (spec, P()))
     assert_same(*jax.device_get((found, jax.jit(run)(*arrays))))
@@ -356,7 +366,7 @@ def test_quantizing_gives_one_devices_bits(kind, spec):
 def test_matmul_and_frozen_weights(layout, kind):
     def run(grad_y, x, w, bias):
         found = []
-        for of_x, of_w in (("row", "column"), ((1, 128), (128, 128))):
+        for of_x, of_w in (("row", "column"), ((1, 128), (128, 128)), ((1, 32), (32, 1))):
             frozen = quantize(w, block=of_w)
             found += matmul(quantize(x, block=of_x), frozen, bias), matmul(x, frozen, bias)
             found += passes(lambda x, bias, w=frozen: linear(x, w, bias))(grad_y, x, bias)
@@ -366,7 +376,7 @@ def test_matmul_and_frozen_weights(layout, kind):
     arrays = grad_y, x, sample(256, 256), 20 * sample(256)
     found, text = compile_on(kind, run, arrays, (*LAYOUTS[layout], P()))
     assert_near(found, jax.jit(run)(*arrays), 0.01)
-    assert multiply_adds(text) == 8 * 6 * 256 * 256 // 4
+    assert multiply_adds(text) == 12 * 6 * 256 * 256 // 4
 
 
 def test_blocks_that_straddle_shards_are_right_and_not_silent():

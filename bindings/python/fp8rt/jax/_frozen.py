@@ -8,14 +8,19 @@ import jax.numpy as jnp
 from .._arguments import AnyArray, DTypeLike, block_code, choice, flag
 from .._dtypes import BLOCKS, Block
 from .._errors import Error
-from .._linear import RECIPES
+from .._linear import DENSE_RECIPES
 from ._operands import FLOAT32, checked_bias, float_dtype, floats
 from ._placement import axes_of, on_automatic_axes
 from ._quantize import Quantized, multiply, operand_of, quantize
 from ._remat import named_product
 from ._sharding import vary_alike
 
-_INPUT_BLOCKS: dict[str, Block] = {"tensor": "tensor", "row": "row", "block": (1, 128)}
+_INPUT_BLOCKS: dict[str, Block] = {
+    "tensor": "tensor",
+    "row": "row",
+    "block": (1, 128),
+    "mx": (1, 32),
+}
 
 
 class _Frozen(NamedTuple):
@@ -59,8 +64,9 @@ def frozen_linear(
 ) -> jax.Array:
     """The recipe is for x and the gradient. By default it is the one that w's blocks suggest."""
     if recipe is None:
-        recipe = "block" if max(operand_of("w", w).block_shape) > 1 else "row"
-    choice("recipe", recipe, RECIPES)
+        operand = operand_of("w", w)
+        recipe = "mx" if operand.is_mx else "block" if max(operand.block_shape) > 1 else "row"
+    choice("recipe", recipe, DENSE_RECIPES)
     return _apply(recipe, x, w, bias, dtype, fast_accum)
 
 

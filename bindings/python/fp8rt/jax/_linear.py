@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from .._activation import Activation, ActivationName
 from .._arguments import AnyArray, DTypeLike, choice, flag, refuse
 from .._errors import Error, Status
-from .._linear import RECIPES, LayerRecipe, encodings
+from .._linear import DENSE_RECIPES, LayerRecipe, encodings, grouped_recipe
 from ._custom_call import default_context
 from ._frozen import frozen_linear
 from ._fused import Fused, FusedInputs
@@ -29,7 +29,7 @@ from ._sharded import Dense, Grouped, apply_sharded
 from ._sharding import vary_alike
 from ._tracking import check_amax_can_return
 
-RecipeName: TypeAlias = Literal["tensor", "row", "block"]
+RecipeName: TypeAlias = Literal["tensor", "row", "block", "mx"]
 
 
 def linear(
@@ -125,7 +125,7 @@ def ragged_dot(
     end at row T. Rows past the last group affect nothing, give 0, and get a gradient of 0.
 
     The result has lhs's dtype unless `preferred_element_type` is given. `precision` has no effect.
-    The keywords are those of `linear`.
+    The keywords are those of `linear`, but the recipe cannot be "mx".
     """
     if group_offset is not None:
         raise Error(
@@ -138,6 +138,8 @@ def ragged_dot(
             f"lhs is {list(x.shape)}, rhs is {list(w.shape)} and group_sizes is "
             f"{list(sizes.shape)}, but they must be [T, K], [G, K, N] and [G]"
         )
+    if recipe is not None:
+        grouped_recipe(recipe)
     asked = preferred_element_type
     dtype = x.dtype if asked is None else float_dtype("preferred_element_type", asked)
     layer, scalers = checked_layer(recipe, scalers, fast_accum, dtype)
@@ -209,7 +211,7 @@ def _default_recipe(scalers: Sequence[Any]) -> RecipeName:
 
 def _layer(recipe: RecipeName, scalers: Scalers, fast_accum: bool, dtype: Any) -> Layer:
     layer_recipe = LayerRecipe(
-        choice("recipe", recipe, RECIPES),
+        choice("recipe", recipe, DENSE_RECIPES),
         flag("fast_accum", fast_accum),
         tuple(None if each is None else each._recipe for each in scalers),
     )

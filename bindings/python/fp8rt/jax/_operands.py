@@ -8,11 +8,11 @@ import numpy as np
 
 from .. import _abi
 from .._arguments import AnyArray, DTypeLike, dtype_code
-from .._dtypes import FLOATS, NUMPY_CODES, NUMPY_DTYPES
+from .._dtypes import FLOATS, MX_BLOCKS, NUMPY_CODES, NUMPY_DTYPES
 from .._errors import Error, Status
 from .._matrix import SINGLE, Layout, Stacking, aligned_layout, aligned_stack, dense_layout
 
-FLOAT32 = NUMPY_DTYPES[_abi.FLOAT32]
+FLOAT32, BYTES = NUMPY_DTYPES[_abi.FLOAT32], NUMPY_DTYPES[_abi.UINT8]
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 
 
@@ -43,8 +43,13 @@ class Operand(NamedTuple):
         return self.layout.block_traits[1:3]
 
     @property
+    def is_mx(self) -> bool:
+        return self.layout.block in MX_BLOCKS
+
+    @property
     def scales(self) -> ArrayType:
-        return ArrayType(self.layout.scales_shape, FLOAT32)
+        """MXFP8's are plain bytes, which XLA never widens and `jax_debug_nans` ignores."""
+        return ArrayType(self.layout.scales_shape, BYTES if self.is_mx else FLOAT32)
 
     @property
     def T(self) -> "Operand":  # noqa: N802
@@ -115,10 +120,10 @@ def aligned_fp8(shape: tuple[int, int], format: int, block: int) -> Operand:
 
     The codes are plain bytes, which XLA moves through a scan without widening them.
     """
-    layout = aligned_layout(format, shape, block)[0]
-    (down, across), scale_dtype = Operand(layout).scales
-    codes = ArrayType((layout.rows, layout.row_stride), NUMPY_DTYPES[_abi.UINT8])
-    return Operand(layout, (codes, ArrayType((down * across,), scale_dtype)))
+    layout, offset, size = aligned_layout(format, shape, block)
+    dtype = Operand(layout).scales.dtype
+    scales = ArrayType(((size - offset) // dtype.itemsize,), dtype)
+    return Operand(layout, (ArrayType((layout.rows, layout.row_stride), BYTES), scales))
 
 
 def grouped_fp8(shape: tuple[int, int], format: int, block: int, like: Stacking) -> Operand:
@@ -130,6 +135,4 @@ def grouped_fp8(shape: tuple[int, int], format: int, block: int, like: Stacking)
         format, shape, block, _abi.LAYOUT_ROW_MAJOR, like
     )
     shapes = (like.matrices, layout.rows, layout.row_stride), (size - offset,)
-    return Operand(
-        layout, tuple(ArrayType(it, NUMPY_DTYPES[_abi.UINT8]) for it in shapes), stacking
-    )
+    return Operand(layout, tuple(ArrayType(it, BYTES) for it in shapes), stacking)

@@ -18,6 +18,7 @@ from .._errors import Error
 from .._quantize import Recipe, dynamic_recipe
 from ._custom_call import MATMUL, Call, custom_call, default_context
 from ._operands import (
+    BYTES,
     FLOAT32,
     ArrayType,
     Operand,
@@ -39,7 +40,7 @@ class Quantized:
     """A pytree of FP8 `codes` and float32 `scales` [blocks down, blocks across].
 
     Leading dimensions count as rows, and `real = code * scale`. A checkpoint's arrays make one
-    directly.
+    directly. MXFP8's scales are float8_e8m0fnu, or may be given as the same bytes in uint8.
     """
 
     codes: jax.Array
@@ -73,9 +74,24 @@ def _dequantize(array: Quantized, dtype: Any) -> jax.Array:
         scales = scales[: operand.layout.rows, : operand.layout.cols]
         # The codes keep their dimensions, any of which may be sharded.
         leading = codes.shape[:-1] if operand.block_shape[0] else ()
-        return (codes.astype(FLOAT32) * scales.reshape(*leading, scales.shape[1])).astype(dtype)
+        values, scales = codes.astype(FLOAT32), scales.reshape(*leading, scales.shape[1])
+        return (_times_e8m0(values, scales) if operand.is_mx else values * scales).astype(dtype)
 
-    return on_automatic_axes(run, (array.codes, array.scales), result_spec(axes_of(array.codes)))
+    arrays = array.codes, _with_bytes(array).scales
+    return on_automatic_axes(run, arrays, result_spec(axes_of(array.codes)))
+
+
+def _times_e8m0(values: jax.Array, exponents: jax.Array) -> jax.Array:
+    """The byte 0 takes two steps, since XLA's CPU would flush 2^-127 to zero."""
+    scales = (jnp.maximum(exponents, 1).astype(jnp.int32) << 23).view(FLOAT32)
+    halved = jnp.where(exponents == 0, values / 2, values)
+    return halved * jnp.where(exponents == 255, jnp.nan, scales)
+
+
+def _with_bytes(array: Any) -> Any:
+    if isinstance(array, Quantized) and array.scales.dtype == jnp.float8_e8m0fnu:
+        return dataclasses.replace(array, scales=array.scales.view(BYTES))
+    return array
 
 
 def operand_of(name: str, array: object) -> Operand:
@@ -88,6 +104,8 @@ def operand_of(name: str, array: object) -> Operand:
     format = dtype_code(f"the dtype of {name}'s codes", array.codes.dtype, FORMATS)
     operand = Operand(dense_fp8(shape, format, block).layout)
     grid, dtype = operand.scales
+    if operand.is_mx and array.scales.dtype != dtype:
+        dtype = jnp.dtype(jnp.float8_e8m0fnu)
     if (array.scales.shape, array.scales.dtype) != (grid, dtype):
         raise Error(
             f"{name}'s scales are {array.scales.dtype}{list(array.scales.shape)}, but codes of "
@@ -132,7 +150,8 @@ def _quantize(how: _Quantize, placement: Placement, x: jax.Array, *state: jax.Ar
     ]
     specs = [result_spec(it) for it in (axes_of(x), of_scales, ())][: 2 + how.has_amax]
     run = functools.partial(run_placed, placement, functools.partial(how, Shard()), how.on_mesh)
-    return on_automatic_axes(run, (x, *state), specs)
+    codes, scales, *amax = on_automatic_axes(run, (x, *state), specs)
+    return codes, scales.view(jnp.float8_e8m0fnu) if scales.dtype == BYTES else scales, *amax
 
 
 def _by_rows(codes: Any, block: int) -> tuple[tuple[int, ...], Labels, Labels]:
@@ -186,7 +205,7 @@ class _Quantize:
         codes, scales = dense_fp8(shape, self.recipe.format, self.block).results
         results = (
             Result(labels, codes),
-            Result(of_scales, ArrayType(_scales_shape(shape, self.block), FLOAT32)),
+            Result(of_scales, ArrayType(_scales_shape(shape, self.block), scales.dtype)),
             *[Result((), ArrayType((), FLOAT32))] * self.has_amax,
         )
         operands, blocks = (labels, *[(None,)] * len(state)), _whole_blocks(self.block, "m0", "k")
@@ -230,7 +249,7 @@ def multiply(a: Any, b: Quantized, bias: Any, dtype: Any, fast_accum: bool) -> j
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _multiply(how: _Matmul, placement: Placement, spec: Any, *arrays: Any) -> jax.Array:
     run = functools.partial(run_placed, placement, how.on_device, how.on_mesh)
-    return on_automatic_axes(run, arrays, spec)
+    return on_automatic_axes(run, tuple(map(_with_bytes, arrays)), spec)
 
 
 @dataclasses.dataclass(frozen=True)

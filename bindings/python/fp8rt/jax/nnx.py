@@ -11,7 +11,7 @@ from flax.nnx.nn.dtypes import promote_dtype
 
 from .._arguments import choice
 from .._errors import Error
-from .._linear import RECIPES
+from .._linear import DENSE_RECIPES
 from ._dot import dot_general
 from ._flax import ScalersInit, apply_dense, check_options
 from ._linear import RecipeName
@@ -113,7 +113,7 @@ class Linear(nnx.Linear):
             self, scalers_init, dot_general=jax.lax.dot_general, promote_dtype=promote_dtype
         )
         if recipe is not None:
-            choice("recipe", recipe, RECIPES)
+            choice("recipe", recipe, DENSE_RECIPES)
         self.recipe = recipe
         self.fast_accum = fast_accum
         self.scalers = nnx.data(None if scalers_init is None else ScalerState(scalers_init()))
