@@ -36,7 +36,8 @@ def dot_general(
     Batch dimensions run as a loop. rhs may be a `Quantized` matrix, which is frozen. `precision`
     has no effect, and the other keywords are those of `linear`.
     """
-    x, w = floats("lhs", lhs), rhs if isinstance(rhs, Quantized) else floats("rhs", rhs)
+    x = floats("lhs", lhs, or_scalar=True)
+    w = rhs if isinstance(rhs, Quantized) else floats("rhs", rhs, or_scalar=True)
     (x_summed, w_summed), (x_batch, w_batch) = (map(tuple, pair) for pair in dimension_numbers)
     x_free, w_free = _free(x, x_batch + x_summed), _free(w, w_batch + w_summed)
     for of_x, of_w in ((x_summed, w_summed), (x_batch, w_batch)):
@@ -99,7 +100,7 @@ def einsum(
             Status.UNSUPPORTED,
         )
     arrays = [
-        it if at and isinstance(it, Quantized) else floats(f"operand {at}", it)
+        it if at and isinstance(it, Quantized) else floats(f"operand {at}", it, or_scalar=True)
         for at, it in enumerate(operands)
     ]
     (names, *terms), result = _parse(subscripts, [len(it.shape) for it in arrays])
@@ -108,6 +109,8 @@ def einsum(
         w, later = arrays[at + 1], "".join((*terms[at + 1 :], result))
         y, names = _reduced(y, names, w, term, later)
         w, term = _reduced(w, term, y, names, later)
+        # What w has just lost by broadcasting is now y's alone.
+        y, names = _reduced(y, names, w, term, later)
         summed = [name for name in names if name in term and name not in later]
         batch = [name for name in names if name in term and name in later]
         numbers = [[[*map(of.index, it)] for of in (names, term)] for it in (summed, batch)]

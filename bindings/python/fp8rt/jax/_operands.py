@@ -68,7 +68,7 @@ def check_array(name: str, value: object) -> None:
         )
 
 
-def floats(name: str, value: AnyArray) -> jax.Array:
+def floats(name: str, value: AnyArray, *, or_scalar: bool = False) -> jax.Array:
     if not isinstance(value, _ARRAYS):
         if hasattr(value, "__jax_array__") or hasattr(value, "__cuda_array_interface__"):
             value = jnp.asarray(value)
@@ -77,7 +77,7 @@ def floats(name: str, value: AnyArray) -> jax.Array:
     check_array(name, value)
     array = jnp.asarray(value)
     dtype_code(f"{name}'s dtype", array.dtype, FLOATS)
-    if array.ndim == 0:
+    if array.ndim == 0 and not or_scalar:
         raise Error(f"{name} is a scalar, but must have at least one dimension")
     return array
 
