@@ -16,6 +16,7 @@ from layer_oracle import (
     RECIPES,
     amaxes_of,
     assert_all_close,
+    assert_close,
     assert_same,
     expected,
     make_mesh,
@@ -189,7 +190,13 @@ def test_a_mesh_of_one_device(device):
     arrays = [placed(mesh, it, *spec) for it, spec in zip((GRAD_Y, X, W), specs, strict=True)]
     with jax.set_mesh(mesh):
         found = jax.jit(passes(linear))(*arrays)
+        saved = jax.eval_shape(lambda *it: jax.vjp(linear, *it)[1], *arrays[1:])
+        members = jax.jit(jax.vmap(linear, (0, None)))(arrays[1], placed(mesh, W, None, "model"))
     assert_all_close(found, expected(X, W, GRAD_Y, "row"))
+    assert_close(members, found[0])
+    assert [jax.typeof(it) for it in (members, *found)] == [*map(jax.typeof, [arrays[0], *arrays])]
+    # As with no mesh, x is saved in FP8 alone.
+    assert sum(it.size * it.dtype.itemsize for it in jax.tree.leaves(saved)) < X.nbytes
 
 
 def test_an_export_is_right_and_says_that_it_is_not_partitioned():

@@ -18,7 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from .._arguments import refuse
 from .._errors import Error, Status
 from ._custom_call import default_device
-from ._sharding import batch_first, spans_devices
+from ._sharding import batch_first, spans_devices, unsharded
 
 # Its first operand in a program for one device, and its second in one for several.
 either_p = Primitive("fp8rt_either")
@@ -49,7 +49,7 @@ def placement_of(arrays: Any) -> Placement:
                 Status.UNSUPPORTED,
             )
     if (mesh := mesh_of(arrays)) is not None:
-        is_split = mesh.explicit_axes or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+        is_split = any(mesh.shape[axis] > 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes))
         return Placement.MESH if is_split else Placement.DEVICE
     is_staged = any(
         isinstance(each, jax.core.Tracer) and each.to_concrete_value() is None
@@ -64,7 +64,11 @@ def run_placed(
 ) -> Any:
     """`on_mesh` is first told whether it is only a standby."""
     if placement is Placement.DEVICE:
-        return on_device(*arrays)
+        if (mesh := mesh_of(arrays)) is None or not mesh.explicit_axes:
+            return on_device(*arrays)
+        # Axes of one device split nothing, but the result's type must name them as on any mesh.
+        typed = jax.eval_shape(functools.partial(on_mesh, False), *arrays)
+        return jax.sharding.reshard(on_device(*jax.tree.map(unsharded, arrays)), typed.sharding)
     if placement is Placement.MESH:
         return on_mesh(False, *arrays)
     leaves, tree = jax.tree.flatten(arrays)

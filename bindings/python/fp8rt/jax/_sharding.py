@@ -67,6 +67,13 @@ def aval_beside(argument: Any, result: ArrayType) -> Any:
     )
 
 
+def unsharded(array: jax.Array) -> jax.Array:
+    """With no explicit axis in its type."""
+    sharding = jax.typeof(array).sharding
+    whole = sharding.update(spec=jax.P())
+    return jax.sharding.reshard(array, whole) if any(sharding.spec.partitions) else array
+
+
 def batch_first(
     arrays: Sequence[jax.Array], axes: Sequence[int | None]
 ) -> tuple[list[jax.Array], tuple[int | None, ...], int]:
@@ -86,5 +93,10 @@ def loop_over_batch(
         return primitive.bind(*[member.get(i, each) for i, each in enumerate(arrays)], **params)
 
     moved, axes, _ = batch_first(arrays, axes)
-    results = jax.lax.map(apply, {i: each for i, each in enumerate(moved) if axes[i] == 0})
+    members = {i: each for i, each in enumerate(moved) if axes[i] == 0}
+    results = jax.lax.map(apply, jax.tree.map(unsharded, members))
+    # JAX loops over no explicit axis, even one of a single device.
+    for sharding in (jax.typeof(each).sharding for each in members.values()):
+        if any(of_batch := sharding.spec.partitions[:1]):
+            results = jax.sharding.reshard(results, sharding.update(spec=jax.P(*of_batch)))
     return results, [0] * len(results) if primitive.multiple_results else 0
