@@ -10,10 +10,8 @@ def emulation_notice(context: Context, recipe: str = "row") -> str | None:
     """None on the CPU, and where the recipe's matmuls run in hardware."""
     info = context.info
     is_blackwell = info.architecture in _DATACENTRE_BLACKWELL
-    if (is_blackwell and recipe in ("block", "mx")) or (info.architecture, recipe) == (
-        "sm_90",
-        "mx",
-    ):
+    is_mx_on_hopper = info.architecture == "sm_90" and recipe == "mx"
+    if is_mx_on_hopper or (is_blackwell and recipe in ("block", "mx")):
         what, cure = f"the {recipe!r} recipe", ". The 'row' recipe can run in hardware"
     elif info.device != "cpu" and not context.native_formats.in_hardware:
         what, cure = "FP8", ". Install cuBLASLt: pip install nvidia-cublas" if is_blackwell else ""

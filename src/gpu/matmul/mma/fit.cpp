@@ -68,7 +68,8 @@ int registers_needed(const MmaConfig& config, const Problem& problem, const mma:
           ? (tile.rows * size_of(problem.a) + tile.cols) * tile.k / 4 / tile.team_threads()
           : 0;
   const bool is_mx_on_wmma = tile.sums == mma::Sums::mx && config.amd && tile.warp_size == 32;
-  const int scales = is_mx_on_wmma ? sums / 2 : tile.sums == mma::Sums::scaled ? sums / 4 : 0;
+  const int scales =
+      (tile.sums == mma::Sums::scaled ? sums / 4 : 0) + (is_mx_on_wmma ? sums / 2 : 0);
   return sets * sums + slice + in_transit + scales + 64;
 }
 
