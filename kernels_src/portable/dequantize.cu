@@ -9,24 +9,39 @@ constexpr DType kOutput = DType{FP8RT_OUTPUT};
 using Codes = Vector<1>;
 using Output = Vector<size_of(kOutput)>;
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+constexpr int kResidentBlocks = 3;  ///< With four, Blackwell spills.
+#else
+constexpr int kResidentBlocks = 4;
+#endif
+
 /// The scales of the vector that starts at (row, col). Columns outside the matrix get their nearest
 /// neighbour's.
 FP8RT_DEVICE void load_scales(float (&scales)[kVectorLength], const DequantizeParams& params,
                               i64 row, i64 col) {
+  const BlockShape block = params.block;
+  const i64 start = min(max(col, i64{0}), params.codes.cols - 1);
+  // From there on 32 bits do, which spares registers.
+  const int skipped = static_cast<int>(max(-col, i64{0}));
+  const int last = static_cast<int>(min(params.codes.cols - 1 - start, i64{kVectorLength}));
   const auto block_of = [&](int index) {
-    return block_index(min(max(col + index, i64{0}), params.codes.cols - 1), params.block.across);
+    const int within = (static_cast<int>(start % kBlockLength) & (block.across - 1)) +
+                       min(max(index - skipped, 0), last);
+    return block.across == kWhole ? 0 : within >> log2_of(block.across);
   };
+  const int size = params.is_mx ? 1 : sizeof(float);
+  const View& view = params.scales;
+  const Address base = view.address + (block_index(row, block.down) * view.row_stride +
+                                       block_index(start, block.across) * view.col_stride) *
+                                          size;
   const auto scale_of = [&](int index) {
-    const i64 down = block_index(row, params.block.down);
-    if (params.is_mx) {
-      return widen<DType::e8m0>(global<u8>(params.scales.at<1>(down, block_of(index))));
-    }
-    return load_scale(params.scales, down, block_of(index));
+    const Address address = base + block_of(index) * (view.col_stride * size);
+    return params.is_mx ? widen<DType::e8m0>(global<u8>(address)) : global<float>(address);
   };
   const float first = scale_of(0);
 #pragma unroll
   for (float& scale : scales) scale = first;
-  if (block_of(0) == block_of(kVectorLength - 1)) return;
+  if (block_of(kVectorLength - 1) == 0) return;
 #pragma unroll
   for (int i = 1; i < kVectorLength; ++i) scales[i] = scale_of(i);
 }
@@ -47,7 +62,7 @@ FP8RT_DEVICE Output decode(const Codes& codes, const float (&scales)[kVectorLeng
   return out;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 4)
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     fp8rt_dequantize(const DequantizeParams params) {
   follow_previous_kernel();
   for_each_tile(params.teams.tiles, [&](const Tile& tile) {
