@@ -144,7 +144,7 @@ typedef struct fp8rt_context_options {
   int32_t cpu_threads;
   /* The most SMs that Hopper's matmul and cooperative launches occupy, to leave room for other
    * work such as an all-reduce. It does not bind a matmul whose output has no contiguous dimension,
-   * or is column-major with a bias. */
+   * or is column-major with a bias. cuBLASLt gets it as its target count of SMs. */
   int32_t max_multiprocessors;
   /* Nonzero ignores stored tuning results, so that every run makes the same choices. */
   int32_t ignore_tuning;

@@ -115,6 +115,12 @@ need_cuda_headers() {
     cuda_include=$(from_wheel cu13/include)
 }
 
+# pip's wheel holds the library too, which is half a gigabyte.
+need_cublas_headers() {
+  [[ -d $tools/cublas-headers ]] ||
+    conda_create "$tools/cublas-headers" --no-deps libcublas-dev=13 cuda-{crt-dev,cccl}_linux-64=13
+}
+
 need_oldest_nvrtc() {
   [[ -d $tools/oldest-nvrtc ]] && return
   need_venv "$venv" &&
@@ -182,6 +188,27 @@ need_go() { from_conda go go; }
 need_abidiff() { have abidiff || apt_install abigail-tools; }
 need_sanitizers() { need_llvm && need_cmocka && need_cuda_headers; }
 
+# Debian's CMocka for Arm, unpacked here so that the system gains no second architecture.
+need_arm_cmocka() {
+  local download=$tools/cmocka-arm.tmp package
+  [[ -d $tools/cmocka-arm ]] && return
+  have apt-get || return
+  say "unpacking CMocka for Arm"
+  local apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64
+    -o APT::Sandbox::User="$(id -un)" -o Dir::State::Lists="$download" -o Dir::Cache="$download"
+    -o Dir::State::status=/dev/null)
+  rm -rf "$download" && mkdir -p "$download/partial" || return
+  (cd "$download" && "${apt[@]}" update && "${apt[@]}" download libcmocka0 libcmocka-dev) || return
+  for package in "$download"/*.deb; do dpkg -x "$package" "$download/root" || return; done
+  mv "$download/root" "$tools/cmocka-arm" && rm -rf "$download"
+}
+
+need_arm() {
+  { have aarch64-linux-gnu-g++ && have qemu-aarch64; } ||
+    apt_install g++-aarch64-linux-gnu qemu-user || return
+  need_arm_cmocka
+}
+
 if_installed() { [[ ! -d $tools/$1 ]] || echo "$tools/$1"; }
 
 # configure FOLDER OPTION...
@@ -203,6 +230,7 @@ configure_tests() {
     -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DFP8RT_CUDA_INCLUDE_DIR="$cuda_include" \
     -DFP8RT_ROCM_DIR="$(if_installed rocm)" -DFP8RT_LLVM_DIR="$(if_installed llvm)" \
     -DFP8RT_HIP_INCLUDE_DIR="$(if_installed hip-headers)" \
+    -DFP8RT_CUBLAS_INCLUDE_DIR="$(if_installed cublas-headers/targets/x86_64-linux/include)" \
     -DFP8RT_OLDEST_NVRTC_DIR="$(if_installed oldest-nvrtc)"
 }
 

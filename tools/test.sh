@@ -122,6 +122,7 @@ need_nvrtc || skip "the tests that compile kernels: pip cannot install NVRTC her
 for suite in "$@"; do
   if uses_amd_tools "$suite"; then once need_amd_tools; fi
   [[ $suite != jit ]] || need_oldest_nvrtc || skip "NVRTC 13.0's test: pip cannot install it here"
+  [[ $suite != jit ]] || need_cublas_headers || skip "cuBLASLt's tests: its header needs micromamba"
 done
 ready=()
 for suite in "$@"; do

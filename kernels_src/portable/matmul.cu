@@ -179,9 +179,21 @@ FP8RT_DEVICE void store(const MatmulParams& params, const Tile& tile, const Sums
   }
 }
 
+/// Whether a sum of FP8 products, which lies between 2^-34 and 2^63, can be multiplied by both
+/// tensor scales in any order without leaving float32's range on the way.
+FP8RT_DEVICE bool has_moderate_scales(const MatmulParams& params) {
+  const float a = fabsf(global<float>(params.a.scales.address));
+  const float b = fabsf(global<float>(params.b.scales.address));
+  const float least = fminf(a, b);
+  return fmaxf(a, b) < 0x1p63F && (least == 0 || (least >= 0x1p-92F && a * b >= 0x1p-126F));
+}
+
 extern "C" __global__ void __launch_bounds__(kMatmulThreads, 2)
     fp8rt_portable_matmul(const MatmulParams params) {
+  // A repair nearly always ends at once, so it must not hold up the next kernel's start.
+  if (params.only_repairs != 0) allow_next_kernel();
   follow_previous_kernel();
+  if (params.only_repairs != 0 && has_moderate_scales(params)) return;
   for_each_tile(params.tiles, [&](const Tile& tile) {
     Sums total{};
     if (params.a.codes.cols != 0) add_product(params, tile, total);

@@ -23,6 +23,8 @@ struct MatmulParams {
   DType out_dtype;
   DType bias_dtype;
   EpilogueParams epilogue;
+  /// A library has already written the result, which is right unless the tensor scales are extreme.
+  i32 only_repairs;
 };
 
 /// A block computes a square of this side.

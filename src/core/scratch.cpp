@@ -19,6 +19,10 @@ Address Scratch::take(u64 bytes) {
   taken_ += round_up(bytes, Backend::kAlignment);
   if (workspace_ != 0) return round_up(workspace_, Backend::kAlignment) + offset;
   if (backend_ == nullptr || bytes == 0) return Backend::kAlignment + offset;
+  return take_stream_ordered(bytes);
+}
+
+Address Scratch::take_stream_ordered(u64 bytes) {
   owned_.reserve(owned_.size() + 1);
   return owned_.emplace_back(backend_->allocate_scratch(bytes, stream_));
 }
@@ -39,10 +43,14 @@ Quantized Scratch::take_like(Quantized taken) {
 
 u64 Scratch::needed_bytes() const { return taken_ == 0 ? 0 : taken_ + Backend::kAlignment - 1; }
 
-void Scratch::check_fits() const {
-  if (workspace_ == 0 || taken_ == 0) return;
+bool Scratch::fits() const {
+  if (workspace_ == 0 || taken_ == 0) return true;
   const u64 skipped = round_up(workspace_, Backend::kAlignment) - workspace_;
-  if (skipped + taken_ > workspace_bytes_) {
+  return skipped + taken_ <= workspace_bytes_;
+}
+
+void Scratch::check_fits() const {
+  if (!fits()) {
     invalid("the workspace has ", workspace_bytes_, " bytes, but this call needs ", needed_bytes(),
             "; ask fp8rt_plan_workspace, or pass no workspace");
   }

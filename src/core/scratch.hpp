@@ -18,6 +18,8 @@ class Scratch : public Pinned {
 
   /// Uninitialized memory, aligned to Backend::kAlignment. Do not touch it before `check_fits`.
   Address take(u64 bytes);
+  /// The same, but never from the workspace, and not counted.
+  Address take_stream_ordered(u64 bytes);
   /// A matrix with a padded pitch.
   Matrix take_matrix(DType dtype, i64 rows, i64 cols);
   Quantized take_quantized(DType format, i64 rows, i64 cols, Block block) {
@@ -31,7 +33,9 @@ class Scratch : public Pinned {
   void rewind(u64 taken_bytes) { taken_ = taken_bytes; }
   /// The workspace that would hold all that was taken, wherever it starts.
   u64 needed_bytes() const;
-  /// Invalid if the caller's workspace cannot hold all that was taken.
+  /// False if the caller's workspace cannot hold all that was taken.
+  bool fits() const;
+  /// Invalid unless it fits.
   void check_fits() const;
 
  private:

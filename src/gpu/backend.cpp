@@ -9,18 +9,23 @@
 #include "gpu/graph.hpp"
 #include "gpu/lower.hpp"
 #include "gpu/matmul/choice.hpp"
+#include "gpu/matmul/cublaslt/library.hpp"
 #include "gpu/matmul/mma/fit.hpp"
 #include "gpu/tuning/tuner.hpp"
 
 namespace fp8rt::gpu {
 namespace {
 
-Device with_settings(Device device, const Settings& settings) {
+Device with_settings(Device device, Driver* driver, const Settings& settings) {
   Traits& traits = device.traits;
   traits.exclusive_device = settings.exclusive_device;
   traits.batch_invariant = settings.batch_invariant;
   const int max_multiprocessors = settings.max_multiprocessors;
   matmul::apply_forced_mma(traits);
+  if (matmul::cublaslt::is_switched_off()) traits.prefers_cublaslt = false;
+  if (driver != nullptr && traits.can_use_cublaslt()) {
+    traits.cublaslt = std::make_shared<matmul::cublaslt::Library>(*driver, settings);
+  }
   if (max_multiprocessors <= 0 || max_multiprocessors >= traits.multiprocessors) return device;
   traits.multiprocessors = max_multiprocessors;
   traits.limited = true;
@@ -57,6 +62,7 @@ void lower_all(Steps steps, Sequence& sequence) {
 }
 
 std::string line_of(const Launch& launch) {
+  if (!launch.is_kernel()) return concat(launch.function, " | ", launch.note);
   const Geometry& geometry = launch.geometry;
   std::string line = concat(launch.kernel, " | grid ", geometry.grid[0]);
   if (geometry.grid[1] > 1 || geometry.grid[2] > 1) line += concat('x', geometry.grid[1]);
@@ -73,7 +79,7 @@ std::string line_of(const Launch& launch) {
 GpuBackend::GpuBackend(std::shared_ptr<Driver> driver, Device device,
                        std::unique_ptr<jit::Compiler> compiler, const Settings& settings)
     : driver_(std::move(driver)),
-      device_(with_settings(std::move(device), settings)),
+      device_(with_settings(std::move(device), driver_.get(), settings)),
       without_grids_(device_.traits),
       log_(settings.log),
       builder_(std::move(compiler), device_.traits.architecture, settings),
@@ -97,7 +103,7 @@ NativeFormats GpuBackend::native_formats() const {
   const Traits& traits = device_.traits;
   const bool fnuz = matmul::has_fp8_instruction(DType::e4m3fnuz, traits);
   const bool ocp = traits.is_hopper() || matmul::has_fp8_instruction(DType::e4m3fn, traits);
-  return {.fnuz = fnuz, .in_hardware = fnuz || ocp};
+  return {.fnuz = fnuz, .in_hardware = fnuz || ocp || matmul::runs_on_cublaslt(traits)};
 }
 
 Address GpuBackend::allocate(u64 bytes) { return driver()->allocate(bytes); }
@@ -193,8 +199,18 @@ void GpuBackend::run(Steps steps, Stream stream, Scratch& scratch) {
 }
 
 void GpuBackend::launch(Steps steps, Stream stream, Scratch& scratch, const Traits& traits) {
+  const u64 taken = scratch.taken_bytes();
   Sequence sequence = begin(Purpose::run, traits, scratch);
   lower_all(steps, sequence);
+  if (sequence.has_library_scratch() && !scratch.fits()) {
+    // A planned size must serve whatever is tuned or pinned later, and does not allow for this.
+    scratch.rewind(taken);
+    Sequence again = begin(Purpose::run, traits, scratch);
+    again.keep_library_out_of_workspace();
+    lower_all(steps, again);
+    scratch.check_fits();
+    return kernels_.launch(again, stream);
+  }
   scratch.check_fits();
   kernels_.launch(sequence, stream);
 }
@@ -213,7 +229,9 @@ void GpuBackend::prepare(Steps steps) {
   Sequence sequence = begin(Purpose::prepare, traits(), scratch);
   lower_all(steps, sequence);
   std::vector<Kernel> kernels = sequence.alternatives();
-  for (const Launch& launch : sequence.launches()) kernels.push_back(launch.kernel);
+  for (const Launch& launch : sequence.launches()) {
+    if (launch.is_kernel()) kernels.push_back(launch.kernel);
+  }
   kernels_.prepare(kernels);
 }
 

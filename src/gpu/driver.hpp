@@ -1,6 +1,7 @@
 // The calls that differ between GPU vendors, for one device. All else in the back end is shared.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -84,6 +85,8 @@ class Driver : public Pinned {
   /// `params` is the kernel's one argument.
   virtual void launch(Function function, const Geometry& geometry, const void* params,
                       Stream stream) = 0;
+  /// Calls `work` as the other calls run, for a library that acts on the current device.
+  virtual void with_device(const std::function<void()>& work) const = 0;
   /// Those of common/counters.h, for launches on `stream` now. Only where Traits::has_counters.
   virtual Counters counters(Stream stream) = 0;
   /// As in Sequence.

@@ -139,6 +139,7 @@ void KernelLibrary::launch(Sequence& sequence, Stream stream) {
   std::vector<Kernel> missing;
   bool uses_counters = false;
   for (const Launch& launch : sequence.launches()) {
+    if (!launch.is_kernel()) continue;
     uses_counters |= launch.geometry.uses_counters;
     slots.push_back(&slot_of(launch.kernel));
     if (!slots.back()->ready) missing.push_back(launch.kernel);
@@ -153,12 +154,16 @@ void KernelLibrary::launch(Sequence& sequence, Stream stream) {
   auto slot = slots.begin();
   for (Launch& launch : sequence.launches()) {
     try {
+      if (!launch.is_kernel()) {
+        launch.call->run(stream);
+        continue;
+      }
       if (launch.geometry.uses_counters) {
         std::memcpy(&launch.params.at(launch.counters_offset), &counters.address, sizeof(Address));
       }
       driver_->launch((*slot++)->function, launch.geometry, launch.params.data(), stream);
     } catch (const Error& error) {
-      const std::string message = concat(error.what(), " (launching ", launch.kernel, ")");
+      const std::string message = concat(error.what(), " (launching ", launch.name(), ")");
       if (launch.geometry.cooperative && error.status() == FP8RT_DEVICE_FAILED) {
         throw RefusedGrid(error.status(), message);
       }

@@ -10,6 +10,7 @@
 #include "gpu/hip/driver.hpp"
 #include "gpu/hip/library.hpp"
 #include "gpu/hip/targets.hpp"
+#include "gpu/matmul/cublaslt/library.hpp"
 #include "jit/cache.hpp"
 #include "jit/nvrtc.hpp"
 
@@ -110,6 +111,7 @@ std::string describe_system(const Settings& settings) {
   }
   std::string text = survey(Vendor::nvidia, "NVIDIA driver: ");
   text += concat("NVIDIA compiler: ", jit::make_nvrtc(for_nvidia, settings)->describe(), '\n');
+  text += concat("cuBLASLt: ", matmul::cublaslt::describe(settings), '\n');
   text += survey(Vendor::amd, "AMD runtime: ");
   text += concat("AMD compiler: ", jit::make_hiprtc(for_amd, settings)->describe(), '\n');
   return concat(text, "cache: ", jit::Cache(settings).describe(), '\n');

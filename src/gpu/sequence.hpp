@@ -6,6 +6,7 @@
 #include <array>
 #include <cstddef>
 #include <cstring>
+#include <memory>
 #include <span>
 #include <string>
 #include <type_traits>
@@ -36,6 +37,13 @@ struct Geometry {
   bool uses_counters = false;
 };
 
+/// Work that a vendor's library queues. Whatever could fail before it is queued is done.
+class LibraryCall : public Pinned {
+ public:
+  virtual void run(Stream stream) const = 0;
+};
+
+/// Of one of our kernels, or of a library's.
 struct Launch {
   static constexpr size_t kMaxParamBytes = 1536;
 
@@ -48,11 +56,20 @@ struct Launch {
     if constexpr (requires { given.counters; }) counters_offset = offsetof(Params, counters);
   }
 
+  Launch(std::string_view name, std::unique_ptr<const LibraryCall> made)
+      : function(name), call(std::move(made)) {}
+
+  bool is_kernel() const { return function.empty(); }
+  /// The kernel's line, or the library's function.
+  std::string name() const { return is_kernel() ? concat(kernel) : std::string(function); }
+
   alignas(64) std::array<std::byte, kMaxParamBytes> params;
   Kernel kernel;
   Geometry geometry;
   size_t counters_offset = 0;
-  std::string note;  ///< Only when explaining.
+  std::string_view function;
+  std::unique_ptr<const LibraryCall> call;  ///< Only when running.
+  std::string note;                         ///< Only when explaining.
 };
 
 enum class Purpose : u8 { run, explain, prepare };
@@ -72,6 +89,16 @@ class Sequence {
   void launch(const Kernel& kernel, const Geometry& geometry, const Params& params) {
     launches_.emplace_back(kernel, geometry, params);
   }
+
+  void call(std::string_view function, std::unique_ptr<const LibraryCall> made) {
+    launches_.emplace_back(function, std::move(made));
+  }
+
+  /// Scratch for a library's call and the launches around it, which later steps use again.
+  Address library_scratch(u64 bytes);
+  bool has_library_scratch() const { return library_bytes_ != 0; }
+  /// For a workspace that was sized before the library was tuned or pinned.
+  void keep_library_out_of_workspace() { library_avoids_workspace_ = true; }
 
   /// Adds words to the last launch's line of `explain`, such as why a copy is made.
   template <class... Pieces>
@@ -99,6 +126,9 @@ class Sequence {
   Winners* tuning_;
   ShortList<Launch, 4> launches_;
   std::vector<Kernel> alternatives_;
+  Address library_address_ = 0;
+  u64 library_bytes_ = 0;
+  bool library_avoids_workspace_ = false;
 };
 
 }  // namespace fp8rt::gpu

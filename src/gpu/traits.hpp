@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -8,6 +9,10 @@
 #include "mma/tile.h"
 
 namespace fp8rt::gpu {
+
+namespace matmul::cublaslt {
+class Library;
+}
 
 enum class Vendor : u8 { nvidia, amd };
 
@@ -35,10 +40,14 @@ struct Traits {
   std::array<int, kMaxCluster + 1> cluster_reach{};
   /// From FP8RT_MMA: the matmul uses nothing better than this, as on an older GPU.
   std::optional<mma::Instruction> forced_mma;
+  bool prefers_cublaslt = false;  ///< It is the default for every matmul that it can take.
+  /// Null offline, and where it cannot be used.
+  std::shared_ptr<matmul::cublaslt::Library> cublaslt;
 
   bool is_amd() const { return vendor == Vendor::amd; }
   /// Whether a launch may ask for those of common/counters.h.
   bool has_counters() const { return vendor == Vendor::nvidia; }
+  bool can_use_cublaslt() const { return capability >= 89; }
   bool is_hopper() const { return capability == 90; }
 };
 

@@ -8,10 +8,10 @@ TEST(formats, each_architecture_names_its_native_ones) {
     const char* architecture;
     bool fnuz;
     bool in_hardware;
-  } gpus[] = {{"sm_80", false, false}, {"sm_86", false, false},  {"sm_87", false, false},
-              {"sm_89", false, true},  {"sm_90", false, true},   {"sm_120", false, true},
-              {"sm_121", false, true}, {"gfx90a", false, false}, {"gfx942", true, true},
-              {"gfx950", false, true}, {"gfx1201", false, true}};
+  } gpus[] = {{"sm_80", false, false}, {"sm_86", false, false}, {"sm_87", false, false},
+              {"sm_89", false, true},  {"sm_90", false, true},  {"sm_120", false, true},
+              {"sm_100", false, true}, {"sm_121", false, true}, {"gfx90a", false, false},
+              {"gfx942", true, true},  {"gfx950", false, true}, {"gfx1201", false, true}};
   if (!on_gpu()) EXPECT(native_formats().e4m3 == FP8RT_E4M3FN && !native_formats().in_hardware);
   for (int i = 0; i < COUNT(gpus); ++i) {
     note("%s", gpus[i].architecture);

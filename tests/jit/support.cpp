@@ -49,6 +49,7 @@ int set_up(void** /*state*/) {
                                "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"}) {
     unsetenv(variable);
   }
+  setenv("FP8RT_CUBLASLT", "none", 1);  // A real one cannot work with a stand-in driver.
   setenv("FP8RT_NVRTC", nvrtc_file().c_str(), 1);
   setenv("FP8RT_CACHE_DIR", cache_folder().c_str(), 1);
   umask(022);

@@ -247,7 +247,7 @@ void the_environment_selects_an_older_path_with_winners_of_its_own(void** /*stat
   assert_contains(kernel_of(*open_for("sm_90"), step), "mma=fp16");
   assert_contains(kernel_of(*open_for("gfx950"), step), "mma=fp16");
   setenv("FP8RT_MMA", "wgmma", 1);
-  assert_contains(failure_of([] { open_for("sm_90"); }).what(), "must be fp8 or fp16");
+  assert_contains(failure_of([] { open_for("sm_90"); }).what(), "must be fp8, fp16 or cublaslt");
   unsetenv("FP8RT_MMA");
   assert_contains(explain(*open_for("sm_90"), step), "(tuned)");
 }

@@ -34,8 +34,13 @@ def _log(_user: int | None, level: int, message: bytes) -> None:
 
 
 _LOG_CALLBACK = _abi.LogFn(_log)
-# Where wheels keep NVRTC 13, NVRTC 12, and hiprtc.
-_WHEEL_FOLDERS = ("nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib", "_rocm_sdk_core/lib")
+# Where wheels keep NVRTC and cuBLASLt 13, NVRTC 12, cuBLASLt 12, and hiprtc.
+_WHEEL_FOLDERS = (
+    "nvidia/cu13/lib",
+    "nvidia/cuda_nvrtc/lib",
+    "nvidia/cublas/lib",
+    "_rocm_sdk_core/lib",
+)
 
 
 def _compiler_path(compiler_path: PathLike | None) -> bytes | None:

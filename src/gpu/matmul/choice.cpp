@@ -22,6 +22,13 @@ auto with_family(const Problem& problem, const Traits& traits, Work work) {
   return with_first([&](auto family) { return family.supports(problem, traits); }, work);
 }
 
+/// The same, among fp8rt's own kernels.
+template <class Work>
+auto with_own_family(const Problem& problem, const Traits& traits, Work work) {
+  static_assert(std::is_same_v<std::variant_alternative_t<0, Families>, CublasLtConfig>);
+  return with_first<1>([&](auto family) { return family.supports(problem, traits); }, work);
+}
+
 Problem unfused_problem(AnyMatmul step) {
   Problem problem = Problem::of(step);
   if (step.product.fused) problem.out = DType::float32;
@@ -45,6 +52,7 @@ std::vector<Problem> sharing_problems(AnyMatmul step, const Traits& traits) {
 
 bool writes_fp8(AnyMatmul step, const Traits& traits) {
   return step.grouped == nullptr && has_choices(step) && step.product.out.has_contiguous_rows() &&
+         !CublasLtConfig::owns(step.product.config, traits) &&
          with_family(Problem::of(step), traits,
                      [](auto family) { return WritesFp8<decltype(family)>; });
 }
@@ -64,10 +72,17 @@ Choice Choice::choose(AnyMatmul step, const Traits& traits) {
   });
 }
 
+Choice Choice::choose_own(AnyMatmul step, const Traits& traits) {
+  const Problem problem = Problem::of(step);
+  return with_own_family(problem, traits,
+                         [&](auto family) { return Choice(family.choose(problem, traits)); });
+}
+
 std::vector<Choice> Choice::shortlist(AnyMatmul step, const Traits& traits) {
   const Problem problem = unfused_problem(step);
-  return with_family(problem, traits, [&](auto family) {
+  return with_own_family(problem, traits, [&](auto family) {
     std::vector<Choice> choices;
+    if (CublasLtConfig::supports(problem, traits)) choices.emplace_back(CublasLtConfig{});
     for (const Choice choice : family.shortlist(problem, traits)) {
       choices.push_back(choice.for_output(step.product.out.dtype));
     }
@@ -78,10 +93,14 @@ std::vector<Choice> Choice::shortlist(AnyMatmul step, const Traits& traits) {
 Candidates<Choice> Choice::candidates(AnyMatmul step, const Traits& traits, Space space) {
   if (!has_choices(step)) return {};
   const Problem problem = Problem::of(step);
-  return with_family(problem, traits, [&](auto family) {
+  Candidates<Choice> all = with_own_family(problem, traits, [&](auto family) {
     auto found = family.candidates(problem, traits, space);
     return Candidates<Choice>{{found.valid.begin(), found.valid.end()}, std::move(found.dropped)};
   });
+  const auto more = CublasLtConfig::candidates(problem, traits, space).valid;
+  const bool come_first = CublasLtConfig::supports(problem, traits);
+  all.valid.insert(come_first ? all.valid.begin() : all.valid.end(), more.begin(), more.end());
+  return all;
 }
 
 Choice Choice::parse(std::string_view line, const Traits& traits) {
@@ -101,6 +120,13 @@ std::optional<Obstacle> Choice::obstacle(const Problem& problem, const Traits& t
 
 Kernel Choice::kernel(const Problem& problem) const {
   return std::visit([&](const auto& config) { return config.kernel(problem); }, config_);
+}
+
+std::vector<Kernel> Choice::kernels(const Problem& problem) const {
+  std::vector<Kernel> all;
+  if (std::holds_alternative<CublasLtConfig>(config_)) all = CublasLtConfig::other_kernels();
+  all.push_back(kernel(problem));
+  return all;
 }
 
 void Choice::launch(AnyMatmul step, Sequence& sequence) const {
@@ -128,7 +154,8 @@ bool Choice::could_be_winner(AnyMatmul step, const Traits& traits) const {
   const auto is_own = [&](auto family) {
     return std::holds_alternative<decltype(family)>(config_);
   };
-  return with_family(problem, traits, is_own) && !kernel_obstacle(problem, traits);
+  return (is_own(CublasLtConfig{}) || with_own_family(problem, traits, is_own)) &&
+         !kernel_obstacle(problem, traits);
 }
 
 std::optional<Obstacle> Choice::obstacle_as_winner(AnyMatmul step, const Traits& traits) const {
@@ -144,7 +171,7 @@ std::vector<Kernel> Choice::kernels_as_winner(AnyMatmul step, const Traits& trai
   for (const Problem& problem : sharing_problems(step, traits)) {
     const Choice choice = for_output(problem.out);
     if (choice.kernel_obstacle(problem, traits)) return {};
-    kernels.push_back(choice.kernel(problem));
+    std::ranges::copy(choice.kernels(problem), std::back_inserter(kernels));
   }
   return kernels;
 }

@@ -70,11 +70,15 @@ Matmul first_rows(Matmul step, i64 rows) {
   return step;
 }
 
+void also_prepare(const Choice& choice, const Problem& problem, Sequence& sequence) {
+  for (const Kernel& kernel : choice.kernels(problem)) sequence.also_prepare(kernel);
+}
+
 void prepare_shortlist(AnyMatmul step, Sequence& sequence) {
   const Problem problem = Problem::of(step);
   for (const Choice& choice : Choice::shortlist(step, sequence.traits())) {
     if (!choice.kernel_obstacle(problem, sequence.traits()))
-      sequence.also_prepare(choice.kernel(problem));
+      also_prepare(choice, problem, sequence);
   }
 }
 
@@ -82,7 +86,7 @@ void prepare_winner(AnyMatmul step, Sequence& sequence) {
   if (sequence.tuning() == nullptr) return;
   const std::optional<Choice> winner = sequence.tuning()->find(step);
   if (!winner || !winner->could_be_winner(step, sequence.traits())) return;
-  sequence.also_prepare(winner->for_output(step.product.out.dtype).kernel(Problem::of(step)));
+  also_prepare(winner->for_output(step.product.out.dtype), Problem::of(step), sequence);
 }
 
 /// The shortlist changes only with the power of two nearest to K. An empty sum is the portable

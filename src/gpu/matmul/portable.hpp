@@ -12,4 +12,8 @@ extern const KernelFamily kPortableMatmul;
 /// One launch and no scratch. The step has no fused output.
 void lower_portable(const Matmul& step, Sequence& sequence);
 
+/// Follows a library's matmul under tensor scales, and computes the result again if they are so
+/// extreme that the library may have left float32's range. The output is not its own residual.
+void lower_repair(const Matmul& step, Sequence& sequence);
+
 }  // namespace fp8rt::gpu

@@ -202,4 +202,9 @@ void RuntimeDriver::destroy_graph(GraphHandle graph) noexcept {
   quietly(library_.graph_destroy, graph);
 }
 
+void RuntimeDriver::with_device(const std::function<void()>& work) const {
+  const RelaxedContext scope(library_, context_);
+  work();
+}
+
 }  // namespace fp8rt::gpu::runtime

@@ -46,6 +46,8 @@ class RuntimeDriver : public Driver {
   void launch_graph(GraphHandle graph, Stream stream) final;
   void destroy_graph(GraphHandle graph) noexcept final;
 
+  void with_device(const std::function<void()>& work) const final;
+
  protected:
   RuntimeDriver(const Library& library, int ordinal, Context context, const Log& log);
 

@@ -66,7 +66,7 @@ Job job_for(const MatmulStep& step, const Gpu& gpu, TuningStore& store, Tuning& 
   const auto add = [&](const Choice& config) {
     if (std::ranges::find(configs, config) != configs.end()) return;
     configs.push_back(config);
-    job.candidates.push_back({concat(config), {config.kernel(matmul::Problem::of(step))}});
+    job.candidates.push_back({concat(config), config.kernels(matmul::Problem::of(step))});
   };
   add(found.valid.at(0));
   for (const Choice& stored : store.stored(step)) {

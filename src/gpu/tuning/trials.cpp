@@ -92,9 +92,9 @@ class DeviceTrials final : public Trials {
   DeviceTrials(const Gpu& gpu, std::unique_ptr<Workload> workload)
       : gpu_(gpu),
         workload_(std::move(workload)),
-        workspace_(gpu.backend, workspace_bytes(gpu.backend, workload_->step("", 0))),
         stream_(gpu.backend),
         comparer_(gpu, stream_.value()) {
+    make_room_for("");
     launch(gpu_, stream_.value(), [&](Sequence& sequence) { workload_->generate(sequence); });
     gpu_.backend.synchronize(stream_.value());
   }
@@ -130,15 +130,24 @@ class DeviceTrials final : public Trials {
     return *events_[index];
   }
 
+  /// cuBLASLt's configurations differ in their scratch, and taking that must not be timed.
+  void make_room_for(const std::string& line) {
+    const u64 bytes = workspace_bytes(gpu_.backend, workload_->step(line, 0));
+    if (!workspace_ || bytes > workspace_->bytes()) {
+      workspace_ = std::make_unique<Buffer>(gpu_.backend, bytes);
+    }
+  }
+
   /// Goes the way of a caller's pinned call, so what is timed is what will run.
   void run(const std::string& line, i64 copy) {
     const Step step = workload_->step(line, copy);
-    Scratch scratch(gpu_.backend, stream_.value(), workspace_.address(), workspace_.bytes());
+    Scratch scratch(gpu_.backend, stream_.value(), workspace_->address(), workspace_->bytes());
     gpu_.backend.run({&step, 1}, stream_.value(), scratch);
   }
 
   std::string try_to_run(const std::string& line) {
     try {
+      make_room_for(line);
       run(line, 0);
       return "";
     } catch (const Error& error) {
@@ -201,7 +210,7 @@ class DeviceTrials final : public Trials {
 
   Gpu gpu_;
   std::unique_ptr<Workload> workload_;
-  Buffer workspace_;
+  std::unique_ptr<Buffer> workspace_;
   OwnedStream stream_;
   DeviceComparer comparer_;
   std::optional<double> quickest_;

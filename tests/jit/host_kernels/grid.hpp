@@ -8,6 +8,7 @@ namespace fp8rt::test {
 struct Index {
   unsigned x = 0;
   unsigned y = 0;
+  unsigned z = 0;
 };
 
 struct Grid {

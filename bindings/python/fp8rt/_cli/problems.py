@@ -319,4 +319,5 @@ def launches(plan: Plan) -> list[str]:
 
 def kernel_lines(plan: Plan) -> list[str]:
     """The kernels that a GPU's plan would launch, as `Context.compile` takes them."""
-    return list(dict.fromkeys(line.partition(" | ")[0] for line in launches(plan)))
+    parts = (line.partition(" | grid ") for line in launches(plan))
+    return list(dict.fromkeys(kernel for kernel, grid, _ in parts if grid))  # cuBLASLt's have none.

@@ -95,10 +95,13 @@ MmaConfig MmaConfig::parse(std::string_view line, const Traits& traits) {
 
 void apply_forced_mma(Traits& traits) {
   const std::string name = environment("FP8RT_MMA");
+  const bool is_datacentre_blackwell = traits.capability >= 100 && traits.capability < 120;
+  traits.prefers_cublaslt = name.empty() ? is_datacentre_blackwell : name == "cublaslt";
   if (name.empty()) return;
-  const auto* found = std::ranges::find(kInstructionNames, name);
+  // What cuBLASLt leaves then runs as it does on those GPUs.
+  const auto* found = std::ranges::find(kInstructionNames, name == "cublaslt" ? "fp16" : name);
   if (found == kInstructionNames.end()) {
-    invalid("FP8RT_MMA is \"", name, "\", but it must be fp8 or fp16");
+    invalid("FP8RT_MMA is \"", name, "\", but it must be fp8, fp16 or cublaslt");
   }
   traits.forced_mma = static_cast<mma::Instruction>(found - kInstructionNames.begin());
   traits.name += concat(" with FP8RT_MMA=", name);

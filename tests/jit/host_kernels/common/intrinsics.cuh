@@ -1,4 +1,4 @@
-// The host's version of kernels_src/common/intrinsics.cuh, as far as the tuner's kernels use it.
+// The host's version of kernels_src/common/intrinsics.cuh, as far as these kernels use it.
 #pragma once
 
 #include <algorithm>
@@ -39,6 +39,10 @@ inline float approximate_reciprocal(float value) { return 1 / value; }
 inline u32 funnel_shift(u32 low, u32 high, u32 shift) {
   return static_cast<u32>((u64{high} << 32 | low) >> shift);
 }
+
+/// Named only by a template that no kernel here uses.
+template <u32... Bytes>
+u32 pick_bytes(u32 low, u32 high);
 
 inline int unhoisted_uniform(int value) { return value; }
 
