@@ -30,4 +30,4 @@ format:
 	@tools/lint.sh --format
 
 clean:
-	rm -rf build build-lint
+	rm -rf build build-lint build-arm
