@@ -209,7 +209,8 @@ void GpuBackend::launch(Steps steps, Stream stream, Scratch& scratch, const Trai
     again.keep_library_out_of_workspace();
     lower_all(steps, again);
     scratch.check_fits();
-    return kernels_.launch(again, stream);
+    kernels_.launch(again, stream);
+    return;
   }
   scratch.check_fits();
   kernels_.launch(sequence, stream);

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <utility>
 
 // The host's intrinsics have versions of their own.
 #undef __global__
@@ -37,7 +38,7 @@ struct Layout {
   }
   bool is_aligned() const {
     return rows * size_of(dtype) % 16 == 0 && pitch * size_of(dtype) % 16 == 0 &&
-           pitch >= static_cast<int64_t>(rows);
+           std::cmp_greater_equal(pitch, rows);
   }
 };
 
@@ -191,8 +192,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t described, 
                               const cublasLtMatmulAlgo_t* algorithm, void* workspace,
                               size_t workspace_bytes, cudaStream_t stream) {
   const Attributes& operation = attributes_of(described);
-  const Layout &of_a = layout_of(a_layout), &of_b = layout_of(b_layout);
-  const Layout &of_c = layout_of(c_layout), &of_d = layout_of(d_layout);
+  const Layout& of_a = layout_of(a_layout);
+  const Layout& of_b = layout_of(b_layout);
+  const Layout& of_c = layout_of(c_layout);
+  const Layout& of_d = layout_of(d_layout);
   const Address a_scale = operation[CUBLASLT_MATMUL_DESC_A_SCALE_POINTER];
   const Address b_scale = operation[CUBLASLT_MATMUL_DESC_B_SCALE_POINTER];
   const Address bias = operation[CUBLASLT_MATMUL_DESC_BIAS_POINTER];

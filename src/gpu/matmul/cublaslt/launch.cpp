@@ -201,12 +201,12 @@ class Lowering {
         .row_scales = scales_from(view_.a, row, out.rows),
         .col_scales = scales_from(view_.b, col, out.cols),
         .tiles = {ceil_div(out.rows, portable::kFinishRows), ceil_div(cols, portable::kFinishCols)},
+        .bias_dtype = step_.bias ? step_.bias->dtype : DType::float32,
         .epilogue = epilogue_params(step_, view_.exchanged, portable::kAccessBytes)};
     if (const auto addend = oriented(step_.addend())) {
       params.residual = view_of(addend->row_range(row, out.rows).col_range(col, cols));
     }
     if (const std::optional<Matrix>& bias = step_.bias) {
-      params.bias_dtype = bias->dtype;
       if (view_.exchanged) {
         params.row_bias = view_of(bias->col_range(row, out.rows));
       } else {
