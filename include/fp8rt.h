@@ -514,7 +514,7 @@ fp8rt_status fp8rt_amax(const fp8rt_tensor* x, fp8rt_block block, fp8rt_tensor* 
  * bytes between e8m0 and uint8.
  *
  * It also converts e4m3fn to e4m3fnuz, for a checkpoint on a device whose native format that is.
- * Every value stays exactly as it was, since the scales double; only -0 becomes 0. */
+ * Scales double, so each value with one below 2^127 stays as it was; only -0 becomes 0. */
 fp8rt_status fp8rt_copy(const fp8rt_tensor* x, fp8rt_tensor* out, const fp8rt_run* run,
                         fp8rt_error* error);
 

@@ -170,17 +170,27 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle,
                                               cublasLtMatmulHeuristicResult_t* results,
                                               int* count) {
   ++state.searches;
-  if (attributes_of(preference)[CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK] !=
-      CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) {
+  const uint64_t reductions = attributes_of(preference)[CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK];
+  if (reductions != CUBLASLT_REDUCTION_SCHEME_NONE &&
+      reductions != CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) {
     return CUBLAS_STATUS_INVALID_VALUE;
   }
   for (*count = 0; *count < std::min(wanted, state.suggestions); ++*count) {
     cublasLtMatmulHeuristicResult_t& result = results[*count];
     result.algo.data[0] = static_cast<uint64_t>(*count);
+    result.algo.data[1] = reductions != CUBLASLT_REDUCTION_SCHEME_NONE ? state.splits : 1;
     if (cublasLtMatmulAlgoCheck(handle, operation, a, b, c, d, &result.algo, &result) != 0) {
       return result.state;
     }
   }
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t* algorithm,
+                                                    cublasLtMatmulAlgoConfigAttributes_t name,
+                                                    void* value, size_t size, size_t* /*written*/) {
+  if (name != CUBLASLT_ALGO_CONFIG_SPLITK_NUM || size != 4) return CUBLAS_STATUS_INVALID_VALUE;
+  std::memcpy(value, &algorithm->data[1], size);
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -206,7 +216,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t described, 
     return CUBLAS_STATUS_NOT_SUPPORTED;
   }
   if (state.fails_to_multiply) return CUBLAS_STATUS_EXECUTION_FAILED;
-  state.gemms.push_back({algorithm->data[0], a_scale != 0,
+  state.gemms.push_back({algorithm->data[0], algorithm->data[1], a_scale != 0,
                          operation[CUBLASLT_MATMUL_DESC_FAST_ACCUM] != 0,
                          static_cast<int>(operation[CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET])});
   if (state.cuda->captures.contains(stream)) return CUBLAS_STATUS_SUCCESS;

@@ -12,6 +12,7 @@ namespace fp8rt::test {
 
 struct FakeGemm {
   uint64_t rank;  ///< Of its algorithm.
+  uint64_t splits;
   bool has_scales;
   bool fast_accum;
   int multiprocessors;
@@ -20,10 +21,11 @@ struct FakeGemm {
 struct FakeCublasLt {
   // Set by tests.
   FakeCuda* cuda = nullptr;
-  size_t version = 130100;
+  size_t version = 130601;
   bool lacks_memory = false;  ///< To start.
   bool fails_to_multiply = false;
   int suggestions = 3;
+  uint64_t splits = 1;         ///< Of K, unless that is forbidden.
   size_t workspace_bytes = 0;  ///< That each algorithm needs.
 
   // Read by tests.

@@ -255,6 +255,29 @@ void large_outputs_and_long_sums_go_in_pieces(void** /*state*/) {
   assert_int_equal(library->gemms.size(), 2);
 }
 
+void its_known_faults_are_avoided(void** /*state*/) {
+  const auto backend = open_gpu();
+  library->splits = 17;
+  for (const i64 rest : {0, 16, 32}) {
+    Product(2, 16, i64{17} * 128 + rest).check(*backend);
+    assert_int_equal(library->gemms.at(0).splits, rest == 16 ? 1 : 17);
+  }
+
+  Matmul step = matmul_of(64, 64, 64);
+  for (const size_t version : {130000, 130100, 130600, 130601}) {
+    library->version = version;
+    const std::string plan = explain(*backend, step);
+    assert_int_equal(plan.find("only waits") < plan.find("cublasLtMatmul"),
+                     version == 130100 || version == 130600);
+  }
+  library->version = 130100;
+  Product(3, 16, 32).check(*backend);
+
+  assert_contains(explain(*backend, step), "into bfloat16");
+  step.out.row_stride = i64{1} << 30;
+  assert_contains(explain(*backend, step), "into float32");
+}
+
 void what_it_cannot_take_goes_to_the_mma_family(void** /*state*/) {
   const auto backend = open_gpu();
   const auto with_formats = [](DType a, DType b) {
@@ -407,6 +430,7 @@ int main() {
       CUBLASLT_TEST(tensor_scales_a_bias_and_a_residual_need_no_second_pass),
       CUBLASLT_TEST(a_product_of_scales_may_leave_the_range),
       CUBLASLT_TEST(large_outputs_and_long_sums_go_in_pieces),
+      CUBLASLT_TEST(its_known_faults_are_avoided),
       CUBLASLT_TEST(what_it_cannot_take_goes_to_the_mma_family),
       CUBLASLT_TEST(it_is_never_required),
       CUBLASLT_TEST(elsewhere_it_is_selected_pinned_or_tuned),

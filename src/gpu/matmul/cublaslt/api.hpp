@@ -45,6 +45,8 @@ struct Suggestion {
     Status(Handle, Operation, Layout, Layout, Layout, Layout, Preference, int, Suggestion*, int*)) \
   X(examine, cublasLtMatmulAlgoCheck, \
     Status(Handle, Operation, Layout, Layout, Layout, Layout, const Algorithm*, Suggestion*)) \
+  X(algorithm_get, cublasLtMatmulAlgoConfigGetAttribute, \
+    Status(const Algorithm*, int, void*, size_t, size_t*)) \
   X(matmul, cublasLtMatmul, \
     Status(Handle, Operation, const void*, const void*, Layout, const void*, Layout, const void*, \
            const void*, Layout, void*, Layout, const Algorithm*, void*, size_t, StreamHandle))
@@ -60,7 +62,9 @@ struct Suggestion {
   X(kComputeFloat32, CUBLAS_COMPUTE_32F, 68) \
   X(kTransposed, CUBLAS_OP_T, 1) \
   X(kAddsBias, CUBLASLT_EPILOGUE_BIAS, 4) \
+  X(kDoesNotSplit, CUBLASLT_REDUCTION_SCHEME_NONE, 0) \
   X(kReducesInFloat32, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, 2) \
+  X(kSplitsOfK, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, 2) \
   X(kTransformOfA, CUBLASLT_MATMUL_DESC_TRANSA, 3) \
   X(kEpilogue, CUBLASLT_MATMUL_DESC_EPILOGUE, 7) \
   X(kBias, CUBLASLT_MATMUL_DESC_BIAS_POINTER, 8) \
@@ -76,6 +80,7 @@ struct Suggestion {
   X(kAlignmentOfD, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, 8)
 // clang-format on
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it is a name.
 #define FP8RT_DEFINE(name, theirs, value) constexpr int name = value;
 FP8RT_CUBLASLT_CONSTANTS(FP8RT_DEFINE)
 #undef FP8RT_DEFINE

@@ -36,10 +36,10 @@ std::vector<Kernel> list_kernels(const Traits& traits, Space space) {
           finish_kernel(DType::bfloat16)};
 }
 
-/// Many of cuBLASLt's kernels take a pitch in 32 bits.
+/// Many of cuBLASLt's kernels take a pitch's bytes in 32 bits.
 bool is_usable_in_place(const Matrix& matrix) {
   return is_readable_in_place(matrix) &&
-         (matrix.rows == 1 || matrix.row_stride <= std::numeric_limits<i32>::max());
+         (matrix.rows == 1 || matrix.pitch_bytes() <= std::numeric_limits<i32>::max());
 }
 
 /// The length of the fewest even parts of `size` that are at most `most` long, in whole tiles.
@@ -116,6 +116,7 @@ class Lowering {
                     .a_scale = aligned(view_.a.scales),
                     .b_scale = aligned(view_.b.scales),
                     .bias = step_.bias ? step_.bias->address : 0};
+    let_scales_settle();
     multiply(gemm);
     if (is_staged) copy(gemm.out, out, "out goes through scratch, because of its layout");
     if (!is_rehearsal_) lower_repair(step_, sequence_);
@@ -233,6 +234,17 @@ class Lowering {
     const Matrix copied = take(DType::float32, 1, 1);
     copy(scale, copied, "copies a scale, because cuBLASLt wants it aligned to 16 bytes");
     return copied.address;
+  }
+
+  /// Our kernels let the next one start before they have written a scale, but only once the one
+  /// before them has ended. So any of them in between will do.
+  void let_scales_settle() {
+    const Traits& traits = sequence_.traits();
+    if (traits.capability < 100 || !traits.cublaslt || !traits.cublaslt->reads_scalars_early()) {
+      return;
+    }
+    copy(view_.a.scales, take(DType::float32, 1, 1),
+         "only waits, because this release of cuBLASLt may read the scales too early");
   }
 
   /// The kernel reads zeros where `out` reaches past `x`.

@@ -195,6 +195,15 @@ Gemm without_padding(Gemm gemm) {
   return gemm;
 }
 
+/// NVIDIA's known issue 6580689, from release 12.6.3 on: the result can be wrong where equal parts
+/// of K are whole stages and leave a rest. Every stage is a multiple of 16 deep.
+bool splits_badly(const Api& api, const Algorithm& algorithm, i64 k) {
+  i32 splits = 1;
+  size_t written = 0;
+  api.algorithm_get(&algorithm, kSplitsOfK, &splits, sizeof splits, &written);
+  return splits > 1 && k % splits != 0 && k / splits % kAlignment == 0;
+}
+
 }  // namespace
 
 bool Library::is_usable() {
@@ -230,6 +239,12 @@ void Library::open(const std::string& name) {
   driver_.with_device([this] { handle_ = shared_handle(api_); });
 }
 
+// NVIDIA's known issue CUB-10409.
+bool Library::reads_scalars_early() const {
+  const size_t version = api_.version();
+  return version >= 130100 && version < 130601;
+}
+
 std::optional<Suggestion> Library::suggestion(const Gemm& gemm, int rank) const {
   const Gemm abstract = without_addresses(gemm);
   const auto hash = static_cast<size_t>((gemm.a.rows * 1000003 + gemm.b.rows) ^ gemm.a.cols << 20);
@@ -242,27 +257,35 @@ std::optional<Suggestion> Library::suggestion(const Gemm& gemm, int rank) const 
 
 std::optional<Suggestion> Library::find_suggestion(const Gemm& gemm, int rank) const {
   const Gemm dense = without_padding(gemm);
-  std::optional<Suggestion> found = ask_heuristic(dense, rank);
+  std::optional<Suggestion> found = sound_suggestion(dense, rank);
   if (!found || gemm == dense) return found;
   const Descriptors real(api_, gemm);
   Suggestion examined{};
   if (!accepts(api_, api_.examine(handle_, real.operation(), real.a(), real.b(), real.c(), real.d(),
                                   &found->algorithm, &examined))) {
-    return ask_heuristic(gemm, rank);
+    return sound_suggestion(gemm, rank);
   }
   found->workspace_bytes = std::max(found->workspace_bytes, examined.workspace_bytes);
   return found;
 }
 
-std::optional<Suggestion> Library::ask_heuristic(const Gemm& gemm, int rank) const {
+std::optional<Suggestion> Library::sound_suggestion(const Gemm& gemm, int rank) const {
+  // The other kinds of split-K round their partial sums to the output's dtype.
+  for (const int reductions : {kReducesInFloat32, kDoesNotSplit}) {
+    const std::optional<Suggestion> found = ask_heuristic(gemm, rank, reductions);
+    if (!found || !splits_badly(api_, found->algorithm, gemm.a.cols)) return found;
+  }
+  return std::nullopt;
+}
+
+std::optional<Suggestion> Library::ask_heuristic(const Gemm& gemm, int rank, int reductions) const {
   const Owned<Preference> preference = make(api_, api_.preference_create, api_.preference_destroy);
   const auto prefer = [&](int attribute, auto value) {
     check(api_, api_.preference_set(preference.get(), attribute, &value, sizeof value),
           "describe a matmul");
   };
   prefer(kMostWorkspace, kMostWorkspaceBytes);
-  // The other kinds of split-K round their partial sums to the output's dtype.
-  prefer(kReductions, u32{kReducesInFloat32});
+  prefer(kReductions, static_cast<u32>(reductions));
   for (const int matrix : {kAlignmentOfA, kAlignmentOfB, kAlignmentOfC, kAlignmentOfD}) {
     prefer(matrix, u32{kAlignment});
   }

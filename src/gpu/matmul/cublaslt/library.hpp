@@ -50,6 +50,8 @@ class Library : public Pinned {
 
   // Once it is usable.
 
+  /// Whether its kernels for Blackwell may read scalars before the previous kernel has ended.
+  bool reads_scalars_early() const;
   /// The heuristic's suggestion of this rank, or its last. Addresses do not matter, and pitches do
   /// not change the order of summing.
   std::optional<Suggestion> suggestion(const Gemm& gemm, int rank) const;
@@ -58,7 +60,8 @@ class Library : public Pinned {
 
  private:
   void open(const std::string& name);
-  std::optional<Suggestion> ask_heuristic(const Gemm& gemm, int rank) const;
+  std::optional<Suggestion> ask_heuristic(const Gemm& gemm, int rank, int reductions) const;
+  std::optional<Suggestion> sound_suggestion(const Gemm& gemm, int rank) const;
   std::optional<Suggestion> find_suggestion(const Gemm& gemm, int rank) const;
 
   Driver& driver_;
