@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import sys
 from unittest import mock
 
 import peft
@@ -13,9 +14,12 @@ import transformers
 from decoders import assert_close, decoder, step
 from ranks import scenario, whole
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_param
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 from torch_support import RECIPES, assert_same, batch
@@ -23,6 +27,7 @@ from torch_support import RECIPES, assert_same, batch
 import fp8rt
 from fp8rt import Scaler
 from fp8rt.torch import Scalers, convert, quantize
+from fp8rt.torch._layers import extend_fsdp
 
 BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 DYNAMIC = ["tensor", "row", "block"]
@@ -167,6 +172,19 @@ def evaluate(world):
     return {"before": look}
 
 
+def recover(world):
+    def fail_and_load(model, at):
+        call, model.call = model.call, mock.Mock(side_effect=MemoryError)
+        with pytest.raises(MemoryError):
+            model(batch(5, world.device))
+        model.call = call
+        model.load_state_dict({name: 3 * it for name, it in model.state_dict().items()})
+        with torch.no_grad():
+            return {f"after {at}": model(batch(5, world.device))}
+
+    return {"before": fail_and_load}
+
+
 def prefetch(model, _):
     model.set_modules_to_forward_prefetch([*model.blocks])
     model.unshard(async_op=True)
@@ -191,6 +209,7 @@ VARIANTS = {
     "edits": lambda world: {"run": edit_weights(world) | {"foreach": True}},
     "accumulation": lambda world: {"run": accumulate(world)},
     "evaluation": lambda world: {"run": evaluate(world)},
+    "exception": lambda world: {"run": recover(world)},
     "hsdp": lambda world: {"shard": {"mesh": world.square}, "run": {"fused": True}},
     "offload": lambda _: {"shard": {"offload_policy": CPUOffloadPolicy(pin_memory=False)}},
     "no_reshard": lambda _: {"shard": {"reshard_after_forward": False}},
@@ -204,7 +223,7 @@ VARIANTS = {
     "margin": lambda _: {},
 }
 ALSO_TRIED = {"edits": DYNAMIC, "columns": DYNAMIC, "evaluation": ["tensor", "row"]}
-ALSO_TRIED["hsdp"] = ["tensor"]
+ALSO_TRIED["hsdp"] = ALSO_TRIED["exception"] = ["tensor"]
 
 
 @scenario(variant=VARIANTS)
@@ -235,6 +254,58 @@ def ranks_gather_alike_when_only_one_begins_to_checkpoint(world):
             passes(world, model, at)
         sizes.append(seen["bytes"])
     assert sizes[0] == sizes[3] > sizes[1] == sizes[2] or world.size == 1
+
+
+@scenario()
+def a_forward_of_the_users_own_sees_real_values(world):
+    class Reader(fp8rt.torch.Linear):
+        def forward(self, _):
+            return self.weight.detach().clone()
+
+    expected = (layer := Reader(40, 40, device=world.device, recipe="tensor"))(None)
+    assert_same(fully_shard(layer, mesh=world.line)(None), expected)
+
+
+@scenario()
+def a_model_that_is_gathered_already_takes_no_collective(world):
+    model = shard(convert(Stack(world.device), "tensor"), world.line)
+    expected = passes(world, model, 0)["y 0"]
+    for part in (model, *model.blocks):
+        part.unshard()
+    with traffic() as seen, torch.no_grad():
+        assert_close({"y": model(batch(0, world.device))}, {"y": expected}, 0.01)
+    assert not seen
+
+
+@scenario()
+def fake_tensors_pass_through(world):
+    mesh = world.line
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        layer = fp8rt.torch.Linear(32, 32, device=world.device, recipe="tensor")
+        assert fully_shard(layer, mesh=mesh)(torch.ones(4, 32, device=world.device)).shape == (
+            4,
+            32,
+        )
+
+
+@scenario()
+def an_fsdp_whose_internals_have_moved_is_left_alone(world):
+    model, x = quantize(Stack(world.device)), batch(0, world.device)
+    expected, wrapped = model(x), FSDPParamGroup.lazy_init
+    with (
+        mock.patch.object(_fsdp_param, "FSDPParam", type("FSDPParam", (), {})),
+        pytest.warns(UserWarning, match="FSDPParam has no"),
+    ):
+        imported = sys.modules.pop("fp8rt.torch._fsdp")
+        extend_fsdp.cache_clear()
+        try:
+            shard(model, world.line)
+        finally:
+            sys.modules["fp8rt.torch._fsdp"] = imported
+            extend_fsdp.cache_clear()
+    assert FSDPParamGroup.lazy_init is wrapped
+    assert "weight" in dict(model.head.named_buffers())
+    assert_same(model(x), expected)
 
 
 def whole_step(model, seed=0):

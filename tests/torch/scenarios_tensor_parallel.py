@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 from torch_support import RECIPES, assert_same
-from transformers.distributed.tensor_parallel import apply_tensor_parallelism
+from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES, apply_tensor_parallelism
 
 import fp8rt
 from fp8rt.torch import Scalers, convert, grouped_linear, quantize
@@ -179,6 +179,12 @@ def transformers_plans_match_an_unsharded_run(world, case):
         with torch.utils.flop_counter.FlopCounterMode(display=False) as counter, torch.no_grad():
             model.layers[0].mlp(x)
         assert torch.ops.fp8rt.grouped_linear in counter.get_flop_counts()["Global"]
+
+
+@scenario()
+def a_style_of_transformers_is_refused_on_whole_codes(world):
+    with pytest.raises(fp8rt.Error, match="its FP8 weight is whole"):
+        ALL_PARALLEL_STYLES["rowwise"].install_forward(quantize(mlp(world))[3], world.line)
 
 
 def routing(family):

@@ -17,7 +17,8 @@ def outcomes(tmp_path_factory):
         env = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
         env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "TQDM_DISABLE": "1"}
         env |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-        subprocess.run([sys.executable, ranks.__file__, folder, device], env=env, check=True)
+        # An exception would not be cached, and each test would run all scenarios again.
+        subprocess.run([sys.executable, ranks.__file__, folder, device], env=env, check=False)
         return folder
 
     return run_on
@@ -25,5 +26,6 @@ def outcomes(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ranks.scenarios())
 def test_scenario(outcomes, device, name):
-    if failure := (outcomes(device.type) / name).read_text():
+    outcome = outcomes(device.type) / name
+    if failure := outcome.read_text() if outcome.exists() else "the ranks ended before it did":
         pytest.fail(failure, pytrace=False)

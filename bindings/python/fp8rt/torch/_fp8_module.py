@@ -10,17 +10,18 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from .._errors import Error
+from .._errors import Error, Status
 from .._matrix import GPU_ALIGNMENT, round_up
 from . import _formats
 from ._codes import Codes, is_real, plain
 from ._fp8_weight import SQUARES, Fp8Weight
-from ._layers import GatheredInFp8, change_class
+from ._layers import GatheredInFp8, change_class, extend_fsdp, is_of_parallel_style
 from ._passes import MX, WEIGHT_ONLY, as_static_state
 
+_FSDP = "torch.distributed.fsdp._fully_shard._fully_shard"
 # The modules that shard a model's parameters, and whether they scatter them.
 _SHARDERS = {
-    "torch.distributed.fsdp._fully_shard._fully_shard": False,
+    _FSDP: False,
     "torch.distributed.tensor._api": True,
     "transformers.distributed.tensor_parallel": False,
     "transformers.distributed.expert_parallel": False,
@@ -55,7 +56,11 @@ class Fp8Module(GatheredInFp8):
         return super().named_parameters(*given, **named)
 
     def _notice_sharding(self) -> None:
-        """Nothing tells a module that it is about to be sharded, except who asks for its parts."""
+        """Nothing tells a module that it is about to be sharded, except who asks for its parts.
+
+        A caller that is not known leaves the codes whole on every rank, which is right under
+        PyTorch's own tools. `__setattr__` refuses transformers' styles, where it would be wrong.
+        """
         if torch.compiler.is_dynamo_compiling() or not dist.is_available():
             return
         frame: Any = sys._getframe(2) if dist.is_initialized() else None
@@ -64,7 +69,7 @@ class Fp8Module(GatheredInFp8):
         caller = frame and frame.f_globals.get("__name__")
         if caller == "torch.distributed._composable.contract":  # It decorates `fully_shard`.
             caller = getattr(frame.f_locals.get("func"), "__module__", None)
-        if caller in _SHARDERS:
+        if caller in _SHARDERS and (caller != _FSDP or extend_fsdp()):
             from ._sharded_codes import make_shardable
 
             make_shardable(self, widen=_SHARDERS[caller])
@@ -75,6 +80,13 @@ class Fp8Module(GatheredInFp8):
             raise Error(
                 f"this layer's {name} is a buffer of FP8 codes, and cannot be replaced by real "
                 "values or tied to a parameter; replace the layer, or keep it out of FP8"
+            )
+        is_style = name == "forward" and is_of_parallel_style(value)
+        if is_style and self._code_names[0] in self._buffers:
+            raise Error(
+                "transformers would run this layer as a shard, but its FP8 weight is whole; shard "
+                "the model first, and then call fp8rt.torch.quantize",
+                Status.UNSUPPORTED,
             )
         super().__setattr__(name, plain(value) if isinstance(value, Codes) else value)
         if name == "_hf_hook":

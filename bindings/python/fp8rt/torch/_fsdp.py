@@ -3,6 +3,7 @@
 FSDP's public hook needs a tensor subclass in every shard, which optimizers and checkpoints would
 meet, and it does not say when a pass begins. So importing this module, which happens when
 `fully_shard` first takes an FP8 layer, wraps two of FSDP's methods. They leave other layers alone.
+If FSDP lacks any of the private names that are used here, the import fails and wraps nothing.
 
 Amaxes are measured anew in every forward pass, since no rank can know that another's shard is
 unchanged. What is sent depends only on what all ranks share, so all take the same collectives.
@@ -10,6 +11,7 @@ unchanged. What is sent depends only on what all ranks share, so all take the sa
 
 import collections
 import functools
+import inspect
 import itertools
 import math
 from collections.abc import Iterator
@@ -30,7 +32,8 @@ from ._adapters import is_of_peft
 from ._all_gather import Scaling, ShardedWeight
 from ._experts import Fp8Experts, stack_names
 from ._fp8_module import Fp8Module
-from ._layers import Linear, TransposedLayer
+from ._layers import Linear, TransposedLayer, own_forward
+from ._operators import PLAIN
 from ._quantize import is_transposed, out_of_reach
 from ._state import LayerState, Recomputation, head_of, is_in_backward
 
@@ -45,6 +48,27 @@ _BLOCKS = {
 }
 # What a rank knows of whether backward repeats forward passes. A maximum joins these.
 _NEVER_REPEATS, _UNKNOWN, _REPEATS = range(3)
+# What this module and `_all_gather` read, write or override, by the class whose code names it.
+_INTERNALS = {
+    FSDPState: "_root_pre_forward _state_ctx _modules all_states iter_forward_root",
+    FSDPParamGroup: "lazy_init fsdp_params mesh_info device device_handle comm_ctx is_unsharded "
+    "all_gather_copy_in_stream shard_process_group wait_for_unshard _to_sharded "
+    "_reshard_after_forward reshard_after_backward _use_post_forward_mesh _all_gather_result",
+    FSDPParam: "_module_info module param_name shared_modules mesh_info shard_mesh_size "
+    "shard_mesh_rank fsdp_placement offload_to_cpu orig_dtype param_dtype _orig_size "
+    "padded_sharded_param_size sharded_param _sharded_param_data _sharded_local_tensor "
+    "all_gather_inputs all_gather_outputs init_all_gather_outputs _extensions_data "
+    "_unsharded_inner_tensors fsdp_pre_all_gather fsdp_post_all_gather",
+}
+
+
+def _check_internals(kind: type, *wanted: str) -> None:
+    names = {*dir(kind)}
+    for member in (it for base in kind.__mro__ for it in vars(base).values()):
+        if code := getattr(inspect.unwrap(getattr(member, "fget", member)), "__code__", None):
+            names.update(code.co_names, code.co_consts)
+    for name in (it for it in wanted if it not in names):
+        raise ImportError(f"{kind.__name__} has no {name}")
 
 
 class _TrainedParameter(FSDPParam):
@@ -68,6 +92,12 @@ class _FrozenParameter(FSDPParam):
         super().init_all_gather_outputs(sizes, [self.orig_dtype], *rest, **named)
 
 
+def _only_multiplies(layer: Any) -> bool:
+    """A `forward` of the user's own may compute with the weight before it is quantized."""
+    is_ours = isinstance(layer, (Linear, TransposedLayer))
+    return is_ours and own_forward(layer) in (Linear.forward, TransposedLayer.forward)
+
+
 def _scaling_of(parameter: Any, group: Any) -> Scaling | None:
     """None if its layer needs real values, or they are no dearer to gather."""
     place, shape = parameter._module_info, parameter.padded_sharded_param_size
@@ -78,9 +108,11 @@ def _scaling_of(parameter: Any, group: Any) -> Scaling | None:
         return None
     if place.shared_modules or isinstance(layer, Fp8Module) or not shape.numel():
         return None
+    if type(parameter._sharded_param_data) not in PLAIN:  # A fake tensor, or another extension.
+        return None
     if isinstance(layer, Fp8Experts) and place.param_name in stack_names(layer):
         scales, scaler, fits = layer._scales, None, is_split_by_rows
-    elif isinstance(layer, (Linear, TransposedLayer)) and place.param_name == "weight":
+    elif place.param_name == "weight" and _only_multiplies(layer):
         scales, (for_input, scaler, for_gradient) = layer._fp8.scales, layer._fp8.products._roles
         # A kept weight is quantized both ways at once.
         fits = not (scales == "row" and layer._keep_weight)
@@ -143,7 +175,11 @@ class _Plan:
             assert weight.scaling
             if weight.sent not in (None, weight.scaling.forward):
                 _drop_gathered(weight.group)  # Backward prefetched it in vain.
-            weight.amaxes = dict.fromkeys(_blocks_needed(weight, may_turn))
+        # FSDP takes no collective in such a pass, so one rank may be running it alone.
+        is_gathered = all(_is_gathered(it.group) for it in self.weights)
+        for weight in self.weights:
+            assert weight.scaling
+            weight.amaxes = {} if is_gathered else dict.fromkeys(_blocks_needed(weight, may_turn))
             turns |= len(weight.amaxes) > 1
             wanted += [
                 (weight, it, size) for it in weight.amaxes if (size := weight.amax_shape(it))
@@ -184,11 +220,16 @@ def _is_capturing() -> bool:
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
+def _is_gathered(group: Any) -> bool:
+    """Whether or not this rank has waited for it yet."""
+    return bool(group.is_unsharded or group._all_gather_result is not None)
+
+
 def _blocks_needed(weight: Any, may_turn: bool) -> list[int]:
     _, forward, backward, _ = weight.scaling
     is_gathered_twice = weight.group._reshard_after_forward
     if forward == backward:
-        return [forward] if is_gathered_twice or not weight.group.is_unsharded else []
+        return [forward] if is_gathered_twice or not _is_gathered(weight.group) else []
     return [forward, backward][: 1 + may_turn] if is_gathered_twice else []
 
 
@@ -208,6 +249,13 @@ class _Model:
         self._scalings: dict[Any, tuple[Any, Scaling | None]] = {}
         # Of each delayed weight scaler, as `head_of` gives them.
         self._heads: list[Any] = []
+        self._hook: Any = None
+
+    @torch._disable_dynamo
+    def _begin_again(self, *_: object) -> None:
+        """After an exception FSDP takes its pass to be still running, and begins no new one."""
+        if self._context.iter_forward_root is not None and not is_in_backward():
+            self.begin_forward()
 
     def begin_forward(self) -> None:
         if self._changes != LayerState.changes:
@@ -263,6 +311,9 @@ class _Model:
                 self._heads += [head_of(scaler)] if scaler and scaler.scaling == "delayed" else []
         for plan in self._plans.values():
             plan.weights = found[plan]
+        if self._plans and self._hook is None:
+            root = self._context.all_states[0]._modules[0]
+            self._hook = root.register_forward_pre_hook(self._begin_again, prepend=True)
         self._changes = LayerState.changes
 
 
@@ -276,6 +327,8 @@ def _holds_codes(place: Any) -> bool:
     return isinstance(place.module, Fp8Module) and place.param_name in place.module._code_names
 
 
+for _kind, _names in _INTERNALS.items():
+    _check_internals(_kind, *_names.split())
 _root_pre_forward, _lazy_init = FSDPState._root_pre_forward, FSDPParamGroup.lazy_init
 
 
@@ -291,12 +344,12 @@ def _before_forward(state: Any, *given: Any, **named: Any) -> Any:
 
 
 @functools.wraps(_lazy_init)
-def _before_use(group: Any) -> None:
+def _before_use(group: Any, *given: Any, **named: Any) -> None:
     """FSDP calls it before a group's first pass, and in each `unshard()`."""
     frozen = [it for it in group.fsdp_params if _holds_codes(it._module_info)]
     for parameter in frozen:
         parameter.sharded_param.requires_grad_(False)
-    _lazy_init(group)
+    _lazy_init(group, *given, **named)
     for parameter in frozen:
         # Mixed precision would widen them.
         parameter.__class__, parameter.param_dtype = _FrozenParameter, None

@@ -1,7 +1,9 @@
 """Layers that keep a real-valued weight and multiply in FP8."""
 
+import functools
 import importlib
 import types
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -28,13 +30,13 @@ def _blank(make: Callable[..., type], *arguments: Any) -> Any:
     return object.__new__(make(*arguments))
 
 
-def _is_of_parallel_style(value: Any) -> bool:
+def is_of_parallel_style(value: Any) -> bool:
     return str(getattr(value, "__module__", "")).startswith("transformers.distributed.")
 
 
 def _wrapped_forwards(module: torch.nn.Module, wrapper: Any) -> Iterator[tuple[Any, str]]:
     """The objects and attributes in which transformers' parallel styles keep its `forward`."""
-    if not _is_of_parallel_style(wrapper):
+    if not is_of_parallel_style(wrapper):
         return
     if isinstance(wrapper, types.FunctionType):
         places = [(cell, "cell_contents") for cell in wrapper.__closure__ or ()]
@@ -82,6 +84,21 @@ class Projected:
         return self._outputs.pop(at)
 
 
+@functools.cache
+def extend_fsdp() -> bool:
+    """Whether this version of FSDP can be made to gather FP8."""
+    try:
+        importlib.import_module("._fsdp", __package__)
+    except ImportError as problem:
+        warnings.warn(
+            f"fp8rt does not know the FSDP of PyTorch {torch.__version__} ({problem}), so trained "
+            "weights are gathered as real values, and frozen FP8 ones stay whole on every rank",
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
 class GatheredInFp8(torch.nn.Module):
     """Notices when `fully_shard` takes it, so that no other model pays for FSDP's import."""
 
@@ -98,7 +115,7 @@ class GatheredInFp8(torch.nn.Module):
 
     def _join_fsdp(self) -> None:
         if is_sharded(self):
-            importlib.import_module("._fsdp", __package__)
+            extend_fsdp()
 
 
 class TrainableLayer(GatheredInFp8):
