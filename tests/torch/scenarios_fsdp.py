@@ -16,6 +16,7 @@ from ranks import scenario, whole
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard import _fsdp_param
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
@@ -279,7 +280,8 @@ def a_model_that_is_gathered_already_takes_no_collective(world):
 
 @scenario()
 def fake_tensors_pass_through(world):
-    mesh = world.line
+    # PyTorch 2.10 has no fake all-gather, so each rank is alone.
+    mesh = init_device_mesh(world.device, (world.size, 1), mesh_dim_names=("all", "own"))["own"]
     with FakeTensorMode(allow_non_fake_inputs=True):
         layer = fp8rt.torch.Linear(32, 32, device=world.device, recipe="tensor")
         assert fully_shard(layer, mesh=mesh)(torch.ones(4, 32, device=world.device)).shape == (
@@ -292,17 +294,17 @@ def fake_tensors_pass_through(world):
 def an_fsdp_whose_internals_have_moved_is_left_alone(world):
     model, x = quantize(Stack(world.device)), batch(0, world.device)
     expected, wrapped = model(x), FSDPParamGroup.lazy_init
-    with (
-        mock.patch.object(_fsdp_param, "FSDPParam", type("FSDPParam", (), {})),
-        pytest.warns(UserWarning, match="FSDPParam has no"),
-    ):
-        imported = sys.modules.pop("fp8rt.torch._fsdp")
-        extend_fsdp.cache_clear()
-        try:
+    imported, moved = sys.modules.pop("fp8rt.torch._fsdp"), type("FSDPParam", (), {})
+    extend_fsdp.cache_clear()
+    try:
+        with (
+            mock.patch.object(_fsdp_param, "FSDPParam", moved),
+            pytest.warns(UserWarning, match="FSDPParam has no"),
+        ):
             shard(model, world.line)
-        finally:
-            sys.modules["fp8rt.torch._fsdp"] = imported
-            extend_fsdp.cache_clear()
+    finally:
+        sys.modules["fp8rt.torch._fsdp"] = imported
+        extend_fsdp.cache_clear()
     assert FSDPParamGroup.lazy_init is wrapped
     assert "weight" in dict(model.head.named_buffers())
     assert_same(model(x), expected)

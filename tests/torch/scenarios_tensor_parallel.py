@@ -22,12 +22,14 @@ from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES, apply_
 
 import fp8rt
 from fp8rt.torch import Scalers, convert, grouped_linear, quantize
+from fp8rt.transformers import from_pretrained
 
 # A shard has scales of its own, so its rounding is independent of the whole tensor's. A missing or
 # doubled term would be off by a half or more.
 ROUNDING = 0.15
 # Before the ranks are forked.
 _ = transformers.Qwen3MoeModel, transformers.Qwen3Model, transformers.DistributedConfig
+_ = transformers.AutoModelForCausalLM
 
 
 def mlp(world, hidden=136):
@@ -140,18 +142,23 @@ def shards_that_would_cut_frozen_blocks_are_refused_on_every_rank(world, recipe)
             quantize(parallelize(mlp(world), world.line), recipe)
 
 
-def sharded_by_transformers(world, family, folder):
-    """Mixtral's experts are sharded by expert. `from_pretrained` applies no plan to one rank."""
+def plan_for(world, family):
+    """Mixtral's experts are sharded by expert."""
     options, is_recent = {"tp_size": world.size}, hasattr(transformers.DistributedConfig, "ep_size")
     if family == "qwen3" and is_recent and world.size > 1:
         options = {"tp_size": 2, "fsdp_size": 2}
     if family == "mixtral":
         options |= {"ep_size": world.size} if is_recent else {"enable_expert_parallel": True}
-    config = transformers.DistributedConfig(**options)
+    return transformers.DistributedConfig(**options)
+
+
+def sharded_by_transformers(world, family, folder):
+    """`from_pretrained` applies no plan to one rank."""
+    config = plan_for(world, family)
     model = transformers.AutoModel.from_pretrained(folder, distributed_config=config)
     if world.size == 1:
         model.to(world.device)
-        if not is_recent:
+        if not hasattr(config, "ep_size"):
             apply_tensor_parallelism(model, world.line)
     return model
 
@@ -179,6 +186,32 @@ def transformers_plans_match_an_unsharded_run(world, case):
         with torch.utils.flop_counter.FlopCounterMode(display=False) as counter, torch.no_grad():
             model.layers[0].mlp(x)
         assert torch.ops.fp8rt.grouped_linear in counter.get_flop_counts()["Global"]
+
+
+@scenario(family=["qwen3", "qwen3_moe", "mixtral"])
+def from_pretrained_takes_a_plan(world, family):
+    kind, folder = transformers.AutoModelForCausalLM, world.folder / f"pretrained {family}"
+    options = {"num_key_value_heads": 4, "tie_word_embeddings": family == "qwen3"}
+    base = decoder(family, **options, **routing(family))
+    real = kind.from_config(base.config)
+    real.model.load_state_dict(base.state_dict())
+    if world.rank == 0:
+        real.save_pretrained(folder)
+    dist.barrier()
+    model = from_pretrained(kind, folder, distributed_config=plan_for(world, family))
+    codes = [it for it in model.state_dict().values() if it.dtype == torch.float8_e4m3fn]
+    assert world.size == 1 or any(hasattr(it, "placements") for it in codes)
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == (family == "qwen3")
+
+    def results(model):
+        model.model.embed_tokens.register_forward_hook(lambda *seen: kept.append(seen[2]))
+        y = model(torch.arange(24, device=model.device).view(2, 12)).logits
+        kept[-1].retain_grad()
+        y.square().sum().backward()
+        return {"y": y.detach(), "x": kept[-1].grad}
+
+    kept, unsharded = [], from_pretrained(kind, folder)
+    assert_rounded(results(model), results(unsharded), results(real))
 
 
 @scenario()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.integrations.accelerate import get_device
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
@@ -32,7 +32,7 @@ _HUB_OPTIONS = (
 )
 _UNSUPPORTED = (
     *("quantization_config", "state_dict", "gguf_file"),
-    *("distributed_config", "tp_plan", "tp_size", "device_mesh"),
+    *("tp_plan", "tp_size", "device_mesh"),
     "ignore_mismatched_sizes",
 )
 
@@ -64,6 +64,13 @@ def from_pretrained(
         raise Error(f"fp8rt's from_pretrained does not take {name}", Status.UNSUPPORTED)
 
     gives_info = options.pop("output_loading_info", False)
+    plan, mesh = options.pop("distributed_config", None), None
+    if plan is not None:
+        plan, options["device_map"], mesh = PreTrainedModel.prepare_distribute_model(
+            plan, device_map=options.get("device_map")
+        )
+        if plan.pp_size > 1:
+            raise Error("fp8rt's from_pretrained does not take pp_size", Status.UNSUPPORTED)
     config, options = _model_config(model_class, name_or_folder, options)
     stored = _take_quantization_config(config)
     Schemes(stored)  # A refusal comes before any download.
@@ -71,7 +78,31 @@ def from_pretrained(
     options.update(config=config, quantization_config=request, output_loading_info=True)
     model, info = model_class.from_pretrained(name_or_folder, **options)
     finish(model, fuse)
+    model = model if mesh is None else _sharded(model, plan, mesh)
     return (model, info) if gives_info else model
+
+
+def _sharded(model: Any, plan: Any, mesh: Any) -> Any:
+    """transformers shards a model before it loads it, but a scale may span several shards."""
+    from ..torch._sharded_codes import make_shardable
+
+    if getattr(model, "_hf_peft_config_loaded", False):
+        raise Error("a distributed_config cannot shard a folder's adapter", Status.UNSUPPORTED)
+    for module in model.modules():
+        if isinstance(module, Fp8Module):
+            make_shardable(module)
+    find, keys = model.get_parameter, model.all_tied_weights_keys.items()
+    ties = [
+        (*name.rpartition(".")[::2], source) for name, source in keys if find(name) is find(source)
+    ]
+    # Its plans expect weights that are not tied yet.
+    for path, leaf, source in ties:
+        twin = torch.nn.Parameter(find(source), find(source).requires_grad)
+        setattr(model.get_submodule(path), leaf, twin)
+    model = model.maybe_distribute_model(model, plan, mesh)
+    for path, leaf, source in ties:
+        setattr(model.get_submodule(path), leaf, find(source))
+    return model
 
 
 def _model_config(model_class: Any, name: PathLike, options: dict[str, Any]) -> tuple[Any, Any]:
