@@ -3,8 +3,11 @@
 Each rank quantizes its shard with the scales that the whole weight would get, and the gathered
 codes are dequantized into FSDP's usual parameter. A layer that quantizes those values finds the
 same scales and codes again. So no result changes, and nothing else sees a tensor subclass.
+
+Scales travel with their codes, so that a shard which was rewritten in mid-pass can take its own.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -14,11 +17,13 @@ from torch.nn import functional
 
 from .. import _abi
 from .._call import Call, Operation, run
-from .._dtypes import BLOCKS, scales_shape
+from .._dtypes import scales_shape
 from .._matrix import Matrix, round_up
 from .._quantize import Recipe
 from .._scaler import Scaler
 from ._passes import ANY_DTYPE, ANY_STACK
+
+_SIDE = 128
 
 
 class Scaling(NamedTuple):
@@ -61,15 +66,15 @@ class ShardedWeight:
     def __init__(self, parameter: Any, group: Any, plan: Any) -> None:
         self.parameter, self.group, self.plan = parameter, group, plan
         self.scaling: Scaling | None = None
-        # The blocks that may be sent in this pass, each with the whole weight's amaxes if needed.
-        self.amaxes: dict[int, Tensor | None] = {}
+        # The blocks that may be sent in this pass. Each has, if needed, the whole weight's amaxes
+        # and what this shard gave to them.
+        self.amaxes: dict[int, tuple[Tensor, Tensor] | None] = {}
         # The block of the last gather, or None if it sent real values.
         self.sent: int | None = None
-        self.dim, self.shape = parameter.fsdp_placement.dim, parameter.padded_sharded_param_size
+        self.shape = parameter.padded_sharded_param_size
         self.dtype = parameter.param_dtype or parameter.orig_dtype
         self._ranks, self._rank = group.mesh_info.shard_mesh_size, group.mesh_info.shard_mesh_rank
-        self._whole = [*self.shape]
-        self._whole[self.dim] *= self._ranks
+        self._whole = self._ranks * self.shape[0], *self.shape[1:]
         if not parameter.all_gather_outputs:
             with torch.inference_mode(False):
                 values = torch.empty(math.prod(self._whole), dtype=self.dtype, device=group.device)
@@ -81,14 +86,12 @@ class ShardedWeight:
         """That of the amaxes to reduce, or None if each shard has scales of its own."""
         assert self.scaling
         is_local = len(self.shape) == 3 or self.scaling.static_scaler or block == _abi.BLOCK_ROW
-        if is_local and self.dim == 0:
-            return None
-        return scales_shape(self._whole[0], self._whole[1], block)
+        return None if is_local else scales_shape(self._whole[0], self._whole[1], block)
 
     def measure(self, block: int, amaxes: Tensor) -> None:
         """Writes this shard's part of the whole weight's amaxes."""
-        shard, _, own = self._on_grid(self._shard(), block, amaxes)
-        run(_MEASURE, (shard, own), (block,))
+        shard, _, touched = self._on_grid(self._shard(), block)
+        run(_MEASURE, (shard, amaxes[touched]), (block,))
 
     def size(self) -> Any:
         return self.shape
@@ -102,16 +105,18 @@ class ShardedWeight:
             return (shard,), None
         assert self.scaling
         recipe, amaxes, static = self.scaling.recipe, self.amaxes[block], self.scaling.static_scaler
-        if amaxes is None:
-            message = shard.new_empty(self._message_bytes(block), dtype=torch.uint8)
-            operands = shard, *self._parts(message, block), None
-            run(_ENCODE, operands, (recipe, block), [static] if static else [])
-        else:
-            shard, lead, own = self._on_grid(shard, block, amaxes)
-            codes, scales = torch.empty_like(shard, dtype=torch.uint8), own.new_empty(own.shape)
-            run(_ENCODE, (shard, codes, scales, own), (recipe, block))
-            message = codes.narrow(self.dim, lead, self.shape[self.dim]).contiguous()
-        return (message,), (recipe, block, amaxes)
+        message = shard.new_empty(self._message_bytes(block), dtype=torch.uint8)
+        (codes, scales), lead, amax = self._parts(message, block), 0, None
+        if amaxes is not None:
+            shard, lead, touched = self._on_grid(shard, block)
+            whole, before = (it[touched] for it in amaxes)
+            run(_MEASURE, (shard, now := torch.empty_like(whole)), (block,))
+            amax, scales = whole.where(now == before, now), scales[: len(whole)]
+        on_grid = torch.empty_like(shard, dtype=torch.uint8) if lead else codes
+        run(_ENCODE, (shard, on_grid, scales, amax), (recipe, block), [static] if static else [])
+        if lead:
+            codes.copy_(on_grid[lead:])
+        return (message,), (recipe.format, block)
 
     def fsdp_post_all_gather(self, outputs: Any, sent: Any, _dtype: Any, *, out: Any = None) -> Any:
         if sent is not None:
@@ -121,35 +126,42 @@ class ShardedWeight:
             self._dequantize(outputs[0], *sent)
         return (self.values, [self.values]) if out is None else None
 
-    def _dequantize(self, messages: Tensor, recipe: Recipe, block: int, amaxes: Any) -> None:
-        if amaxes is not None:
-            # A row of one element gets the scale that any block with this amax does.
-            scales, column = torch.empty_like(amaxes), amaxes.view(-1, 1)
-            operands = column, torch.empty_like(column, dtype=torch.uint8), scales.view(-1, 1), None
-            run(_ENCODE, operands, (recipe, _abi.BLOCK_ROW))
-            codes = messages.view(self._whole)
-        else:
-            parts = self._parts(messages.view(self._ranks, -1), block)
-            codes, scales = (it.flatten(0, -3) for it in parts)
-        run(_DECODE, (codes, scales, self.values.view(codes.shape)), (recipe.format, block))
+    def _dequantize(self, messages: Tensor, format: int, block: int) -> None:
+        codes, scales = (
+            it.flatten(0, -3) for it in self._parts(messages.view(self._ranks, -1), block)
+        )
+        if self._is_cut(block):
+            rows = self._block_rows[..., None].expand(-1, -1, scales.shape[-1])
+            scales, block = scales.gather(1, rows), _abi.BLOCK_1X128
+        run(_DECODE, (codes, scales, self.values.view(codes.shape)), (format, block))
+
+    def _is_cut(self, block: int) -> bool:
+        """Whether some blocks of 128x128 lie in two shards."""
+        is_square = len(self.shape) == 2 and block == _abi.BLOCK_128X128
+        return bool(is_square and self.shape[0] % _SIDE)
+
+    @functools.cached_property
+    def _block_rows(self) -> Tensor:
+        """For each row of each shard, the row of that shard's scales."""
+        rows = torch.arange(self._whole[0], device=self.group.device).view(self._ranks, -1) // _SIDE
+        return rows - rows[:, :1]
 
     def _shard(self) -> Any:
         return self.parameter._sharded_param_data.detach().view(self.shape)
 
-    def _on_grid(self, shard: Tensor, block: int, amaxes: Tensor) -> tuple[Tensor, int, Tensor]:
-        """The shard after the zeros that start it on a block's edge, their number, and the amaxes
-        of the blocks that it touches."""
-        length, side = self.shape[self.dim], (BLOCKS[block].rows, BLOCKS[block].cols)[self.dim]
-        if not side:
-            return shard, 0, amaxes
-        first, lead = divmod(self._rank * length, side)
-        if lead:
-            shard = functional.pad(shard, (lead, 0) if self.dim else (0, 0, lead, 0))
-        return shard, lead, amaxes.narrow(self.dim, first, -(-(lead + length) // side))
+    def _on_grid(self, shard: Tensor, block: int) -> tuple[Tensor, int, slice]:
+        """The shard after the zeros that start it on a block's edge, their number, and the rows of
+        the whole weight's blocks that it touches."""
+        if block != _abi.BLOCK_128X128:
+            return shard, 0, slice(None)
+        first, lead = divmod(self._rank * len(shard), _SIDE)
+        shard = functional.pad(shard, (0, 0, lead, 0)) if lead else shard
+        return shard, lead, slice(first, first + -(-len(shard) // _SIDE))
 
     def _scales_shape(self, block: int) -> tuple[int, ...]:
         *groups, rows, cols = self.shape
-        return *groups, *scales_shape(rows, cols, block)
+        down, across = scales_shape(rows, cols, block)
+        return *groups, down + self._is_cut(block), across
 
     def _message_bytes(self, block: int) -> int:
         scales = 4 * math.prod(self._scales_shape(block))

@@ -101,25 +101,24 @@ def _only_multiplies(layer: Any) -> bool:
 def _scaling_of(parameter: Any, group: Any) -> Scaling | None:
     """None if its layer needs real values, or they are no dearer to gather."""
     place, shape = parameter._module_info, parameter.padded_sharded_param_size
-    layer, is_split_by_rows = place.module, parameter.fsdp_placement.dim == 0
+    layer = place.module
     is_moved = getattr(group.mesh_info, "shard_mesh_size", 0) >= FEWEST_RANKS
     # An offloaded shard would cross to the device once more for its amax.
     if not is_moved or parameter.offload_to_cpu or group._use_post_forward_mesh:
         return None
-    if place.shared_modules or isinstance(layer, Fp8Module) or not shape.numel():
+    is_split_by_rows = parameter.fsdp_placement.dim == 0 and shape.numel()
+    if place.shared_modules or isinstance(layer, Fp8Module) or not is_split_by_rows:
         return None
     if type(parameter._sharded_param_data) not in PLAIN:  # A fake tensor, or another extension.
         return None
     if isinstance(layer, Fp8Experts) and place.param_name in stack_names(layer):
-        scales, scaler, fits = layer._scales, None, is_split_by_rows
+        scales, scaler, fits = layer._scales, None, True
     elif place.param_name == "weight" and _only_multiplies(layer):
         scales, (for_input, scaler, for_gradient) = layer._fp8.scales, layer._fp8.products._roles
         # A kept weight is quantized both ways at once.
-        fits = not (scales == "row" and layer._keep_weight)
+        fits = scales != "row" or (shape[0] >= _NARROWEST and not layer._keep_weight)
         if scaler and scaler.scaling == "delayed":
             fits = not (scaler.frozen or scaler is for_input or scaler is for_gradient)
-        elif scaler and scaler.scaling == "static":
-            fits = is_split_by_rows
     else:
         return None
     fits = fits and scales in _BLOCKS and min(parameter._orig_size[-2:]) >= _NARROWEST
@@ -188,10 +187,13 @@ class _Plan:
             return
         group, sizes = self.weights[0].group, [math.prod(shape) for _, _, shape in wanted]
         amaxes, start = torch.zeros(sum(sizes) + 1, dtype=torch.float32, device=group.device), 0
+        measured = torch.empty_like(amaxes)
         for dtype, run in itertools.groupby(wanted, lambda it: it[0].dtype):
             first = start
             for weight, block, shape in run:
-                own = weight.amaxes[block] = amaxes[start : start + math.prod(shape)].view(shape)
+                place = slice(start, start + math.prod(shape))
+                own = amaxes[place].view(shape)
+                weight.amaxes[block] = own, measured[place].view(shape)
                 # Without gradients, backward's stay empty. They keep their place, since ranks
                 # may differ in that.
                 if learns or (weight.scaling and block == weight.scaling.forward):
@@ -201,6 +203,7 @@ class _Plan:
             amaxes[first:start] = amaxes[first:start].to(dtype)
         known = _NEVER_REPEATS if learns and self._has_run_backward else _UNKNOWN
         amaxes[-1].fill_(_REPEATS if Recomputation.count != self._recomputations else known)
+        measured.copy_(amaxes)
         dist.all_reduce(amaxes, dist.ReduceOp.MAX, self._process_group)
         stream = group.device_handle.current_stream()
         group.comm_ctx.all_gather_copy_in_stream.wait_stream(stream)
