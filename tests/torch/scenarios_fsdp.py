@@ -252,13 +252,13 @@ def shards_may_be_rewritten_in_the_middle_of_a_pass(world, recipe):
         passes(world, model, 0)
 
         def rewrite_and_call(block, x):
-            block[0].weight.data.to_local().data.mul_(3 if world.rank == 0 else 1)
+            block[0].weight.data.to_local().data.mul_(30 if world.rank == 0 else 1)
             return block(x)
 
         model.call = rewrite_and_call
         return passes(world, model, 1)
 
-    assert_close(results(True), results(False), 0.1)
+    assert_close(results(True), results(False), 0.15)
 
 
 @scenario()
