@@ -3,7 +3,7 @@
 import collections
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -34,6 +34,8 @@ class Fp8Module(GatheredInFp8):
 
     _buffers: dict[str, Any]
     _code_names: tuple[str, ...]
+    # Other names under which a buffer may be set.
+    _aliases: ClassVar[dict[str, str]] = {}
     # Weights are [..., K, N].
     is_transposed = False
     # Inputs are not quantized.
@@ -75,6 +77,7 @@ class Fp8Module(GatheredInFp8):
             make_shardable(self, widen=_SHARDERS[caller])
 
     def __setattr__(self, name: str, value: Any) -> None:
+        name = self._aliases.get(name, name)
         is_codes = name in getattr(self, "_code_names", ())
         if is_codes and (isinstance(value, torch.nn.Parameter) or is_real(value)):
             raise Error(

@@ -104,14 +104,11 @@ class GatheredInFp8(torch.nn.Module):
 
     _fp8_all_gather = True
 
-    @property
-    def _is_fsdp_managed_module(self) -> bool:
-        return is_sharded(self)
-
-    @_is_fsdp_managed_module.setter
-    def _is_fsdp_managed_module(self, value: bool) -> None:
-        self.__dict__["_is_fsdp_managed_module"] = value
-        self._join_fsdp()
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # Not a property, whose mere presence tells the compiler that FSDP holds this module.
+        if name == "_is_fsdp_managed_module":
+            self._join_fsdp()
 
     def _join_fsdp(self) -> None:
         if is_sharded(self):

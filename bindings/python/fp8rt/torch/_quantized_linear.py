@@ -1,6 +1,6 @@
 """A layer whose weight exists only in FP8."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,9 +15,6 @@ from ._layers import Projected
 from ._operators import linear
 from ._state import LayerState
 
-# Despite its name, the second is not to be inverted.
-SCALE_NAMES = ("weight_scale", "weight_scale_inv")
-
 
 class QuantizedLinear(Fp8Module, torch.nn.Linear):
     """A linear layer with a frozen e4m3fn or e5m2 weight [N, K], which is used as it is.
@@ -31,6 +28,8 @@ class QuantizedLinear(Fp8Module, torch.nn.Linear):
     weight_scale: Tensor
     input_scale: Tensor | None
     _code_names = ("weight",)
+    # Despite its name, it is not to be inverted.
+    _aliases: ClassVar = {"weight_scale_inv": "weight_scale"}
     # The bound that a checkpoint puts on inputs.
     _input_limit: float | None = None
 
@@ -77,9 +76,6 @@ class QuantizedLinear(Fp8Module, torch.nn.Linear):
     @property
     def weight_scale_inv(self) -> Tensor:
         return self.weight_scale
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__("weight_scale" if name in SCALE_NAMES else name, value)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weight's real values."""
