@@ -86,7 +86,8 @@ def test_a_gpu_takes_its_fast_paths_in_the_workspace_that_was_lowered(recipe, m,
     calls = list(calls_in(jax.make_jaxpr(layer)(bf16(m, n), bf16(m, k), bf16(k, n), bf16(n)).jaxpr))
     hopper = fp8rt.Context(offline="sm_90")
     explained = "".join(call.plan(hopper).explain() for call in calls)
-    assert explained.count("matmul_sm90") == 3, explained
+    # wgmma cannot scale every 32 elements.
+    assert explained.count("sums=mx" if recipe == "mx" else "matmul_sm90") == 3, explained
     assert not re.search("repacks|a byte at a time|element by element", explained), explained
     # The initialize stage compiles these lines.
     kernels = set(re.findall(r"^ +(.*?) \| grid ", explained, re.MULTILINE))

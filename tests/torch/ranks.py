@@ -76,6 +76,7 @@ def run_rank(world, store, todo):
     torch.set_num_threads(1)
     fp8rt.Context("cpu", cpu_threads=1).make_default()
     warnings.filterwarnings("error", "fp8rt")
+    warnings.filterwarnings("ignore", "fp8rt emulates")  # As Hopper does the recipe "mx".
     if world.device == "cuda":
         torch.cuda.set_device(0)
     backend, limit = "nccl" if world.device == "cuda" else "gloo", SECONDS[world.device]
