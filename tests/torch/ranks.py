@@ -118,8 +118,9 @@ def fork_ranks(folder, device, todo):
             os.kill(other, signal.SIGKILL)
 
 
+@torch.no_grad()
 def warm_up():
-    """What every rank would otherwise import for itself."""
+    """What every rank would otherwise import for itself. Autograd would forbid a later fork."""
     layer = fp8rt.torch.Linear(8, 8, device="meta")
     torch.compile(layer, backend="aot_eager")(torch.ones(8, 8, device="meta"))
     torch.compiler.reset()

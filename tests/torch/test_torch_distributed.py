@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 import sys
 
@@ -10,7 +11,10 @@ import ranks
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
+def outcomes(request, tmp_path_factory):
+    chosen = (it for it in request.session.items if it.path == request.path)
+    pattern = "|".join({f"^{re.escape(it.callspec.params['name'])}$" for it in chosen})
+
     @functools.cache
     def run_on(device):
         folder, path = tmp_path_factory.mktemp("ranks"), os.pathsep.join(sys.path)
@@ -18,7 +22,8 @@ def outcomes(tmp_path_factory):
         env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "TQDM_DISABLE": "1"}
         env |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
         # An exception would not be cached, and each test would run all scenarios again.
-        subprocess.run([sys.executable, ranks.__file__, folder, device], env=env, check=False)
+        command = [sys.executable, ranks.__file__, folder, device, pattern]
+        subprocess.run(command, env=env, check=False)
         return folder
 
     return run_on

@@ -20,8 +20,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp._fully_shard._fsdp_param import ExtensionsData, FSDPParam
-from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPCommContext, FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from .. import _abi
@@ -52,12 +52,13 @@ _NEVER_REPEATS, _UNKNOWN, _REPEATS = range(3)
 _INTERNALS = {
     FSDPState: "_root_pre_forward _state_ctx _modules all_states iter_forward_root",
     FSDPParamGroup: "lazy_init fsdp_params mesh_info device device_handle comm_ctx is_unsharded "
-    "all_gather_copy_in_stream shard_process_group wait_for_unshard _to_sharded "
+    "shard_process_group wait_for_unshard _to_sharded "
     "_reshard_after_forward reshard_after_backward _use_post_forward_mesh _all_gather_result",
+    FSDPCommContext: "all_gather_copy_in_stream",
     FSDPParam: "_module_info module param_name shared_modules mesh_info shard_mesh_size "
     "shard_mesh_rank fsdp_placement offload_to_cpu orig_dtype param_dtype _orig_size "
     "padded_sharded_param_size sharded_param _sharded_param_data _sharded_local_tensor "
-    "all_gather_inputs all_gather_outputs init_all_gather_outputs _extensions_data "
+    "all_gather_inputs all_gather_outputs init_all_gather_outputs _init_extensions "
     "_unsharded_inner_tensors fsdp_pre_all_gather fsdp_post_all_gather",
 }
 
@@ -322,7 +323,7 @@ class _Model:
 
 def _extend(parameter: Any, weight: ShardedWeight) -> None:
     parameter.__class__, parameter.weight = _TrainedParameter, weight
-    parameter._extensions_data = ExtensionsData()
+    parameter._init_extensions()
     parameter._unsharded_inner_tensors = [weight.values]
 
 
