@@ -41,6 +41,9 @@ def uncompiled(monkeypatch):
 )
 def test_the_fastest_of_three_right_settings_is_the_peer(run, problem):
     for row in run(f"bench {problem} --workers 0 {PEER}").json["rows"]:
+        if row["case"] == "mx":
+            assert "torch is not timed on MXFP8" in row["note"]
+            continue
         times = dict(re.findall(r"torch (\w+) ([\d.]+) us", row["note"]))
         assert list(times) == list(SETTINGS), row["note"]
         assert row["torch_us"] == pytest.approx(min(map(float, times.values())), abs=0.06)

@@ -79,7 +79,7 @@ def test_each_recipe_and_bf16_is_timed_alone_and_busy(run, monkeypatch, few_copi
     monkeypatch.setattr(TorchBackend, "event", lambda _: gpu.now)
     monkeypatch.setattr(TorchBackend, "elapsed", lambda _, start, end: end - start)
     rows = run("bench overlap 9x33x70 --time 0 --format json --plot overlap.png").json["rows"]
-    assert [row["case"] for row in rows] == ["dynamic", "delayed", "row", "block"]
+    assert [row["case"] for row in rows] == ["dynamic", "delayed", "row", "block", "mx"]
     for row in rows:
         times = [row[f"{name}_us"] for name in ("fp8rt", "busy", "bf16", "bf16_busy")]
         assert times == pytest.approx([1000, 3000, 1000, 3000])

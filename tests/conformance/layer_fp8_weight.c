@@ -91,8 +91,9 @@ TEST(layer_fp8_weight, row_scales_are_folded_into_the_gradient) {
 TEST(layer_fp8_weight, row_scales_are_folded_into_aligned_rows_of_any_width) {
   static const int64_t kWidths[] = {72, 1544, 8328};
   for (int i = 0; i < COUNT(kWidths); ++i) {
-    const Layer* layer = new_layer((LayerSpec){sized(37, 5), kWidths[i], 16, FP8RT_RECIPE_ROW,
-                                               .in_type = sized(kFloatTypes[i], FP8RT_BFLOAT16)});
+    const fp8rt_dtype type = (fp8rt_dtype)sized(kFloatTypes[i], FP8RT_BFLOAT16);
+    const Layer* layer =
+        new_layer((LayerSpec){sized(37, 5), kWidths[i], 16, FP8RT_RECIPE_ROW, .in_type = type});
     set(layer->g.values, 1, 9, INFINITY);
     push(layer->g.values);
     const Quantized* weight = frozen_weight(layer, FP8RT_BLOCK_ROW);
