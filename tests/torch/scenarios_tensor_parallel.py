@@ -117,6 +117,15 @@ def replicated_weights_take_sharded_tokens_and_sums_take_partial_gradients(world
         chain(True)(torch.ones(2, 40, device=world.device))
 
 
+@scenario()
+def a_bias_that_masks_an_output_stays_infinite(world):
+    model = mlp(world)
+    model[3].bias.data[0] = -torch.inf
+    y = passes(world, parallelize(convert(model), world.line))["y"]
+    assert y[..., 0].isneginf().all()
+    assert y[..., 1:].isfinite().all()
+
+
 @scenario(recipe=["row", "block", "tensor", "mx"], order=["before", "after"])
 def frozen_weights_take_parallel_styles(world, recipe, order):
     hidden, mesh = {"block": 512, "mx": 192}.get(recipe, 136), world.square["tp"]

@@ -77,6 +77,18 @@ class _WholeGradient(torch.autograd.Function):
         return grad_y.redistribute(placements=ctx.placements)
 
 
+class _Share(torch.autograd.Function):
+    """Each term of a sum has its share of the bias, and the bias's whole gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, bias: Tensor, terms: int) -> Tensor:
+        return bias / terms
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, None
+
+
 def _is_sum(tensor: Any) -> bool:
     return bool(tensor.requires_grad and any(it.is_partial() for it in tensor.placements))
 
@@ -141,8 +153,7 @@ def linear(multiply: Callable[..., Tensor], x: Any, weight: Any, bias: Any, *res
     by_tokens = [_split_dim(it, x) not in (None, -1) for it in for_x]
     shape, bias = (*x.shape[:-1], weight.shape[0]), _local(bias, for_bias, by_tokens)
     if bias is not None and terms > 1:
-        # Each term has its share of the bias, and the bias's whole gradient.
-        bias = bias - bias.detach() + bias.detach() / terms
+        bias = _Share.apply(bias, terms)
     x, weight = _local(x, for_x, by_features), _local(weight, for_weight, by_tokens)
     return _joined(multiply(x, weight, bias, *rest), mesh, for_y, shape)
 
